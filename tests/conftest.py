@@ -1,0 +1,97 @@
+"""Starts the built binary for the black-box tests. PAVIO_BIN names it; the default is the debug build."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BINARY = Path(os.environ.get("PAVIO_BIN", ROOT / "target/debug/pavio")).resolve()
+MODEL = "smollm2-135m"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# The first start downloads the weights.
+START_TIMEOUT_S = 900
+REQUEST_TIMEOUT_S = 300
+
+
+@dataclass
+class Server:
+    base_url: str
+    process: subprocess.Popen
+    log: Path
+
+    def __post_init__(self):
+        self.root = self.base_url.removesuffix("/v1")
+        self.http = httpx.Client(base_url=self.root, timeout=REQUEST_TIMEOUT_S, trust_env=False)
+        self.client = openai.OpenAI(
+            base_url=self.base_url, api_key="unused", max_retries=0, timeout=REQUEST_TIMEOUT_S
+        )
+        self.model = self.client.models.list().data[0].id
+
+    def stderr(self):
+        return self.log.read_text()
+
+    def health(self):
+        return self.http.get("/health").raise_for_status().json()
+
+
+@contextlib.contextmanager
+def running_server(*args, env=None):
+    """Runs `pavio serve ARGS` on a free port, away from the developer's own settings."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "stderr")).open("w") as output:
+        command = [BINARY, "serve", *map(str, args), "--port", "0"]
+        process = subprocess.Popen(command, stderr=output, cwd=folder, env=environment | (env or {}))
+        try:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while not (ready := re.search(r"base URL\s+(\S+)\s", log.read_text())):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"the server did not start:\n{log.read_text()}")
+                time.sleep(0.05)
+            server = Server(ready[1], process, log)
+            with server.http, server.client:
+                yield server
+            assert "panicked" not in server.stderr(), server.stderr()
+        finally:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_proxy_for_loopback():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("NO_PROXY", "no_proxy"):
+            patch.setenv(name, ",".join(filter(None, [os.environ.get(name), "127.0.0.1"])))
+        yield
+
+
+@pytest.fixture(scope="session")
+def pavio():
+    """The path of the binary."""
+    return BINARY
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """`with serve(MODEL, *flags) as server:` runs a server of the test's own."""
+    return running_server
+
+
+@pytest.fixture(scope="session")
+def server():
+    """SmolLM2-135M in the exact mode, so that a seeded request repeats whatever ran before it."""
+    with running_server(
+        MODEL,
+        *("--name", MODEL, "--name", "gpt-4o-mini"),
+        *("--dtype", "f32", "--quantize", "none", "--max-context", 4096),
+        *("--embedding-model", EMBEDDING_MODEL),
+    ) as server:
+        yield server
