@@ -1,0 +1,43 @@
+//! What can go wrong while loading a model's text files, preparing a request and constraining its output.
+
+use std::path::{Path, PathBuf};
+
+/// A model's tokenizer or template cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("cannot read {}: {reason}", path.display())]
+    File { path: PathBuf, reason: String },
+    #[error("the chat template does not work: {0}; pass another with --chat-template FILE")]
+    Template(String),
+}
+
+impl LoadError {
+    pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), reason: reason.to_string() }
+    }
+}
+
+/// A request that cannot be served as it stands: an HTTP 400.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct RequestError {
+    /// The offending field as Chat Completions names it, such as `tools[0].function.parameters`.
+    pub param: String,
+    pub code: &'static str,
+    pub message: String,
+}
+
+impl RequestError {
+    pub(crate) fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { param: param.into(), code, message: message.into() }
+    }
+
+    pub(crate) fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::new("invalid_value", param, message)
+    }
+}
+
+/// A grammar passed its limit on work, or was given a token that it had not allowed.
+#[derive(Debug, thiserror::Error)]
+#[error("the output's grammar failed: {0}")]
+pub struct ConstraintError(pub(crate) String);

@@ -1,0 +1,226 @@
+//! The ways in which models write tool calls. Each is one [`Syntax`], from which come its grammar, its parser, its
+//! detection, and the text of earlier calls for a template that cannot show them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use crate::template::dumps;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolFormat {
+    Hermes,
+    QwenXml,
+    Llama3,
+    Mistral,
+    SmolLm2,
+    /// Hermes' syntax under a prompt of our own, for a template that knows no tools.
+    Generic,
+}
+
+/// In a syntax's text, stands for a little optional whitespace.
+pub(crate) const GAP: char = '~';
+
+/// Calls read `open call (separator call)* close`, and each
+/// `before_name NAME after_name ARGUMENTS after_arguments`.
+pub(crate) struct Syntax {
+    /// Text that commits the model to calling. Each begins the first call.
+    pub triggers: &'static [&'static str],
+    /// Whether a trigger counts only at the start of the reply.
+    pub at_start_only: bool,
+    /// The alternatives, the usual one first.
+    pub open: &'static [&'static str],
+    pub before_name: &'static str,
+    pub after_name: &'static str,
+    pub arguments: Arguments,
+    pub after_arguments: &'static str,
+    /// `None` if a reply holds one call at most.
+    pub separator: Option<&'static str>,
+    pub close: &'static str,
+    /// Whether the model says that no tool fits with `open close`.
+    pub may_be_empty: bool,
+}
+
+pub(crate) enum Arguments {
+    /// One JSON object.
+    Json,
+    /// `before_key KEY after_key VALUE after_value` for each, where a string is bare and any other value is JSON.
+    Tagged(Tags),
+}
+
+pub(crate) struct Tags {
+    pub before_key: &'static str,
+    pub after_key: &'static str,
+    pub after_value: &'static str,
+}
+
+const HERMES: Syntax = Syntax {
+    triggers: &["<tool_call>"],
+    at_start_only: false,
+    open: &[""],
+    before_name: "<tool_call>\n{\"name\": \"",
+    after_name: "\", \"arguments\": ",
+    arguments: Arguments::Json,
+    after_arguments: "}\n</tool_call>",
+    separator: Some("\n"),
+    close: "",
+    may_be_empty: false,
+};
+
+const QWEN_XML: Syntax = Syntax {
+    before_name: "<tool_call>\n<function=",
+    after_name: ">\n",
+    arguments: Arguments::Tagged(Tags {
+        before_key: "<parameter=",
+        after_key: ">\n",
+        after_value: "\n</parameter>\n",
+    }),
+    after_arguments: "</function>\n</tool_call>",
+    ..HERMES
+};
+
+const LLAMA3: Syntax = Syntax {
+    triggers: &["{\"name\":", "{\"type\": \"function\","],
+    at_start_only: true,
+    open: &["{", "{\"type\": \"function\", "],
+    before_name: "\"name\": \"",
+    after_name: "\", \"parameters\": ",
+    after_arguments: "}",
+    separator: None,
+    ..HERMES
+};
+
+const MISTRAL: Syntax = Syntax {
+    triggers: &["[TOOL_CALLS]"],
+    open: &["[TOOL_CALLS]~["],
+    before_name: "{\"name\": \"",
+    after_arguments: "}",
+    separator: Some(", "),
+    close: "]",
+    ..HERMES
+};
+
+const SMOLLM2: Syntax = Syntax {
+    open: &["<tool_call>[~"],
+    before_name: "{\"name\": \"",
+    after_arguments: "}",
+    separator: Some(", ~"),
+    close: "~]</tool_call>",
+    may_be_empty: true,
+    ..HERMES
+};
+
+/// The system prompt that SmolLM2 was trained with, from its model card (Hugging Face, Apache-2.0).
+const SMOLLM2_PROMPT: &str = "\
+You are an expert in composing functions. You are given a question and a set of possible functions. \n\
+Based on the question, you will need to make one or more function/tool calls to achieve the purpose. \n\
+If none of the functions can be used, point it out and refuse to answer. \n\
+If the given question lacks the parameters required by the function, also point it out.
+
+You have access to the following tools:
+<tools>{tools}</tools>
+
+The output MUST strictly adhere to the following format, and NO other text MUST be included.
+The example format is as follows. Please make sure the parameter type is correct. \
+If no function call is needed, please make the tool calls an empty list '[]'.
+<tool_call>[
+{\"name\": \"func_name1\", \"arguments\": {\"argument1\": \"value1\", \"argument2\": \"value2\"}},
+... (more tool calls as required)
+]</tool_call>";
+
+impl ToolFormat {
+    pub const ALL: [Self; 6] =
+        [Self::Hermes, Self::QwenXml, Self::Llama3, Self::Mistral, Self::SmolLm2, Self::Generic];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Hermes => "hermes",
+            Self::QwenXml => "qwen-xml",
+            Self::Llama3 => "llama3",
+            Self::Mistral => "mistral",
+            Self::SmolLm2 => "smollm2",
+            Self::Generic => "generic",
+        }
+    }
+
+    pub(crate) fn syntax(self) -> &'static Syntax {
+        match self {
+            Self::Hermes | Self::Generic => &HERMES,
+            Self::QwenXml => &QWEN_XML,
+            Self::Llama3 => &LLAMA3,
+            Self::Mistral => &MISTRAL,
+            Self::SmolLm2 => &SMOLLM2,
+        }
+    }
+
+    /// The format in which `text` calls the function `name`, whitespace aside.
+    pub(crate) fn of_call(text: &str, name: &str) -> Option<Self> {
+        let squeeze = |text: &str| text.replace(|c: char| c.is_whitespace() || c == GAP, "");
+        let text = squeeze(text);
+        Self::ALL.into_iter().find(|format| {
+            let Syntax { open, before_name, after_name, .. } = format.syntax();
+            text.contains(&squeeze(&[open[0], before_name, name, after_name].concat()))
+        })
+    }
+
+    /// Tells the model of `tools`, where its template does not.
+    pub(crate) fn instructions(self, tools: &[Value]) -> String {
+        if self == Self::SmolLm2 {
+            return SMOLLM2_PROMPT.replace("{tools}", &dumps(&tools.into()));
+        }
+        let tools: Vec<_> = tools.iter().map(dumps).collect();
+        let example =
+            self.syntax().write(&[("function_name", serde_json::json!({"argument_name": "value"}))]);
+        format!(
+            "You can call these functions:\n<tools>\n{}\n</tools>\n\n\
+             To call one, write exactly this form, with its name and arguments:\n{example}\n\n\
+             Its result comes back inside <tool_response> tags. When you need no function, answer in plain text.",
+            tools.join("\n")
+        )
+    }
+}
+
+impl Syntax {
+    /// `calls`, each a name and an object of arguments, as the model would write them.
+    pub fn write(&self, calls: &[(&str, Value)]) -> String {
+        let tight = |text: &str| text.replace(GAP, "");
+        let calls: Vec<_> = calls
+            .iter()
+            .map(|(name, arguments)| {
+                let arguments = self.arguments.write(arguments);
+                [self.before_name, name, self.after_name, &arguments, self.after_arguments].concat()
+            })
+            .collect();
+        let (open, close) = (tight(self.open[0]), tight(self.close));
+        let separator = self.separator.map_or_else(|| format!("{close}\n{open}"), tight);
+        format!("{open}{}{close}", calls.join(&separator))
+    }
+}
+
+impl Arguments {
+    fn write(&self, arguments: &Value) -> String {
+        let Self::Tagged(tags) = self else { return dumps(arguments) };
+        let write = |(key, value): (&String, &Value)| {
+            let value = value.as_str().map_or_else(|| dumps(value), str::to_owned);
+            [tags.before_key, key, tags.after_key, &value, tags.after_value].concat()
+        };
+        arguments.as_object().into_iter().flatten().map(write).collect()
+    }
+}
+
+impl FromStr for ToolFormat {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            format!("unknown tool format `{name}`; use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+impl fmt::Display for ToolFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

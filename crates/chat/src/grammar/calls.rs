@@ -1,0 +1,186 @@
+//! The grammar of a reply's calls, built from its format's syntax and the tools' schemas.
+
+use std::collections::HashMap;
+
+use llguidance::Matcher;
+use serde_json::{Value, json};
+
+use super::schema::{self, Schema, Spacing};
+use super::tagged::{self, ValueKind};
+use super::{Grammar, Job, literal};
+use crate::format::{Arguments, GAP, Syntax};
+use crate::output::Crossings;
+use crate::{RequestError, Tool, ToolFormat};
+
+/// Which calls a reply may hold.
+pub(crate) struct CallRules<'a> {
+    pub format: ToolFormat,
+    /// With their positions in the request. Empty forbids calls.
+    pub tools: Vec<(usize, &'a Tool)>,
+    pub required: bool,
+    pub parallel: bool,
+    /// Whether the alternative to calling is a formatted answer, not free text.
+    pub beside_answer: bool,
+}
+
+impl CallRules<'_> {
+    pub(super) fn cache_key(&self) -> Value {
+        let tools: Vec<_> =
+            self.tools.iter().map(|(_, tool)| json!([tool.name, tool.parameters, tool.strict])).collect();
+        json!([self.format.to_string(), tools, self.required, self.parallel, self.beside_answer])
+    }
+
+    /// The text that begins a call.
+    fn triggers(&self) -> Vec<String> {
+        let syntax = self.format.syntax();
+        if !(self.beside_answer && syntax.at_start_only) {
+            return syntax.triggers.iter().map(|&trigger| trigger.to_owned()).collect();
+        }
+        // Bare JSON could begin the answer too, until it has named a tool and its arguments.
+        let heads = |open: &'static str| {
+            self.tools.iter().map(move |(_, tool)| {
+                [open, syntax.before_name, &tool.name, syntax.after_name.trim_end()].concat()
+            })
+        };
+        syntax.open.iter().copied().flat_map(heads).collect()
+    }
+
+    /// The Lark grammar of calls to these tools, with these schemas.
+    fn lark<'t, 'v>(&self, schemas: impl Iterator<Item = (&'t Tool, &'v Value)>) -> String {
+        let syntax = self.format.syntax();
+        let first: Vec<_> =
+            syntax.open.iter().map(|open| terminal(&[open, syntax.before_name].concat())).collect();
+        let mut lark = format!("FIRST: {}\n", first.join(" | "));
+        lark += &format!("LAST: {}\n", terminal(&[syntax.after_arguments, syntax.close].concat()));
+        let mut start = "FIRST call LAST".to_owned();
+        if let Some(separator) = syntax.separator.filter(|_| self.parallel) {
+            lark += &format!(
+                "NEXT: {}\n",
+                terminal(&[syntax.after_arguments, separator, syntax.before_name].concat())
+            );
+            start = "FIRST call (NEXT call)* LAST".to_owned();
+        }
+        if syntax.may_be_empty && !self.required && !self.beside_answer {
+            lark += &format!("EMPTY: {}\n", terminal(&[syntax.open[0], syntax.close].concat()));
+            start += " | EMPTY";
+        }
+        let mut calls = Vec::new();
+        for (index, (tool, schema)) in schemas.enumerate() {
+            let name = format!("arguments_{index}");
+            calls.push(format!("{} {name}", literal(&[&tool.name, syntax.after_name].concat())));
+            lark += &match &syntax.arguments {
+                Arguments::Json => {
+                    format!("{name}: {}\n", schema::rule(schema, tool.strict, Spacing::OneLine))
+                }
+                Arguments::Tagged(tags) => tagged::rules(&name, schema, tool.strict, tags),
+            };
+        }
+        format!("start: {start}\ncall: {}\n{lark}", calls.join(" | "))
+    }
+}
+
+/// A Lark terminal for a piece of syntax.
+fn terminal(text: &str) -> String {
+    let pieces: Vec<_> = text.split(GAP).map(literal).collect();
+    format!("({})", pieces.join(r" /[ \n]?/ "))
+}
+
+/// All that the parser and the constraint know of a request's calls.
+pub(crate) struct CallGrammar {
+    pub syntax: &'static Syntax,
+    pub triggers: Vec<String>,
+    pub at_start_only: bool,
+    /// How each tool's arguments are written, in a tagged syntax.
+    pub kinds: HashMap<String, HashMap<String, ValueKind>>,
+    /// `None` if calls are forbidden.
+    pub grammar: Option<Grammar>,
+    /// The tokens that would finish a trigger and go on in a way that the grammar forbids.
+    pub misfits: Crossings,
+    /// The tokens that would finish a trigger at all.
+    pub finishers: Crossings,
+}
+
+impl CallGrammar {
+    pub(super) fn compile(rules: &CallRules, job: &Job) -> Result<Self, RequestError> {
+        let syntax = rules.format.syntax();
+        let tools = || rules.tools.iter().map(|&(_, tool)| tool);
+        let schemas: Vec<_> = rules
+            .tools
+            .iter()
+            .map(|&(index, tool)| arguments_schema(index, tool, syntax))
+            .collect::<Result<_, _>>()?;
+        let mut values: Vec<_> = schemas.iter().map(|schema| schema.whole().clone()).collect();
+
+        let mut grammar = None;
+        if !schemas.is_empty() {
+            let mut compiled = job.compile(rules.lark(tools().zip(&values)));
+            if compiled.is_err() {
+                for ((tool, schema), value) in tools().zip(&schemas).zip(&mut values) {
+                    *value = schema
+                        .relax(|value| job.compile(rules.lark([(tool, value)].into_iter())).map(drop))?;
+                }
+                compiled = job.compile(rules.lark(tools().zip(&values)));
+            }
+            grammar = Some(compiled.map_err(|reason| {
+                RequestError::new(
+                    "invalid_json_schema",
+                    "tools",
+                    format!("the tools' grammar cannot be used: {reason}"),
+                )
+            })?);
+        }
+
+        let triggers = rules.triggers();
+        let finishers = Crossings::new(&triggers, job.vocabulary, |_| true);
+        let mut matcher = grammar.as_ref().map(Grammar::start);
+        let misfits = Crossings::new(&triggers, job.vocabulary, |text| {
+            matcher.as_mut().is_none_or(|matcher| !fits(matcher, text))
+        });
+        let kinds = match syntax.arguments {
+            Arguments::Json => HashMap::new(),
+            Arguments::Tagged(_) => tools()
+                .zip(&values)
+                .map(|(tool, schema)| (tool.name.clone(), tagged::kinds(schema)))
+                .collect(),
+        };
+        let at_start_only = syntax.at_start_only || rules.beside_answer;
+        Ok(Self { syntax, triggers, at_start_only, kinds, grammar, misfits, finishers })
+    }
+}
+
+/// Whether the grammar can begin with `text`.
+fn fits(matcher: &mut Matcher, text: &[u8]) -> bool {
+    let Ok(environment) = matcher.tok_env() else { return false };
+    let tokens = environment.tok_trie().greedy_tokenize(text);
+    environment.tok_trie().decode_raw(&tokens) == text
+        && matcher.validate_tokens(&tokens).is_ok_and(|valid| valid == tokens.len())
+}
+
+/// A tool's schema, held to describing an object.
+fn arguments_schema(index: usize, tool: &Tool, syntax: &Syntax) -> Result<Schema, RequestError> {
+    let param = format!("tools[{index}].function.parameters");
+    let mut value = tool.parameters.clone().filter(|value| !value.is_null()).unwrap_or_else(|| json!({}));
+    let is_object =
+        |kind: &Value| kind == "object" || kind.as_array().is_some_and(|all| all.contains(&"object".into()));
+    let Some(root) = value.as_object_mut().filter(|root| root.get("type").is_none_or(is_object)) else {
+        let message = "a function's parameters must be a JSON Schema of type object";
+        return Err(RequestError::new("invalid_function_parameters", param, message));
+    };
+    let declares_none = root.get("properties").is_some_and(|properties| *properties == json!({}))
+        && root.get("required").and_then(Value::as_array).is_none_or(Vec::is_empty)
+        && !schema::COMBINATORS
+            .iter()
+            .chain(&["patternProperties"])
+            .any(|&keyword| root.contains_key(keyword));
+    if root.is_empty() || declares_none {
+        root.entry("additionalProperties").or_insert(false.into());
+    }
+    root.insert("type".into(), "object".into());
+
+    let schema = Schema::new(&value, tool.strict, param)?;
+    let is_tagged = matches!(syntax.arguments, Arguments::Tagged(_));
+    match tagged::unenforceable(schema.whole()).filter(|_| is_tagged && tool.strict) {
+        Some(keyword) => Err(schema.cannot_enforce(keyword)),
+        None => Ok(schema),
+    }
+}

@@ -1,0 +1,168 @@
+//! Arguments written one to a tag, as in Qwen's XML form. A string is bare there, so the schema decides whether
+//! `5` is a number, and the grammar and the parser must decide alike.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+
+use super::literal;
+use super::schema::{self, Spacing};
+use crate::format::Tags;
+
+const MAX_REFERENCE_HOPS: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ValueKind {
+    /// A bare string.
+    Text,
+    /// A bare string, unless it reads `null`.
+    TextOrNull,
+    /// Anything else. A string with a pattern, format or length is quoted too, so that these are enforced.
+    Json,
+}
+
+/// The strings that a schema allows, where it allows nothing else but perhaps null.
+struct Strings<'a> {
+    /// `None` allows any.
+    choices: Option<Vec<&'a str>>,
+    nullable: bool,
+}
+
+/// A keyword at the top of the schema that one tag for each property cannot express.
+pub(super) fn unenforceable(root: &Value) -> Option<&'static str> {
+    let object = resolve(root, root);
+    let keywords =
+        ["allOf", "anyOf", "oneOf", "enum", "const", "patternProperties", "minProperties", "maxProperties"];
+    let has_typed_extras = object["additionalProperties"].as_object().is_some_and(|extra| !extra.is_empty());
+    let found = keywords.into_iter().find(|keyword| object.get(keyword).is_some());
+    found.or(has_typed_extras.then_some("additionalProperties"))
+}
+
+/// The kind of each declared property. Any other is text.
+pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
+    let kind = |schema| match strings(schema, root) {
+        Some(Strings { nullable: true, .. }) => ValueKind::TextOrNull,
+        Some(_) => ValueKind::Text,
+        None => ValueKind::Json,
+    };
+    properties(root).into_iter().map(|(key, schema, _)| (key.to_owned(), kind(schema))).collect()
+}
+
+/// The Lark rule `name`, and those that it uses.
+pub(super) fn rules(name: &str, root: &Value, strict: bool, tags: &Tags) -> String {
+    let end = literal(tags.after_value);
+    let mut lark = format!("{name}_text[lazy]: /(?s:.*)/ {end}\n");
+    let mut sequence = Vec::new();
+    let properties = properties(root);
+    for (index, &(key, schema, is_required)) in properties.iter().enumerate() {
+        let value = match strings(schema, root) {
+            Some(Strings { choices: None, .. }) => format!("{name}_text"),
+            Some(Strings { choices: Some(choices), nullable }) => {
+                let choices = choices.into_iter().chain(nullable.then_some("null"));
+                let choices: Vec<_> =
+                    choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
+                format!("({})", choices.join(" | "))
+            }
+            None => {
+                let json = schema::rule(&standalone(schema, root), strict, Spacing::OneLine);
+                lark += &format!("{name}_{index}: {json}\n");
+                format!("{name}_{index} {end}")
+            }
+        };
+        let tag = literal(&[tags.before_key, key, tags.after_key].concat());
+        sequence.push(format!("({tag} {value}){}", if is_required { "" } else { "?" }));
+        // Each value may carry a copy of the whole schema. The compiler refuses a grammar past this size.
+        if lark.len() > super::MAX_GRAMMAR_BYTES {
+            break;
+        }
+    }
+    if properties.is_empty() && resolve(root, root)["additionalProperties"] != false {
+        let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
+        sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
+    }
+    format!("{name}: \"\" {}\n{lark}", sequence.join(" "))
+}
+
+/// Each property's key, its schema, and whether it is required.
+fn properties(root: &Value) -> Vec<(&str, &Value, bool)> {
+    let object = resolve(root, root);
+    let required = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let mut undeclared: Map<_, _> = required.clone().map(|key| (key.to_owned(), Value::Null)).collect();
+    let mut properties = Vec::new();
+    for (key, schema) in object["properties"].as_object().into_iter().flatten() {
+        let is_required = undeclared.swap_remove(key).is_some();
+        if is_required || *schema != false {
+            properties.push((key.as_str(), schema, is_required));
+        }
+    }
+    properties.extend(
+        required.filter(|key| undeclared.contains_key(*key)).map(|key| (key, &Value::Bool(true), true)),
+    );
+    properties
+}
+
+/// Follows references that have nothing beside them but definitions and a type.
+fn resolve<'a>(mut schema: &'a Value, root: &'a Value) -> &'a Value {
+    for _ in 0..MAX_REFERENCE_HOPS {
+        let target = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
+        match target.filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"])) {
+            Some(target) => schema = target,
+            None => break,
+        }
+    }
+    schema
+}
+
+fn has_only(schema: &Value, keywords: &[&str]) -> bool {
+    schema.as_object().is_some_and(|schema| schema.keys().all(|keyword| keywords.contains(&keyword.as_str())))
+}
+
+fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
+    let mut schema = resolve(schema, root);
+    let mut nullable = false;
+    if let Some([a, b]) =
+        schema["anyOf"].as_array().map(Vec::as_slice).filter(|_| has_only(schema, &["anyOf"]))
+    {
+        let null = json!({"type": "null"});
+        let (other, _) = [(a, b), (b, a)].into_iter().find(|&(_, second)| *second == null)?;
+        (schema, nullable) = (resolve(other, root), true);
+    }
+    if *schema != true && !has_only(schema, &["type", "enum", "const"]) {
+        return None;
+    }
+    let list = |value: &'a Value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let types = schema.get("type").map(list);
+    if types.is_some_and(|types| {
+        !types.contains(&"string".into()) || types.iter().any(|t| t != "string" && t != "null")
+    }) {
+        return None;
+    }
+    let type_allows_null = types.map(|types| types.contains(&"null".into()));
+    let Some(values) = schema.get("const").map(std::slice::from_ref).or(schema.get("enum").map(list)) else {
+        return Some(Strings { choices: None, nullable: nullable || type_allows_null == Some(true) });
+    };
+    nullable |= values.contains(&Value::Null) && type_allows_null != Some(false);
+    let choices = values.iter().filter(|value| !value.is_null()).map(|value| value.as_str());
+    let choices: Vec<_> = choices.collect::<Option<_>>()?;
+    // A bare choice must not read as null or hold a line that could close its tag.
+    let is_plain = |choice: &&str| *choice != "null" && !choice.contains('\n');
+    (!choices.is_empty() && choices.iter().all(is_plain))
+        .then_some(Strings { choices: Some(choices), nullable })
+}
+
+/// A property's schema as a document of its own, in which its references into `root` still resolve.
+fn standalone(schema: &Value, root: &Value) -> Value {
+    if !schema.to_string().contains("\"$ref\"") {
+        return schema.clone();
+    }
+    let mut document = json!({"allOf": [schema], "$defs": {"root": root}});
+    schema::visit(&mut document, &mut |schema| {
+        schema.shift_remove("$id");
+        if let Some(Value::String(target)) = schema.get_mut("$ref")
+            && (target == "#" || target.starts_with("#/"))
+        {
+            target.insert_str(1, "/$defs/root");
+        }
+    });
+    document
+}

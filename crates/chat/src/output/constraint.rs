@@ -1,0 +1,198 @@
+//! Which tokens may come next. Reasoning and free text run without a grammar; one takes over for a formatted answer,
+//! and from the moment a call begins.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use llguidance::Matcher;
+
+use super::Plan;
+use super::parser::{Parser, Phase};
+use crate::grammar::reason;
+use crate::{ConstraintError, TokenId};
+
+/// Holds one choice to its request. It ends the choice by allowing only stop tokens.
+pub struct Constraint {
+    plan: Arc<Plan>,
+    parser: Parser,
+    /// Whether the text must match one of the two grammars below. Each is dropped once the text has left it.
+    is_bound: bool,
+    answer: Option<Matcher>,
+    calls: Option<Matcher>,
+    reasoning_budget: usize,
+    /// The tokens that would open the reasoning, less those already written.
+    opening: VecDeque<TokenId>,
+    /// The tokens that close reasoning which has spent its budget.
+    closing: VecDeque<TokenId>,
+    /// Whether a line break may come before the grammars start.
+    after_reasoning: bool,
+}
+
+impl Constraint {
+    pub(super) fn new(plan: Arc<Plan>, reasoning_budget: usize) -> Self {
+        let closed = plan.reasoning.as_ref().filter(|reasoning| !reasoning.is_open);
+        let mut constraint = Self {
+            parser: Parser::new(plan.clone()),
+            is_bound: plan.answer.is_some() || plan.calls.as_ref().is_some_and(|calls| calls.required),
+            answer: None,
+            calls: None,
+            reasoning_budget,
+            opening: closed.map(|reasoning| reasoning.tokens.open.clone().into()).unwrap_or_default(),
+            closing: VecDeque::new(),
+            after_reasoning: false,
+            plan,
+        };
+        constraint.start_grammars();
+        constraint.check_budget();
+        constraint
+    }
+
+    /// The allowed tokens, bit `id % 32` of word `id / 32`, or `None` if all are.
+    pub fn allowed(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
+        let mut mask = Mask(vec![0; self.plan.vocabulary.len().div_ceil(32)]);
+        if let Some(&token) = self.closing.front() {
+            mask.set([token], true);
+            return Ok(Some(mask.0));
+        }
+        let banned = self.banned();
+        if self.is_bound && self.parser.phase() != Phase::Reasoning {
+            for matcher in [&mut self.answer, &mut self.calls].into_iter().flatten() {
+                let allowed = matcher.compute_mask_or_eos().map_err(failed)?;
+                mask.0.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word |= allowed);
+            }
+            mask.set(self.opening.front().copied(), true);
+            mask.set(self.line_breaks().iter().copied(), true);
+        } else if banned.is_empty() {
+            return Ok(None);
+        } else {
+            mask.allow_first(self.plan.vocabulary.len());
+        }
+        mask.set(banned, false);
+        Ok(Some(mask.0))
+    }
+
+    /// Records the token that was drawn, unless it is a stop token.
+    pub fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        let before = self.parser.phase();
+        let held = self.parser.held().to_owned();
+        let is_line_break = self.line_breaks().contains(&token);
+        let is_closing = self.closing.pop_front().is_some();
+        let is_opening = self.opening.pop_front() == Some(token);
+        if !is_opening {
+            self.opening.clear();
+        }
+        self.parser.push(token);
+        let phase = self.parser.phase();
+        self.after_reasoning = before == Phase::Reasoning && phase != Phase::Reasoning && !is_closing;
+
+        if phase == Phase::Reasoning {
+            if before != Phase::Reasoning {
+                self.start_grammars();
+            }
+            self.check_budget();
+        } else if before == Phase::Reasoning || is_closing || is_line_break {
+            // The grammars start after the reasoning and its layout.
+        } else if self.parser.has_declined() {
+            (self.is_bound, self.calls) = (false, None);
+        } else if self.is_bound {
+            if phase == Phase::Calls {
+                self.answer = None;
+            }
+            for slot in [&mut self.answer, &mut self.calls] {
+                if let Some(matcher) = slot
+                    && matcher.try_consume_tokens(&[token]).map_err(failed)? == 0
+                {
+                    *slot = None;
+                }
+            }
+            if self.answer.is_none() && self.calls.is_none() && !is_opening {
+                return Err(ConstraintError(format!("token {token} was not allowed")));
+            }
+        } else if phase == Phase::Calls {
+            self.start_call(&[held.as_bytes(), self.plan.vocabulary.reply_bytes(token)].concat())?;
+        }
+        Ok(())
+    }
+
+    fn start_grammars(&mut self) {
+        if self.is_bound {
+            self.answer = self.plan.answer.as_ref().map(|grammar| grammar.start());
+            self.calls = self.call_matcher();
+        }
+    }
+
+    fn call_matcher(&self) -> Option<Matcher> {
+        Some(self.plan.calls.as_ref()?.grammar.grammar.as_ref()?.start())
+    }
+
+    /// Binds free text to the calls' grammar, from the trigger in `text` on.
+    fn start_call(&mut self, text: &[u8]) -> Result<(), ConstraintError> {
+        let triggers = self.plan.calls.iter().flat_map(|calls| &calls.grammar.triggers);
+        let starts_trigger =
+            |&at: &usize| triggers.clone().any(|trigger| text[at..].starts_with(trigger.as_bytes()));
+        let (Some(start), Some(mut matcher)) = ((0..text.len()).find(starts_trigger), self.call_matcher())
+        else {
+            return Err(ConstraintError("a call began where none was allowed".into()));
+        };
+        let tokens = matcher.tok_env().map_err(failed)?.tok_trie().greedy_tokenize(&text[start..]);
+        matcher.consume_tokens(&tokens).map_err(failed)?;
+        (self.is_bound, self.calls) = (true, Some(matcher));
+        Ok(())
+    }
+
+    fn check_budget(&mut self) {
+        if let Some(reasoning) = &self.plan.reasoning
+            && self.parser.phase() == Phase::Reasoning
+            && self.parser.num_reasoning_tokens() >= self.reasoning_budget
+            && self.closing.is_empty()
+        {
+            self.closing = reasoning.tokens.close.clone().into();
+        }
+    }
+
+    fn line_breaks(&self) -> &[TokenId] {
+        let reasoning = self.plan.reasoning.as_ref().filter(|_| self.after_reasoning);
+        reasoning.map_or(&[], |reasoning| &reasoning.tokens.line_breaks)
+    }
+
+    /// The tokens ruled out here apart from any grammar.
+    fn banned(&self) -> Vec<TokenId> {
+        let (plan, parser) = (&self.plan, &self.parser);
+        let mut banned = Vec::new();
+        let is_reasoning = parser.phase() == Phase::Reasoning;
+        if let Some(reasoning) = plan.reasoning.as_ref().filter(|_| is_reasoning) {
+            banned.extend(reasoning.tokens.overruns.after(parser.held()));
+        }
+        if let Some(calls) = plan.calls.as_ref().filter(|_| parser.awaits_call()) {
+            let crossings =
+                if parser.has_declined() { &calls.grammar.finishers } else { &calls.grammar.misfits };
+            banned.extend(crossings.after(parser.held()));
+        }
+        // A reply cannot end before an answer that it owes, and a model that finds no tool to call owes one in words.
+        if (is_reasoning && self.is_bound) || (parser.has_declined() && !parser.has_text()) {
+            banned.extend(plan.vocabulary.stop_tokens());
+        }
+        banned
+    }
+}
+
+fn failed(error: impl ToString) -> ConstraintError {
+    ConstraintError(reason(&error.to_string()))
+}
+
+struct Mask(Vec<u32>);
+
+impl Mask {
+    fn allow_first(&mut self, count: usize) {
+        self.0[..count / 32].fill(u32::MAX);
+        self.set((count - count % 32..count).map(|id| id as TokenId), true);
+    }
+
+    fn set(&mut self, tokens: impl IntoIterator<Item = TokenId>, is_allowed: bool) {
+        for token in tokens {
+            if let Some(word) = self.0.get_mut(token as usize / 32) {
+                *word = *word & !(1 << (token % 32)) | u32::from(is_allowed) << (token % 32);
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The reply. One state machine, [`Parser`], reads it a character at a time, so how it is cut into tokens cannot
+//! matter. The constraint and the stop check each run one too, and so agree with what the user is sent.
+
+mod calls;
+mod constraint;
+mod parser;
+mod watch;
+
+use std::sync::Arc;
+
+pub use constraint::Constraint;
+pub use parser::Parser;
+pub(crate) use watch::Crossings;
+
+use crate::grammar::{CallGrammar, Grammar};
+use crate::vocabulary::Vocabulary;
+use crate::{ReasoningEffort, TokenId};
+
+pub(crate) const THINK_OPEN: &str = "<think>";
+pub(crate) const THINK_CLOSE: &str = "</think>";
+/// Reasoning leaves the answer half of the reply's tokens, or this many if that is fewer.
+const ANSWER_TOKENS: usize = 4096;
+
+/// A piece of the reply. Text is never empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Delta {
+    Reasoning(String),
+    Content(String),
+    /// `index` counts from 0. The caller makes the id. Calls never interleave.
+    CallStart {
+        index: usize,
+        name: String,
+    },
+    /// A whole call's pieces join to a JSON object, `{}` at least.
+    CallArguments {
+        index: usize,
+        text: String,
+    },
+}
+
+/// What a request's reply may hold.
+pub(crate) struct Plan {
+    pub vocabulary: Arc<Vocabulary>,
+    /// Whether the reply is a turn of its own, not the rest of a raw prompt.
+    pub is_chat: bool,
+    pub stop: Vec<String>,
+    pub reasoning: Option<Reasoning>,
+    /// `None` for free text.
+    pub answer: Option<Arc<Grammar>>,
+    pub calls: Option<Calls>,
+}
+
+pub(crate) struct Calls {
+    pub grammar: Arc<CallGrammar>,
+    pub required: bool,
+}
+
+pub(crate) struct Reasoning {
+    tokens: Arc<ThinkTokens>,
+    /// Whether the template opened it. If not, the model may.
+    is_open: bool,
+}
+
+impl Reasoning {
+    /// `None` if the template closed the reasoning, which is how it switches it off.
+    pub fn after(prompt: &str, tokens: &Arc<ThinkTokens>) -> Option<Self> {
+        let prompt = prompt.trim_end();
+        (!prompt.ends_with(THINK_CLOSE))
+            .then(|| Self { tokens: tokens.clone(), is_open: prompt.ends_with(THINK_OPEN) })
+    }
+}
+
+/// The tokens around a model's reasoning.
+pub(crate) struct ThinkTokens {
+    open: Vec<TokenId>,
+    /// Forced when the budget is spent.
+    close: Vec<TokenId>,
+    /// What a model writes between its reasoning and its answer.
+    line_breaks: Vec<TokenId>,
+    /// The tokens that would close the reasoning and begin the answer at once, out of a grammar's reach.
+    overruns: Crossings,
+}
+
+impl ThinkTokens {
+    pub fn new(vocabulary: &Vocabulary) -> Self {
+        let encode = |text: &str| vocabulary.encode(text, false).unwrap_or_default();
+        let is_line_break = |&id: &TokenId| matches!(vocabulary.reply_bytes(id), b"\n" | b"\n\n");
+        Self {
+            open: encode(THINK_OPEN),
+            close: encode(&format!("\n{THINK_CLOSE}\n\n")),
+            line_breaks: (0..vocabulary.len() as TokenId).filter(is_line_break).collect(),
+            overruns: Crossings::new(&[THINK_CLOSE], vocabulary, |text| {
+                text.trim_ascii_end().len() > THINK_CLOSE.len()
+            }),
+        }
+    }
+}
+
+/// Makes what each of a request's choices needs.
+#[derive(Clone)]
+pub struct Output {
+    plan: Arc<Plan>,
+    reasoning_budget: usize,
+}
+
+impl Output {
+    pub(crate) fn new(plan: Plan, effort: Option<ReasoningEffort>) -> Self {
+        Self {
+            plan: Arc::new(plan),
+            reasoning_budget: effort.unwrap_or(ReasoningEffort::Medium).budget_tokens(),
+        }
+    }
+
+    /// Shortens the reasoning so that an answer fits in a reply of `max_tokens`, such as what the context leaves.
+    pub fn fit_reasoning(&mut self, max_tokens: usize) {
+        self.reasoning_budget = self.reasoning_budget.min(max_tokens - ANSWER_TOKENS.min(max_tokens / 2));
+    }
+
+    /// `None` if the model may write anything.
+    pub fn constraint(&self) -> Option<Constraint> {
+        let Plan { reasoning, answer, calls, .. } = &*self.plan;
+        let is_needed = reasoning.is_some() || answer.is_some() || calls.is_some();
+        is_needed.then(|| Constraint::new(self.plan.clone(), self.reasoning_budget))
+    }
+
+    /// `None` if there are no stop strings.
+    pub fn stop_check(&self) -> Option<StopCheck> {
+        (!self.plan.stop.is_empty()).then(|| StopCheck(self.parser()))
+    }
+
+    pub fn parser(&self) -> Parser {
+        Parser::new(self.plan.clone())
+    }
+}
+
+/// Tells the engine when the answer has reached a stop string.
+pub struct StopCheck(Parser);
+
+impl StopCheck {
+    pub fn stops_after(&mut self, token: TokenId) -> bool {
+        self.0.push(token);
+        self.0.has_stopped()
+    }
+}

@@ -1,0 +1,258 @@
+//! Splits a reply into reasoning, content and calls.
+
+use std::sync::Arc;
+
+use super::calls::CallReader;
+use super::watch::Watch;
+use super::{Delta, Plan, THINK_CLOSE, THINK_OPEN};
+use crate::TokenId;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The model may yet open its reasoning.
+    Undecided,
+    Reasoning,
+    Content,
+    Calls,
+    /// A stop string was reached.
+    Stopped,
+}
+
+/// Turns one choice's tokens into deltas.
+pub struct Parser {
+    plan: Arc<Plan>,
+    phase: Phase,
+    /// The bytes of a character that is not yet whole.
+    partial: Vec<u8>,
+    /// Whether a leading space is still to be dropped, which SentencePiece puts before the first word.
+    drops_space: bool,
+    /// Watches for the marker that ends the phase.
+    marker: Watch,
+    stop: Watch,
+    /// Whitespace that is sent only if text follows it, since beside a marker it is layout.
+    space: String,
+    /// Whether the phase has had more than whitespace.
+    has_text: bool,
+    /// Whether the phase began after a marker.
+    after_marker: bool,
+    calls: CallReader,
+    /// Whether the model wrote an empty list of calls.
+    has_declined: bool,
+    num_reasoning_tokens: usize,
+    deltas: Vec<Delta>,
+}
+
+impl Parser {
+    pub(super) fn new(plan: Arc<Plan>) -> Self {
+        let phase = match &plan.reasoning {
+            Some(reasoning) if reasoning.is_open => Phase::Reasoning,
+            Some(_) => Phase::Undecided,
+            None => Phase::Content,
+        };
+        Self {
+            phase,
+            partial: Vec::new(),
+            drops_space: plan.is_chat && plan.vocabulary.adds_space(),
+            marker: Watch::default(),
+            stop: Watch::default(),
+            space: String::new(),
+            has_text: false,
+            after_marker: phase == Phase::Reasoning,
+            calls: CallReader::default(),
+            has_declined: false,
+            num_reasoning_tokens: 0,
+            deltas: Vec::new(),
+            plan,
+        }
+    }
+
+    /// Reads a token. Special tokens, the stop token among them, yield no text.
+    pub fn push(&mut self, token: TokenId) -> Vec<Delta> {
+        let vocabulary = &self.plan.vocabulary;
+        if self.plan.is_chat || !vocabulary.is_special(token) {
+            self.partial.extend_from_slice(vocabulary.reply_bytes(token));
+        }
+        let was_reasoning = self.phase == Phase::Reasoning;
+        let unfinished = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_finish = str::from_utf8(unfinished).is_err_and(|error| error.error_len().is_none());
+        let num_whole = self.partial.len() - if may_finish { unfinished.len() } else { 0 };
+        let whole: Vec<u8> = self.partial.drain(..num_whole).collect();
+        for c in String::from_utf8_lossy(&whole).chars() {
+            if !(std::mem::take(&mut self.drops_space) && c == ' ') {
+                self.read(c);
+            }
+        }
+        self.num_reasoning_tokens += usize::from(was_reasoning || self.phase == Phase::Reasoning);
+        std::mem::take(&mut self.deltas)
+    }
+
+    /// Gives the text that was held back. Call it once, however the choice ended. Half a character is dropped.
+    pub fn finish(&mut self) -> Vec<Delta> {
+        if self.phase == Phase::Undecided {
+            self.begin_content();
+        }
+        let held = self.marker.flush();
+        match self.phase {
+            Phase::Reasoning => held.chars().for_each(|c| self.text(c)),
+            Phase::Content => {
+                held.chars().for_each(|c| self.text(c));
+                self.release_space();
+                self.release_stop();
+            }
+            _ => {}
+        }
+        std::mem::take(&mut self.deltas)
+    }
+
+    /// The calls that have started.
+    pub fn num_calls(&self) -> usize {
+        self.calls.num_calls()
+    }
+
+    pub fn num_reasoning_tokens(&self) -> usize {
+        self.num_reasoning_tokens
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.phase == Phase::Stopped
+    }
+
+    pub(super) fn has_declined(&self) -> bool {
+        self.has_declined
+    }
+
+    pub(super) fn has_text(&self) -> bool {
+        self.has_text
+    }
+
+    /// The start of a marker, if that is how the reply ends so far.
+    pub(super) fn held(&self) -> &str {
+        self.marker.held()
+    }
+
+    /// Whether a trigger would begin a call here.
+    pub(super) fn awaits_call(&self) -> bool {
+        let in_place = |at_start_only: bool| !(at_start_only && self.has_text);
+        matches!(self.phase, Phase::Undecided | Phase::Content)
+            && self.plan.calls.as_ref().is_some_and(|calls| in_place(calls.grammar.at_start_only))
+    }
+
+    fn read(&mut self, c: char) {
+        match self.phase {
+            Phase::Undecided => self.read_undecided(c),
+            Phase::Reasoning => {
+                let (text, marker) = self.marker.push(c, &[THINK_CLOSE]);
+                text.chars().for_each(|c| self.text(c));
+                if marker.is_some() {
+                    self.enter(Phase::Content);
+                }
+            }
+            Phase::Content => self.read_content(c),
+            Phase::Calls => self.read_call(c),
+            Phase::Stopped => {}
+        }
+    }
+
+    fn read_undecided(&mut self, c: char) {
+        let held = self.marker.held();
+        if held.is_empty() && c.is_whitespace() {
+            self.space.push(c);
+        } else if !THINK_OPEN[held.len()..].starts_with(c) {
+            self.begin_content();
+            self.read(c);
+        } else if self.marker.push(c, &[THINK_OPEN]).1.is_some() {
+            self.enter(Phase::Reasoning);
+        }
+    }
+
+    /// Reads again as content what did not open the reasoning after all.
+    fn begin_content(&mut self) {
+        self.phase = Phase::Content;
+        let text = std::mem::take(&mut self.space) + &self.marker.flush();
+        text.chars().for_each(|c| self.read(c));
+    }
+
+    fn read_content(&mut self, c: char) {
+        let plan = self.plan.clone();
+        let Some(calls) = plan.calls.as_ref().filter(|_| self.awaits_call()) else { return self.text(c) };
+        let (text, trigger) = self.marker.push(c, &calls.grammar.triggers);
+        text.chars().for_each(|c| self.text(c));
+        if !self.awaits_call() {
+            let held = self.marker.flush() + trigger.unwrap_or("");
+            held.chars().for_each(|c| self.text(c));
+        } else if let Some(trigger) = trigger {
+            self.release_stop();
+            self.enter(Phase::Calls);
+            trigger.chars().for_each(|c| self.read(c));
+        }
+    }
+
+    fn read_call(&mut self, c: char) {
+        let Some(calls) = &self.plan.calls else { return };
+        if self.calls.read(c, &calls.grammar, &mut self.deltas).is_break() {
+            self.has_declined = true;
+            self.enter(Phase::Content);
+        }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.space.clear();
+        self.has_text = false;
+        self.after_marker = true;
+    }
+
+    /// Takes a character that is no part of a marker.
+    fn text(&mut self, c: char) {
+        if !c.is_whitespace() {
+            self.release_space();
+            self.has_text = true;
+            self.send(c);
+        } else if self.has_text || !self.after_marker {
+            self.space.push(c);
+            if self.phase != Phase::Reasoning && !self.awaits_call() {
+                self.release_space();
+            }
+        }
+    }
+
+    fn release_space(&mut self) {
+        std::mem::take(&mut self.space).chars().for_each(|c| self.send(c));
+    }
+
+    fn release_stop(&mut self) {
+        let held = self.stop.flush();
+        add(&mut self.deltas, Delta::Content(held));
+    }
+
+    fn send(&mut self, c: char) {
+        match self.phase {
+            Phase::Reasoning => add(&mut self.deltas, Delta::Reasoning(c.into())),
+            Phase::Content => {
+                let (text, stop) = self.stop.push(c, &self.plan.stop);
+                add(&mut self.deltas, Delta::Content(text));
+                if stop.is_some() {
+                    self.phase = Phase::Stopped;
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Appends `delta`, joined to the last if they are of one kind.
+pub(super) fn add(deltas: &mut Vec<Delta>, delta: Delta) {
+    match (deltas.last_mut(), delta) {
+        (_, Delta::Content(text) | Delta::CallArguments { text, .. }) if text.is_empty() => {}
+        (Some(Delta::Reasoning(text)), Delta::Reasoning(more))
+        | (Some(Delta::Content(text)), Delta::Content(more))
+        | (Some(Delta::CallArguments { text, .. }), Delta::CallArguments { text: more, .. }) => {
+            text.push_str(&more)
+        }
+        (_, delta) => deltas.push(delta),
+    }
+}

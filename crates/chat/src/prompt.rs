@@ -1,0 +1,295 @@
+//! Fits a conversation to its template. What the template can show reaches it untouched; the rest is rewritten as
+//! plain messages, so that nothing is dropped.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::files::ModelFiles;
+use crate::guard::Guard;
+use crate::output::{THINK_CLOSE, THINK_OPEN};
+use crate::template::{Abilities, Template, dumps};
+use crate::vocabulary::Vocabulary;
+use crate::{
+    ChatRequest, LoadError, Message, ReasoningEffort, RequestError, ResponseFormat, Role, TokenId, Tool,
+    ToolCall, ToolChoice, ToolFormat,
+};
+
+pub(crate) struct Prompter {
+    /// The default template, then the one for tools if the model has two.
+    templates: Vec<(Template, Abilities)>,
+    format: ToolFormat,
+    guard: Guard,
+}
+
+impl Prompter {
+    /// `None` for a model without a template. Tells `vocabulary` which tokens the template gives a meaning.
+    pub fn new(
+        files: &ModelFiles,
+        format: Option<ToolFormat>,
+        vocabulary: &mut Vocabulary,
+    ) -> Result<Option<Self>, LoadError> {
+        let mut templates = Vec::new();
+        for source in files.template.iter().chain(&files.tool_template) {
+            let template = Template::new(source, &files.named_tokens)?;
+            let abilities = Abilities::of(&template);
+            let after_reply = abilities.after_reply.trim_start();
+            let turn_end = vocabulary.added_tokens().filter(|(text, _)| after_reply.starts_with(text)).max();
+            if let Some((_, id)) = turn_end {
+                vocabulary.add_stop_token(id);
+            }
+            templates.push((template, abilities));
+        }
+        let Some((template, abilities)) = templates.last() else { return Ok(None) };
+        // SmolLM2's template says nothing of tools, but it does name the model.
+        let by_name = template.source().contains("assistant named SmolLM").then_some(ToolFormat::SmolLm2);
+        let format = format.or(abilities.format).or(by_name).unwrap_or(ToolFormat::Generic);
+
+        vocabulary.add_markup(&format.syntax().write(&[("f", json!({"key": "value"}))]));
+        vocabulary.add_markup(&[THINK_OPEN, THINK_CLOSE].concat());
+        let guard = Guard::new(vocabulary, templates.iter().map(|(template, _)| template.source()));
+        Ok(Some(Self { templates, format, guard }))
+    }
+
+    pub fn format(&self) -> ToolFormat {
+        self.format
+    }
+
+    /// Whether the model may think before it answers.
+    pub fn reasons(&self, vocabulary: &Vocabulary) -> bool {
+        let mentions = |source: &str| source.contains(THINK_OPEN) || source.contains(THINK_CLOSE);
+        self.templates.iter().any(|(template, _)| mentions(template.source()))
+            || vocabulary.added_tokens().any(|(text, _)| text == THINK_OPEN)
+    }
+
+    /// The prompt, with users' text guarded.
+    pub fn render(&self, request: &ChatRequest) -> Result<String, RequestError> {
+        // A model that sees tools which it may not call writes broken calls in place of an answer.
+        let offered = if request.tool_choice == ToolChoice::None { &[] } else { request.tools.as_slice() };
+        let tools: Vec<_> = offered.iter().map(|tool| self.guard.value(&tool_value(tool))).collect();
+        let (template, abilities) =
+            &self.templates[if tools.is_empty() { 0 } else { self.templates.len() - 1 }];
+        let is_native = !matches!(self.format, ToolFormat::Generic | ToolFormat::SmolLm2);
+        let tools_variable = abilities.tools_variable.filter(|_| is_native);
+
+        let mut messages = self.guarded(&request.messages);
+        let mut variables = Map::new();
+        match tools_variable {
+            _ if tools.is_empty() => {}
+            Some(name) => drop(variables.insert(name.into(), tools.into())),
+            None => instruct(&mut messages, &self.format.instructions(&tools)),
+        }
+        if let ResponseFormat::JsonSchema { schema, .. } = &request.response_format {
+            // The grammar holds the shape, but only the prompt can tell the model what the fields mean.
+            let schema = dumps(&self.guard.value(schema));
+            instruct(&mut messages, &format!("Give your answer as JSON that follows this schema:\n{schema}"));
+        }
+        if tools_variable.is_none() || !abilities.calls {
+            self.write_calls_as_text(&mut messages);
+        } else if !abilities.parallel_calls {
+            messages = one_call_a_message(messages);
+        }
+        if tools_variable.is_none() || !abilities.results {
+            messages = results_as_user_text(messages);
+        }
+        let messages = fit_roles(messages, abilities);
+
+        variables
+            .insert("messages".into(), messages.iter().map(|message| self.message_value(message)).collect());
+        variables.insert("add_generation_prompt".into(), true.into());
+        if let Some(effort) = request.reasoning_effort {
+            variables.insert("enable_thinking".into(), (effort != ReasoningEffort::None).into());
+        }
+        variables.extend(
+            request.template_kwargs.iter().map(|(key, value)| (key.clone(), self.guard.value(value))),
+        );
+        template.render(variables)
+    }
+
+    /// Tokenizes what `render` gave. As in transformers, the template alone decides whether there is a BOS.
+    pub fn encode(&self, text: &str, vocabulary: &Vocabulary) -> Result<Vec<TokenId>, RequestError> {
+        vocabulary.encode_restoring(text, |c| self.guard.restore(c)).map_err(|error| {
+            RequestError::invalid("messages", format!("cannot tokenize the prompt: {error}"))
+        })
+    }
+
+    /// Guards all but the calls' arguments, which are guarded once parsed, and names each result after its call.
+    fn guarded(&self, messages: &[Message]) -> Vec<Message> {
+        let text = |text: &str| self.guard.text(text);
+        let id = |id: &str| if self.format == ToolFormat::Mistral { mistral_id(id) } else { text(id) };
+        let mut names = HashMap::new();
+        let mut guarded = Vec::with_capacity(messages.len());
+        for message in messages {
+            names.extend(message.tool_calls.iter().map(|call| (&call.id, &call.name)));
+            let called = message.tool_call_id.as_ref().and_then(|id| names.get(id).copied());
+            let call =
+                |call: &ToolCall| ToolCall { id: id(&call.id), name: text(&call.name), ..call.clone() };
+            guarded.push(Message {
+                role: message.role,
+                content: text(&message.content),
+                name: message.name.as_ref().or(called).map(|name| text(name)),
+                reasoning: message.reasoning.as_deref().map(text),
+                tool_calls: message.tool_calls.iter().map(call).collect(),
+                tool_call_id: message.tool_call_id.as_deref().map(id),
+            });
+        }
+        guarded
+    }
+
+    /// A call's arguments as an object. Those of a call that was cut off are unknown, and become an empty one.
+    fn arguments(&self, call: &ToolCall) -> Value {
+        let parsed = match serde_json::from_str(&call.arguments) {
+            Ok(Value::String(encoded_twice)) => serde_json::from_str(&encoded_twice),
+            other => other,
+        };
+        parsed.ok().filter(Value::is_object).map_or_else(|| json!({}), |object| self.guard.value(&object))
+    }
+
+    fn write_calls_as_text(&self, messages: &mut [Message]) {
+        for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
+            let calls = std::mem::take(&mut message.tool_calls);
+            let calls: Vec<_> = calls.iter().map(|call| (call.name.as_str(), self.arguments(call))).collect();
+            append(&mut message.content, "\n", &self.format.syntax().write(&calls));
+        }
+    }
+
+    fn message_value(&self, message: &Message) -> Value {
+        let role = match message.role {
+            Role::System => "system",
+            Role::User => "user",
+            Role::Assistant => "assistant",
+            Role::Tool => "tool",
+        };
+        let mut value = json!({"role": role, "content": message.content});
+        // Templates test whether a key is there, so one without a value is left out.
+        let optional = [
+            ("name", &message.name),
+            ("reasoning_content", &message.reasoning),
+            ("tool_call_id", &message.tool_call_id),
+        ];
+        for (key, text) in optional {
+            if let Some(text) = text {
+                value[key] = text.as_str().into();
+            }
+        }
+        if !message.tool_calls.is_empty() {
+            let call = |call: &ToolCall| {
+                let function = json!({"name": call.name, "arguments": self.arguments(call)});
+                json!({"id": call.id, "type": "function", "function": function})
+            };
+            value["tool_calls"] = message.tool_calls.iter().map(call).collect();
+        }
+        value
+    }
+}
+
+fn tool_value(tool: &Tool) -> Value {
+    let mut function = json!({"name": tool.name});
+    if let Some(description) = &tool.description {
+        function["description"] = description.as_str().into();
+    }
+    if let Some(parameters) = &tool.parameters {
+        function["parameters"] = parameters.clone();
+    }
+    json!({"type": "function", "function": function})
+}
+
+/// Mistral's templates demand nine letters and digits. Equal ids stay equal.
+fn mistral_id(id: &str) -> String {
+    const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+    if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return id.to_owned();
+    }
+    Sha256::digest(id)[..9]
+        .iter()
+        .map(|&byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]))
+        .collect()
+}
+
+fn append(text: &mut String, separator: &str, more: &str) {
+    if !text.is_empty() && !more.is_empty() {
+        text.push_str(separator);
+    }
+    text.push_str(more);
+}
+
+/// Adds to the opening system message, making one if need be.
+fn instruct(messages: &mut Vec<Message>, instructions: &str) {
+    match messages.first_mut().filter(|first| first.role == Role::System) {
+        Some(system) => append(&mut system.content, "\n\n", instructions),
+        None => messages.insert(0, Message::new(Role::System, instructions)),
+    }
+}
+
+/// Splits a message of several calls into one for each, followed by its own result.
+fn one_call_a_message(messages: Vec<Message>) -> Vec<Message> {
+    let mut split = Vec::with_capacity(messages.len());
+    let mut messages = messages.into_iter().peekable();
+    while let Some(mut message) = messages.next() {
+        if message.tool_calls.len() < 2 {
+            split.push(message);
+            continue;
+        }
+        let calls = std::mem::take(&mut message.tool_calls);
+        let order: HashMap<_, _> = calls.iter().enumerate().map(|(at, call)| (call.id.clone(), at)).collect();
+        let mut exchanges = Vec::new();
+        for call in calls {
+            let words = std::mem::replace(&mut message, Message::new(Role::Assistant, ""));
+            exchanges.push(vec![Message { tool_calls: vec![call], ..words }]);
+        }
+        let last = exchanges.len() - 1;
+        while let Some(result) = messages.next_if(|next| next.role == Role::Tool) {
+            let at = result.tool_call_id.as_ref().and_then(|id| order.get(id)).copied();
+            exchanges[at.unwrap_or(last)].push(result);
+        }
+        split.extend(exchanges.into_iter().flatten());
+    }
+    split
+}
+
+/// Turns each run of results into one user message.
+fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
+    let mut rewritten = Vec::with_capacity(messages.len());
+    for run in messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
+        if run[0].role != Role::Tool {
+            rewritten.extend_from_slice(run);
+            continue;
+        }
+        let results: Vec<_> = run
+            .iter()
+            .map(|result| format!("<tool_response>\n{}\n</tool_response>", result.content))
+            .collect();
+        rewritten.push(Message::new(Role::User, results.join("\n")));
+    }
+    rewritten
+}
+
+/// Moves system text to where the template takes it, and joins neighbours if it demands that roles alternate.
+fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
+    let mut fitted: Vec<Message> = Vec::with_capacity(messages.len());
+    let mut after_moved_system = false;
+    for mut message in messages {
+        let is_opening = fitted.last().is_none_or(|last| last.role == Role::System);
+        let is_moved =
+            message.role == Role::System && !(abilities.system && (is_opening || abilities.late_system));
+        if is_moved {
+            message.role = Role::User;
+        }
+        let must_join = match message.role {
+            Role::System => !abilities.late_system,
+            Role::User => after_moved_system || !abilities.repeated_role,
+            Role::Assistant => !abilities.repeated_role,
+            Role::Tool => false,
+        };
+        match fitted.last_mut() {
+            Some(last) if must_join && last.role == message.role && last.tool_calls.is_empty() => {
+                append(&mut last.content, "\n\n", &message.content);
+                last.tool_calls = message.tool_calls;
+            }
+            _ => fitted.push(message),
+        }
+        after_moved_system = is_moved;
+    }
+    fitted
+}

@@ -1,0 +1,159 @@
+//! What a caller asks for, in the one shape that every HTTP dialect converts to.
+
+use serde_json::{Map, Value};
+
+/// A conversation to continue, and what the reply may be.
+#[derive(Clone, Debug, Default)]
+pub struct ChatRequest {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// `None` allows several calls in one reply.
+    pub parallel_tool_calls: Option<bool>,
+    pub response_format: ResponseFormat,
+    /// Ignored by a model that does not reason.
+    pub reasoning_effort: Option<ReasoningEffort>,
+    /// More variables for the template, such as `enable_thinking`.
+    pub template_kwargs: Map<String, Value>,
+    /// Strings that end the answer. They do not apply inside reasoning or a call.
+    pub stop: Vec<String>,
+    /// The request's limit on output, if it set one. Reasoning gets a share of it, so that an answer fits.
+    pub max_tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// Also the `developer` role.
+    System,
+    #[default]
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub role: Role,
+    /// Text parts joined. Empty for a null content.
+    pub content: String,
+    /// A participant's name.
+    pub name: Option<String>,
+    /// What an assistant thought before this message.
+    pub reasoning: Option<String>,
+    /// The calls that an assistant made.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's message answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), ..Self::default() }
+    }
+}
+
+/// A call made earlier in the conversation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// A JSON object as text. Anything else is tolerated, since a call may have been cut off.
+    pub arguments: String,
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, Default)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON Schema of the arguments. `None` is a function without any.
+    pub parameters: Option<Value>,
+    /// Refuse a schema keyword that cannot be enforced, where the default is to relax it.
+    pub strict: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    /// Exactly one call, to the function of this name.
+    Function(String),
+    /// Calls only to these functions, though the prompt lists all.
+    Allowed {
+        names: Vec<String>,
+        required: bool,
+    },
+}
+
+impl ToolChoice {
+    pub(crate) fn allows(&self, tool: &Tool) -> bool {
+        match self {
+            Self::Auto | Self::Required => true,
+            Self::None => false,
+            Self::Function(name) => *name == tool.name,
+            Self::Allowed { names, .. } => names.contains(&tool.name),
+        }
+    }
+
+    pub(crate) fn requires_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Function(_) | Self::Allowed { required: true, .. })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum ResponseFormat {
+    #[default]
+    Text,
+    JsonObject,
+    /// `strict` refuses a keyword that cannot be enforced, where the default is to relax it.
+    JsonSchema {
+        schema: Value,
+        strict: bool,
+    },
+}
+
+/// How long a reasoning model may think. Parses from the API's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReasoningEffort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    /// `xhigh` or `max`.
+    Highest,
+}
+
+impl ReasoningEffort {
+    pub(crate) fn budget_tokens(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Minimal => 128,
+            Self::Low => 1024,
+            Self::Medium => 8192,
+            Self::High => 32768,
+            Self::Highest => usize::MAX,
+        }
+    }
+}
+
+impl std::str::FromStr for ReasoningEffort {
+    type Err = crate::RequestError;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "none" => Ok(Self::None),
+            "minimal" => Ok(Self::Minimal),
+            "low" => Ok(Self::Low),
+            "medium" => Ok(Self::Medium),
+            "high" => Ok(Self::High),
+            "xhigh" | "max" => Ok(Self::Highest),
+            _ => Err(crate::RequestError::invalid(
+                "reasoning_effort",
+                "the reasoning effort must be none, minimal, low, medium, high, xhigh or max",
+            )),
+        }
+    }
+}

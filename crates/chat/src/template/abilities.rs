@@ -1,0 +1,83 @@
+//! Finds out what a template can show, by rendering small conversations and looking for their words.
+
+use serde_json::{Map, Value, json};
+
+use super::Template;
+use crate::ToolFormat;
+
+const MARK: &str = "probe_mark";
+const FUNCTION: &str = "probe_function";
+const CALL_ID: &str = "probe0001";
+
+pub(crate) struct Abilities {
+    /// A system message at the start.
+    pub system: bool,
+    /// A system message anywhere else.
+    pub late_system: bool,
+    /// Two user messages in a row.
+    pub repeated_role: bool,
+    /// The variable from which it lists tools.
+    pub tools_variable: Option<&'static str>,
+    pub calls: bool,
+    /// Several calls in one message.
+    pub parallel_calls: bool,
+    pub results: bool,
+    /// How it writes calls, or tells the model to.
+    pub format: Option<ToolFormat>,
+    /// What it writes after an assistant's text.
+    pub after_reply: String,
+}
+
+impl Abilities {
+    pub fn of(template: &Template) -> Self {
+        let say = |role: &str, content: &str| json!({"role": role, "content": content});
+        let (user, reply) = (say("user", "a"), say("assistant", "b"));
+        let render = |messages: Value, tools_variable: Option<&str>| {
+            let mut variables = Map::new();
+            variables.insert("messages".into(), messages);
+            variables.insert("add_generation_prompt".into(), true.into());
+            variables.extend(tools_variable.map(|name| (name.into(), json!([tool()]))));
+            template.render(variables).unwrap_or_default()
+        };
+
+        // SmolLM3 reads its tools from `xml_tools`.
+        let tools_variable =
+            ["tools", "xml_tools"].into_iter().find(|name| render(json!([user]), Some(name)).contains(MARK));
+        // A template for tools may fail without any.
+        let usual_tools = tools_variable.filter(|_| render(json!([user]), None).is_empty());
+        let shows = |messages: Value| render(messages, usual_tools).contains("probe_text");
+
+        let call = json!({
+            "id": CALL_ID,
+            "type": "function",
+            "function": {"name": FUNCTION, "arguments": {"text": "probe_argument"}},
+        });
+        let calling = |calls: Value| json!({"role": "assistant", "content": "", "tool_calls": calls});
+        let result =
+            json!({"role": "tool", "content": "probe_result", "tool_call_id": CALL_ID, "name": FUNCTION});
+        let exchange = render(json!([user, calling(json!([call])), result]), tools_variable);
+        let parallel = render(json!([user, calling(json!([call, call])), result, result]), tools_variable);
+        let calls = exchange.contains("probe_argument");
+        let asks_for_hermes = !calls && exchange.contains("<tool_call>\n{");
+
+        let turn = render(json!([user, say("assistant", "probe_text"), user]), usual_tools);
+        Self {
+            system: shows(json!([say("system", "probe_text"), user])),
+            late_system: shows(json!([say("system", "c"), user, reply, say("system", "probe_text"), user])),
+            repeated_role: shows(json!([user, say("user", "probe_text")])),
+            tools_variable,
+            calls,
+            parallel_calls: parallel.matches("probe_argument").count() == 2,
+            results: exchange.contains("probe_result"),
+            format: ToolFormat::of_call(&exchange, FUNCTION)
+                .or(asks_for_hermes.then_some(ToolFormat::Hermes)),
+            after_reply: turn.split_once("probe_text").map_or("", |(_, after)| after).to_owned(),
+        }
+    }
+}
+
+fn tool() -> Value {
+    let text = json!({"type": "string", "description": "d"});
+    let parameters = json!({"type": "object", "properties": {"text": text}, "required": ["text"]});
+    json!({"type": "function", "function": {"name": FUNCTION, "description": MARK, "parameters": parameters}})
+}

@@ -1,0 +1,139 @@
+//! The limits on a request, checked before any work is spent on it.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::{ChatRequest, RequestError, ResponseFormat, ToolChoice};
+
+/// About a million tokens.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
+const MAX_MESSAGES: usize = 16_384;
+const MAX_TOOLS: usize = 512;
+const MAX_NAME_BYTES: usize = 128;
+const MAX_STOP_STRINGS: usize = 16;
+const MAX_STOP_BYTES: usize = 1024;
+/// For the tools' schemas together, and for the response format's.
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
+/// Levels of JSON, of which a nested object takes two.
+const MAX_SCHEMA_DEPTH: usize = 64;
+
+pub(crate) fn request(request: &ChatRequest) -> Result<(), RequestError> {
+    let messages = &request.messages;
+    if messages.is_empty() {
+        return Err(RequestError::new("empty_array", "messages", "send at least one message"));
+    }
+    at_most(messages.len(), MAX_MESSAGES, "messages", "messages")?;
+    let arguments = messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
+    prompt_size(messages.iter().map(|message| message.content.len()).chain(arguments).sum(), "messages")?;
+    if let Some(name) = ["messages", "tools"].iter().find(|&&name| request.template_kwargs.contains_key(name))
+    {
+        let message = format!("chat_template_kwargs cannot set `{name}`; use the request's own field");
+        return Err(RequestError::invalid("chat_template_kwargs", message));
+    }
+    response_format(&request.response_format)?;
+    tools(request)
+}
+
+fn tools(request: &ChatRequest) -> Result<(), RequestError> {
+    at_most(request.tools.len(), MAX_TOOLS, "tools", "tools")?;
+    let mut names = HashSet::new();
+    let mut schema_bytes = 0;
+    for (index, tool) in request.tools.iter().enumerate() {
+        let param = |field: &str| format!("tools[{index}].function.{field}");
+        let is_plain = tool.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:".contains(&byte));
+        if !is_plain || !(1..=MAX_NAME_BYTES).contains(&tool.name.len()) {
+            let message =
+                format!("a function's name takes 1 to {MAX_NAME_BYTES} of a-z, A-Z, 0-9, _, -, . and :");
+            return Err(RequestError::invalid(param("name"), message));
+        }
+        if !names.insert(&tool.name) {
+            let message = format!("two functions are named `{}`; give each its own name", tool.name);
+            return Err(RequestError::invalid(param("name"), message));
+        }
+        if let Some(parameters) = &tool.parameters {
+            schema(parameters, &mut schema_bytes, &param("parameters"))?;
+        }
+    }
+
+    let chosen = match &request.tool_choice {
+        ToolChoice::Function(name) => std::slice::from_ref(name),
+        ToolChoice::Allowed { names, .. } => names,
+        _ => &[],
+    };
+    at_most(chosen.len(), MAX_TOOLS, "tool_choice", "allowed tools")?;
+    if let Some(name) = chosen.iter().find(|name| !names.contains(name)) {
+        let message = format!("tool_choice names `{name:.128}`, which is not among the tools");
+        return Err(RequestError::invalid("tool_choice", message));
+    }
+    if request.tool_choice.requires_call()
+        && !request.tools.iter().any(|tool| request.tool_choice.allows(tool))
+    {
+        return Err(RequestError::invalid(
+            "tool_choice",
+            "tool_choice requires a call, but there is no tool",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn response_format(format: &ResponseFormat) -> Result<(), RequestError> {
+    match format {
+        ResponseFormat::JsonSchema { schema: value, .. } => schema(value, &mut 0, "response_format"),
+        _ => Ok(()),
+    }
+}
+
+fn schema(schema: &Value, total_bytes: &mut usize, param: &str) -> Result<(), RequestError> {
+    let refuse = |message: String| Err(RequestError::new("schema_too_large", param, message));
+    if is_deeper(schema, MAX_SCHEMA_DEPTH) {
+        return refuse(format!(
+            "the schema nests more than {MAX_SCHEMA_DEPTH} levels of JSON; flatten it with $ref"
+        ));
+    }
+    *total_bytes += schema.to_string().len();
+    if *total_bytes > MAX_SCHEMA_BYTES {
+        return refuse(format!(
+            "the schemas take more than the limit of {MAX_SCHEMA_BYTES} bytes; shorten them"
+        ));
+    }
+    Ok(())
+}
+
+fn is_deeper(value: &Value, levels: usize) -> bool {
+    match value {
+        Value::Array(items) => levels == 0 || items.iter().any(|item| is_deeper(item, levels - 1)),
+        Value::Object(map) => levels == 0 || map.values().any(|item| is_deeper(item, levels - 1)),
+        _ => false,
+    }
+}
+
+pub(crate) fn prompt_size(num_bytes: usize, param: &str) -> Result<(), RequestError> {
+    if num_bytes <= MAX_PROMPT_BYTES {
+        return Ok(());
+    }
+    let message =
+        format!("the prompt has {num_bytes} bytes, but the limit is {MAX_PROMPT_BYTES}; shorten it");
+    Err(RequestError::new("context_length_exceeded", param, message))
+}
+
+/// The stop strings that can match: an empty one is left out.
+pub(crate) fn stop_strings(stop: &[String]) -> Result<Vec<String>, RequestError> {
+    at_most(stop.len(), MAX_STOP_STRINGS, "stop", "stop strings")?;
+    if stop.iter().any(|text| text.len() > MAX_STOP_BYTES) {
+        let message = format!("a stop string may have {MAX_STOP_BYTES} bytes at most");
+        return Err(RequestError::new("string_above_max_length", "stop", message));
+    }
+    Ok(stop.iter().filter(|text| !text.is_empty()).cloned().collect())
+}
+
+fn at_most(count: usize, limit: usize, param: &str, what: &str) -> Result<(), RequestError> {
+    if count <= limit {
+        return Ok(());
+    }
+    Err(RequestError::new(
+        "array_above_max_length",
+        param,
+        format!("{count} {what} pass the limit of {limit}"),
+    ))
+}
