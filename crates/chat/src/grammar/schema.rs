@@ -43,6 +43,7 @@ const DOUBTFUL: &[&str] = &[
     "maxLength",
     "minItems",
     "maxItems",
+    "enum",
 ];
 
 /// These say nothing about which values are valid. `x-guidance` would let a request set the compiler's options.

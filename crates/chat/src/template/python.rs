@@ -11,6 +11,8 @@ use crate::guard::may_stand_in;
 pub(super) fn install(environment: &mut Environment<'static>) {
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", tojson);
+    environment.add_filter("string", string);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&string(value))?));
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
@@ -51,6 +53,28 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
             Ok(parts.into_iter().map(Value::from).collect())
         }
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    }
+}
+
+/// Python's `str`. MiniJinja's differs only in how it writes very large and very small floats.
+fn string(value: &Value) -> String {
+    let repr = |item: Value| if item.as_str().is_some() { format!("{item:?}") } else { string(&item) };
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Number if !value.is_integer() => {
+            f64::try_from(value.clone()).map(float).unwrap_or_default()
+        }
+        ValueKind::Seq if !value.is_tuple() => {
+            format!("[{}]", items().map(repr).collect::<Vec<_>>().join(", "))
+        }
+        ValueKind::Map => {
+            let entry = |key: Value| {
+                let item = value.get_item(&key).unwrap_or_default();
+                format!("{}: {}", repr(key), repr(item))
+            };
+            format!("{{{}}}", items().map(entry).collect::<Vec<_>>().join(", "))
+        }
+        _ => value.to_string(),
     }
 }
 

@@ -1,0 +1,10 @@
+//! The chat crate, tested through its public face with SmolLM2-135M's tokenizer.
+
+mod calls;
+mod cases;
+mod loading;
+mod model;
+mod prompts;
+mod reasoning;
+mod schemas;
+mod text;
