@@ -1,11 +1,11 @@
 """Compares Pavio's chat templating with transformers', byte for byte. Needs transformers and jinja2.
 
     python scripts/check_chat_templates.py FOLDER    checks every *.jinja file in FOLDER
-    python scripts/check_chat_templates.py --record  writes what the chat crate's tests expect of their templates
+    python scripts/check_chat_templates.py --record  writes the prompts that the chat crate's tests expect
 
-Each template renders each conversation twice in Pavio. Rendered alone, it must give transformers' text, or fail
-where transformers does. Served as a request, it must give transformers' text and tokens whenever that text holds
-the whole conversation; otherwise Pavio has to add what the template refused or left out.
+Each template renders each conversation twice in Pavio. Rendered alone, it must give transformers' text, or
+fail where transformers does. Served as a request, it must give transformers' text and tokens whenever that
+text holds the whole conversation; otherwise Pavio has to add what the template refused or left out.
 """
 
 import argparse
@@ -43,7 +43,10 @@ def conversations() -> dict[str, Json]:
     }
     schema = {"type": "object", "properties": properties, "required": ["z"]}
     tools = [
-        {"type": "function", "function": {"name": "find", "description": "KeptTool <b>", "parameters": schema}},
+        {
+            "type": "function",
+            "function": {"name": "find", "description": "KeptTool <b>", "parameters": schema},
+        },
         {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}},
     ]
     system = say("system", "KeptSystem: be brief.")
@@ -89,9 +92,24 @@ def holds_all(text: str | None, variables: Json) -> bool:
 
 def check(tokenizer: Any, template: Path) -> bool:
     cases = conversations()
-    common = {"add_generation_prompt": True, "bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+    common = {
+        "add_generation_prompt": True,
+        "bos_token": tokenizer.bos_token,
+        "eos_token": tokenizer.eos_token,
+    }
     folder = Path(hf_hub_download(MODEL, "tokenizer.json")).parent
-    command = ["cargo", "run", "-q", "-p", "pavio-chat", "--example", "render", "--", str(folder), str(template)]
+    command = [
+        "cargo",
+        "run",
+        "-q",
+        "-p",
+        "pavio-chat",
+        "--example",
+        "render",
+        "--",
+        str(folder),
+        str(template),
+    ]
     stdin = json.dumps([variables | common for variables in cases.values()])
     run = subprocess.run(command, input=stdin, stdout=subprocess.PIPE, text=True, cwd=ROOT, check=True)
     ours = json.loads(run.stdout)
@@ -127,7 +145,9 @@ def record(tokenizer: Any) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("folder", nargs="?", type=Path)
     task.add_argument("--record", action="store_true")

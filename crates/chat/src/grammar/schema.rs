@@ -6,6 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::RequestError;
 
+/// In one schema, at all levels.
+pub(super) const MAX_PROPERTIES: usize = 5000;
+
 /// No grammar can enforce these.
 const UNENFORCEABLE: &[&str] = &[
     "not",
@@ -88,6 +91,7 @@ impl Schema {
         let mut value = value.clone();
         let mut unenforceable = None;
         let mut is_composed = false;
+        let mut num_properties = 0;
         visit(&mut value, &mut |schema| {
             schema.retain(|keyword, value| !says_nothing(keyword, value));
             for &keyword in UNENFORCEABLE {
@@ -96,7 +100,13 @@ impl Schema {
                 }
             }
             is_composed |= adds_up_properties(schema);
+            num_properties += schema.get("properties").and_then(Value::as_object).map_or(0, Map::len);
         });
+        if num_properties > MAX_PROPERTIES {
+            let message =
+                format!("the schema has {num_properties} properties, but the limit is {MAX_PROPERTIES}");
+            return Err(RequestError::new("schema_too_large", param, message));
+        }
         if !is_composed {
             visit(&mut value, &mut close_object);
         }

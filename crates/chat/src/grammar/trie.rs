@@ -5,6 +5,7 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
+use super::schema::MAX_PROPERTIES;
 use crate::TokenId;
 use crate::vocabulary::Vocabulary;
 
@@ -26,8 +27,12 @@ pub(super) fn factory(vocabulary: &Arc<Vocabulary>) -> Result<ParserFactory, Str
     let environment: TokEnv = Arc::new(Environment { trie, vocabulary: vocabulary.clone() });
 
     let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+    let limits = factory.quiet().limits_mut();
     // Verbose errors quote the output so far, which must not reach a log.
-    factory.quiet().limits_mut().verbose_errors = false;
+    limits.verbose_errors = false;
+    // Each optional property takes four items of a row, and the defaults would fail mid-reply past 500 of them.
+    limits.max_items_in_row = 5 * MAX_PROPERTIES;
+    limits.step_max_items = 50 * MAX_PROPERTIES;
     Ok(factory)
 }
 

@@ -103,7 +103,9 @@ fn a_broken_schema_is_refused_with_its_cause() {
 fn a_huge_schema_is_refused() {
     let deep = (0..70).fold(json!({}), |inner, _| json!({"items": inner}));
     let long = json!({"description": "a".repeat(2 << 20)});
-    for schema in [deep, long] {
+    let wide =
+        json!({"properties": (0..5001).map(|index| (index.to_string(), json!({}))).collect::<Map<_, _>>()});
+    for schema in [deep, long, wide] {
         assert_eq!(refusal(&formatted(&schema, false)).code, "schema_too_large");
     }
 }
@@ -144,4 +146,16 @@ fn the_most_tools_allowed_compile() {
     let text = r#"<tool_call>[{"name": "f511", "arguments": {"b": 1.5}}]</tool_call>"#;
     let reply = write(&SMOLLM2, &ChatRequest { tools, ..ask("Hi") }, text).unwrap();
     assert_eq!(reply.json_calls(), [("f511", json!({"b": 1.5}))]);
+}
+
+#[test]
+fn a_wide_schema_can_be_generated() {
+    let mut properties: Map<_, _> =
+        (0..4999).map(|index| (format!("p{index}"), json!({"type": "string"}))).collect();
+    properties.insert(
+        "last".into(),
+        json!({"enum": (0..3000).map(|index| format!("v{index}")).collect::<Vec<_>>()}),
+    );
+    let request = formatted(&json!({"type": "object", "properties": properties}), true);
+    assert!(write(&SMOLLM2, &request, r#"{"p7": "a", "p2500": "b", "last": "v2999"}"#).is_ok());
 }
