@@ -1,0 +1,132 @@
+//! Getting one reply. Only the request is ever retried, and each attempt passes the limits anew.
+
+use std::sync::PoisonError;
+
+use pavio_api::{ChatRequest, StreamOptions};
+use rust_decimal::Decimal;
+
+use super::drive::{Driver, Stop};
+use super::{Event, Inner, Protocol};
+use crate::client::{Dialect, Failure, Reply};
+use crate::run::read::Asked;
+use crate::run::step::{Spend, Step};
+use crate::run::{Purpose, unwrap};
+use crate::{Error, Outcome};
+
+impl Driver<'_> {
+    pub(super) async fn ask(&mut self, purpose: Purpose) -> Result<Option<Stop>, Error> {
+        let agent = self.agent;
+        let may_drop_tools = agent.options.protocol == Protocol::Auto;
+        let mut failures = 0;
+        loop {
+            let dialect = agent.with_dialect(self.run.settings.model_for(&purpose), |dialect| *dialect);
+            let native = agent.options.protocol != Protocol::Json && !dialect.no_tools;
+            let mut request = self.run.request(&purpose, native);
+
+            let mut allowance = self.run.allowance(&request);
+            let mut reservation = None;
+            if let (Ok(wanted), Some(budget)) = (&allowance, &agent.options.budget) {
+                let granted = reservation.insert(budget.reserve(wanted.max_cost()).await);
+                allowance =
+                    allowance.and_then(|allowance| allowance.within(granted.amount, "the shared budget"));
+            }
+            let allowance = match allowance {
+                Ok(allowance) => allowance,
+                Err(stop) => return Ok(Some(stop)),
+            };
+            request.max_tokens = Some(allowance.max_output_tokens);
+            if agent.options.stream {
+                (request.stream, request.stream_options) = (Some(true), Some(StreamOptions::with_usage()));
+            }
+            dialect.fit(&mut request);
+
+            self.record(Step::Requested { estimate: allowance.spend(&Reply::default()) }).await?;
+            let failure = match tokio::time::timeout(self.time_left(), self.send(&request, &purpose)).await {
+                Ok(Ok(reply)) => {
+                    let asked = Asked { purpose, native, bound_by: allowance.bound_by };
+                    return self.take_reply(&asked, &reply, allowance.spend(&reply)).await.map(|()| None);
+                }
+                Ok(Err(failure)) => failure,
+                Err(_) => {
+                    self.record_loss("the reply did not come in time".into()).await?;
+                    return Ok(Some(self.out_of_time()));
+                }
+            };
+            match &failure {
+                Failure::Lost(_) => self.record_loss(failure.to_string()).await?,
+                _ => self.record(Step::Refused { error: failure.to_string() }).await?,
+            }
+            drop(reservation);
+
+            let learn = |dialect: &mut Dialect| dialect.learn(&request, &failure, may_drop_tools);
+            if let Some(change) = agent.with_dialect(&request.model, learn) {
+                agent.notice(&format!("{failure}; {change}"));
+                continue;
+            }
+            failures += 1;
+            match failure.retry_delay(failures) {
+                Some(delay) if delay < self.time_left() => {
+                    agent.notice(&format!("{failure}; trying again in {delay:.1?}"));
+                    tokio::time::sleep(delay).await;
+                }
+                Some(delay) => {
+                    let reason =
+                        format!("{failure}; waiting {delay:.1?} to try again would pass the time limit");
+                    return Ok(Some((Outcome::Failed, reason)));
+                }
+                None => return Ok(Some((Outcome::Failed, failure.to_string()))),
+            }
+        }
+    }
+
+    async fn send(&self, request: &ChatRequest, purpose: &Purpose) -> Result<Reply, Failure> {
+        let (run, settings) = (self.run.id(), &self.run.settings);
+        let may_be_answer =
+            *purpose == Purpose::Write || (*purpose == Purpose::Decide && settings.writer_model.is_none());
+        let mut shown = 0;
+        let on_text = |so_far: &str| {
+            let text = unwrap::visible(so_far);
+            // Text that might be a call, or the start of a think block, waits until it has been read whole.
+            let is_held =
+                text.starts_with('<') || (!settings.tools.is_empty() && unwrap::may_be_markup(text));
+            if let Some(added) =
+                text.get(shown..).filter(|added| may_be_answer && !is_held && !added.is_empty())
+            {
+                self.agent.emit(Event::Text { run, text: added });
+                shown = text.len();
+            }
+        };
+        self.agent.client.chat(request, run, on_text).await
+    }
+
+    async fn take_reply(&mut self, asked: &Asked, reply: &Reply, spend: Spend) -> Result<(), Error> {
+        self.charge(spend.cost);
+        if spend.estimated && !self.run.record().usage_estimated {
+            self.agent.notice("the server reported no usage, so tokens and cost are estimated");
+        }
+        let reading = self.run.read(asked, reply);
+        let summary = reading.is_turn().then(|| format!("{} · {spend}", reading.in_brief()));
+        self.record(Step::Replied { spend, reading }).await?;
+        if let Some(summary) = &summary {
+            self.agent.emit(Event::Turn { run: self.run.id(), number: self.run.turns(), summary });
+        }
+        Ok(())
+    }
+
+    pub(super) async fn record_loss(&mut self, error: String) -> Result<(), Error> {
+        self.charge(self.run.in_flight().and_then(|estimate| estimate.cost));
+        self.record(Step::Lost { error }).await
+    }
+
+    fn charge(&self, cost: Option<Decimal>) {
+        if let Some((budget, cost)) = self.agent.options.budget.as_ref().zip(cost) {
+            budget.charge(cost);
+        }
+    }
+}
+
+impl Inner {
+    fn with_dialect<T>(&self, model: &str, visit: impl FnOnce(&mut Dialect) -> T) -> T {
+        visit(self.dialects.lock().unwrap_or_else(PoisonError::into_inner).entry(model.into()).or_default())
+    }
+}

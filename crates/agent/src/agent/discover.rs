@@ -1,0 +1,87 @@
+//! What the server's model list supplies: the model when none is named, and prices.
+
+use super::Inner;
+use crate::client::{Failure, Listed};
+use crate::run::step::Settings;
+
+impl Inner {
+    /// Asked once for all of an agent's runs. A failure is not kept, so the next run asks again.
+    pub(super) async fn settings(&self) -> Result<&Settings, String> {
+        self.settings.get_or_try_init(|| self.discover()).await
+    }
+
+    async fn discover(&self) -> Result<Settings, String> {
+        let mut settings = self.options.settings.clone();
+        let is_priced =
+            |model: &String| self.options.default_price.is_some() || settings.prices.contains_key(model);
+        let listed = if settings.model.is_empty() {
+            let listed = self.list().await.map_err(|failure| format!("cannot list the models: {failure}"))?;
+            settings.model = only_model(&listed)?;
+            listed
+        } else if models(&settings).iter().all(is_priced) {
+            Vec::new()
+        } else {
+            match self.list().await {
+                Ok(listed) => listed,
+                // To go on without prices that the server may well have would switch the cost limit off.
+                Err(failure @ Failure::Unreachable(_)) => return Err(failure.to_string()),
+                // Not every server lists its models, or lets every key do so.
+                Err(_) => Vec::new(),
+            }
+        };
+
+        for model in models(&settings) {
+            let published = listed.iter().find(|entry| entry.id == model);
+            if let Some(price) = settings.prices.get(&model).copied().or(self.options.default_price) {
+                settings.prices.insert(model, price);
+            } else if let Some(Listed { price: Some(price), currency, .. }) = published {
+                if let Some(theirs) = currency {
+                    let ours = settings.currency.get_or_insert_with(|| theirs.to_uppercase());
+                    if !ours.eq_ignore_ascii_case(theirs) {
+                        return Err(format!(
+                            "the server prices {model} in {theirs}; give its price in {ours}"
+                        ));
+                    }
+                }
+                settings.prices.insert(model, *price);
+            } else {
+                self.notice(&format!(
+                    "no price is known for {model}, so the cost limit does not count its tokens"
+                ));
+            }
+        }
+        Ok(settings)
+    }
+
+    async fn list(&self) -> Result<Vec<Listed>, Failure> {
+        let mut failures = 0;
+        loop {
+            let failure = match self.client.models().await {
+                Ok(listed) => return Ok(listed),
+                Err(failure) => failure,
+            };
+            failures += 1;
+            match failure.retry_delay(failures) {
+                Some(delay) if failures <= 2 && delay.as_secs() <= 30 => tokio::time::sleep(delay).await,
+                _ => return Err(failure),
+            }
+        }
+    }
+}
+
+fn models(settings: &Settings) -> Vec<String> {
+    let named = [Some(&settings.model), settings.writer_model.as_ref(), settings.summary_model.as_ref()];
+    let mut models: Vec<_> = named.into_iter().flatten().cloned().collect();
+    models.sort();
+    models.dedup();
+    models
+}
+
+fn only_model(listed: &[Listed]) -> Result<String, String> {
+    let names: Vec<_> = listed.iter().take(20).map(|entry| entry.id.as_str()).collect();
+    match listed {
+        [only] => Ok(only.id.clone()),
+        [] => Err("the server lists no model; name one".into()),
+        _ => Err(format!("the server has {} models, so name one: {}", listed.len(), names.join(", "))),
+    }
+}

@@ -1,0 +1,149 @@
+//! The agent: everything in a run that touches the world.
+
+mod ask;
+mod builder;
+mod discover;
+mod drive;
+mod task;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use futures::future::BoxFuture;
+use tokio::sync::OnceCell;
+
+pub use self::builder::Builder;
+use self::drive::Driver;
+pub use self::task::Task;
+use crate::client::{Client, Dialect};
+use crate::run::step::Settings;
+use crate::{Error, Run, ToolCall};
+
+/// How tools are offered to the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// `Native`, and `Json` once the server refuses tools.
+    #[default]
+    Auto,
+    /// The API's `tools` and `tool_calls`. A turn's read-only calls run concurrently.
+    Native,
+    /// One JSON object a turn in the reply's text, constrained by a schema where the server can.
+    Json,
+}
+
+/// The verdict on a call with side effects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Decision {
+    /// Make the call, once.
+    Approve,
+    /// Tell the model that the call was denied.
+    Deny,
+}
+
+/// Something to show while a run goes on.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// The model has replied.
+    #[non_exhaustive]
+    Turn {
+        /// The run's id.
+        run: &'a str,
+        /// From 1.
+        number: u32,
+        /// What the model did, on one line.
+        summary: &'a str,
+    },
+    /// More of a reply's text, if the agent [streams](Builder::stream). The reply may yet turn out to be no answer.
+    #[non_exhaustive]
+    Text {
+        /// The run's id.
+        run: &'a str,
+        /// What was added.
+        text: &'a str,
+    },
+    /// Something that the user should know: a missing price, an estimate, a retry, a change of protocol.
+    #[non_exhaustive]
+    Notice {
+        /// One sentence.
+        text: &'a str,
+    },
+}
+
+type Observer = dyn Fn(Event<'_>) + Send + Sync;
+type Approver = dyn Fn(ToolCall) -> BoxFuture<'static, Option<Decision>> + Send + Sync;
+
+/// A model, its tools and its limits. Clones are cheap, and any number of runs may go on at once.
+///
+/// Dropping a run's future is as safe as killing the process: with a [`Store`](crate::Store), it can be resumed.
+#[derive(Clone)]
+pub struct Agent(Arc<Inner>);
+
+struct Inner {
+    options: Builder,
+    client: Client,
+    /// The options, with the model and prices that the server supplied.
+    settings: OnceCell<Settings>,
+    /// By model.
+    dialects: Mutex<HashMap<String, Dialect>>,
+}
+
+impl Agent {
+    /// Starts describing an agent for the server at `base_url`, such as `http://127.0.0.1:8000/v1`.
+    pub fn builder(base_url: impl Into<String>) -> Builder {
+        Builder::new(base_url.into())
+    }
+
+    /// Runs `task`, a question or a [`Task`], until it is answered, meets a limit, fails or needs a decision.
+    ///
+    /// # Errors
+    /// Only if the task is invalid or the store fails. All else is in the run's [outcome](Run::outcome).
+    pub async fn run(&self, task: impl Into<Task>) -> Result<Run, Error> {
+        Driver::start(&self.0, task.into()).await?.drive().await
+    }
+
+    /// Continues a run that was killed, failed, parked, or met a limit that this agent sets higher.
+    ///
+    /// Finished calls are not made again. A side effect that began and whose end was not recorded goes back to
+    /// [`Run::pending`], marked as interrupted. If the agent keeps journals, the run is read afresh from its journal.
+    ///
+    /// # Errors
+    /// If the run's journal is gone, is in use, or cannot be written.
+    pub async fn resume(&self, run: Run) -> Result<Run, Error> {
+        Driver::reopen(&self.0, run).await?.drive().await
+    }
+
+    /// Decides one of the run's [pending](Run::pending) calls, then continues as [`resume`](Self::resume) does.
+    ///
+    /// The decision holds for that call and its exact arguments alone. Approving again a call that a kill has
+    /// since interrupted does not repeat it: the run first asks anew.
+    ///
+    /// # Errors
+    /// As for `resume`, and [`Error::NotPending`] if `call_id` does not wait for a decision.
+    pub async fn decide(&self, run: Run, call_id: &str, decision: Decision) -> Result<Run, Error> {
+        let mut driver = Driver::reopen(&self.0, run).await?;
+        driver.decide(call_id, decision).await?;
+        driver.drive().await
+    }
+}
+
+impl Inner {
+    fn emit(&self, event: Event<'_>) {
+        if let Some(observer) = &self.options.observer {
+            observer(event);
+        }
+    }
+
+    fn notice(&self, text: &str) {
+        self.emit(Event::Notice { text });
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Agent").field(&self.0.options).finish()
+    }
+}

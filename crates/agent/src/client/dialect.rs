@@ -1,0 +1,75 @@
+use pavio_api::{ChatRequest, ResponseFormat};
+
+use super::Failure;
+
+/// What a model's server has refused so far. A refusal costs no tokens, so trying is the cheapest way to know.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Dialect {
+    pub no_tools: bool,
+    no_json_schema: bool,
+    no_json_object: bool,
+    no_max_tokens: bool,
+    no_temperature: bool,
+    no_stream_options: bool,
+}
+
+impl Dialect {
+    /// Rewrites what the server would refuse.
+    pub fn fit(self, request: &mut ChatRequest) {
+        if self.no_json_schema && request.response_format.is_some() {
+            request.response_format = (!self.no_json_object).then_some(ResponseFormat::JsonObject);
+        }
+        if self.no_max_tokens {
+            request.max_completion_tokens = request.max_tokens.take();
+        }
+        if self.no_temperature {
+            request.temperature = None;
+        }
+        if self.no_stream_options {
+            request.stream_options = None;
+        }
+    }
+
+    /// Takes note of what `failure` blames in `request`, and says what changes, if anything can.
+    pub fn learn(
+        &mut self,
+        request: &ChatRequest,
+        failure: &Failure,
+        may_drop_tools: bool,
+    ) -> Option<&'static str> {
+        let Failure::Refused { status, detail, .. } = failure else { return None };
+        let complaint =
+            format!("{} {}", detail.param.as_deref().unwrap_or_default(), detail.message).to_lowercase();
+        let blames = |words: &[&str]| words.iter().any(|word| complaint.contains(word));
+        // llama.cpp answers 500 when it was started without tool support.
+        let is_unsupported = matches!(status.as_u16(), 400 | 404 | 422 | 501) || blames(&["--jinja"]);
+        if !is_unsupported || blames(&["context length", "context window", "context size"]) {
+            return None;
+        }
+        let blames_format = blames(&["response_format", "response format", "schema", "json", "grammar"]);
+        let (flag, change) = match &request.response_format {
+            _ if request.max_tokens.is_some()
+                && blames(&["max_completion_tokens"])
+                && blames(&["support"]) =>
+            {
+                (&mut self.no_max_tokens, "sending max_completion_tokens in place of max_tokens")
+            }
+            _ if request.temperature.is_some() && blames(&["temperature"]) => {
+                (&mut self.no_temperature, "leaving the temperature at the model's default")
+            }
+            _ if request.stream_options.is_some() && blames(&["stream_options"]) => {
+                (&mut self.no_stream_options, "streaming without stream_options")
+            }
+            _ if !request.tools.is_empty() && may_drop_tools && blames(&["tool", "function"]) => {
+                (&mut self.no_tools, "using the JSON protocol in place of native tool calls")
+            }
+            Some(ResponseFormat::JsonSchema(_)) if blames_format => {
+                (&mut self.no_json_schema, "asking for JSON without a schema")
+            }
+            Some(_) if blames_format => (&mut self.no_json_object, "asking for JSON in the prompt alone"),
+            _ => return None,
+        };
+        *flag = true;
+        Some(change)
+    }
+}

@@ -1,0 +1,73 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why an agent could not be set up, or a run could not be stored, found or continued.
+///
+/// What goes wrong *inside* a run is never an `Error`: a tool's failure goes back to the model, and a
+/// server's failure ends the run as [`Outcome::Failed`](crate::Outcome::Failed), with its record intact.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting or a tool's definition is wrong.
+    #[error("{0}")]
+    Invalid(String),
+    /// The model server or an MCP server could not be used.
+    #[error("{0}")]
+    Server(String),
+    /// No journal has this run id.
+    #[error("no run {0:?} is stored in this data folder")]
+    UnknownRun(String),
+    /// Another process or task is driving this run.
+    #[error("run {0} is in progress elsewhere; wait for it to stop")]
+    Busy(String),
+    /// A decision names a call that does not wait for one.
+    #[error("call {call:?} does not await approval; {}", describe_waiting(waiting))]
+    #[non_exhaustive]
+    NotPending {
+        /// The id that was given.
+        call: String,
+        /// The ids of the calls that do wait.
+        waiting: Vec<String>,
+    },
+    /// A stored file is damaged, or comes from a later release.
+    #[error("cannot read {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The file system refused an operation.
+    #[error("cannot use {}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The operating system's error.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
+        let path = path.to_owned();
+        move |source| Self::Io { path, source }
+    }
+}
+
+fn describe_waiting(ids: &[String]) -> String {
+    if ids.is_empty() { "no call of this run does".into() } else { format!("these do: {}", ids.join(", ")) }
+}
+
+/// An error with its causes: libraries often keep the useful part, such as "connection refused", at the bottom.
+pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,402 @@
+//! The loop as a state machine with no I/O and no clock. A [`Run`] is the fold of its steps:
+//! [`Run::next`] says what to do, the driver does it, and [`Run::apply`] takes in what happened.
+
+mod display;
+pub(crate) mod limits;
+pub(crate) mod memory;
+pub(crate) mod prompt;
+pub(crate) mod read;
+pub(crate) mod record;
+pub(crate) mod step;
+pub(crate) mod unwrap;
+
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
+
+use self::memory::{Memory, Remembered};
+use self::step::{Call, Entry, How, Reading, Settings, Spend, Start, Step};
+use crate::tool::Output;
+use crate::{Limits, Outcome, ToolCall};
+
+/// One question's whole history: finished, parked for approval, or stopped part-way.
+///
+/// It serialises in the journal's versioned format, so a parked run can wait in your own database and go back to
+/// [`Agent::decide`](crate::Agent::decide) in another process. `Display` prints its steps as a timeline.
+#[derive(Clone, Debug)]
+pub struct Run {
+    entries: Vec<Entry>,
+    pub(crate) start: Start,
+    pub(crate) settings: Settings,
+    memory: Memory,
+    /// The memory's summary, once this run has tried to make one.
+    recap: Option<Option<String>>,
+    exchanges: Vec<Exchange>,
+    writing: Option<Writing>,
+    turns: u32,
+    spends: Vec<Spend>,
+    in_flight: Option<Spend>,
+    ending: Option<Ending>,
+    stopped: Option<(Outcome, Option<String>)>,
+}
+
+/// One reply and all that went back for it. History is trimmed in these units only.
+#[derive(Clone, Debug)]
+struct Exchange {
+    said: String,
+    reasoning: String,
+    native: bool,
+    calls: Vec<Progress>,
+    feedback: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Progress {
+    pub call: Call,
+    pub side_effects: bool,
+    pub approved: Option<bool>,
+    pub began: bool,
+    pub interrupted: bool,
+    result: Option<(How, Output)>,
+    summary: Option<Option<String>>,
+}
+
+/// The writer step: the answer comes from a fresh prompt with the question and the results, and no tools.
+#[derive(Clone, Debug, Default)]
+struct Writing {
+    after_repeat: bool,
+    /// Earlier attempts, each with what was wrong with it.
+    rewrites: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug)]
+enum Ending {
+    Answer(String),
+    Cut(String, Outcome),
+    Loop,
+    Silent,
+}
+
+/// Why the model is asked.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Purpose {
+    Decide,
+    Write,
+    Summarise { call: String },
+    Recap,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Ask(Purpose),
+    /// Read-only calls, to make concurrently.
+    Read(Vec<Call>),
+    /// One approved side effect.
+    Act(Call),
+    /// Give a call its result without making it.
+    Skip(Call, How, Output),
+    Approve,
+    Stop(Outcome, Option<String>),
+}
+
+impl Run {
+    /// The id that names its journal and that its requests carry.
+    pub fn id(&self) -> &str {
+        &self.start.id
+    }
+
+    /// How it stopped, or `None` if it is in progress or was killed.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.stopped.as_ref().map(|(outcome, _)| *outcome)
+    }
+
+    /// The answer: JSON text if the agent has an answer schema. Under an outcome other than
+    /// [`Outcome::Answered`] it is the part that was written before a limit cut it.
+    pub fn answer(&self) -> Option<&str> {
+        match &self.ending {
+            Some(Ending::Answer(text) | Ending::Cut(text, _)) if !text.is_empty() => Some(text),
+            _ => None,
+        }
+    }
+
+    /// The typed answer that [`Builder::answer_type`](crate::Builder::answer_type) asked for.
+    ///
+    /// # Errors
+    /// If there is no answer, or it is not a `T`.
+    pub fn answer_as<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        serde_json::from_str(self.answer().ok_or_else(|| serde_json::Error::custom("the run has no answer"))?)
+    }
+
+    /// The calls that await a decision.
+    pub fn pending(&self) -> Vec<ToolCall> {
+        let waits = |call: &&Progress| call.side_effects && call.approved.is_none() && !self.settings.dry_run;
+        self.open_calls().filter(waits).map(ToolCall::from).collect()
+    }
+
+    /// The limits that it last ran under. `None` if it was killed before its first step.
+    pub fn limits(&self) -> Option<&Limits> {
+        self.entries
+            .iter()
+            .any(|entry| matches!(entry.step, Step::Configured(_)))
+            .then_some(&self.settings.limits)
+    }
+
+    /// What [`Task::metadata`](crate::Task::metadata) attached.
+    pub fn metadata(&self) -> &Value {
+        &self.start.metadata
+    }
+
+    pub(crate) fn from_entries(entries: Vec<Entry>) -> Result<Self, String> {
+        let Some(Entry { step: Step::Started(start), .. }) = entries.first() else {
+            return Err("it does not begin with a run's start".into());
+        };
+        let mut run = Self {
+            entries: Vec::new(),
+            start: (**start).clone(),
+            settings: Settings::default(),
+            memory: start.memory.clone(),
+            recap: None,
+            exchanges: Vec::new(),
+            writing: None,
+            turns: 0,
+            spends: Vec::new(),
+            in_flight: None,
+            ending: None,
+            stopped: None,
+        };
+        entries.into_iter().for_each(|entry| run.apply(entry));
+        Ok(run)
+    }
+
+    pub(crate) fn next(&self) -> Action {
+        match &self.ending {
+            Some(Ending::Answer(_)) => return Action::Stop(Outcome::Answered, None),
+            Some(Ending::Cut(_, limit)) => {
+                return Action::Stop(*limit, Some("the answer was cut short".into()));
+            }
+            Some(Ending::Loop) => {
+                return Action::Stop(
+                    Outcome::Loop,
+                    Some("the model repeated a call and gave no answer".into()),
+                );
+            }
+            Some(Ending::Silent) => {
+                return Action::Stop(Outcome::Failed, Some("the model gave no answer".into()));
+            }
+            None => {}
+        }
+        if let Some(action) = self.next_call() {
+            return action;
+        }
+        let max_turns = self.settings.limits.max_turns;
+        if self.turns >= max_turns {
+            return Action::Stop(Outcome::MaxTurns, Some(format!("no answer came in {max_turns} turns")));
+        }
+        Action::Ask(if self.recap.is_none() && !self.memory.overflow().is_empty() {
+            Purpose::Recap
+        } else if let Some(big) = self.calls().find(|call| self.needs_summary(call)) {
+            Purpose::Summarise { call: big.call.id.clone() }
+        } else if self.writing.is_some() || self.settings.tools.is_empty() {
+            Purpose::Write
+        } else {
+            Purpose::Decide
+        })
+    }
+
+    /// A read that the model placed after a side effect may depend on it, so it waits for that to be settled.
+    fn next_call(&self) -> Option<Action> {
+        let reads: Vec<_> =
+            self.open_calls().take_while(|call| !call.side_effects).map(|p| p.call.clone()).collect();
+        if !reads.is_empty() {
+            return Some(Action::Read(reads));
+        }
+        let first = self.open_calls().next()?;
+        if self.settings.dry_run {
+            let output = Output { text: "Dry run: the call was not made.".into(), is_error: false };
+            return Some(Action::Skip(first.call.clone(), How::DryRun, output));
+        }
+        let Some(decided) = self.open_calls().find(|call| call.approved.is_some()) else {
+            return Some(Action::Approve);
+        };
+        let denial = match (decided.approved, decided.interrupted) {
+            (Some(true), _) => return Some(Action::Act(decided.call.clone())),
+            (_, false) => "The user denied this call, so it was not made.",
+            (_, true) => {
+                "This call was interrupted, and may have taken effect. The user chose not to repeat it."
+            }
+        };
+        Some(Action::Skip(decided.call.clone(), How::Denied, Output::error(denial)))
+    }
+
+    fn needs_summary(&self, call: &Progress) -> bool {
+        let (Some(limit), Some((_, output)), None) =
+            (self.settings.summarise_over, &call.result, &call.summary)
+        else {
+            return false;
+        };
+        !output.is_error && output.text.chars().count() > limit
+    }
+
+    pub(crate) fn apply(&mut self, entry: Entry) {
+        self.stopped = None;
+        match entry.step.clone() {
+            Step::Started(_) => {}
+            Step::Configured(settings) => {
+                self.settings = *settings;
+                // New limits may leave room for the whole answer.
+                self.ending.take_if(|ending| matches!(ending, Ending::Cut(..) | Ending::Silent));
+                for call in self.exchanges.last_mut().into_iter().flat_map(|exchange| &mut exchange.calls) {
+                    call.side_effects |= self.settings.has_side_effects(&call.call.tool);
+                }
+            }
+            Step::Requested { estimate } => self.in_flight = Some(estimate),
+            Step::Refused { .. } => self.in_flight = None,
+            Step::Lost { .. } => self.spends.extend(self.in_flight.take()),
+            Step::Replied { spend, reading } => {
+                self.in_flight = None;
+                self.spends.push(spend);
+                self.take_in(reading);
+            }
+            Step::Decided { call, arguments, approved } => self.update(&call, |call| {
+                if call.call.arguments == arguments {
+                    call.approved = Some(approved);
+                }
+            }),
+            Step::Calling { call } => self.update(&call, |call| call.began = true),
+            Step::Interrupted { call } => {
+                self.update(&call, |call| {
+                    (call.began, call.approved, call.interrupted) = (false, None, true)
+                });
+            }
+            Step::Returned { call, how, output } => {
+                self.update(&call, |call| call.result = Some((how, output)))
+            }
+            Step::Stopped { outcome, error } => self.stopped = Some((outcome, error)),
+        }
+        self.entries.push(entry);
+    }
+
+    fn take_in(&mut self, reading: Reading) {
+        self.turns += u32::from(reading.is_turn());
+        match reading {
+            Reading::Calls { said, reasoning, native, calls } => {
+                if calls.iter().all(|call| call.repeated) {
+                    self.writing = Some(Writing { after_repeat: true, rewrites: Vec::new() });
+                }
+                let calls = calls.into_iter().map(|call| Progress {
+                    side_effects: self.settings.has_side_effects(&call.tool),
+                    call,
+                    approved: None,
+                    began: false,
+                    interrupted: false,
+                    result: None,
+                    summary: None,
+                });
+                self.exchanges.push(Exchange {
+                    said,
+                    reasoning,
+                    native,
+                    calls: calls.collect(),
+                    feedback: None,
+                });
+            }
+            Reading::Fault { said, feedback } => {
+                self.writing = None;
+                let (reasoning, feedback) = (String::new(), Some(feedback));
+                self.exchanges.push(Exchange { said, reasoning, native: false, calls: Vec::new(), feedback });
+            }
+            Reading::Handover { .. } => self.writing = Some(Writing::default()),
+            Reading::Rewrite { said, feedback } => {
+                self.writing.get_or_insert_default().rewrites.push((said, feedback))
+            }
+            Reading::Answer { text } => self.ending = Some(Ending::Answer(text)),
+            Reading::Cut { text, limit } => self.ending = Some(Ending::Cut(text, limit)),
+            Reading::Silent { .. } => {
+                self.ending = Some(if self.is_looping() { Ending::Loop } else { Ending::Silent })
+            }
+            Reading::Summary { call, text } => self.update(&call, |call| call.summary = Some(text)),
+            Reading::Recap { text } => {
+                if let Some(text) = &text {
+                    self.memory.condense(self.start.memory.overflow(), text);
+                }
+                self.recap = Some(text);
+            }
+        }
+    }
+
+    fn update(&mut self, id: &str, change: impl FnOnce(&mut Progress)) {
+        let mut calls = self.exchanges.iter_mut().flat_map(|exchange| &mut exchange.calls);
+        if let Some(call) = calls.find(|call| call.call.id == id) {
+            change(call);
+        }
+    }
+
+    fn is_looping(&self) -> bool {
+        self.writing.as_ref().is_some_and(|writing| writing.after_repeat)
+    }
+
+    fn calls(&self) -> impl DoubleEndedIterator<Item = &Progress> {
+        self.exchanges.iter().flat_map(|exchange| &exchange.calls)
+    }
+
+    /// The calls that are still to get a result.
+    pub(crate) fn open_calls(&self) -> impl Iterator<Item = &Progress> {
+        self.calls().filter(|call| call.result.is_none() && call.call.rejected.is_none())
+    }
+
+    pub(crate) fn in_flight(&self) -> Option<&Spend> {
+        self.in_flight.as_ref()
+    }
+
+    pub(crate) fn turns(&self) -> u32 {
+        self.turns
+    }
+
+    /// Adds what this run learned to `memory`, which other runs may have changed since this one began.
+    pub(crate) fn teach(&self, memory: &mut Memory) {
+        if let Some(Some(summary)) = &self.recap {
+            memory.condense(self.start.memory.overflow(), summary);
+        }
+        if let Some(Ending::Answer(answer)) = &self.ending {
+            let (run, question) = (self.start.id.clone(), self.start.question.clone());
+            memory.remember(Remembered { run, question, answer: answer.clone() });
+        }
+    }
+}
+
+impl Reading {
+    /// Summaries cost tokens and money, but no turn.
+    pub(crate) fn is_turn(&self) -> bool {
+        !matches!(self, Self::Summary { .. } | Self::Recap { .. })
+    }
+}
+
+impl Settings {
+    fn has_side_effects(&self, tool: &str) -> bool {
+        self.tools.iter().any(|spec| spec.name == tool && spec.side_effects)
+    }
+
+    pub(crate) fn model_for(&self, purpose: &Purpose) -> &str {
+        let special = match purpose {
+            Purpose::Decide => &None,
+            Purpose::Write => &self.writer_model,
+            Purpose::Summarise { .. } | Purpose::Recap => &self.summary_model,
+        };
+        special.as_ref().unwrap_or(&self.model)
+    }
+}
+
+impl Serialize for Run {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.entries.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Run {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let entries = Value::deserialize(deserializer)?;
+        step::check_version(&entries[0]).map_err(D::Error::custom)?;
+        Self::from_entries(serde_json::from_value(entries).map_err(D::Error::custom)?)
+            .map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,250 @@
+//! What a reply means. Whatever the model wrote, the result is a [`Reading`] and never an error.
+
+use pavio_api::ToolCall;
+use serde_json::{Map, Value, json};
+
+use super::memory::MAX_RECAP_LINES;
+use super::step::{Call, How, Reading};
+use super::{Purpose, Run, prompt, unwrap};
+use crate::client::Reply;
+use crate::text::{excerpt, head};
+use crate::tool::is_name_char;
+use crate::{Outcome, schema};
+
+const MAX_CALLS_A_TURN: usize = 32;
+/// How much of a broken reply goes back to the model.
+const MAX_ECHO_CHARS: usize = 1000;
+const CUT_OFF: &str = "The reply was cut off by the length limit, so nothing was called. Write less.";
+
+/// How a reply was asked for.
+pub(crate) struct Asked {
+    pub purpose: Purpose,
+    pub native: bool,
+    /// The limit to blame if the reply is cut.
+    pub bound_by: Outcome,
+}
+
+impl Run {
+    pub(crate) fn read(&self, asked: &Asked, reply: &Reply) -> Reading {
+        let text = unwrap::visible(&reply.text).trim_end();
+        let usable = Some(text).filter(|text| !text.is_empty());
+        match &asked.purpose {
+            Purpose::Decide if !reply.calls.is_empty() => self.read_calls(reply, text, &reply.calls, true),
+            Purpose::Decide if asked.native => self.read_native_text(asked, reply, text),
+            Purpose::Decide => self.read_json(reply, text),
+            Purpose::Write => self.read_written(asked, reply, text),
+            Purpose::Summarise { call } => {
+                let text = usable.filter(|_| !reply.is_cut()).map(Into::into);
+                Reading::Summary { call: call.clone(), text }
+            }
+            Purpose::Recap => {
+                let lines = text.lines().filter(|line| !line.trim().is_empty()).take(MAX_RECAP_LINES);
+                Reading::Recap { text: usable.map(|_| lines.collect::<Vec<_>>().join("\n")) }
+            }
+        }
+    }
+
+    fn read_native_text(&self, asked: &Asked, reply: &Reply, text: &str) -> Reading {
+        // A server without a parser for this model leaves its calls in the text.
+        let calls = self.calls_in(text);
+        if !calls.is_empty() {
+            return self.read_calls(reply, text, &calls, false);
+        }
+        if text.starts_with(unwrap::CALL_TAG) {
+            return match unwrap::json(text) {
+                _ if reply.is_cut() => fault(text, CUT_OFF),
+                Ok(Value::Array(calls)) if calls.is_empty() => Reading::Handover { said: String::new() },
+                _ => fault(
+                    text,
+                    "That is not a valid tool call. Give the tool's name and its arguments as JSON.",
+                ),
+            };
+        }
+        if reply.is_cut() && self.settings.writer_model.is_none() {
+            return Reading::Cut { text: text.into(), limit: asked.bound_by };
+        }
+        self.read_draft(text)
+    }
+
+    fn read_json(&self, reply: &Reply, text: &str) -> Reading {
+        let problem = match unwrap::json(text) {
+            _ if reply.is_cut() => CUT_OFF.into(),
+            Ok(object @ Value::Object(_)) => {
+                if let Some(call) = self.call_in(&object) {
+                    return self.read_calls(reply, text, &[call], false);
+                }
+                match unwrap::answer(&object) {
+                    Some(Value::String(answer)) => return self.read_draft(answer.trim()),
+                    Some(answer) => return self.read_draft(&answer.to_string()),
+                    None if self.typed(text).is_some_and(|typed| typed.is_ok()) => {
+                        return self.read_draft(text);
+                    }
+                    None => "The object has neither \"tool\" nor \"answer\".".into(),
+                }
+            }
+            Ok(_) => "The reply is JSON, but not an object.".into(),
+            Err(error) => format!("The reply is not valid JSON: {error}."),
+        };
+        fault(text, &format!("{problem}\n{}", prompt::JSON_FORMAT))
+    }
+
+    /// The tool-picking model's own answer stands, unless the writer is wanted or needed.
+    fn read_draft(&self, text: &str) -> Reading {
+        match self.typed(text).unwrap_or_else(|| Ok(text.into())) {
+            Ok(text) if !text.is_empty() && self.settings.writer_model.is_none() => Reading::Answer { text },
+            _ => Reading::Handover { said: text.into() },
+        }
+    }
+
+    fn read_written(&self, asked: &Asked, reply: &Reply, text: &str) -> Reading {
+        let has_tools = !self.settings.tools.is_empty();
+        let is_call = has_tools && (text.starts_with(unwrap::CALL_TAG) || !self.calls_in(text).is_empty());
+        if reply.is_cut() && !is_call {
+            return Reading::Cut { text: text.into(), limit: asked.bound_by };
+        }
+        if text.is_empty() || is_call || !reply.calls.is_empty() {
+            return if has_tools && !self.is_looping() {
+                fault(text, "The reply held no answer. Call a tool, or answer the question.")
+            } else {
+                Reading::Silent { said: text.into() }
+            };
+        }
+        match self.typed(text) {
+            Some(Ok(text)) => Reading::Answer { text },
+            Some(Err(fault)) => Reading::Rewrite {
+                said: head(text, MAX_ECHO_CHARS).into(),
+                feedback: format!(
+                    "Error: the answer does not fit the schema: {fault}. Reply with the JSON alone."
+                ),
+            },
+            None => {
+                // A model that is tuned for the JSON protocol uses it even when it is not asked to.
+                let object = unwrap::json(text).ok().filter(|_| has_tools && unwrap::may_be_markup(text));
+                let object =
+                    object.filter(|object| object.as_object().is_some_and(|fields| fields.len() == 1));
+                let inner = object.as_ref().and_then(|object| unwrap::answer(object)?.as_str());
+                Reading::Answer { text: inner.filter(|inner| !inner.is_empty()).unwrap_or(text).into() }
+            }
+        }
+    }
+
+    /// `text` as compact JSON that fits the answer schema. `None` if there is no such schema.
+    fn typed(&self, text: &str) -> Option<Result<String, String>> {
+        let schema = self.settings.answer_schema.as_ref()?;
+        let value = unwrap::json(text).map_err(|error| format!("it is not JSON ({error})"));
+        Some(value.and_then(|value| schema::check(schema, &value).map(|()| value.to_string())))
+    }
+
+    fn is_tool(&self, name: &str) -> bool {
+        self.settings.tools.iter().any(|tool| tool.name == name)
+    }
+
+    fn call_in(&self, object: &Value) -> Option<ToolCall> {
+        let (name, arguments) = unwrap::call(object, |name| self.is_tool(name))?;
+        Some(ToolCall::new("", name, arguments.as_str().map_or_else(|| arguments.to_string(), Into::into)))
+    }
+
+    /// The calls that `text` consists of. JSON that names no tool, or that follows prose, is an answer.
+    fn calls_in(&self, text: &str) -> Vec<ToolCall> {
+        let objects = match unwrap::json(text) {
+            _ if !unwrap::may_be_markup(text) => return Vec::new(),
+            Ok(Value::Array(objects)) => objects,
+            other => other.into_iter().collect(),
+        };
+        let is_tagged = text.starts_with(unwrap::CALL_TAG);
+        let call =
+            |object| self.call_in(object).filter(|call| is_tagged || self.is_tool(&call.function.name));
+        objects.iter().map(call).collect::<Option<_>>().unwrap_or_default()
+    }
+
+    fn read_calls(&self, reply: &Reply, text: &str, raw: &[ToolCall], native: bool) -> Reading {
+        let mut calls: Vec<Call> = Vec::new();
+        for raw in raw.iter().take(MAX_CALLS_A_TURN + 1) {
+            let name = raw.function.name.trim();
+            let parsed = parse_arguments(&raw.function.arguments);
+            let mut call = Call {
+                id: self.unique_id(&raw.id, &calls),
+                // What goes back in the history must be well-formed, or strict servers refuse the next request.
+                tool: head(name, 64).replace(|c| !is_name_char(c), "_")
+                    + if name.is_empty() { "unnamed" } else { "" },
+                arguments: parsed.clone().unwrap_or_else(|_| json!({})),
+                extra: if native { raw.extra.clone() } else { Map::new() },
+                rejected: None,
+                repeated: false,
+            };
+            let accepted = match self.settings.tools.iter().find(|tool| tool.name == name) {
+                _ if reply.is_cut() => Err(CUT_OFF.into()),
+                _ if calls.len() == MAX_CALLS_A_TURN => Err(format!(
+                    "A turn makes {MAX_CALLS_A_TURN} calls at most. This and later ones were not made."
+                )),
+                Some(tool) => parsed.and_then(|arguments| tool.accept(arguments)),
+                None => {
+                    let names: Vec<_> = self.settings.tools.iter().map(|tool| tool.name.as_str()).collect();
+                    Err(format!("Unknown tool {:?}. The tools are: {}.", excerpt(name, 64), names.join(", ")))
+                }
+            };
+            match accepted {
+                Ok(arguments) => call.arguments = arguments,
+                Err(fault) => call.rejected = Some(fault),
+            }
+            call.repeated = self.is_repeat(&call, &calls);
+            if call.repeated && call.rejected.is_none() {
+                call.rejected =
+                    Some("This repeats an earlier call, so it was not made. Use that call's result.".into());
+            }
+            calls.push(call);
+        }
+        let reasoning = if native { reply.reasoning.clone() } else { String::new() };
+        Reading::Calls { said: text.into(), reasoning, native, calls }
+    }
+
+    /// A cycle repeats a call too, so this one rule ends both. Reading again after a change is no repeat.
+    fn is_repeat(&self, call: &Call, siblings: &[Call]) -> bool {
+        let has_effect = |call: &Call| call.rejected.is_none() && self.settings.has_side_effects(&call.tool);
+        let siblings = siblings.iter().rev().map(|call| (call, has_effect(call)));
+        let history = self.calls().rev().map(|earlier| {
+            (&earlier.call, earlier.side_effects && matches!(earlier.result, Some((How::Ran, _))))
+        });
+        for (earlier, changed_something) in siblings.chain(history) {
+            if (&earlier.tool, &earlier.arguments, &earlier.rejected)
+                == (&call.tool, &call.arguments, &call.rejected)
+            {
+                return true;
+            }
+            if changed_something && !has_effect(call) {
+                return false;
+            }
+        }
+        false
+    }
+
+    /// The server's id if a user can type it and no other call of the run has it, and otherwise a new one.
+    fn unique_id(&self, given: &str, siblings: &[Call]) -> String {
+        let earlier = || self.calls().map(|earlier| &earlier.call).chain(siblings);
+        let is_plain = given.len() <= 128
+            && given.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && given.chars().all(|c| is_name_char(c) || matches!(c, '.' | ':'));
+        let (mut id, mut number) =
+            (if is_plain { given.to_owned() } else { String::new() }, earlier().count());
+        while id.is_empty() || earlier().any(|call| call.id == id) {
+            number += 1;
+            id = format!("call_{number}");
+        }
+        id
+    }
+}
+
+fn parse_arguments(text: &str) -> Result<Value, String> {
+    let problem = match serde_json::from_str(text) {
+        _ if text.trim().is_empty() => return Ok(json!({})),
+        Ok(Value::Null) => return Ok(json!({})),
+        Ok(object @ Value::Object(_)) => return Ok(object),
+        Ok(_) => "not a JSON object".into(),
+        Err(error) => format!("not valid JSON ({error})"),
+    };
+    Err(format!("Bad arguments: they are {problem}: {}", excerpt(text, 200)))
+}
+
+fn fault(said: &str, feedback: &str) -> Reading {
+    Reading::Fault { said: head(said, MAX_ECHO_CHARS).into(), feedback: format!("Error: {feedback}") }
+}

@@ -1,0 +1,301 @@
+//! The file tools. They stream, so a file's size costs time but no memory.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use walkdir::WalkDir;
+
+use crate::text::{excerpt, head};
+use crate::{Error, Tool, ToolError};
+
+const MAX_READ_CHARS: usize = 8000;
+const MAX_LISTED: usize = 100;
+const MAX_MATCHES: usize = 50;
+/// Entries that one listing or search visits.
+const MAX_WALKED: usize = 20_000;
+/// A listing counts lines only in files up to this size.
+const MAX_COUNTED_BYTES: u64 = 4 << 20;
+/// The rest of a longer line is neither shown nor searched.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// A folder that the file tools cannot leave, whether by `..`, an absolute path or a symbolic link.
+///
+/// Listings and searches skip hidden entries, such as `.git` and `.env`, and links to folders.
+#[derive(Clone, Debug)]
+pub struct Root(Arc<Path>);
+
+#[derive(Deserialize, JsonSchema)]
+struct ReadFile {
+    path: String,
+    start_line: Option<usize>,
+    end_line: Option<usize>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct ListFiles {
+    folder: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct SearchFiles {
+    /// A word to find
+    text: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct WriteFile {
+    path: String,
+    content: String,
+}
+
+impl Root {
+    /// # Errors
+    /// If `folder` is not an existing folder.
+    pub fn new(folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let folder = folder.as_ref();
+        let path = folder.canonicalize().map_err(Error::io(folder))?;
+        if !path.is_dir() {
+            return Err(Error::Invalid(format!("the root {} is not a folder", folder.display())));
+        }
+        Ok(Self(path.into()))
+    }
+
+    /// `read_file(path, start_line?, end_line?)`: up to 8,000 characters, with the full size when cut.
+    pub fn read_file(&self) -> Tool {
+        self.tool("read_file", "Read a file. Call it when you know the file's name.", Self::read)
+    }
+
+    /// `list_files(folder?)`: the 100 biggest files at any depth, with their sizes and line counts.
+    pub fn list_files(&self) -> Tool {
+        let description =
+            "List the files, with their sizes and line counts. Call it to learn which files exist.";
+        self.tool("list_files", description, Self::list)
+    }
+
+    /// `search_files(text)`: the first 50 lines that hold the text, in any letter case.
+    pub fn search_files(&self) -> Tool {
+        let description = "Find a word in all files. Call it when you do not know which file to read.";
+        self.tool("search_files", description, Self::search)
+    }
+
+    /// `write_file(path, content)`: creates or replaces a file, atomically. It needs approval.
+    pub fn write_file(&self) -> Tool {
+        let description = "Create or replace a file. Call it only when asked to save something.";
+        self.tool("write_file", description, Self::write).with_side_effects()
+    }
+
+    fn tool<A>(
+        &self,
+        name: &str,
+        description: &str,
+        action: fn(&Self, A) -> Result<String, ToolError>,
+    ) -> Tool
+    where
+        A: DeserializeOwned + JsonSchema + Send + 'static,
+    {
+        let root = self.clone();
+        Tool::new(name, description, move |arguments: A| {
+            let root = root.clone();
+            async move { tokio::task::spawn_blocking(move || action(&root, arguments)).await? }
+        })
+    }
+
+    /// The real place that `path` names, which need not exist yet.
+    fn resolve(&self, path: &str) -> Result<PathBuf, ToolError> {
+        let outside = || format!("{path:?} is outside the root folder. Use a path from list_files.");
+        let joined = self.0.join(path);
+        // A dangling link counts as existing and then fails to resolve, so nothing is created through it.
+        let existing =
+            joined.ancestors().find(|place| place.symlink_metadata().is_ok()).ok_or_else(outside)?;
+        let missing = joined.strip_prefix(existing)?;
+        let mut real = existing.canonicalize().map_err(|_| outside())?;
+        if !real.starts_with(&self.0) || missing.components().any(|part| part == Component::ParentDir) {
+            return Err(outside().into());
+        }
+        real.extend(missing);
+        Ok(real)
+    }
+
+    fn name_of(&self, path: &Path) -> String {
+        path.strip_prefix(&self.0).unwrap_or(path).display().to_string()
+    }
+
+    /// The files under `folder` in name order, and a notice if there were too many entries to visit.
+    fn files(&self, folder: &Path) -> (Vec<PathBuf>, Option<String>) {
+        let is_visible = |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
+        let walk = WalkDir::new(folder).sort_by_file_name().into_iter();
+        let mut entries = walk.filter_entry(|entry| entry.depth() == 0 || is_visible(entry)).flatten();
+        let is_inside = |path: &Path| path.canonicalize().is_ok_and(|real| real.starts_with(&self.0));
+        let files = (entries.by_ref().take(MAX_WALKED))
+            .filter(|entry| entry.path().is_file() && (!entry.path_is_symlink() || is_inside(entry.path())))
+            .map(walkdir::DirEntry::into_path)
+            .collect();
+        (files, entries.next().map(|_| format!("[Cut: only the first {MAX_WALKED} entries were visited.]")))
+    }
+
+    /// Naming the files that do exist saves the model a turn.
+    fn not_found(&self, path: &str) -> ToolError {
+        let (files, _) = self.files(&self.0);
+        let names: Vec<_> = files.iter().take(20).map(|file| self.name_of(file)).collect();
+        let more = if files.len() > names.len() { ", …" } else { "." };
+        let known = if names.is_empty() { "none".into() } else { names.join(", ") };
+        format!("{path:?} does not exist. The files are: {known}{more}").into()
+    }
+
+    fn read(&self, ReadFile { path, start_line, end_line }: ReadFile) -> Result<String, ToolError> {
+        let real = self.resolve(&path)?;
+        let Ok(metadata) = real.metadata() else { return Err(self.not_found(&path)) };
+        if !metadata.is_file() {
+            return Err(format!("{path:?} is not a file. Call list_files to see the files.").into());
+        }
+        let (first, last) = (start_line.unwrap_or(1).max(1), end_line.unwrap_or(usize::MAX));
+        if last < first {
+            return Err(format!("end_line {last} is before start_line {first}. Lines count from 1.").into());
+        }
+        let (mut shown, mut room, mut last_shown, mut is_cut) = (Vec::new(), MAX_READ_CHARS, 0, false);
+        let total = each_line(&real, |number, line| {
+            if is_cut || !(first..=last).contains(&number) {
+                return;
+            }
+            let kept = head(line, room);
+            is_cut = kept.len() < line.len() || room == 0;
+            if !is_cut || shown.is_empty() {
+                room = room.saturating_sub(kept.chars().count() + 1);
+                shown.push(kept.to_owned());
+                last_shown = number;
+            }
+        })
+        .map_err(|error| format!("Cannot read {path:?}: {error}."))?;
+
+        let (text, size) = (shown.join("\n"), metadata.len());
+        Ok(if total == 0 {
+            format!("{path} is empty.")
+        } else if first > total {
+            return Err(
+                format!("start_line {first} is past the end: {path} has {}.", count(total, "line")).into()
+            );
+        } else if is_cut {
+            let next = if last_shown < total {
+                format!(" Go on with start_line {}.", last_shown + 1)
+            } else {
+                String::new()
+            };
+            format!(
+                "{text}\n[Cut at {MAX_READ_CHARS} characters: these are lines {first}-{last_shown}. \
+                 The file has {} and {size} bytes.{next}]",
+                count(total, "line")
+            )
+        } else if first > 1 || last_shown < total {
+            format!("{text}\n[Lines {first}-{last_shown}. The file has {}.]", count(total, "line"))
+        } else {
+            text
+        })
+    }
+
+    fn list(&self, ListFiles { folder }: ListFiles) -> Result<String, ToolError> {
+        // To a model, "/" is the top of the folder that it was given.
+        let folder = folder.filter(|folder| folder != "/").unwrap_or_default();
+        let real = self.resolve(&folder)?;
+        if !real.exists() {
+            return Err(self.not_found(&folder));
+        }
+        let (files, notice) = self.files(&real);
+        let mut sized: Vec<_> =
+            files.iter().filter_map(|file| Some((file.metadata().ok()?.len(), file))).collect();
+        sized.sort_by_key(|(size, _)| std::cmp::Reverse(*size));
+
+        let mut lines = vec![match sized.len() {
+            0 => "There are no files.".into(),
+            total => format!("{}, biggest first:", count(total, "file")),
+        }];
+        lines.extend(sized.iter().take(MAX_LISTED).map(|&(size, file)| {
+            let total = (size <= MAX_COUNTED_BYTES).then(|| each_line(file, |_, _| {}).ok()).flatten();
+            let total = total.map(|total| format!(", {}", count(total, "line"))).unwrap_or_default();
+            format!("{}: {size} bytes{total}", self.name_of(file))
+        }));
+        if sized.len() > MAX_LISTED {
+            lines.push(format!("[Cut: these are the {MAX_LISTED} biggest. Name a folder to see others.]"));
+        }
+        lines.extend(notice);
+        Ok(lines.join("\n"))
+    }
+
+    fn search(&self, SearchFiles { text }: SearchFiles) -> Result<String, ToolError> {
+        if text.trim().is_empty() || text.len() > 1000 {
+            return Err("Give a text of 1 to 1000 characters to find.".into());
+        }
+        let pattern = regex::RegexBuilder::new(&regex::escape(text.trim())).case_insensitive(true).build()?;
+        let (files, notice) = self.files(&self.0);
+        let (mut lines, mut total, mut skipped) = (Vec::new(), 0, 0);
+        for file in &files {
+            let searched = each_line(file, |number, line| {
+                let Some(found) = pattern.find(line) else { return };
+                total += 1;
+                if lines.len() < MAX_MATCHES {
+                    let from = line.floor_char_boundary(found.start().saturating_sub(100));
+                    lines.push(format!(
+                        "{}, line {number}: {}",
+                        self.name_of(file),
+                        excerpt(&line[from..], 240)
+                    ));
+                }
+            });
+            skipped += usize::from(searched.is_err());
+        }
+        if total == 0 {
+            lines.push(format!("No line of {} holds {text:?}.", count(files.len() - skipped, "file")));
+        } else if total > MAX_MATCHES {
+            lines.push(format!("[Cut: these are the first {MAX_MATCHES} of {total} matching lines.]"));
+        }
+        if skipped > 0 {
+            lines.push(format!("[Skipped {} that could not be read as text.]", count(skipped, "file")));
+        }
+        lines.extend(notice);
+        Ok(lines.join("\n"))
+    }
+
+    fn write(&self, WriteFile { path, content }: WriteFile) -> Result<String, ToolError> {
+        let real = self.resolve(&path)?;
+        let folder = real.parent().filter(|_| !real.exists() || real.is_file());
+        let folder = folder.ok_or_else(|| format!("{path:?} is not a file."))?;
+        fs::create_dir_all(folder)?;
+        let mut draft = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+        if let Ok(old) = real.metadata() {
+            draft.as_file().set_permissions(old.permissions())?;
+        }
+        draft.write_all(content.as_bytes())?;
+        draft.as_file().sync_all()?;
+        draft.persist(&real)?;
+        Ok(format!("Wrote {} bytes to {path}.", content.len()))
+    }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Visits each line, numbered from 1 and without its ending, and returns how many there are.
+fn each_line(path: &Path, mut visit: impl FnMut(usize, &str)) -> io::Result<usize> {
+    let mut reader = BufReader::new(File::open(path)?);
+    if reader.fill_buf()?.contains(&0) {
+        return Err(io::Error::other("it is not UTF-8 text"));
+    }
+    let (mut bytes, mut number) = (Vec::new(), 0);
+    while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
+        if !bytes.ends_with(b"\n") {
+            reader.skip_until(b'\n')?;
+        }
+        number += 1;
+        visit(
+            number,
+            String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']),
+        );
+        bytes.clear();
+    }
+    Ok(number)
+}
