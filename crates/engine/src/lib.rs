@@ -1,1 +1,22 @@
+//! Internal to Pavio: turns requests of token ids into streams of tokens, many at once.
+//!
+//! | module | job |
+//! |---|---|
+//! | `request` | what goes in and what comes out |
+//! | `handle` | [`Engine`]: checks a request and queues it for the engine thread |
+//! | `worker` | that thread's loop: schedule, execute, update |
+//! | `scheduler` | which tokens each step computes; no tensors, I/O or clock |
+//! | `block_pool` | who holds which KV block, and the prefix cache |
+//! | `generation` | one choice's sampling state, and when it ends |
+//! | `logprobs` | log-probabilities from a row of logits |
 
+mod block_pool;
+mod generation;
+mod handle;
+mod logprobs;
+mod request;
+mod scheduler;
+mod worker;
+
+pub use handle::{Engine, EngineOptions, Stats};
+pub use request::*;

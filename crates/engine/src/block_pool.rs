@@ -1,0 +1,140 @@
+//! KV blocks: who holds them, and which of them the prefix cache can hand out again.
+
+use std::collections::{BTreeMap, HashMap};
+
+use sha2::{Digest, Sha256};
+
+use crate::TokenId;
+
+pub type BlockId = u32;
+
+/// Names a full block by all that its keys and values depend on. It is cryptographic because a collision would
+/// hand one caller's context to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockHash([u8; 32]);
+
+impl BlockHash {
+    /// What a sequence's first block descends from.
+    pub fn root(cache_scope: &[u8]) -> Self {
+        Self(Sha256::new().chain_update([0]).chain_update(cache_scope).finalize().into())
+    }
+
+    pub fn child(self, tokens: &[TokenId]) -> Self {
+        let parent = Sha256::new().chain_update([1]).chain_update(self.0);
+        Self(
+            tokens
+                .iter()
+                .fold(parent, |hasher, token| hasher.chain_update(token.to_le_bytes()))
+                .finalize()
+                .into(),
+        )
+    }
+}
+
+#[derive(Clone, Default)]
+struct Block {
+    num_holders: u32,
+    /// Set while the cache offers this block.
+    hash: Option<BlockHash>,
+    /// Its key in `evictable`, while it is there.
+    released_at: u64,
+}
+
+/// Each block is held, blank or evictable.
+pub struct BlockPool {
+    blocks: Vec<Block>,
+    /// A stack, so that memory that was touched is used again before any that was not.
+    blank: Vec<BlockId>,
+    /// Cached blocks that nobody holds, longest unused first.
+    evictable: BTreeMap<u64, BlockId>,
+    cache: HashMap<BlockHash, BlockId>,
+    num_releases: u64,
+}
+
+impl BlockPool {
+    pub fn new(num_blocks: usize) -> Self {
+        Self {
+            blocks: vec![Block::default(); num_blocks],
+            blank: (0..num_blocks as BlockId).rev().collect(),
+            evictable: BTreeMap::new(),
+            cache: HashMap::new(),
+            num_releases: 0,
+        }
+    }
+
+    pub fn num_free(&self) -> usize {
+        self.blank.len() + self.evictable.len()
+    }
+
+    pub fn num_held(&self) -> usize {
+        self.blocks.len() - self.num_free()
+    }
+
+    pub fn allocate(&mut self) -> Option<BlockId> {
+        let id = self.blank.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
+        let block = &mut self.blocks[id as usize];
+        if let Some(hash) = block.hash.take() {
+            self.cache.remove(&hash);
+        }
+        block.num_holders = 1;
+        Some(id)
+    }
+
+    /// Takes a table of `len` blocks that starts with as many of `prefix` as are cached, and gives their count too.
+    /// If the pool is short of blocks, nothing changes.
+    pub fn allocate_table(&mut self, prefix: &[BlockHash], len: usize) -> Option<(Vec<BlockId>, usize)> {
+        let mut table: Vec<_> = prefix.iter().map_while(|hash| self.cache.get(hash).copied()).collect();
+        let num_shared = table.iter().filter(|&&id| self.blocks[id as usize].num_holders > 0).count();
+        if len - num_shared > self.num_free() {
+            return None;
+        }
+        for &id in &table {
+            let block = &mut self.blocks[id as usize];
+            if block.num_holders == 0 {
+                self.evictable.remove(&block.released_at);
+            }
+            block.num_holders += 1;
+        }
+        let num_cached = table.len();
+        table.resize_with(len, || self.allocate().expect("the free blocks were counted"));
+        Some((table, num_cached))
+    }
+
+    /// Offers a held, full block to later sequences, unless another block already has the same content.
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+        if *self.cache.entry(hash).or_insert(id) == id {
+            self.blocks[id as usize].hash = Some(hash);
+        }
+    }
+
+    pub fn release(&mut self, table: Vec<BlockId>) {
+        // The end goes first and so is evicted first: a block is no use without those before it.
+        for id in table.into_iter().rev() {
+            let block = &mut self.blocks[id as usize];
+            block.num_holders -= 1;
+            match (block.num_holders, block.hash) {
+                (0, None) => self.blank.push(id),
+                (0, Some(_)) => {
+                    self.num_releases += 1;
+                    block.released_at = self.num_releases;
+                    self.evictable.insert(self.num_releases, id);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Checks the books against every table in use.
+    #[cfg(test)]
+    pub fn assert_matches<'a>(&self, tables: impl Iterator<Item = &'a [BlockId]>) {
+        let mut num_holders = vec![0; self.blocks.len()];
+        tables.flatten().for_each(|&id| num_holders[id as usize] += 1);
+        let mut num_listings = vec![0; self.blocks.len()];
+        self.blank.iter().chain(self.evictable.values()).for_each(|&id| num_listings[id as usize] += 1);
+        for (id, block) in self.blocks.iter().enumerate() {
+            assert_eq!(block.num_holders, num_holders[id], "holders of block {id}");
+            assert_eq!(num_listings[id], u32::from(block.num_holders == 0), "free listings of block {id}");
+        }
+        assert!(self.cache.iter().all(|(hash, &id)| self.blocks[id as usize].hash == Some(*hash)));
+    }
+}

@@ -1,0 +1,192 @@
+//! One choice of a request: how its next token is drawn, what its caller hears, and when it ends.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use pavio_kernels::{Adjustment, Draw};
+use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
+
+use crate::{Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId};
+
+/// What a [`Request`](crate::Request)'s choices have in common. `max_tokens` fits the context.
+pub struct Common {
+    pub prompt: Vec<TokenId>,
+    pub sampling: SamplingParams,
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<TokenId>,
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: bool,
+    pub cache_scope: Vec<u8>,
+}
+
+pub struct Generation {
+    request: Arc<Common>,
+    index: usize,
+    choice: Choice,
+    events: UnboundedSender<Event>,
+    /// The request's place in the queue, which is free once all its choices have been scheduled.
+    queue_place: Option<Arc<OwnedSemaphorePermit>>,
+    num_cached_tokens: usize,
+    prompt_logprobs: Vec<Logprobs>,
+    num_generated: usize,
+    /// How often each token was generated. Prompt tokens are here too, at 0, under a repetition penalty.
+    counts: HashMap<TokenId, u32>,
+}
+
+impl Generation {
+    pub fn new(
+        request: Arc<Common>,
+        index: usize,
+        choice: Choice,
+        events: UnboundedSender<Event>,
+        queue_place: Arc<OwnedSemaphorePermit>,
+    ) -> Self {
+        let penalised = if request.sampling.repetition_penalty == 1.0 { &[][..] } else { &request.prompt };
+        Self {
+            counts: penalised.iter().map(|&token| (token, 0)).collect(),
+            request,
+            index,
+            choice,
+            events,
+            queue_place: Some(queue_place),
+            num_cached_tokens: 0,
+            prompt_logprobs: Vec::new(),
+            num_generated: 0,
+        }
+    }
+
+    pub fn request(&self) -> &Common {
+        &self.request
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.events.is_closed()
+    }
+
+    /// Notes that a step computes this choice from `position` on.
+    pub fn scheduled(&mut self, position: usize) {
+        if self.queue_place.take().is_some() {
+            self.num_cached_tokens = position;
+        }
+        // A preemption starts the prompt again.
+        self.prompt_logprobs.truncate(position);
+    }
+
+    pub fn push_prompt_logprobs(&mut self, logprobs: Logprobs) {
+        self.prompt_logprobs.push(logprobs);
+    }
+
+    /// How to draw the next token from `row`, or `None` if the choice ends without one.
+    pub fn next_draw(&mut self, row: usize) -> Option<Draw> {
+        let mask = match &mut self.choice.constraint {
+            Some(constraint) => contain(|| constraint.allowed()),
+            None => Ok(None),
+        };
+        let mask = mask.map_err(|message| self.fail(message)).ok()?;
+        let sampling = &self.request.sampling;
+        let position = self.request.prompt.len() + self.num_generated;
+        Some(Draw {
+            row,
+            adjustments: self.adjustments(),
+            mask,
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            key: [sampling.seed, self.index as u64, position as u64]
+                .into_iter()
+                .fold(0, |key, part| mix(key ^ part)),
+        })
+    }
+
+    fn adjustments(&self) -> Vec<Adjustment> {
+        let sampling = &self.request.sampling;
+        let mut by_token = BTreeMap::new();
+        if (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+            != (1.0, 0.0, 0.0)
+        {
+            by_token.extend(self.counts.iter().map(|(&token, &count)| {
+                let bias = -sampling.frequency_penalty * count as f32
+                    - sampling.presence_penalty * count.min(1) as f32;
+                (token, Adjustment { token, penalty: sampling.repetition_penalty, bias })
+            }));
+        }
+        for &(token, bias) in &sampling.logit_bias {
+            by_token.entry(token).or_insert(Adjustment { token, penalty: 1.0, bias: 0.0 }).bias += bias;
+        }
+        by_token.into_values().collect()
+    }
+
+    /// Reports a drawn token, and says whether the choice goes on.
+    pub fn accept(&mut self, token: Option<TokenId>, logprobs: Option<Logprobs>) -> bool {
+        if self.num_generated == 0 {
+            let prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
+            self.send(Event::Started {
+                choice: self.index,
+                num_cached_tokens: self.num_cached_tokens,
+                prompt_logprobs,
+            });
+        }
+        match self.advance(token, logprobs) {
+            Ok(None) => return true,
+            Ok(Some(reason)) => self.send(Event::Finished { choice: self.index, reason }),
+            Err(message) => self.fail(message),
+        }
+        false
+    }
+
+    fn advance(
+        &mut self,
+        token: Option<TokenId>,
+        logprobs: Option<Logprobs>,
+    ) -> Result<Option<FinishReason>, String> {
+        if self.request.max_tokens == 0 {
+            return Ok(Some(FinishReason::Length));
+        }
+        let id = token.ok_or(
+            "no token can follow: the constraint allows none, or the model's logits are not numbers (in f16, try \
+             --dtype bf16)",
+        )?;
+        self.num_generated += 1;
+        *self.counts.entry(id).or_default() += 1;
+        self.send(Event::Token { choice: self.index, id, logprobs });
+        if self.request.stop_tokens.contains(&id) {
+            return Ok(Some(FinishReason::StopToken));
+        }
+        let Choice { constraint, stop_check } = &mut self.choice;
+        let is_stopped = contain(|| {
+            constraint.as_mut().map(|constraint| constraint.accept(id)).transpose()?;
+            Ok(stop_check.as_mut().is_some_and(|check| check.stops_after(id)))
+        })?;
+        if is_stopped {
+            return Ok(Some(FinishReason::StopCheck));
+        }
+        Ok((self.num_generated == self.request.max_tokens).then_some(FinishReason::Length))
+    }
+
+    pub fn fail(&self, message: String) {
+        self.send(Event::Failed { choice: self.index, message });
+    }
+
+    fn send(&self, event: Event) {
+        // A caller that has left is noticed before the next step.
+        let _ = self.events.send(event);
+    }
+}
+
+/// Runs a request's own code, whose panic must end that request alone.
+fn contain<T>(code: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(code))
+        .unwrap_or_else(|_| Err("the output's constraint or stop check crashed".into()))
+}
+
+/// SplitMix64's step: each bit of the input turns about half of the output's.
+fn mix(x: u64) -> u64 {
+    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}

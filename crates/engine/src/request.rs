@@ -1,0 +1,141 @@
+//! What a caller asks of the engine, and what comes back. Everything here is token ids: the engine knows no text.
+
+/// An index into the model's vocabulary.
+pub type TokenId = u32;
+
+/// How the next token is drawn. Bias and penalties apply first, then the constraint's mask, the temperature,
+/// `top_k`, `top_p` and `min_p`, in that order.
+#[derive(Clone, Debug)]
+pub struct SamplingParams {
+    /// 0 picks the likeliest token.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: usize,
+    /// 1 is off.
+    pub top_p: f32,
+    /// 0 is off.
+    pub min_p: f32,
+    /// Subtracted from a logit once for each time the token was generated.
+    pub frequency_penalty: f32,
+    /// Subtracted from a logit if the token was generated at all.
+    pub presence_penalty: f32,
+    /// Divides positive and multiplies negative logits of tokens in the prompt or the output. 1 is off.
+    pub repetition_penalty: f32,
+    pub logit_bias: Vec<(TokenId, f32)>,
+    pub seed: u64,
+}
+
+impl Default for SamplingParams {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+        }
+    }
+}
+
+/// Limits which tokens may come next. It runs on the engine thread, while the device computes the step.
+pub trait TokenConstraint: Send {
+    /// The allowed tokens, bit `id % 32` of word `id / 32`, or `None` if all are. Missing words are zero.
+    /// A constraint ends its choice by allowing only stop tokens.
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, String>;
+
+    /// Records the token that was drawn. It is not called for a stop token.
+    fn accept(&mut self, token: TokenId) -> Result<(), String>;
+}
+
+/// Ends a choice for a reason that only the caller can see, such as a stop string. It runs on the engine thread.
+pub trait StopCheck: Send {
+    fn stops_after(&mut self, token: TokenId) -> bool;
+}
+
+/// One of a request's `n` continuations.
+#[derive(Default)]
+pub struct Choice {
+    pub constraint: Option<Box<dyn TokenConstraint>>,
+    pub stop_check: Option<Box<dyn StopCheck>>,
+}
+
+/// A prompt and how to continue it.
+#[derive(Default)]
+pub struct Request {
+    pub prompt: Vec<TokenId>,
+    pub choices: Vec<Choice>,
+    pub sampling: SamplingParams,
+    /// Clamped to what the context leaves. 0 only reads the prompt.
+    pub max_tokens: usize,
+    /// Drawing one of these ends the choice with [`FinishReason::StopToken`], after its [`Event::Token`].
+    pub stop_tokens: Vec<TokenId>,
+    /// Report each token's log-probability with this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// Also report them for the prompt. Such a request does not read the prefix cache.
+    pub prompt_logprobs: bool,
+    /// Cached blocks are shared only between requests with the same scope.
+    pub cache_scope: Vec<u8>,
+}
+
+/// Log-probabilities under the model's own distribution, before any bias, penalty, mask or temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub logprob: f32,
+    /// Likeliest first.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    StopToken,
+    StopCheck,
+    Length,
+}
+
+/// A request's progress. Each choice gives `Started`, any number of `Token`s, then `Finished`, unless `Failed` ends it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The prompt has been read.
+    Started {
+        choice: usize,
+        /// Prompt tokens that came from the prefix cache.
+        num_cached_tokens: usize,
+        /// If asked for, one for each prompt token but the first.
+        prompt_logprobs: Vec<Logprobs>,
+    },
+    Token {
+        choice: usize,
+        id: TokenId,
+        logprobs: Option<Logprobs>,
+    },
+    Finished {
+        choice: usize,
+        reason: FinishReason,
+    },
+    /// The choice's constraint or the device failed.
+    Failed {
+        choice: usize,
+        message: String,
+    },
+}
+
+/// Why a request was not queued.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SubmitError {
+    #[error("the prompt is empty; send at least one token")]
+    EmptyPrompt,
+    #[error("the prompt has {prompt_tokens} tokens, but the context holds {max_context}, the reply included")]
+    PromptTooLong { prompt_tokens: usize, max_context: usize },
+    #[error("the prompt holds token id {id}, but the vocabulary has {vocab_size} tokens")]
+    UnknownPromptToken { id: TokenId, vocab_size: usize },
+    #[error("logit_bias holds token id {id}, but the vocabulary has {vocab_size} tokens")]
+    UnknownBiasToken { id: TokenId, vocab_size: usize },
+    #[error("{max_queue} requests are already waiting; try again shortly")]
+    QueueFull { max_queue: usize },
+    #[error("the engine has stopped after a device error; restart the server")]
+    Stopped,
+}

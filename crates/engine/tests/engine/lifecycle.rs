@@ -1,0 +1,70 @@
+//! Refusal, the queue and cancellation.
+
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use pavio_engine::{Choice, EngineOptions, FinishReason, Request, StopCheck, SubmitError, TokenId};
+use pavio_kernels::StepLimits;
+
+use crate::{exact, run, support::*};
+
+#[test]
+fn bad_requests_are_refused_and_long_replies_clamped() {
+    let (engine, case) = (exact("tiny-llama", OPTIONS), cases("tiny-llama").remove(0));
+    let refusal = |prompt| engine.submit(Request { prompt, ..greedy(&case) }).err();
+    assert_eq!(refusal(vec![]), Some(SubmitError::EmptyPrompt));
+    assert_eq!(
+        refusal(vec![1; 128]),
+        Some(SubmitError::PromptTooLong { prompt_tokens: 128, max_context: 128 })
+    );
+    assert_eq!(refusal(vec![1, 200]), Some(SubmitError::UnknownPromptToken { id: 200, vocab_size: 200 }));
+    let reply = run(&engine, Request { prompt: vec![1; 125], max_tokens: usize::MAX, ..greedy(&case) });
+    assert_eq!((reply.tokens.len(), reply.end), (3, Some(Ok(FinishReason::Length))));
+}
+
+/// Holds the engine thread at each token until the test lets it go on.
+struct Gate {
+    reached: Sender<()>,
+    go_on: Receiver<()>,
+}
+
+impl StopCheck for Gate {
+    fn stops_after(&mut self, _: TokenId) -> bool {
+        self.reached.send(()).unwrap();
+        self.go_on.recv().is_err()
+    }
+}
+
+#[test]
+fn leaving_stops_the_work_whether_queued_in_prefill_or_in_decode() {
+    let limits = StepLimits { max_tokens: 16, max_sequences: 3, ..OPTIONS.limits };
+    let (engine, cases) =
+        (exact("tiny-llama", EngineOptions { limits, max_queue: 3, ..OPTIONS }), cases("tiny-llama"));
+    let ((reached, at_gate), (open, go_on)) = (channel(), channel());
+    let choices = vec![Choice { constraint: None, stop_check: Some(Box::new(Gate { reached, go_on })) }];
+    let gated = engine.submit(Request { choices, ..greedy(&cases[0]) }).unwrap();
+    let step = || {
+        open.send(()).unwrap();
+        at_gate.recv().unwrap();
+        let stats = engine.stats();
+        (stats.num_running, stats.num_waiting, stats.num_used_blocks)
+    };
+    at_gate.recv().unwrap();
+
+    let [decoding, prefilling, queued] = [0, 3, 2].map(|case| engine.submit(greedy(&cases[case])).unwrap());
+    assert_eq!(engine.submit(greedy(&cases[0])).err(), Some(SubmitError::QueueFull { max_queue: 3 }));
+    assert_eq!(step(), (3, 1, 1 + 1 + 5));
+    drop(queued);
+    assert_eq!(step(), (3, 0, 1 + 1 + 5));
+    drop(prefilling);
+    assert_eq!(step(), (2, 0, 1 + 1));
+    drop(decoding);
+    assert_eq!(step(), (1, 0, 1));
+
+    drop(open);
+    assert_eq!(collect(gated)[0].end, Some(Ok(FinishReason::StopCheck)));
+    assert_eq!(
+        run_together(&engine, (0..3).map(|_| greedy(&cases[0]))).len(),
+        3,
+        "every queue place came back"
+    );
+}

@@ -1,0 +1,21 @@
+//! The engine on the CPU, with real and with small random checkpoints.
+
+mod lifecycle;
+mod parity;
+mod sampling;
+mod support;
+
+use pavio_engine::{Engine, EngineOptions, Request};
+use pavio_kernels::{DType, DeviceChoice, Precision};
+
+use support::{Reply, run_together};
+
+const EXACT: Precision = Precision { dtype: DType::F32, quantization: None };
+
+fn exact(model: &str, options: EngineOptions) -> Engine {
+    support::start(model, DeviceChoice::Cpu, EXACT, options)
+}
+
+fn run(engine: &Engine, request: Request) -> Reply {
+    run_together(engine, [request]).remove(0)
+}

@@ -1,0 +1,116 @@
+//! The paged KV cache, and the two operations on it.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::{BLOCK_SIZE, Backend, Precision, RmsNorm, StagedBatch, cpu, reference};
+
+/// The shape of one layer's attention. `num_query` is a multiple of `num_kv`, and `dim` is even.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub num_query: usize,
+    pub num_kv: usize,
+    pub dim: usize,
+}
+
+impl Heads {
+    /// The width of a row of `query | key | value`.
+    pub fn qkv_width(self) -> usize {
+        (self.num_query + 2 * self.num_kv) * self.dim
+    }
+
+    /// The memory of one block of one layer.
+    pub fn block_bytes(self, precision: Precision) -> u64 {
+        (2 * BLOCK_SIZE * self.num_kv * self.dim * precision.dtype.size_in_bytes()) as u64
+    }
+}
+
+/// Rotary position embedding, which pairs element `i` of a head with element `i + dim / 2`.
+pub struct Rope {
+    /// `f32` `[positions, cos | sin]`, `dim` wide, on the device.
+    pub(crate) table: Tensor,
+}
+
+impl Rope {
+    pub fn new(backend: &Backend, inverse_frequencies: &[f32], num_positions: usize) -> Result<Self> {
+        let mut table = Vec::with_capacity(num_positions * 2 * inverse_frequencies.len());
+        for position in 0..num_positions {
+            // The angle is rounded to f32, as it is in training.
+            let angles = inverse_frequencies.iter().map(|frequency| position as f32 * frequency);
+            table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        }
+        let table = Tensor::from_vec(table, (num_positions, 2 * inverse_frequencies.len()), &Device::Cpu)?;
+        Ok(Self { table: table.to_device(&backend.device)? })
+    }
+}
+
+/// Normalises each query and key head before it is rotated, as Qwen3 does.
+pub struct QkNorm {
+    pub query: RmsNorm,
+    pub key: RmsNorm,
+}
+
+/// One layer's keys and values.
+pub struct KvLayer {
+    num_blocks: usize,
+    store: Store,
+}
+
+enum Store {
+    Cpu(cpu::KvBlocks),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::KvPages),
+    Plain(reference::KvSlots),
+}
+
+impl KvLayer {
+    /// On the CPU, a block's memory is first touched when it is written.
+    pub fn new(backend: &Backend, precision: Precision, heads: Heads, num_blocks: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &backend.gpu {
+            let pages = crate::cuda::KvPages::new(gpu, precision.dtype, heads, num_blocks)?;
+            return Ok(Self { num_blocks, store: Store::Cuda(pages) });
+        }
+        if cpu::KvBlocks::covers(heads) {
+            let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
+            return Ok(Self { num_blocks, store: Store::Cpu(blocks) });
+        }
+        Self::plain(&backend.device, precision.dtype, heads, num_blocks)
+    }
+
+    /// A layer that runs the reference code whatever its shape.
+    pub fn plain(device: &Device, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
+        if !device.is_cpu() {
+            bail!("the reference attention reads its batch from the host, which a CUDA graph cannot replay");
+        }
+        Ok(Self {
+            num_blocks,
+            store: Store::Plain(reference::KvSlots::new(device, dtype, heads, num_blocks)?),
+        })
+    }
+
+    /// Rotates the queries and keys of `qkv` (`[rows, query | key | value]`), writes the keys and values to
+    /// their slots, and lets each row attend to its sequence up to itself. Gives `[rows, query heads * dim]`.
+    /// Both are activations.
+    pub fn write_and_attend(
+        &mut self,
+        qkv: &Tensor,
+        rope: &Rope,
+        qk_norm: Option<&QkNorm>,
+        batch: &StagedBatch,
+    ) -> Result<Tensor> {
+        match &mut self.store {
+            Store::Cpu(blocks) => {
+                batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
+                let queries = blocks.rotate_and_write(qkv, rope, qk_norm, batch.host)?;
+                blocks.attend(&queries, batch.host)
+            }
+            #[cfg(feature = "cuda")]
+            Store::Cuda(pages) => pages.write_and_attend(qkv, rope, qk_norm, batch.on_gpu()?),
+            Store::Plain(slots) => {
+                batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
+                let queries = slots.rotate_and_write(qkv, rope, qk_norm, batch.host)?;
+                slots.attend(&queries, batch.host)?.to_dtype(qkv.dtype())
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! One step's input: tokens of many sequences, laid end to end.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+
+/// Tokens in a KV block.
+pub const BLOCK_SIZE: usize = 16;
+
+/// One sequence's part of a [`Batch`].
+#[derive(Clone, Debug)]
+pub struct Span {
+    /// Its rows in the batch. They are the last tokens of its context.
+    pub rows: Range<usize>,
+    /// Its tokens in the cache once this step has written its own.
+    pub context_len: usize,
+    /// Its block table, which covers `context_len`.
+    pub blocks: Vec<u32>,
+}
+
+/// The fields agree by construction, which the kernels rely on.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) positions: Vec<u32>,
+    /// Where each row's key and value go: `block * BLOCK_SIZE + offset`.
+    pub(crate) slots: Vec<u32>,
+    pub(crate) spans: Vec<Span>,
+    /// The rows whose logits are wanted, ascending. There may be none.
+    pub(crate) logit_rows: Vec<u32>,
+}
+
+impl Batch {
+    /// Adds a sequence's `tokens`, the first at `position`, and asks for the logits of the last `num_logits`.
+    ///
+    /// A sequence may read blocks that another one writes in the same batch.
+    ///
+    /// # Panics
+    /// If there are no tokens, fewer than `num_logits`, or more than `blocks` covers.
+    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], num_logits: usize) {
+        assert!(!tokens.is_empty() && num_logits <= tokens.len());
+        let context_len = position + tokens.len();
+        let blocks = &blocks[..context_len.div_ceil(BLOCK_SIZE)];
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.tokens.extend(tokens);
+        for at in position..context_len {
+            self.positions.push(at as u32);
+            self.slots.push(blocks[at / BLOCK_SIZE] * BLOCK_SIZE as u32 + (at % BLOCK_SIZE) as u32);
+        }
+        self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
+        self.spans.push(Span { rows, context_len, blocks: blocks.to_vec() });
+    }
+
+    pub fn num_logit_rows(&self) -> usize {
+        self.logit_rows.len()
+    }
+
+    pub(crate) fn check_cache(&self, num_positions: usize, num_blocks: usize) -> Result<()> {
+        for span in &self.spans {
+            if span.context_len > num_positions || span.blocks.iter().any(|&id| id as usize >= num_blocks) {
+                bail!("a sequence lies outside the {num_positions} positions or the {num_blocks} blocks");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A batch as a forward pass sees it, made by [`Runner`](crate::Runner). On a GPU it may have more rows than the
+/// [`Batch`], so a pass takes its row count from [`Matrix::embed`](crate::Matrix::embed).
+pub struct StagedBatch<'a> {
+    pub(crate) host: &'a Batch,
+    #[cfg(feature = "cuda")]
+    pub(crate) device: Option<&'a crate::cuda::DeviceBatch<'a>>,
+}
+
+impl StagedBatch<'_> {
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_gpu(&self) -> Result<&crate::cuda::DeviceBatch<'_>> {
+        self.device.ok_or_else(|| candle_core::Error::msg("a model on a GPU needs a runner on that GPU"))
+    }
+
+    pub fn wants_logits(&self) -> bool {
+        !self.host.logit_rows.is_empty()
+    }
+
+    /// `[rows, width]` → `[logit rows, width]`.
+    pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
+        if self.host.logit_rows.len() == self.host.tokens.len() {
+            return Ok(x.clone());
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(batch) = self.device {
+            return batch.keep_logit_rows(x);
+        }
+        x.index_select(&Tensor::new(self.host.logit_rows.as_slice(), x.device())?, 0)
+    }
+}

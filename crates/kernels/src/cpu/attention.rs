@@ -1,0 +1,299 @@
+//! The paged KV cache: RoPE with the KV write, and attention.
+//!
+//! A block holds a page for each KV head. A page is its keys as one panel (dimensions in, 16 tokens out) and then
+//! its values as `dim / 16` panels (16 tokens in, 16 dimensions out), so both products are the matrices' own tile.
+
+use std::marker::PhantomData;
+
+use candle_core::{DType, Result, Tensor, bail};
+use half::f16;
+use memmap2::{MmapMut, MmapOptions};
+
+use super::{
+    Cpu, Shared, output,
+    pointwise::normalise,
+    simd::{self, Kernel, LANES, Simd},
+    tile::{self, Element, MAX_ROWS, Strided},
+    with_slice,
+};
+use crate::{BLOCK_SIZE, Batch, Heads, QkNorm, Rope, Span};
+
+const _: () = assert!(BLOCK_SIZE == LANES, "a block's keys are one panel");
+
+/// Queries in a task. Their tiles reuse one head's pages while those are in cache.
+const TASK_QUERIES: usize = 8 * MAX_ROWS;
+
+pub struct KvBlocks {
+    cpu: Cpu,
+    heads: Heads,
+    /// `f32`, or else `f16` for both 16-bit formats: it has three bits more than `bf16`, and keys and values
+    /// are within its range.
+    is_exact: bool,
+    memory: MmapMut,
+}
+
+impl Heads {
+    fn group_size(self) -> usize {
+        self.num_query / self.num_kv
+    }
+
+    fn page_len(self) -> usize {
+        2 * BLOCK_SIZE * self.dim
+    }
+
+    fn page_start(self, block: u32, kv_head: usize) -> usize {
+        (block as usize * self.num_kv + kv_head) * self.page_len()
+    }
+}
+
+impl KvBlocks {
+    pub fn covers(heads: Heads) -> bool {
+        heads.dim.is_multiple_of(LANES)
+    }
+
+    pub fn new(cpu: &Cpu, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
+        let len = num_blocks * heads.num_kv * heads.page_len() * dtype.size_in_bytes();
+        let memory = MmapOptions::new().len(len).no_reserve_swap().map_anon()?;
+        // Otherwise a first token may commit 2 MiB in every layer. A refusal only costs that.
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::NoHugePage);
+        Ok(Self { cpu: cpu.clone(), heads, is_exact: dtype == DType::F32, memory })
+    }
+
+    /// Gives the rotated and scaled queries as `[kv heads * rows * group, dim]`. The batch's blocks and positions
+    /// are in range.
+    pub fn rotate_and_write(
+        &mut self,
+        qkv: &Tensor,
+        rope: &Rope,
+        qk_norm: Option<&QkNorm>,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let (heads, num_rows) = (self.heads, batch.tokens.len());
+        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dim(1)? != heads.dim {
+            bail!("{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}", qkv.dims(), rope.table.dims());
+        }
+        let read = |norm: &crate::RmsNorm| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
+        let norms = qk_norm.map(|norms| Result::Ok([read(&norms.query)?, read(&norms.key)?])).transpose()?;
+        let pages = Shared(self.memory.as_mut_ptr());
+        with_slice(qkv, |qkv| {
+            with_slice(&rope.table, |angles| {
+                output(num_rows * heads.num_query, heads.dim, |queries| {
+                    let write = Write { heads, batch, qkv, angles, norms, pages, queries };
+                    // SAFETY: there is a task for each KV head, and the shapes are checked.
+                    unsafe {
+                        if self.is_exact {
+                            self.cpu.run(heads.num_kv, &As::<f32, _>(write, PhantomData));
+                        } else {
+                            self.cpu.run(heads.num_kv, &As::<f16, _>(write, PhantomData));
+                        }
+                    }
+                })
+            })
+        })
+    }
+
+    /// Takes what [`rotate_and_write`](Self::rotate_and_write) gave for the same batch.
+    pub fn attend(&self, queries: &Tensor, batch: &Batch) -> Result<Tensor> {
+        let (heads, num_rows) = (self.heads, batch.tokens.len());
+        let mut parts = Vec::new();
+        for span in &batch.spans {
+            // A span's last queries see the most, so they go first and the short tasks even out the end.
+            let starts = (0..span.rows.len() * heads.group_size()).step_by(TASK_QUERIES).rev();
+            parts.extend(starts.map(|start| (span, start)));
+        }
+        let num_tasks = parts.len() * heads.num_kv;
+        with_slice(queries, |queries| {
+            output(num_rows, heads.num_query * heads.dim, |outputs| {
+                let attend = Attend { heads, num_rows, parts, queries, pages: &self.memory, outputs };
+                // SAFETY: there is a task for each part and KV head, and the shapes were checked for the write.
+                unsafe {
+                    if self.is_exact {
+                        self.cpu.run(num_tasks, &As::<f32, _>(attend, PhantomData));
+                    } else {
+                        self.cpu.run(num_tasks, &As::<f16, _>(attend, PhantomData));
+                    }
+                }
+            })
+        })
+    }
+}
+
+/// Work on pages whose elements are `E`.
+struct As<E, T>(T, PhantomData<E>);
+
+/// A task handles one KV head, with its query heads, for all rows.
+struct Write<'a> {
+    heads: Heads,
+    batch: &'a Batch,
+    qkv: &'a [f32],
+    angles: &'a [f32],
+    /// The weight and epsilon of queries, then of keys.
+    norms: Option<[(Vec<f32>, f32); 2]>,
+    pages: Shared<u8>,
+    queries: Shared<f32>,
+}
+
+impl Write<'_> {
+    /// Copies a query or key head of a row, normalised and rotated.
+    #[inline(always)]
+    fn rotate(&self, row: usize, head: usize, scale: f32, to: &mut [f32]) {
+        let dim = self.heads.dim;
+        to.copy_from_slice(&self.qkv[row * self.heads.qkv_width() + head * dim..][..dim]);
+        if let Some(norms) = &self.norms {
+            let (weight, eps) = &norms[usize::from(head >= self.heads.num_query)];
+            normalise(to, weight, *eps);
+        }
+        let (cosines, sines) =
+            self.angles[self.batch.positions[row] as usize * dim..][..dim].split_at(dim / 2);
+        let (firsts, seconds) = to.split_at_mut(dim / 2);
+        for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
+            (*first, *second) =
+                ((*first * cos - *second * sin) * scale, (*second * cos + *first * sin) * scale);
+        }
+    }
+}
+
+impl<E: Element> Kernel for As<E, Write<'_>> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, kv_head: usize) {
+        let Write { heads, batch, qkv, ref pages, ref queries, .. } = self.0;
+        let (dim, group_size) = (heads.dim, heads.group_size());
+        let pages = Shared(pages.0.cast::<E>());
+        let mut key = vec![0.0; dim];
+        for (row, &slot) in batch.slots.iter().enumerate() {
+            for member in 0..group_size {
+                let index = (kv_head * batch.slots.len() + row) * group_size + member;
+                // SAFETY: this task alone writes its KV head's queries.
+                let query = unsafe { queries.slice(index * dim, dim) };
+                self.0.rotate(row, kv_head * group_size + member, 1.0 / (dim as f32).sqrt(), query);
+            }
+            self.0.rotate(row, heads.num_query + kv_head, 1.0, &mut key);
+            let value =
+                &qkv[row * heads.qkv_width() + (heads.num_query + heads.num_kv + kv_head) * dim..][..dim];
+
+            let (block, offset) = (slot / BLOCK_SIZE as u32, slot as usize % BLOCK_SIZE);
+            // SAFETY: the block exists, and this task alone writes its KV head's pages.
+            let page = unsafe { pages.slice(heads.page_start(block, kv_head), heads.page_len()) };
+            let (keys, values) = page.split_at_mut(BLOCK_SIZE * dim);
+            if offset == 0 {
+                // Attention gives a block's unwritten values the weight 0, which a leftover NaN would survive.
+                values.fill(E::from_f32(0.0));
+            }
+            for at in 0..dim {
+                keys[E::index(at, offset)] = E::from_f32(key[at]);
+                values[at / LANES * BLOCK_SIZE * LANES + E::index(offset, at % LANES)] =
+                    E::from_f32(value[at]);
+            }
+        }
+    }
+}
+
+/// A task handles one part for one KV head. A span's queries of a KV head are counted by row, then query head.
+struct Attend<'a> {
+    heads: Heads,
+    num_rows: usize,
+    /// A span, and the first of up to [`TASK_QUERIES`] of its queries.
+    parts: Vec<(&'a Span, usize)>,
+    queries: &'a [f32],
+    pages: &'a [u8],
+    outputs: Shared<f32>,
+}
+
+impl<E: Element> As<E, Attend<'_>> {
+    /// Attends with `ROWS` queries from `first`. `scores` has room for their whole context.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const ROWS: usize>(
+        &self,
+        span: &Span,
+        kv_head: usize,
+        first: usize,
+        scores: &mut [f32],
+    ) {
+        let Attend { heads, num_rows, queries, pages, ref outputs, .. } = self.0;
+        let (dim, group_size) = (heads.dim, heads.group_size());
+        let num_visible = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
+        let blocks = &span.blocks[..num_visible(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
+        let stride = blocks.len() * BLOCK_SIZE;
+        let scores = &mut scores[..ROWS * stride];
+        let queries =
+            &queries[((kv_head * num_rows + span.rows.start) * group_size + first) * dim..][..ROWS * dim];
+        let page = |block: u32| pages.as_ptr().cast::<E>().wrapping_add(heads.page_start(block, kv_head));
+
+        // SAFETY: the blocks exist, the slices above cover what is read and written through them, and this task
+        // alone writes its queries' outputs.
+        unsafe {
+            for (index, &block) in blocks.iter().enumerate() {
+                // Pages lie apart, so the processor cannot guess the next.
+                let ahead = page(blocks[(index + 1).min(blocks.len() - 1)]);
+                for line in (0..BLOCK_SIZE * dim).step_by(64 / size_of::<E>()) {
+                    S::prefetch(ahead.add(BLOCK_SIZE * dim + line).cast());
+                }
+                let mut sums = [[S::splat(0.0); 1]; ROWS];
+                let (rows, keys) = (Strided { start: queries.as_ptr(), stride: dim }, page(block));
+                let lookahead = ahead.byte_offset_from(keys);
+                tile::accumulate::<S, E, ROWS, 1>(
+                    &mut sums,
+                    rows,
+                    Strided { start: keys, stride: 0 },
+                    dim,
+                    lookahead,
+                );
+                for (row, [sum]) in sums.into_iter().enumerate() {
+                    S::store(scores.as_mut_ptr().add(row * stride + index * BLOCK_SIZE), sum);
+                }
+            }
+
+            let mut inverse_totals = [0.0; ROWS];
+            for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
+                scores[num_visible(first + row)..].fill(f32::NEG_INFINITY);
+                let highest = simd::max(scores);
+                for score in scores.iter_mut() {
+                    *score = simd::exp(*score - highest);
+                }
+                inverse_totals[row] = 1.0 / simd::sum(scores, |weight| weight);
+            }
+
+            for panel in 0..dim / LANES {
+                let mut sums = [[S::splat(0.0); 1]; ROWS];
+                for (index, &block) in blocks.iter().enumerate() {
+                    let rows = Strided { start: scores.as_ptr().add(index * BLOCK_SIZE), stride };
+                    let values =
+                        Strided { start: page(block).add(BLOCK_SIZE * (dim + panel * LANES)), stride: 0 };
+                    let lookahead =
+                        page(blocks[(index + 2).min(blocks.len() - 1)]).byte_offset_from(page(block));
+                    tile::accumulate::<S, E, ROWS, 1>(&mut sums, rows, values, BLOCK_SIZE, lookahead);
+                }
+                for (row, [sum]) in sums.into_iter().enumerate() {
+                    let (token, member) =
+                        (span.rows.start + (first + row) / group_size, (first + row) % group_size);
+                    let at = (token * heads.num_query + kv_head * group_size + member) * dim + panel * LANES;
+                    S::store(outputs.0.add(at), S::mul(sum, S::splat(inverse_totals[row])));
+                }
+            }
+        }
+    }
+}
+
+impl<E: Element> Kernel for As<E, Attend<'_>> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let heads = self.0.heads;
+        let ((span, start), kv_head) = (self.0.parts[task / heads.num_kv], task % heads.num_kv);
+        let end = (span.rows.len() * heads.group_size()).min(start + TASK_QUERIES);
+        let scores = &mut vec![0.0; (end - start).min(MAX_ROWS) * span.blocks.len() * BLOCK_SIZE];
+        for first in (start..end).step_by(MAX_ROWS) {
+            // SAFETY: the tiles divide the part.
+            unsafe {
+                match end - first {
+                    1 => self.tile::<S, 1>(span, kv_head, first, scores),
+                    2 => self.tile::<S, 2>(span, kv_head, first, scores),
+                    3 => self.tile::<S, 3>(span, kv_head, first, scores),
+                    4 => self.tile::<S, 4>(span, kv_head, first, scores),
+                    5 => self.tile::<S, 5>(span, kv_head, first, scores),
+                    _ => self.tile::<S, 6>(span, kv_head, first, scores),
+                }
+            }
+        }
+    }
+}

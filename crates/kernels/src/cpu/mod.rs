@@ -1,0 +1,114 @@
+//! The CPU kernels. They compute in `f32`, and each is written once over [`simd::Simd`].
+//!
+//! Every output is summed in an order that depends on neither the batch nor the threads, so a sequence gets
+//! the same bits alone and in company.
+
+mod attention;
+mod matrix;
+mod pointwise;
+mod pool;
+mod sampling;
+mod simd;
+mod tile;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::{fmt, sync::Arc};
+
+use candle_core::{Device, Result, Storage, Tensor, bail};
+
+pub(crate) use attention::KvBlocks;
+pub(crate) use matrix::PackedMatrix;
+pub(crate) use pointwise::{add_rms_norm, swiglu};
+pub(crate) use sampling::sample;
+pub use simd::Isa;
+
+/// An instruction set and the threads that run it. Clones share the threads.
+#[derive(Clone)]
+pub struct Cpu {
+    isa: Isa,
+    pool: Arc<pool::Pool>,
+}
+
+impl Cpu {
+    /// `num_threads` defaults to the physical cores that this process may use: a second thread on a core adds
+    /// neither arithmetic units nor bandwidth.
+    ///
+    /// # Panics
+    /// If this processor lacks `isa`.
+    pub fn new(isa: Isa, num_threads: Option<usize>) -> std::io::Result<Self> {
+        assert!(Isa::available().contains(&isa), "this processor has no {isa}");
+        let num_threads = num_threads.unwrap_or_else(|| {
+            let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+            allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed))
+        });
+        Ok(Self { isa, pool: Arc::new(pool::Pool::new(num_threads)?) })
+    }
+
+    /// Runs tasks `0..num_tasks` of `kernel` on all threads.
+    ///
+    /// # Safety
+    /// The kernel's own conditions hold for each of them.
+    unsafe fn run(&self, num_tasks: usize, kernel: &impl simd::Kernel) {
+        // SAFETY: `new` checked the instruction set, and the caller vouches for the kernel.
+        self.pool.for_each(num_tasks, &|task| unsafe { self.isa.run(kernel, task) });
+    }
+
+    /// Measures the `f32` operations a second that all threads reach on fused multiply-adds alone.
+    pub fn measure_peak_flops(&self) -> f64 {
+        let num_tasks = 64 * self.pool.num_threads();
+        let start = std::time::Instant::now();
+        // SAFETY: the kernel touches no memory.
+        unsafe { self.run(num_tasks, &tile::Peak) };
+        (num_tasks * tile::Peak::FLOPS) as f64 / start.elapsed().as_secs_f64()
+    }
+
+    /// Measures the bytes a second that all threads read from `data`, which should dwarf the caches.
+    pub fn measure_read_bandwidth(&self, data: &[f32]) -> f64 {
+        let num_tasks = data.len() / tile::Read::TASK_LEN;
+        let start = std::time::Instant::now();
+        // SAFETY: each task's part lies inside `data`.
+        unsafe { self.run(num_tasks, &tile::Read(data)) };
+        (num_tasks * tile::Read::TASK_LEN * size_of::<f32>()) as f64 / start.elapsed().as_secs_f64()
+    }
+}
+
+impl fmt::Display for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let num_threads = self.pool.num_threads();
+        write!(f, "CPU, {}, {num_threads} thread{}", self.isa, if num_threads == 1 { "" } else { "s" })
+    }
+}
+
+/// A pointer through which tasks write parts that do not overlap.
+struct Shared<T>(*mut T);
+
+// SAFETY: tasks never touch the same element, and the pool's join orders their writes before later reads.
+unsafe impl<T: Send> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    /// # Safety
+    /// The range lies inside the buffer, and nothing else uses it meanwhile.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    unsafe fn slice(&self, start: usize, len: usize) -> &mut [T] {
+        // SAFETY: as the caller promises.
+        unsafe { std::slice::from_raw_parts_mut(self.0.add(start), len) }
+    }
+}
+
+/// Lends the elements of a contiguous `f32` CPU tensor.
+fn with_slice<R>(tensor: &Tensor, f: impl FnOnce(&[f32]) -> Result<R>) -> Result<R> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let (Storage::Cpu(storage), Some((start, end))) = (&*storage, layout.contiguous_offsets()) else {
+        bail!("a CPU kernel needs a contiguous CPU tensor");
+    };
+    f(&storage.as_slice()?[start..end])
+}
+
+/// Makes a `[num_rows, width]` tensor that `fill` writes.
+fn output(num_rows: usize, width: usize, fill: impl FnOnce(Shared<f32>)) -> Result<Tensor> {
+    let mut data = vec![0.0; num_rows * width];
+    fill(Shared(data.as_mut_ptr()));
+    Tensor::from_vec(data, (num_rows, width), &Device::Cpu)
+}

@@ -1,0 +1,233 @@
+//! Vectors of 16 lanes, whatever the processor's own width, and the choice of instruction set at run time.
+
+use std::{array::from_fn, fmt};
+
+use half::f16;
+
+pub const LANES: usize = 16;
+
+/// The operations that the kernels are written in.
+///
+/// # Safety
+/// Every function needs the implementation's instruction set, and a pointer must be valid for the elements that
+/// the function names. No alignment is needed beyond the element's own.
+#[allow(clippy::missing_safety_doc)]
+pub trait Simd {
+    /// Whether a vector is one register, of which there are 32.
+    const WIDE: bool;
+    /// 16 `f32`.
+    type Floats: Copy;
+    /// 16 `i32`, or 16 pairs of `i16`.
+    type Ints: Copy;
+
+    unsafe fn splat(x: f32) -> Self::Floats;
+    unsafe fn load(from: *const f32) -> Self::Floats;
+    unsafe fn load_f16(from: *const f16) -> Self::Floats;
+    /// The `bf16` in the low or the high half of each of 16 words.
+    unsafe fn load_bf16(from: *const u32, high: bool) -> Self::Floats;
+    unsafe fn store(to: *mut f32, x: Self::Floats);
+    unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    unsafe fn splat_int(x: i32) -> Self::Ints;
+    /// 32 bytes, widened to 16 pairs.
+    unsafe fn load_i8_pairs(from: *const i8) -> Self::Ints;
+    /// The dot product of each pair of `a` with the same pair of `b`, plus `c`.
+    unsafe fn dot_add(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    unsafe fn to_floats(x: Self::Ints) -> Self::Floats;
+
+    /// Asks for a cache line. Any address will do.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
+}
+
+/// Work that is cut into numbered tasks.
+pub trait Kernel: Sync {
+    /// Implementations are `#[inline(always)]`, and so is all that they call in a hot loop: only then is it
+    /// compiled for `S`'s instruction set. Plain loops are vectorised for it too.
+    ///
+    /// # Safety
+    /// The processor has `S`'s instruction set, and `task` is one that the kernel was made for.
+    unsafe fn run<S: Simd>(&self, task: usize);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Portable,
+}
+
+impl Isa {
+    /// Those that this processor has, fastest first.
+    pub fn available() -> Vec<Self> {
+        let mut found = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+                found.push(Self::Avx512);
+            }
+            found.push(Self::Avx2);
+        }
+        found.push(Self::Portable);
+        found
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    /// # Safety
+    /// As for [`Kernel::run`].
+    pub(super) unsafe fn run(self, kernel: &impl Kernel, task: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512 => super::x86::run_avx512(kernel, task),
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx2 => super::x86::run_avx2(kernel, task),
+                Self::Portable => kernel.run::<Portable>(task),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => "AVX2",
+            Self::Portable => "portable code",
+        })
+    }
+}
+
+struct Portable;
+
+// The trait's contract is the one reason for every operation here.
+#[allow(unsafe_op_in_unsafe_fn)]
+impl Simd for Portable {
+    const WIDE: bool = false;
+    type Floats = [f32; LANES];
+    type Ints = [i32; LANES];
+
+    #[inline(always)]
+    unsafe fn splat(x: f32) -> Self::Floats {
+        [x; LANES]
+    }
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self::Floats {
+        *from.cast()
+    }
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self::Floats {
+        let mut floats = [0.0; LANES];
+        half::slice::HalfFloatSliceExt::convert_to_f32_slice(
+            std::slice::from_raw_parts(from, LANES),
+            &mut floats,
+        );
+        floats
+    }
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u32, high: bool) -> Self::Floats {
+        let words: [u32; LANES] = *from.cast();
+        from_fn(|lane| f32::from_bits(if high { words[lane] & 0xffff_0000 } else { words[lane] << 16 }))
+    }
+    #[inline(always)]
+    unsafe fn store(to: *mut f32, x: Self::Floats) {
+        *to.cast() = x;
+    }
+    #[inline(always)]
+    unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+    #[inline(always)]
+    unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] * b[lane] + c[lane])
+    }
+    #[inline(always)]
+    unsafe fn splat_int(x: i32) -> Self::Ints {
+        [x; LANES]
+    }
+    #[inline(always)]
+    unsafe fn load_i8_pairs(from: *const i8) -> Self::Ints {
+        let bytes: [i8; 2 * LANES] = *from.cast();
+        bytemuck::cast(bytes.map(i16::from))
+    }
+    #[inline(always)]
+    unsafe fn dot_add(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        from_fn(|lane| {
+            (a[lane] >> 16) * (b[lane] >> 16) + (a[lane] << 16 >> 16) * (b[lane] << 16 >> 16) + c[lane]
+        })
+    }
+    #[inline(always)]
+    unsafe fn to_floats(x: Self::Ints) -> Self::Floats {
+        from_fn(|lane| x[lane] as f32)
+    }
+}
+
+/// `e^x` within 3e-7 of its value, 0 below -87 and about 1e38 above 88. Unlike [`f32::exp`], it vectorises.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first so short that its product with the integer is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    let clamped = x.clamp(-87.0, 88.0);
+    let rounded = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let twos = rounded - ROUNDER;
+    let rest = clamped - twos * LN_2_HIGH - twos * LN_2_LOW;
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * rest + coefficient;
+    }
+    let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power_of_two }
+}
+
+/// Folds `map` of each element lane by lane, and then the lanes: an order that vectorises.
+#[inline(always)]
+pub fn reduce(xs: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let mut lanes = [start; LANES];
+    let (chunks, rest) = xs.as_chunks::<LANES>();
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] = combine(lanes[lane], map(chunk[lane]));
+        }
+    }
+    for (lane, &x) in lanes.iter_mut().zip(rest) {
+        *lane = combine(*lane, map(x));
+    }
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
+}
+
+/// The larger of two, passing over a NaN in `b`. Unlike [`f32::max`], it is one instruction.
+#[inline(always)]
+pub fn larger(a: f32, b: f32) -> f32 {
+    if b > a { b } else { a }
+}
+
+#[inline(always)]
+pub fn max(xs: &[f32]) -> f32 {
+    reduce(xs, f32::NEG_INFINITY, |x| x, larger)
+}
+
+#[inline(always)]
+pub fn sum(xs: &[f32], map: impl Fn(f32) -> f32) -> f32 {
+    reduce(xs, 0.0, map, |a, b| a + b)
+}

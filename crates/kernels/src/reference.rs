@@ -1,0 +1,131 @@
+//! Every kernel again in plain candle operations: slow, on any device, for any shape.
+
+use candle_core::{D, DType, Device, Result, Tensor};
+
+use crate::{BLOCK_SIZE, Batch, Draw, Heads, QkNorm, Rope, sampling::uniform};
+
+/// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
+pub fn project(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    x.matmul(&weight.t()?)
+}
+
+pub fn embed(weight: &Tensor, tokens: &[u32]) -> Result<Tensor> {
+    weight.index_select(&Tensor::new(tokens, weight.device())?, 0)?.to_dtype(DType::F32)
+}
+
+/// Normalises the last dimension of the `f32` tensor `x`.
+pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+    let root_mean_square = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(eps))?.sqrt()?;
+    x.broadcast_div(&root_mean_square)?.broadcast_mul(weight)
+}
+
+pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
+    let halves = gate_up.to_dtype(DType::F32)?.chunk(2, 1)?;
+    (halves[0].silu()? * &halves[1])?.to_dtype(gate_up.dtype())
+}
+
+/// A KV cache as two `[slots, kv heads, dim]` tensors.
+pub(crate) struct KvSlots {
+    heads: Heads,
+    keys: Tensor,
+    values: Tensor,
+}
+
+impl KvSlots {
+    pub fn new(device: &Device, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
+        let zeros = || Tensor::zeros((num_blocks * BLOCK_SIZE, heads.num_kv, heads.dim), dtype, device);
+        Ok(Self { heads, keys: zeros()?, values: zeros()? })
+    }
+
+    /// Gives the rotated queries, `f32` `[rows, query heads, dim]`.
+    pub fn rotate_and_write(
+        &mut self,
+        qkv: &Tensor,
+        rope: &Rope,
+        qk_norm: Option<&QkNorm>,
+        batch: &Batch,
+    ) -> Result<Tensor> {
+        let Heads { num_query, num_kv, dim } = self.heads;
+        let qkv = qkv.to_dtype(DType::F32)?.reshape((batch.tokens.len(), (), dim))?;
+        let (mut queries, mut keys) = (qkv.narrow(1, 0, num_query)?, qkv.narrow(1, num_query, num_kv)?);
+        if let Some(QkNorm { query, key }) = qk_norm {
+            queries = rms_norm(&queries, &query.weight, query.eps)?;
+            keys = rms_norm(&keys, &key.weight, key.eps)?;
+        }
+        let angles = embed(&rope.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
+        let rotate = |x: &Tensor| {
+            let (halves, cos, sin) = (x.chunk(2, 2)?, &angles[0], &angles[1]);
+            let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
+            let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
+            Tensor::cat(&[first, second], 2)?.contiguous()
+        };
+        let values = qkv.narrow(1, num_query + num_kv, num_kv)?;
+        for (cache, new) in [(&self.keys, rotate(&keys)?), (&self.values, values)] {
+            let new = new.contiguous()?.to_dtype(cache.dtype())?;
+            for (row, &slot) in batch.slots.iter().enumerate() {
+                cache.slice_set(&new.narrow(0, row, 1)?, 0, slot as usize)?;
+            }
+        }
+        rotate(&queries)
+    }
+
+    /// Gives `f32` `[rows, query heads * dim]`.
+    pub fn attend(&self, queries: &Tensor, batch: &Batch) -> Result<Tensor> {
+        let Heads { num_query, num_kv, dim } = self.heads;
+        let device = queries.device();
+        let kv_head_of: Vec<u32> = (0..num_query).map(|head| (head / (num_query / num_kv)) as u32).collect();
+        let kv_head_of = Tensor::new(kv_head_of, device)?;
+        let mut outputs = Vec::new();
+        for span in &batch.spans {
+            let (num_rows, len) = (span.rows.len(), span.context_len);
+            let slot = |at: usize| span.blocks[at / BLOCK_SIZE] * BLOCK_SIZE as u32 + (at % BLOCK_SIZE) as u32;
+            let slots = Tensor::from_iter((0..len).map(slot), device)?;
+            // [query heads, context, dim]
+            let gather = |cache: &Tensor| {
+                let heads = cache.index_select(&slots, 0)?.index_select(&kv_head_of, 1)?;
+                heads.to_dtype(DType::F32)?.transpose(0, 1)?.contiguous()
+            };
+            let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
+            let scores = (own.matmul(&gather(&self.keys)?.t()?)? / (dim as f64).sqrt())?;
+            let causal = (len - num_rows..len)
+                .flat_map(|position| (0..len).map(move |at| if at <= position { 0.0 } else { f32::NEG_INFINITY }));
+            let scores = scores.broadcast_add(&Tensor::from_iter(causal, device)?.reshape((num_rows, len))?)?;
+            let output = candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&gather(&self.values)?)?;
+            outputs.push(output.transpose(0, 1)?.reshape((num_rows, num_query * dim))?);
+        }
+        Tensor::cat(&outputs, 0)
+    }
+}
+
+/// One draw, by sorting the whole row.
+pub fn sample(logits: &[f32], draw: &Draw) -> Option<u32> {
+    let mut logits = logits.to_vec();
+    for change in &draw.adjustments {
+        if let Some(logit) = logits.get_mut(change.token as usize) {
+            *logit = if *logit > 0.0 { *logit / change.penalty } else { *logit * change.penalty } + change.bias;
+        }
+    }
+    let allowed = |id: u32| {
+        draw.mask.as_ref().is_none_or(|mask| mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1))
+    };
+    let mut kept: Vec<(u32, f32)> =
+        (0..).zip(logits).filter(|&(id, logit)| allowed(id) && logit > f32::NEG_INFINITY).collect();
+    kept.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let (likeliest, highest) = *kept.first()?;
+    if draw.temperature == 0.0 {
+        return Some(likeliest);
+    }
+    let weight = |logit: f32| (f64::from(logit - highest) / f64::from(draw.temperature)).exp();
+    if let Some(&(_, floor)) = draw.top_k.checked_sub(1).and_then(|last| kept.get(last)) {
+        kept.retain(|token| token.1 >= floor);
+    }
+    let mut missing = f64::from(draw.top_p) * kept.iter().map(|token| weight(token.1)).sum::<f64>();
+    let last = kept.iter().find(|token| {
+        missing -= weight(token.1);
+        missing <= 0.0
+    });
+    let floor = last.map_or(f32::NEG_INFINITY, |token| token.1);
+    kept.retain(|token| token.1 >= floor && weight(token.1) >= f64::from(draw.min_p));
+    let time = |&(id, logit): &(u32, f32)| -(-f64::from(uniform(draw.key, id))).ln_1p() / weight(logit);
+    kept.iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|token| token.0)
+}

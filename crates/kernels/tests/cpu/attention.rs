@@ -1,0 +1,73 @@
+use candle_core::{DType, Device};
+use pavio_kernels::{Batch, Heads, KvLayer, Precision, QkNorm, RmsNorm, Rope};
+
+use crate::{EXACT, assert_close, backends, random, staged, values};
+
+/// Block tables out of order. The third sequence shares the first one's first block.
+const TABLES: [&[u32]; 3] = [&[9, 2, 7, 4, 11], &[0, 10, 3], &[9, 5]];
+
+/// Each step's (sequence, position, tokens): prefill in chunks, decode across a block's end, and both mixed.
+const STEPS: [&[(usize, usize, usize)]; 4] = [
+    &[(0, 0, 21), (1, 0, 1), (2, 16, 3)],
+    &[(0, 21, 42), (1, 1, 30)],
+    &[(1, 31, 1), (0, 63, 1), (2, 19, 1)],
+    &[(1, 32, 1), (0, 64, 5), (2, 20, 2)],
+];
+
+fn rope(backend: &pavio_kernels::Backend, dim: usize) -> Rope {
+    let frequencies: Vec<f32> = (0..dim / 2).map(|at| 1e4_f32.powf(-2.0 * at as f32 / dim as f32)).collect();
+    Rope::new(backend, &frequencies, 80).unwrap()
+}
+
+#[test]
+fn paged_attention_matches_the_reference() {
+    for backend in backends() {
+        for (num_query, num_kv, dim, has_norm) in
+            [(9, 3, 64, false), (2, 2, 16, false), (8, 2, 128, true), (7, 1, 96, true)]
+        {
+            for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F16, 1e-3)] {
+                let (heads, rope) = (Heads { num_query, num_kv, dim }, rope(&backend, dim));
+                let norm = |seed| RmsNorm::new(&backend, EXACT, &random(seed, &[dim]), 1e-6).unwrap();
+                let qk_norm = has_norm.then(|| QkNorm { query: norm(1), key: norm(2) });
+                let mut layer =
+                    KvLayer::new(&backend, Precision { dtype, quantization: None }, heads, 12).unwrap();
+                let mut plain = KvLayer::plain(&Device::Cpu, dtype, heads, 12).unwrap();
+                for (index, step) in STEPS.iter().enumerate() {
+                    let mut batch = Batch::default();
+                    for &(sequence, position, len) in *step {
+                        batch.push(&vec![0; len], position, TABLES[sequence], 1);
+                    }
+                    let qkv =
+                        random(index as u64, &[step.iter().map(|span| span.2).sum(), heads.qkv_width()]);
+                    let [got, expected] = [&mut layer, &mut plain].map(|layer| {
+                        staged(&backend, &batch, |batch| {
+                            layer.write_and_attend(&qkv, &rope, qk_norm.as_ref(), batch).unwrap()
+                        })
+                    });
+                    assert_close(
+                        &got,
+                        &expected,
+                        tolerance,
+                        &format!("{backend}, {heads:?}, {dtype:?}, step {index}"),
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reused_block_keeps_nothing_of_its_last_owner() {
+    let heads = Heads { num_query: 1, num_kv: 1, dim: 16 };
+    for backend in backends() {
+        let (mut layer, rope) = (KvLayer::new(&backend, EXACT, heads, 1).unwrap(), rope(&backend, 16));
+        let mut run = |qkv: &candle_core::Tensor| {
+            let mut batch = Batch::default();
+            batch.push(&vec![0; qkv.dim(0).unwrap()], 0, &[0], 1);
+            staged(&backend, &batch, |batch| layer.write_and_attend(qkv, &rope, None, batch).unwrap())
+        };
+        run(&(random(1, &[16, 48]) * f64::NAN).unwrap());
+        let qkv = random(2, &[1, 48]);
+        assert_eq!(values(&run(&qkv)), values(&qkv)[32..], "one token attends to its own value");
+    }
+}

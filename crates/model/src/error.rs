@@ -1,0 +1,40 @@
+//! Why a model cannot be loaded.
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error(
+        "`{name}` is not a folder, a Hugging Face id (owner/name) or a catalog name; the catalog has {}",
+        catalog.join(", ")
+    )]
+    NotFound { name: String, catalog: Vec<String> },
+    #[error("cannot download {repository}: {cause}; {remedy}")]
+    Download { repository: String, cause: String, remedy: &'static str },
+    #[error("cannot read {}: {cause}; a model's folder is what transformers' save_pretrained writes", path.display())]
+    Unreadable { path: PathBuf, cause: String },
+    #[error("{} is damaged or incomplete: {cause}; download or copy it again", path.display())]
+    Damaged { path: PathBuf, cause: String },
+    /// The model is sound, but this release cannot run it faithfully. The message names the remedy.
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("the weights do not match config.json: {0}; check that both come from the same model")]
+    Mismatch(String),
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+}
+
+impl ModelError {
+    pub(crate) fn unreadable(path: &Path, cause: impl ToString) -> Self {
+        Self::Unreadable { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+/// Reads a JSON file, with or without the byte-order mark that Windows editors add.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, ModelError> {
+    let text = std::fs::read_to_string(path).map_err(|error| ModelError::unreadable(path, error))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| ModelError::unreadable(path, error))
+}
