@@ -116,7 +116,7 @@ pub struct JsonSchema {
     /// What the format is for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    /// The schema. Without one, any JSON object will do.
+    /// The schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Value>,
     /// Whether the server must enforce the whole schema or refuse it.

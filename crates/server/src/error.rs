@@ -1,0 +1,110 @@
+//! Failures, in the shape and with the statuses that OpenAI's clients expect.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use pavio_api::ErrorResponse;
+use pavio_chat::RequestError;
+use pavio_engine::SubmitError;
+
+/// A message may quote the request, so it goes to the client and never to the log.
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    pub code: &'static str,
+    pub param: Option<String>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, param: None, message: message.into() }
+    }
+
+    pub fn with_param(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    pub fn bad_request(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, message).with_param(param)
+    }
+
+    pub fn invalid(param: impl Display, reason: impl Display) -> Self {
+        Self::bad_request("invalid_value", param.to_string(), format!("invalid `{param}`: {reason}"))
+    }
+
+    pub fn missing(param: impl Display) -> Self {
+        Self::bad_request("missing_required_parameter", param.to_string(), format!("`{param}` is required"))
+    }
+
+    /// Something that the hosted API does and this server does not.
+    pub fn unsupported(param: impl Display, reason: impl Display) -> Self {
+        Self::bad_request("unsupported_value", param.to_string(), format!("unsupported `{param}`: {reason}"))
+    }
+
+    pub fn not_found(code: &'static str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, code, message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", message)
+    }
+
+    /// Names the prompt's field as the dialect does.
+    pub fn from_engine(error: SubmitError, prompt_param: &str) -> Self {
+        let message = error.to_string();
+        match error {
+            // Agent frameworks match these words to decide that they should shorten the history.
+            SubmitError::PromptTooLong { prompt_tokens, max_context } => Self::bad_request(
+                "context_length_exceeded",
+                prompt_param,
+                format!(
+                    "This model's maximum context length is {max_context} tokens, the reply included, but the prompt \
+                     has {prompt_tokens} tokens. Shorten it, or restart the server with a larger --max-context."
+                ),
+            ),
+            SubmitError::EmptyPrompt | SubmitError::UnknownPromptToken { .. } => {
+                Self::bad_request("invalid_value", prompt_param, message)
+            }
+            SubmitError::UnknownBiasToken { .. } => Self::bad_request("invalid_value", "logit_bias", message),
+            SubmitError::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message),
+            SubmitError::Stopped => Self::engine_stopped(),
+        }
+    }
+
+    pub fn engine_stopped() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", SubmitError::Stopped.to_string())
+    }
+
+    pub fn into_body(self) -> ErrorResponse {
+        let mut body = ErrorResponse::default();
+        body.error.kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        }
+        .to_owned();
+        body.error.code = Some(self.code.to_owned());
+        body.error.param = self.param;
+        body.error.message = self.message;
+        body
+    }
+}
+
+impl From<RequestError> for ApiError {
+    fn from(error: RequestError) -> Self {
+        Self::bad_request(error.code, error.param, error.message)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.into_body())).into_response();
+        if response.status() == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

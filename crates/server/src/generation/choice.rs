@@ -1,0 +1,97 @@
+//! Turns one choice's tokens into pieces of a reply.
+
+use std::sync::Arc;
+
+use pavio_api::FinishReason;
+use pavio_chat::{Chat, Delta, Parser};
+use pavio_engine::{self as engine, TokenId};
+use rand::distr::{Alphanumeric, SampleString};
+
+use super::logprobs::Unsent;
+use super::{EchoedPrompt, Piece, ScoredToken, Token};
+
+/// A prompt that its choices give back.
+pub struct Echo {
+    pub text: String,
+    /// Empty unless their log-probabilities are wanted.
+    pub tokens: Vec<TokenId>,
+}
+
+pub struct Choice {
+    parser: Parser,
+    echo: Option<Arc<Echo>>,
+    unsent: Unsent,
+    num_tokens: usize,
+    is_finished: bool,
+}
+
+impl Choice {
+    pub fn new(parser: Parser, echo: Option<Arc<Echo>>) -> Self {
+        Self { parser, echo, unsent: Unsent::default(), num_tokens: 0, is_finished: false }
+    }
+
+    pub fn start(&mut self, chat: &Chat, prompt_logprobs: Vec<engine::Logprobs>) -> Piece {
+        Piece::Started(self.echo.take().map(|echo| {
+            let scored = echo.tokens.iter().skip(1).zip(prompt_logprobs);
+            EchoedPrompt {
+                text: echo.text.clone(),
+                first_token: echo.tokens.first().map(|id| Token::new(chat, *id)),
+                tokens: scored.map(|(id, logprobs)| ScoredToken::new(chat, *id, logprobs)).collect(),
+            }
+        }))
+    }
+
+    pub fn push(&mut self, chat: &Chat, id: TokenId, logprobs: Option<engine::Logprobs>) -> Vec<Piece> {
+        self.num_tokens += 1;
+        if let Some(logprobs) = logprobs {
+            self.unsent.push(ScoredToken::new(chat, id, logprobs));
+        }
+        self.parser.push(id).into_iter().map(|delta| self.piece(delta)).collect()
+    }
+
+    pub fn finish(&mut self, reason: engine::FinishReason) -> Vec<Piece> {
+        self.is_finished = true;
+        let mut pieces: Vec<_> = self.parser.finish().into_iter().map(|delta| self.piece(delta)).collect();
+        let reason = if reason == engine::FinishReason::Length {
+            // No stop token or stop string is among these, so they belong to the answer though they gave no text.
+            let tokens = self.unsent.take_rest();
+            if !tokens.is_empty() {
+                pieces.push(Piece::Text { text: String::new(), tokens });
+            }
+            FinishReason::Length
+        } else if self.parser.num_calls() > 0 {
+            FinishReason::ToolCalls
+        } else {
+            FinishReason::Stop
+        };
+        pieces.push(Piece::Finished(reason));
+        pieces
+    }
+
+    fn piece(&mut self, delta: Delta) -> Piece {
+        if !matches!(delta, Delta::Content(_)) {
+            self.unsent.leave_answer();
+        }
+        match delta {
+            Delta::Content(text) => Piece::Text { tokens: self.unsent.take_through(&text), text },
+            Delta::Reasoning(text) => Piece::Reasoning(text),
+            Delta::CallStart { index, name } => {
+                let id = format!("call_{}", Alphanumeric.sample_string(&mut rand::rng(), 24));
+                Piece::CallStart { index, id, name }
+            }
+            Delta::CallArguments { index, text } => Piece::CallArguments { index, text },
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    pub fn num_tokens(&self) -> usize {
+        self.num_tokens
+    }
+
+    pub fn num_reasoning_tokens(&self) -> usize {
+        self.parser.num_reasoning_tokens()
+    }
+}

@@ -1,0 +1,18 @@
+//! Bounds on what a request controls, beside those that `pavio-chat` sets on messages, tools and schemas.
+//! docs/switching.md states them for users.
+
+const MIB: usize = 1 << 20;
+
+pub const MAX_BODY_BYTES: usize = 8 * MIB;
+/// Of one Responses request.
+pub const MAX_INPUT_ITEMS: usize = 16_384;
+/// `n` times the number of prompts.
+pub const MAX_CHOICES: usize = 128;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const MAX_LOGIT_BIASES: usize = 1024;
+pub const MAX_DETOKENIZED_TOKENS: usize = 1 << 20;
+pub const MAX_EMBEDDING_INPUTS: usize = 2048;
+/// Of one text to embed. Encoders read a few thousand tokens at most.
+pub const MAX_EMBEDDING_INPUT_BYTES: usize = 128 << 10;
+/// Of all stored responses together.
+pub const MAX_STORED_BYTES: usize = 64 * MIB;

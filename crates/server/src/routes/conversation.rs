@@ -1,0 +1,118 @@
+//! Converts the conversation, tools and formats of Chat Completions to those of `pavio-chat`.
+
+use pavio_api as api;
+use pavio_chat as chat;
+
+use crate::error::ApiError;
+
+pub const TEXT_ONLY: &str = "this server reads and writes only text, not images, audio or files";
+pub const FUNCTIONS_ONLY: &str =
+    "this server has no hosted or custom tools; offer only tools of type `function`";
+
+pub fn convert(request: api::ChatRequest) -> Result<chat::ChatRequest, ApiError> {
+    Ok(chat::ChatRequest {
+        messages: request.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
+        tools: request.tools.into_iter().enumerate().map(tool).collect::<Result<_, _>>()?,
+        tool_choice: tool_choice(request.tool_choice)?,
+        parallel_tool_calls: request.parallel_tool_calls,
+        response_format: response_format(request.response_format)?,
+        reasoning_effort: request.reasoning_effort.map(|effort| effort.parse()).transpose()?,
+        template_kwargs: request.chat_template_kwargs,
+        stop: request.stop,
+        ..chat::ChatRequest::default()
+    })
+}
+
+fn message((index, message): (usize, api::Message)) -> Result<chat::Message, ApiError> {
+    let param = format!("messages[{index}]");
+    if message.extra.get("function_call").is_some_and(|call| !call.is_null()) {
+        return Err(ApiError::unsupported(format!("{param}.function_call"), "use `tool_calls`"));
+    }
+    // OpenRouter and vLLM name it so, and clients send back what they were given.
+    let other_reasoning = message.extra.get("reasoning").and_then(|text| text.as_str()).map(str::to_owned);
+    let call = |call: api::ToolCall| chat::ToolCall {
+        id: call.id,
+        name: call.function.name,
+        arguments: call.function.arguments,
+    };
+    Ok(chat::Message {
+        role: role(&param, message.role)?,
+        content: text(&format!("{param}.content"), message.content)?,
+        name: message.name,
+        reasoning: message.reasoning_content.or(other_reasoning),
+        tool_calls: message.tool_calls.into_iter().map(call).collect(),
+        tool_call_id: message.tool_call_id,
+    })
+}
+
+pub fn role(message_param: &str, role: api::Role) -> Result<chat::Role, ApiError> {
+    match role {
+        api::Role::System | api::Role::Developer => Ok(chat::Role::System),
+        api::Role::User => Ok(chat::Role::User),
+        api::Role::Assistant => Ok(chat::Role::Assistant),
+        api::Role::Tool => Ok(chat::Role::Tool),
+        _ => {
+            Err(ApiError::unsupported(format!("{message_param}.role"), "this server does not know the role"))
+        }
+    }
+}
+
+/// Joins a content's parts, and refuses one that is not text.
+pub fn text(param: &str, content: Option<api::Content>) -> Result<String, ApiError> {
+    if let Some(api::Content::Parts(parts)) = &content
+        && let Some(index) = parts.iter().position(|part| part.as_text().is_none())
+    {
+        let kind = &parts[index].kind;
+        return Err(if kind.ends_with("text") {
+            ApiError::missing(format!("{param}[{index}].text"))
+        } else {
+            ApiError::unsupported(format!("{param}[{index}]"), format!("it is `{kind:.40}`, but {TEXT_ONLY}"))
+        });
+    }
+    Ok(content.map(|content| content.text().into_owned()).unwrap_or_default())
+}
+
+fn tool((index, tool): (usize, api::Tool)) -> Result<chat::Tool, ApiError> {
+    if tool.kind != "function" {
+        return Err(unsupported_tool(&format!("tools[{index}]"), &tool.kind));
+    }
+    tool.function.map(function).ok_or_else(|| ApiError::missing(format!("tools[{index}].function")))
+}
+
+pub fn unsupported_tool(tool_param: &str, kind: &str) -> ApiError {
+    ApiError::unsupported(format!("{tool_param}.type"), format!("it is `{kind:.40}`, but {FUNCTIONS_ONLY}"))
+}
+
+pub fn function(function: api::Function) -> chat::Tool {
+    chat::Tool {
+        name: function.name,
+        description: function.description,
+        parameters: function.parameters,
+        strict: function.strict.unwrap_or(false),
+    }
+}
+
+pub fn tool_choice(choice: Option<api::ToolChoice>) -> Result<chat::ToolChoice, ApiError> {
+    Ok(match choice.unwrap_or_default() {
+        api::ToolChoice::Auto => chat::ToolChoice::Auto,
+        api::ToolChoice::None => chat::ToolChoice::None,
+        api::ToolChoice::Required => chat::ToolChoice::Required,
+        api::ToolChoice::Function(name) => chat::ToolChoice::Function(name),
+        api::ToolChoice::AutoAmong(names) => chat::ToolChoice::Allowed { names, required: false },
+        api::ToolChoice::RequiredAmong(names) => chat::ToolChoice::Allowed { names, required: true },
+        _ => return Err(ApiError::unsupported("tool_choice", FUNCTIONS_ONLY)),
+    })
+}
+
+pub fn response_format(format: Option<api::ResponseFormat>) -> Result<chat::ResponseFormat, ApiError> {
+    Ok(match format.unwrap_or_default() {
+        api::ResponseFormat::Text => chat::ResponseFormat::Text,
+        api::ResponseFormat::JsonObject => chat::ResponseFormat::JsonObject,
+        api::ResponseFormat::JsonSchema(format) => chat::ResponseFormat::JsonSchema {
+            // Without this check, a schema that was put one level too high would be dropped in silence.
+            schema: format.schema.ok_or_else(|| ApiError::missing("response_format.json_schema.schema"))?,
+            strict: format.strict.unwrap_or(false),
+        },
+        _ => return Err(ApiError::unsupported("response_format", "use text, json_object or json_schema")),
+    })
+}
