@@ -121,6 +121,10 @@ If the given question lacks the parameters required by the function, also point 
 You have access to the following tools:
 <tools>{tools}</tools>
 
+";
+
+/// The rest of that prompt.
+const SMOLLM2_CALL: &str = "\
 The output MUST strictly adhere to the following format, and NO other text MUST be included.
 The example format is as follows. Please make sure the parameter type is correct. \
 If no function call is needed, please make the tool calls an empty list '[]'.
@@ -128,6 +132,11 @@ If no function call is needed, please make the tool calls an empty list '[]'.
 {\"name\": \"func_name1\", \"arguments\": {\"argument1\": \"value1\", \"argument2\": \"value2\"}},
 ... (more tool calls as required)
 ]</tool_call>";
+
+/// Takes the place of [`SMOLLM2_CALL`] after a result, under which the model repeats its call in place of answering.
+/// The tools before it stay in the prefix cache.
+const SMOLLM2_ANSWER: &str = "Answer the user in plain words from the results of the calls made so far. \
+                              Call a tool again only if something is still missing.";
 
 impl ToolFormat {
     pub const ALL: [Self; 6] =
@@ -165,9 +174,10 @@ impl ToolFormat {
     }
 
     /// Tells the model of `tools`, where its template does not.
-    pub(crate) fn instructions(self, tools: &[Value]) -> String {
+    pub(crate) fn instructions(self, tools: &[Value], may_answer_from_result: bool) -> String {
         if self == Self::SmolLm2 {
-            return SMOLLM2_PROMPT.replace("{tools}", &dumps(&tools.into()));
+            let task = if may_answer_from_result { SMOLLM2_ANSWER } else { SMOLLM2_CALL };
+            return SMOLLM2_PROMPT.replace("{tools}", &dumps(&tools.into())) + task;
         }
         let tools: Vec<_> = tools.iter().map(dumps).collect();
         let example =
@@ -175,7 +185,7 @@ impl ToolFormat {
         format!(
             "You can call these functions:\n<tools>\n{}\n</tools>\n\n\
              To call one, write exactly this form, with its name and arguments:\n{example}\n\n\
-             Its result comes back inside <tool_response> tags. When you need no function, answer in plain text.",
+             Its result comes in the next message. When you need no function, answer in plain text.",
             tools.join("\n")
         )
     }

@@ -78,7 +78,11 @@ impl Prompter {
         match tools_variable {
             _ if tools.is_empty() => {}
             Some(name) => drop(variables.insert(name.into(), tools.into())),
-            None => instruct(&mut messages, &self.format.instructions(&tools)),
+            None => {
+                let has_result = messages.last().is_some_and(|last| last.role == Role::Tool);
+                let may_answer = has_result && !request.tool_choice.requires_call();
+                instruct(&mut messages, &self.format.instructions(&tools, may_answer));
+            }
         }
         if let ResponseFormat::JsonSchema { schema, .. } = &request.response_format {
             // The grammar holds the shape, but only the prompt can tell the model what the fields mean.
@@ -256,11 +260,12 @@ fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
             rewritten.extend_from_slice(run);
             continue;
         }
-        let results: Vec<_> = run
-            .iter()
-            .map(|result| format!("<tool_response>\n{}\n</tool_response>", result.content))
-            .collect();
-        rewritten.push(Message::new(Role::User, results.join("\n")));
+        // Plain words, since a model that was not trained on tags around results echoes them.
+        let describe = |result: &Message| match &result.name {
+            Some(name) => format!("The function {name} returned:\n{}", result.content),
+            None => format!("The function returned:\n{}", result.content),
+        };
+        rewritten.push(Message::new(Role::User, run.iter().map(describe).collect::<Vec<_>>().join("\n\n")));
     }
     rewritten
 }

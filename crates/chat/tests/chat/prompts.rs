@@ -90,10 +90,21 @@ fn a_template_without_tools_or_system_gets_them_as_text() {
     let expected = [
         "assistant: <tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\n\
          <tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>",
-        "user: <tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>\n\nNow answer.",
+        "user: The function f returned:\none\n\nThe function f returned:\ntwo\n\nNow answer.",
         "assistant:",
     ];
     assert_eq!(turns[1..], expected);
+}
+
+#[test]
+fn smollm2_is_asked_for_words_once_it_has_a_result() {
+    let before = prompt(&SMOLLM2, &history([]));
+    let after = prompt(&SMOLLM2, &history([calling(&[("1", "")]), result("1", "ok")]));
+    let ((tools, call), (same_tools, answer)) =
+        (before.split_once("</tools>").unwrap(), after.split_once("</tools>").unwrap());
+    assert_eq!(tools, same_tools);
+    assert!(call.contains("NO other text") && !answer.contains("NO other text"));
+    assert!(answer.contains(r#"<tool_call>[{"name": "f", "arguments": {}}]</tool_call><|im_end|>"#));
 }
 
 #[test]
