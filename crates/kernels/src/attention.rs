@@ -88,6 +88,23 @@ impl KvLayer {
         })
     }
 
+    /// Overwrites blocks with zeros.
+    pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
+        if blocks.is_empty() {
+            return Ok(());
+        }
+        if let Some(block) = blocks.iter().find(|&&block| block as usize >= self.num_blocks) {
+            bail!("block {block} lies outside the {} blocks", self.num_blocks);
+        }
+        match &mut self.store {
+            Store::Cpu(store) => blocks.iter().for_each(|&block| store.wipe(block)),
+            #[cfg(feature = "cuda")]
+            Store::Cuda(pages) => pages.wipe(blocks)?,
+            Store::Plain(slots) => blocks.iter().try_for_each(|&block| slots.wipe(block))?,
+        }
+        Ok(())
+    }
+
     /// Rotates the queries and keys of `qkv` (`[rows, query | key | value]`), writes the keys and values to
     /// their slots, and lets each row attend to its sequence up to itself. Gives `[rows, query heads * dim]`.
     /// Both are activations.

@@ -37,6 +37,13 @@ impl KvSlots {
         Ok(Self { heads, keys: zeros()?, values: zeros()? })
     }
 
+    pub fn wipe(&mut self, block: u32) -> Result<()> {
+        let zeros = self.keys.narrow(0, 0, BLOCK_SIZE)?.zeros_like()?;
+        [&self.keys, &self.values]
+            .iter()
+            .try_for_each(|cache| cache.slice_set(&zeros, 0, block as usize * BLOCK_SIZE))
+    }
+
     /// Gives the rotated queries, `f32` `[rows, query heads, dim]`.
     pub fn rotate_and_write(
         &mut self,
@@ -78,7 +85,8 @@ impl KvSlots {
         let mut outputs = Vec::new();
         for span in &batch.spans {
             let (num_rows, len) = (span.rows.len(), span.context_len);
-            let slot = |at: usize| span.blocks[at / BLOCK_SIZE] * BLOCK_SIZE as u32 + (at % BLOCK_SIZE) as u32;
+            let slot =
+                |at: usize| span.blocks[at / BLOCK_SIZE] * BLOCK_SIZE as u32 + (at % BLOCK_SIZE) as u32;
             let slots = Tensor::from_iter((0..len).map(slot), device)?;
             // [query heads, context, dim]
             let gather = |cache: &Tensor| {
@@ -87,9 +95,11 @@ impl KvSlots {
             };
             let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
             let scores = (own.matmul(&gather(&self.keys)?.t()?)? / (dim as f64).sqrt())?;
-            let causal = (len - num_rows..len)
-                .flat_map(|position| (0..len).map(move |at| if at <= position { 0.0 } else { f32::NEG_INFINITY }));
-            let scores = scores.broadcast_add(&Tensor::from_iter(causal, device)?.reshape((num_rows, len))?)?;
+            let causal = (len - num_rows..len).flat_map(|position| {
+                (0..len).map(move |at| if at <= position { 0.0 } else { f32::NEG_INFINITY })
+            });
+            let scores =
+                scores.broadcast_add(&Tensor::from_iter(causal, device)?.reshape((num_rows, len))?)?;
             let output = candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&gather(&self.values)?)?;
             outputs.push(output.transpose(0, 1)?.reshape((num_rows, num_query * dim))?);
         }
@@ -102,11 +112,14 @@ pub fn sample(logits: &[f32], draw: &Draw) -> Option<u32> {
     let mut logits = logits.to_vec();
     for change in &draw.adjustments {
         if let Some(logit) = logits.get_mut(change.token as usize) {
-            *logit = if *logit > 0.0 { *logit / change.penalty } else { *logit * change.penalty } + change.bias;
+            *logit =
+                if *logit > 0.0 { *logit / change.penalty } else { *logit * change.penalty } + change.bias;
         }
     }
     let allowed = |id: u32| {
-        draw.mask.as_ref().is_none_or(|mask| mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1))
+        draw.mask
+            .as_ref()
+            .is_none_or(|mask| mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1))
     };
     let mut kept: Vec<(u32, f32)> =
         (0..).zip(logits).filter(|&(id, logit)| allowed(id) && logit > f32::NEG_INFINITY).collect();

@@ -1,0 +1,303 @@
+// Paged attention on tensor cores, with an online softmax.
+//
+// A warp holds 16 query rows, a row being one query head of one token. The heads that share a KV head sit in
+// neighbouring rows, so one read of a page serves them all. Each of a block's four warps copies one page of keys and
+// one of values at a time to shared memory. In prefill the warps hold different rows and each reads all four pages. In
+// decode they hold the same rows, each reads only its own page, and their results are merged at the end.
+#include "tensor_core.cuh"
+
+constexpr u32 WARPS = 4;
+constexpr u32 THREADS = WARPS * WARP;
+constexpr u32 WARP_ROWS = 16;
+// Elements after each row in shared memory, which put the 8 rows of a matrix in different banks.
+constexpr u32 PADDING = 8;
+
+// [key | value, WARPS, PAGE, dim + PADDING]. attention.rs gives the size.
+extern __shared__ __align__(16) unsigned char staging[];
+
+// A lane's share of a warp's rows: parts of row lane / 4, and of the row 8 below it.
+template <class T, u32 DIM>
+struct Rows {
+  // Wider queries would not fit in the registers beside the output, and are read through the L1 cache.
+  static constexpr bool HOLDS_QUERY = DIM <= 128;
+  static constexpr u32 ROW_BYTES = (DIM + PADDING) * sizeof(T);
+  static constexpr u32 PAGE_BYTES = PAGE * ROW_BYTES;
+
+  const T* query[2];
+  u32 num_visible[2];  // A row attends to this many keys, from the first.
+  u32 held_query[HOLDS_QUERY ? DIM / 16 : 1][4];
+  float output[DIM / 8][4] = {};
+  // Finite, so that rows which saw no key merge with a weight of 0 and not NaN.
+  float highest[2] = {-FLT_MAX, -FLT_MAX};
+  float total[2] = {};
+
+  INLINE void read_query(u32 (&fragment)[4], u32 step) const {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+      fragment[i] = *reinterpret_cast<const u32*>(query[i % 2] + step * 16 + i / 2 * 8 + threadIdx.x % 4 * 2);
+    }
+  }
+
+  template <u32 PAGES>
+  INLINE void score(float (&scores)[2 * PAGES][4], u32 keys) {
+    const u32 lane = threadIdx.x % WARP;
+    keys += (lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16;
+#pragma unroll
+    for (u32 step = 0; step < DIM / 16; step++) {
+      auto& fragment = held_query[HOLDS_QUERY ? step : 0];
+      if constexpr (!HOLDS_QUERY) read_query(fragment, step);
+#pragma unroll
+      for (u32 page = 0; page < PAGES; page++) {
+        u32 k[4];
+        load_matrices(k, keys + page * PAGE_BYTES + step * 32);
+        multiply_add<T>(scores[2 * page], fragment, k[0], k[1]);
+        multiply_add<T>(scores[2 * page + 1], fragment, k[2], k[3]);
+      }
+    }
+  }
+
+  // Turns the scores of the keys from `start` into weights, and rescales what was summed before to match.
+  template <u32 PAGES>
+  INLINE void weigh(float (&scores)[2 * PAGES][4], u32 start, float scale) {
+    if (start + PAGES * PAGE > min(num_visible[0], num_visible[1])) {
+#pragma unroll
+      for (u32 n = 0; n < 2 * PAGES; n++) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+          if (start + n * 8 + threadIdx.x % 4 * 2 + i % 2 >= num_visible[i / 2]) scores[n][i] = -INFINITY;
+        }
+      }
+    }
+#pragma unroll
+    for (u32 row = 0; row < 2; row++) {
+      float top = -INFINITY;
+#pragma unroll
+      for (u32 n = 0; n < 2 * PAGES; n++) top = fmaxf(top, fmaxf(scores[n][2 * row], scores[n][2 * row + 1]));
+      top = fmaxf(highest[row], warp_reduce<4>(top, Max()) * scale);
+      const float decay = fast_exp2(highest[row] - top);
+      highest[row] = top;
+      total[row] *= decay;
+#pragma unroll
+      for (u32 i = 2 * row; i < 2 * row + 2; i++) {
+#pragma unroll
+        for (u32 n = 0; n < 2 * PAGES; n++) total[row] += scores[n][i] = fast_exp2(scores[n][i] * scale - top);
+#pragma unroll
+        for (u32 n = 0; n < DIM / 8; n++) output[n][i] *= decay;
+      }
+    }
+  }
+
+  template <u32 PAGES>
+  INLINE void accumulate(const float (&weights)[2 * PAGES][4], u32 values) {
+    const u32 lane = threadIdx.x % WARP;
+    values += lane % 16 * ROW_BYTES + lane / 16 * 16;
+#pragma unroll
+    for (u32 page = 0; page < PAGES; page++) {
+      const auto &left = weights[2 * page], &right = weights[2 * page + 1];
+      const u32 fragment[4] = {pack<T>(left[0], left[1]), pack<T>(left[2], left[3]), pack<T>(right[0], right[1]),
+                               pack<T>(right[2], right[3])};
+#pragma unroll
+      for (u32 step = 0; step < DIM / 16; step++) {
+        u32 v[4];
+        load_transposed(v, values + page * PAGE_BYTES + step * 32);
+        multiply_add<T>(output[2 * step], fragment, v[0], v[1]);
+        multiply_add<T>(output[2 * step + 1], fragment, v[2], v[3]);
+      }
+    }
+  }
+
+  // Slots past the context hold anything, and a weight of 0 does not cancel a NaN, so they arrive as zeros.
+  static INLINE void fetch_page(u32 to, const T* page, int num_tokens) {
+    constexpr u32 ROW_CHUNKS = DIM / 8;
+#pragma unroll
+    for (u32 i = 0; i < PAGE * ROW_CHUNKS / WARP; i++) {
+      const u32 chunk = i * WARP + threadIdx.x % WARP, token = chunk / ROW_CHUNKS;
+      copy_async(to + token * ROW_BYTES + chunk % ROW_CHUNKS * 16, page + chunk * 8, int(token) < num_tokens);
+    }
+  }
+
+  // Attends to PAGES pages at each of the keys `start`, `start + stride` and so on, up to `end`. The next keys
+  // arrive while the values are in use, and the next values while the keys are.
+  //
+  // With PAGES == WARPS the whole block calls this with the same range, and a warp that `is_idle` only copies.
+  template <u32 PAGES>
+  INLINE void attend(const Layer& layer, const u32* table, u32 kv_head, u32 start, u32 stride, u32 end, bool is_idle) {
+    constexpr bool SHARES_PAGES = PAGES == WARPS;
+    const u32 warp = threadIdx.x / WARP;
+    const u32 own_keys = shared_address(staging) + warp * PAGE_BYTES, own_values = own_keys + WARPS * PAGE_BYTES;
+    const u32 keys = SHARES_PAGES ? shared_address(staging) : own_keys, values = keys + WARPS * PAGE_BYTES;
+    const u32 own_offset = SHARES_PAGES ? warp * PAGE : 0;
+
+    const auto find_page = [&](u32 from) {
+      return key_page<T>(layer, from + own_offset < end ? table[(from + own_offset) / PAGE] : 0, kv_head, DIM);
+    };
+    const auto fetch = [&](u32 to, const T* page, u32 from) {
+      if (from < end) fetch_page(to, page, int(end - from - own_offset));
+      commit_copies();
+    };
+    // A lone warp waits only when it must, which keeps two pages in flight. A block waits for the other buffer as
+    // it gives one up, which halves its barriers.
+    const auto acquire = [] {
+      if constexpr (!SHARES_PAGES) await_copies<1>(), __syncwarp();
+    };
+    const auto release = [] {
+      if constexpr (SHARES_PAGES) await_copies<0>(), __syncthreads();
+      else __syncwarp();
+    };
+
+    const T* page = find_page(start);
+    fetch(own_keys, page, start);
+    fetch(own_values, page + PAGE * DIM, start);
+    if constexpr (HOLDS_QUERY) {
+#pragma unroll
+      for (u32 step = 0; step < DIM / 16; step++) read_query(held_query[step], step);
+    }
+    if constexpr (SHARES_PAGES) await_copies<1>(), __syncthreads();
+
+    for (; start < end; start += stride) {
+      page = find_page(start + stride);
+      float scores[2 * PAGES][4] = {};
+      acquire();
+      if (!is_idle) score<PAGES>(scores, keys);
+      release();
+      fetch(own_keys, page, start + stride);
+      if (!is_idle) {
+        weigh<PAGES>(scores, start, layer.scale);
+        acquire();
+        accumulate<PAGES>(scores, values);
+      }
+      release();
+      fetch(own_values, page + PAGE * DIM, start + stride);
+    }
+#pragma unroll
+    for (u32 row = 0; row < 2; row++) total[row] = warp_reduce<4>(total[row], Sum());
+  }
+};
+
+// Grid: (query heads, tiles). A tile's tokens times a group's heads make up to `group` blocks of rows.
+template <class T, u32 DIM>
+INLINE void prefill(const Layer& layer, const Tile* tiles) {
+  const Tile tile = tiles[blockIdx.y];
+  const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x / group;
+  const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * WARPS * WARP_ROWS;
+  if (block_row >= num_rows) return;
+  const u32 warp_row = block_row + threadIdx.x / WARP * WARP_ROWS, lane_row = warp_row + threadIdx.x % WARP / 4;
+  const auto offset_of = [&](u32 row) {
+    return (u64(tile.row + row / group) * layer.num_query + kv_head * group + row % group) * DIM;
+  };
+
+  Rows<T, DIM> rows;
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    const u32 row = min(lane_row + 8 * i, num_rows - 1);  // Spare rows repeat the last one.
+    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
+    rows.num_visible[i] = tile.position + row / group + 1;
+  }
+  const u32 end = tile.position + (min(block_row + WARPS * WARP_ROWS, num_rows) - 1) / group + 1;
+  rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, 0, WARPS * PAGE, end, warp_row >= num_rows);
+
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    if (lane_row + 8 * i >= num_rows) continue;
+    u32* to = reinterpret_cast<u32*>(static_cast<T*>(layer.output) + offset_of(lane_row + 8 * i)) + threadIdx.x % 4;
+    const float scale = 1 / rows.total[i];
+#pragma unroll
+    for (u32 n = 0; n < DIM / 8; n++) to[n * 4] = pack<T>(rows.output[n][2 * i] * scale, rows.output[n][2 * i + 1] * scale);
+  }
+}
+
+// Grid: (kv heads * blocks of rows in a group, splits). A sequence's splits take its pages in turn, four at a time.
+// A lone split writes the output. Others write `partials`, [splits, query heads, dim + 1]: their own output, and the
+// logarithm of its weight.
+template <class T, u32 DIM>
+INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
+  const Split split = splits[blockIdx.y];
+  if (split.count == 0) return;
+  const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x % layer.num_kv;
+  const u32 block_row = blockIdx.x / layer.num_kv * WARP_ROWS;
+  const u32 first_head = kv_head * group + block_row, num_heads = min(group - block_row, WARP_ROWS);
+  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+  const u64 offset = (u64(split.row) * layer.num_query + first_head) * DIM;
+
+  Rows<T, DIM> rows;
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    rows.query[i] = static_cast<const T*>(layer.queries) + offset + min(lane / 4 + 8 * i, num_heads - 1) * DIM;
+    rows.num_visible[i] = split.context_len;
+  }
+  rows.template attend<1>(layer, layer.tables + split.table, kv_head, (split.index * WARPS + warp) * PAGE,
+                          split.count * WARPS * PAGE, split.context_len, false);
+
+  // The warps' results take exactly the room of the pages, with `highest` and `total` in the padding.
+  auto results = reinterpret_cast<float(*)[WARP_ROWS][DIM + PADDING]>(staging);
+  __syncthreads();
+#pragma unroll
+  for (u32 i = 0; i < 2; i++) {
+    if (lane / 4 + 8 * i >= num_heads) continue;
+    float2* to = reinterpret_cast<float2*>(results[warp][lane / 4 + 8 * i]);
+#pragma unroll
+    for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + lane % 4] = {rows.output[n][2 * i], rows.output[n][2 * i + 1]};
+    if (lane % 4 == 0) to[DIM / 2] = {rows.highest[i], rows.total[i]};
+  }
+  __syncthreads();
+
+  for (u32 head = warp; head < num_heads; head += WARPS) {
+    float highest = -FLT_MAX, total = 0, weights[WARPS];
+#pragma unroll
+    for (u32 w = 0; w < WARPS; w++) highest = fmaxf(highest, results[w][head][DIM]);
+#pragma unroll
+    for (u32 w = 0; w < WARPS; w++) {
+      weights[w] = fast_exp2(results[w][head][DIM] - highest);
+      total += weights[w] * results[w][head][DIM + 1];
+    }
+    const float scale = split.context_len ? 1 / total : 0;
+    float* partial = partials + (u64(blockIdx.y) * layer.num_query + first_head + head) * (DIM + 1);
+#pragma unroll
+    for (u32 column = 0; column < DIM; column += WARP) {
+      float sum = 0;
+#pragma unroll
+      for (u32 w = 0; w < WARPS; w++) sum += weights[w] * results[w][head][column + lane];
+      if (split.count == 1) static_cast<T*>(layer.output)[offset + head * DIM + column + lane] = T(sum * scale);
+      else partial[column + lane] = sum * scale;
+    }
+    if (split.count > 1 && lane == 0) partial[DIM] = highest + __log2f(total);
+  }
+}
+
+// Grid: (query heads, merges), with a thread for each element of a head. A merge names a sequence's first split.
+template <class T>
+INLINE void merge_splits(const Layer& layer, const Split* splits, const u32* merges, const float* partials) {
+  const u32 first = merges[blockIdx.y], dim = layer.dim;
+  if (first == NONE) return;
+  const Split split = splits[first];
+  float highest = -FLT_MAX, total = 0, sum = 0;
+#pragma unroll 8
+  for (u32 i = 0; i < split.count; i++) {
+    const float* partial = partials + (u64(first + i) * layer.num_query + blockIdx.x) * (dim + 1);
+    const float top = fmaxf(highest, partial[dim]);
+    const float decay = fast_exp2(highest - top), weight = fast_exp2(partial[dim] - top);
+    highest = top;
+    total = total * decay + weight;
+    sum = sum * decay + weight * partial[threadIdx.x];
+  }
+  static_cast<T*>(layer.output)[(u64(split.row) * layer.num_query + blockIdx.x) * dim + threadIdx.x] = T(sum / total);
+}
+
+#define HEAD_SIZE(T, DIM)                                                                                       \
+  extern "C" __global__ void __launch_bounds__(THREADS) prefill_##DIM##_##T(Layer layer, const Tile* tiles) {   \
+    prefill<T, DIM>(layer, tiles);                                                                              \
+  }                                                                                                             \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                                         \
+      decode_##DIM##_##T(Layer layer, const Split* splits, float* partials) {                                   \
+    decode<T, DIM>(layer, splits, partials);                                                                    \
+  }
+
+// A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names.
+#define ATTENTION(T)                                                                                            \
+  HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256)                                         \
+  extern "C" __global__ void merge_splits_##T(Layer layer, const Split* splits, const u32* merges,              \
+                                              const float* partials) {                                          \
+    merge_splits<T>(layer, splits, merges, partials);                                                           \
+  }
+ATTENTION(bf16)
+ATTENTION(f16)

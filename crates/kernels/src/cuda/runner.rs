@@ -1,0 +1,224 @@
+//! Runs a step: one upload, then the forward pass, eagerly or as a graph.
+//!
+//! A decode step is padded to a bucket of rows. A bucket's first step runs eagerly, which loads whatever the
+//! libraries load lazily, and is then captured. Later steps replay the graph, which reads them from the same buffer.
+
+use std::{
+    cell::Cell,
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use candle_core::{
+    DType, Result, Tensor, bail,
+    cuda::{
+        WrapErr,
+        cudarc::driver::{
+            CudaGraph, result,
+            sys::{CUgraphInstantiate_flags, CUstreamCaptureMode},
+        },
+    },
+};
+
+use super::{
+    gpu::{Address, Gpu, address, operand},
+    plan::{Layout, Planner, Section},
+    pointwise::gather,
+};
+use crate::{Batch, StagedBatch, StepLimits};
+
+/// Few, since each graph may keep its own activations. A larger step takes long enough to hide its launches.
+const BUCKETS: [usize; 11] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128];
+
+type Forward<'a> = &'a mut dyn FnMut(&StagedBatch) -> Result<Option<Tensor>>;
+
+/// The sizes of what a batch indexes. A replay runs none of the operations' checks, so they leave these behind.
+#[derive(Clone, Copy)]
+struct Bounds {
+    num_tokens: usize,
+    num_positions: usize,
+    num_blocks: usize,
+}
+
+impl Bounds {
+    fn check(self, batch: &Batch) -> Result<()> {
+        let Self { num_tokens, num_positions, num_blocks } = self;
+        if let Some(token) = batch.tokens.iter().find(|&&token| token as usize >= num_tokens) {
+            bail!("token {token} lies outside the vocabulary of {num_tokens}");
+        }
+        batch.check_cache(num_positions, num_blocks)
+    }
+}
+
+/// A batch as the kernels see it.
+pub(crate) struct DeviceBatch<'a> {
+    gpu: &'a Gpu,
+    host: &'a Batch,
+    words: &'a Tensor,
+    /// `host` is within these.
+    bounds: &'a Cell<Bounds>,
+    pub(super) layout: Layout,
+}
+
+impl DeviceBatch<'_> {
+    pub(super) fn address(&self, section: Section) -> Result<Address> {
+        Ok(address(self.words)? + (section.start * size_of::<u32>()) as u64)
+    }
+
+    /// The rows' tokens, once they are known to index `num_tokens` rows.
+    pub(super) fn tokens_below(&self, num_tokens: usize) -> Result<Tensor> {
+        let bounds = self.bounds.get();
+        if num_tokens < bounds.num_tokens {
+            self.tighten(Bounds { num_tokens, ..bounds })?;
+        }
+        self.words.narrow(0, self.layout.tokens.start, self.layout.tokens.len)
+    }
+
+    pub(super) fn check_cache(&self, num_positions: usize, num_blocks: usize) -> Result<()> {
+        let bounds = self.bounds.get();
+        if num_positions < bounds.num_positions || num_blocks < bounds.num_blocks {
+            let (num_positions, num_blocks) =
+                (num_positions.min(bounds.num_positions), num_blocks.min(bounds.num_blocks));
+            self.tighten(Bounds { num_positions, num_blocks, ..bounds })?;
+        }
+        Ok(())
+    }
+
+    fn tighten(&self, bounds: Bounds) -> Result<()> {
+        self.bounds.set(bounds);
+        bounds.check(self.host)
+    }
+
+    /// Only for a batch that does not want the logits of every row.
+    pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
+        let (wanted, (num_rows, width)) = (self.layout.logit_rows, x.dims2()?);
+        if num_rows != self.layout.rows.len {
+            bail!("a batch of {} rows cannot select from {num_rows}", self.layout.rows.len);
+        }
+        // SAFETY: the logit rows are rows of the batch.
+        unsafe { gather(self.gpu, x, self.address(wanted)?, (wanted.len, width), x.dtype()) }
+    }
+}
+
+struct Graph {
+    graph: CudaGraph,
+    /// Where a replay leaves its result.
+    logits: Tensor,
+}
+
+// SAFETY: CUDA asks only that a graph is not used by two threads at once, and this type is not `Sync`.
+unsafe impl Send for Graph {}
+
+pub(crate) struct Runner {
+    gpu: Arc<Gpu>,
+    planner: Planner,
+    /// The packed batch. The stream's order keeps an upload from overtaking the step before it.
+    words: Tensor,
+    bounds: Cell<Bounds>,
+    max_bucket: usize,
+    /// By bucket. `None` where a capture failed, so that it is not tried at every step.
+    graphs: HashMap<usize, Option<Graph>>,
+    /// `[max_bucket, vocabulary]`, shared by the graphs.
+    logits: Option<Tensor>,
+    /// How often candle's scratch buffers had moved when `graphs` were captured.
+    num_scratch_moves: usize,
+    pub num_replays: u64,
+}
+
+fn bucket_of(num_rows: usize) -> Option<usize> {
+    BUCKETS.into_iter().find(|&bucket| bucket >= num_rows)
+}
+
+impl Runner {
+    pub fn new(gpu: &Arc<Gpu>, limits: StepLimits) -> Result<Self> {
+        let planner = Planner::new(gpu.num_multiprocessors);
+        let max_bucket = bucket_of(limits.max_sequences).unwrap_or(BUCKETS[BUCKETS.len() - 1]);
+        Ok(Self {
+            gpu: gpu.clone(),
+            words: gpu.uninitialised(planner.capacity(limits, max_bucket), DType::U32)?,
+            planner,
+            bounds: Cell::new(Bounds {
+                num_tokens: usize::MAX,
+                num_positions: usize::MAX,
+                num_blocks: usize::MAX,
+            }),
+            max_bucket,
+            graphs: HashMap::new(),
+            logits: None,
+            num_scratch_moves: 0,
+            num_replays: 0,
+        })
+    }
+
+    pub fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Tensor>> {
+        self.bounds.get().check(batch)?;
+        let num_rows = batch.tokens.len();
+        let only_decodes =
+            num_rows > 0 && batch.spans.len() == num_rows && batch.logit_rows.len() == num_rows;
+        let bucket = bucket_of(num_rows).filter(|&bucket| only_decodes && bucket <= self.max_bucket);
+        let (words, layout) = self.planner.pack(batch, bucket);
+        if words.len() > self.words.elem_count() {
+            bail!(
+                "a step of {num_rows} tokens in {} sequences exceeds the runner's limits",
+                batch.spans.len()
+            );
+        }
+        self.gpu.upload(&words, &self.words, 0)?;
+
+        let (gpu, graphs) = (&*self.gpu, &mut self.graphs);
+        let mut drop_stale = |graphs: &mut HashMap<_, _>| {
+            let num_moves = gpu.quantized_scratch.num_moves();
+            if std::mem::replace(&mut self.num_scratch_moves, num_moves) != num_moves {
+                graphs.clear();
+            }
+        };
+        let device = DeviceBatch { gpu, host: batch, words: &self.words, bounds: &self.bounds, layout };
+        let staged = StagedBatch { host: batch, device: Some(&device) };
+        let Some(bucket) = bucket else { return forward(&staged) };
+
+        drop_stale(graphs);
+        if let Some(Some(Graph { graph, logits })) = graphs.get(&bucket) {
+            graph.launch().w()?;
+            self.num_replays += 1;
+            return logits.narrow(0, 0, num_rows).map(Some);
+        }
+        let Some(logits) = forward(&staged)? else { return Ok(None) };
+        drop_stale(graphs);
+        if let Entry::Vacant(entry) = graphs.entry(bucket) {
+            let shared = match &self.logits {
+                Some(shared) => shared,
+                None => self.logits.insert(gpu.uninitialised((self.max_bucket, logits.dim(1)?), DType::F32)?),
+            };
+            let captured = capture(gpu, shared.narrow(0, 0, bucket)?, || forward(&staged));
+            // The step itself has run, and the next ones can run the same way.
+            let report = |error: &_| {
+                tracing::warn!("decoding {bucket} rows without a CUDA graph, which is slower: {error}")
+            };
+            entry.insert(captured.inspect_err(report).ok());
+        }
+        logits.narrow(0, 0, num_rows).map(Some)
+    }
+}
+
+/// Records `forward` and a copy of its result to `logits`, without running them. All that the graph allocates it
+/// also frees, so the driver can give every graph the same memory.
+fn capture(gpu: &Gpu, logits: Tensor, mut forward: impl FnMut() -> Result<Option<Tensor>>) -> Result<Graph> {
+    let mut record = || {
+        let Some(output) = forward()? else { bail!("the forward pass gave logits only once") };
+        let (from, num_bytes) =
+            (operand(&output, logits.dims(), DType::F32)?, logits.elem_count() * size_of::<f32>());
+        // SAFETY: both have that size.
+        unsafe { result::memcpy_dtod_async(address(&logits)?, from, num_bytes, gpu.stream.cu_stream()) }.w()
+    };
+    gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+    let recorded = record();
+    // An error from dropping a tensor waits in the context, where it would keep the capture from ending.
+    let dropped = gpu.stream.context().check_err();
+    let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
+    recorded?;
+    dropped.w()?;
+    match graph.w()? {
+        Some(graph) => Ok(Graph { graph, logits }),
+        None => bail!("the capture gave no graph"),
+    }
+}

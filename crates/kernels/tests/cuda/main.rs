@@ -1,0 +1,122 @@
+//! Each CUDA kernel against its reference on the CPU. These tests need a card, or a simulator of one.
+
+mod attention;
+mod matrix;
+mod pointwise;
+mod runner;
+mod sampling;
+
+use std::{
+    ops::Deref,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use candle_core::{DType, Device, Tensor};
+use pavio_kernels::{Backend, DeviceChoice, Matrix, Precision, Quantization, Rope, StepLimits};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+const FORMATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
+const Q8_0: Precision = Precision { dtype: DType::BF16, quantization: Some(Quantization::Q8_0) };
+const LIMITS: StepLimits = StepLimits { max_tokens: 256, max_sequences: 160, max_context: 2048 };
+
+/// The card, for one test at a time: opening it synchronises the device, which would break another's capture.
+struct Card {
+    backend: Backend,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Deref for Card {
+    type Target = Backend;
+
+    fn deref(&self) -> &Backend {
+        &self.backend
+    }
+}
+
+fn card() -> Card {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    Card { backend: Backend::open(DeviceChoice::Cuda(0), Some(1)).unwrap(), _turn: turn }
+}
+
+fn cpu() -> Backend {
+    Backend::open(DeviceChoice::Cpu, Some(1)).unwrap()
+}
+
+fn floats(dtype: DType) -> Precision {
+    Precision { dtype, quantization: None }
+}
+
+/// `f32` on the CPU, of values that every format holds exactly.
+fn random(seed: u64, shape: &[usize]) -> Tensor {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let len: usize = shape.iter().product();
+    let values: Vec<f32> = (0..len).map(|_| f32::from(rng.random::<i8>()) / 64.0).collect();
+    Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
+}
+
+fn on(backend: &Backend, dtype: DType, tensor: &Tensor) -> Tensor {
+    tensor.to_dtype(dtype).unwrap().to_device(backend.device()).unwrap()
+}
+
+fn load(backend: &Backend, precision: Precision, weight: &Tensor) -> Matrix {
+    let read_rows = |rows: std::ops::Range<usize>| weight.narrow(0, rows.start, rows.len());
+    Matrix::load(backend, precision, weight.dims2().unwrap(), &read_rows).unwrap()
+}
+
+fn rope(backend: &Backend, dim: usize) -> Rope {
+    let frequencies: Vec<f32> = (0..dim / 2).map(|at| 1e4_f32.powf(-2.0 * at as f32 / dim as f32)).collect();
+    Rope::new(backend, &frequencies, LIMITS.max_context).unwrap()
+}
+
+fn values(tensor: &Tensor) -> Vec<f32> {
+    let tensor = tensor.to_device(&Device::Cpu).unwrap();
+    tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+}
+
+/// Twice the rounding error of a 16-bit result. For `f32`, what a few hundred roundings add up to.
+fn tolerance(dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => 1.0 / 128.0,
+        DType::F16 => 1.0 / 1024.0,
+        _ => 1e-5,
+    }
+}
+
+/// No element is off by more than `tolerance` times the largest in its row.
+#[track_caller]
+fn assert_close(got: &Tensor, expected: &Tensor, tolerance: f32, case: &str) {
+    assert_eq!(got.dims(), expected.dims(), "{case}");
+    let (width, got, expected) = (got.dim(1).unwrap(), values(got), values(expected));
+    for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
+        let bound = tolerance * expected.iter().fold(0.0, |most, x| x.abs().max(most));
+        for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
+            assert!(
+                (got - expected).abs() <= bound,
+                "{case}: [{row}, {at}] is {got}, not {expected} ± {bound}"
+            );
+        }
+    }
+}
+
+#[test]
+fn auto_takes_the_card_and_a_missing_one_is_refused() {
+    let card = card();
+    let auto = Backend::open(DeviceChoice::Auto, Some(1)).unwrap();
+    assert!(auto.is_gpu());
+    assert_eq!(auto.to_string(), card.to_string());
+    assert!(card.to_string().contains("NVIDIA"), "{}", *card);
+    let error = Backend::open(DeviceChoice::Cuda(99), Some(1)).err().unwrap().to_string();
+    assert!(error.contains("no cuda:99") && error.contains("--device cuda:0"), "{error}");
+}
+
+#[test]
+fn free_memory_counts_what_the_pool_holds_back() {
+    const SIZE: u64 = 256 << 20;
+    let card = card();
+    let before = card.free_memory().unwrap();
+    let tensor = Tensor::zeros(SIZE as usize, DType::U8, card.device()).unwrap();
+    assert!(card.free_memory().unwrap() < before - SIZE / 2);
+    drop(tensor);
+    assert!(card.free_memory().unwrap() > before - SIZE / 2);
+}
