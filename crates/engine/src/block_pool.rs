@@ -38,6 +38,10 @@ struct Block {
     hash: Option<BlockHash>,
     /// Its key in `evictable`, while it is there.
     released_at: u64,
+    /// Whether its memory may hold keys and values.
+    is_written: bool,
+    /// Whether those are to be wiped as soon as nobody holds it.
+    is_condemned: bool,
 }
 
 /// Each block is held, blank or evictable.
@@ -49,6 +53,7 @@ pub struct BlockPool {
     evictable: BTreeMap<u64, BlockId>,
     cache: HashMap<BlockHash, BlockId>,
     num_releases: u64,
+    to_wipe: Vec<BlockId>,
 }
 
 impl BlockPool {
@@ -59,6 +64,7 @@ impl BlockPool {
             evictable: BTreeMap::new(),
             cache: HashMap::new(),
             num_releases: 0,
+            to_wipe: Vec::new(),
         }
     }
 
@@ -76,7 +82,7 @@ impl BlockPool {
         if let Some(hash) = block.hash.take() {
             self.cache.remove(&hash);
         }
-        block.num_holders = 1;
+        (block.num_holders, block.is_written) = (1, true);
         Some(id)
     }
 
@@ -102,8 +108,9 @@ impl BlockPool {
 
     /// Offers a held, full block to later sequences, unless another block already has the same content.
     pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
-        if *self.cache.entry(hash).or_insert(id) == id {
-            self.blocks[id as usize].hash = Some(hash);
+        let block = &mut self.blocks[id as usize];
+        if !block.is_condemned && *self.cache.entry(hash).or_insert(id) == id {
+            block.hash = Some(hash);
         }
     }
 
@@ -113,7 +120,10 @@ impl BlockPool {
             let block = &mut self.blocks[id as usize];
             block.num_holders -= 1;
             match (block.num_holders, block.hash) {
-                (0, None) => self.blank.push(id),
+                (0, None) => {
+                    self.blank.push(id);
+                    self.to_wipe.extend(block.is_condemned.then_some(id));
+                }
                 (0, Some(_)) => {
                     self.num_releases += 1;
                     block.released_at = self.num_releases;
@@ -122,6 +132,36 @@ impl BlockPool {
                 _ => {}
             }
         }
+    }
+
+    /// Empties the cache, and condemns every block that was written.
+    pub fn clear_cache(&mut self) {
+        self.cache.clear();
+        self.blank.extend(std::mem::take(&mut self.evictable).into_values());
+        for (id, block) in (0..).zip(&mut self.blocks) {
+            (block.hash, block.is_condemned) = (None, block.is_written);
+            self.to_wipe.extend((block.is_condemned && block.num_holders == 0).then_some(id));
+        }
+    }
+
+    /// Condemns held blocks that are not in the cache.
+    pub fn condemn(&mut self, ids: &[BlockId]) {
+        ids.iter().for_each(|&id| self.blocks[id as usize].is_condemned = true);
+    }
+
+    /// The condemned blocks that have come free, which the caller then wipes.
+    pub fn take_blocks_to_wipe(&mut self) -> Vec<BlockId> {
+        let mut ids = std::mem::take(&mut self.to_wipe);
+        ids.retain(|&id| {
+            let block = &mut self.blocks[id as usize];
+            // One that was taken again meanwhile stays condemned, and comes back with its release.
+            let is_due = block.is_condemned && block.num_holders == 0;
+            if is_due {
+                *block = Block::default();
+            }
+            is_due
+        });
+        ids
     }
 
     /// Checks the books against every table in use.

@@ -15,7 +15,7 @@ use tokio::sync::{
 use crate::{
     Event, Request, SubmitError,
     generation::{Common, Generation},
-    worker::Worker,
+    worker::{Message, Worker},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -39,13 +39,15 @@ pub struct Stats {
     pub num_used_blocks: usize,
     pub num_preemptions: u64,
     pub num_generated_tokens: u64,
+    /// Steps that ran as a CUDA graph.
+    pub num_graph_replays: u64,
 }
 
 /// A handle on the engine thread, which ends with the last clone.
 #[derive(Clone)]
 pub struct Engine {
     // Dropped before `thread`, whose join waits for the queue to close.
-    queue: mpsc::Sender<Vec<Generation>>,
+    queue: mpsc::Sender<Message>,
     thread: Arc<Thread>,
     queue_places: Arc<Semaphore>,
     stats: Arc<Mutex<Stats>>,
@@ -106,7 +108,7 @@ impl Engine {
         let generations = (0..).zip(choices).map(|(index, choice)| {
             Generation::new(common.clone(), index, choice, events.clone(), place.clone())
         });
-        self.queue.send(generations.collect()).map_err(|_| SubmitError::Stopped)?;
+        self.queue.send(Message::Request(generations.collect())).map_err(|_| SubmitError::Stopped)?;
         Ok(receiver)
     }
 
@@ -125,6 +127,13 @@ impl Engine {
         } else {
             Ok(())
         }
+    }
+
+    /// Forgets every cached prefix and zeroes its memory, before any later request runs. Earlier requests go on,
+    /// and their blocks are zeroed as they end.
+    pub fn clear_cache(&self) {
+        // A stopped engine has no cache.
+        let _ = self.queue.send(Message::ClearCache);
     }
 
     /// The most tokens in a prompt and its reply together.

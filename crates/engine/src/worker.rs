@@ -19,6 +19,12 @@ use crate::{
     scheduler::{Scheduler, Sequence, SequenceId},
 };
 
+pub enum Message {
+    /// A request's choices.
+    Request(Vec<Generation>),
+    ClearCache,
+}
+
 /// A sequence's rows of a step's logits.
 struct Logits {
     id: SequenceId,
@@ -54,37 +60,42 @@ impl Worker {
         })
     }
 
-    /// Serves until every handle is gone or the device fails. Each message is a request's choices.
-    pub fn run(mut self, queue: Receiver<Vec<Generation>>, stats: Arc<Mutex<Stats>>) {
+    /// Serves until every handle is gone or the device fails.
+    pub fn run(mut self, queue: Receiver<Message>, stats: Arc<Mutex<Stats>>) {
+        let Err(error) = self.serve(&queue, &stats) else { return };
+        // The cache now offers blocks that were never written, and a CUDA error outlasts its step.
+        tracing::error!("the engine stops: {error}");
+        queue.try_iter().for_each(|message| self.receive(message));
+        self.generations
+            .values()
+            .for_each(|generation| generation.fail(format!("the device failed: {error}")));
+    }
+
+    fn serve(&mut self, queue: &Receiver<Message>, stats: &Mutex<Stats>) -> Result<()> {
         loop {
-            self.publish(&stats);
+            self.publish(stats);
             if self.generations.is_empty() {
-                let Ok(request) = queue.recv() else { return };
-                self.add(request);
+                let Ok(message) = queue.recv() else { return Ok(()) };
+                self.receive(message);
             }
             loop {
                 match queue.try_recv() {
-                    Ok(request) => self.add(request),
+                    Ok(message) => self.receive(message),
                     Err(TryRecvError::Empty) => break,
-                    Err(TryRecvError::Disconnected) => return,
+                    Err(TryRecvError::Disconnected) => return Ok(()),
                 }
             }
             for (id, _) in self.generations.extract_if(|_, generation| generation.is_cancelled()) {
                 self.scheduler.remove(id);
             }
-            if let Err(error) = self.step(&stats) {
-                // The cache now offers blocks that were never written, and a CUDA error outlasts its step.
-                tracing::error!("the engine stops: {error}");
-                let queued: Vec<_> = queue.try_iter().flatten().collect();
-                for generation in self.generations.values().chain(&queued) {
-                    generation.fail(format!("the device failed: {error}"));
-                }
-                return;
-            }
+            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.step(stats)?;
+            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
         }
     }
 
-    fn add(&mut self, choices: Vec<Generation>) {
+    fn receive(&mut self, message: Message) {
+        let Message::Request(choices) = message else { return self.scheduler.clear_cache() };
         for generation in choices {
             self.num_sequences += 1;
             let (id, request) = (SequenceId(self.num_sequences), generation.request());
@@ -177,6 +188,7 @@ impl Worker {
         stats.num_used_blocks = self.scheduler.num_held_blocks();
         stats.num_preemptions = self.scheduler.num_preemptions();
         stats.num_generated_tokens = self.num_generated_tokens;
+        stats.num_graph_replays = self.runner.num_graph_replays();
     }
 }
 

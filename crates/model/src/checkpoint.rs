@@ -104,6 +104,7 @@ impl Stored<'_> {
 
 /// A model's weights on disk, in one file or several.
 pub struct Checkpoint {
+    folder: PathBuf,
     shards: Vec<Shard>,
 }
 
@@ -118,8 +119,15 @@ impl Checkpoint {
                  as safetensors with save_pretrained",
                 folder.display()
             ))),
-            shards => Ok(Self { shards: shards? }),
+            shards => Ok(Self { folder: folder.to_owned(), shards: shards? }),
         }
+    }
+
+    /// Names the model by the bytes of its `config.json` and its weights. `memo` is a file that spares the next
+    /// start from reading them again.
+    pub fn fingerprint(&self, memo: &Path) -> Result<String, ModelError> {
+        let weights = self.shards.iter().map(|shard| shard.path.clone());
+        crate::fingerprint::of_files([self.folder.join("config.json")].into_iter().chain(weights), memo)
     }
 
     pub(crate) fn names(&self) -> BTreeSet<String> {

@@ -70,7 +70,8 @@ impl ModelConfig {
                 ))
             })?;
         refuse_unimplemented(&json)?;
-        let written = Written::deserialize(&json).map_err(|error| ModelError::unreadable(&path, error))?;
+        let written: Written =
+            serde_path_to_error::deserialize(&json).map_err(|error| ModelError::unreadable(&path, error))?;
         let size = |size: NonZeroU32| size.get() as usize;
         let (hidden_size, num_query) = (size(written.hidden_size), size(written.num_attention_heads));
         let heads = Heads {

@@ -34,6 +34,13 @@ pub struct Decoder {
 /// The blocks of every layer of one [`Decoder`].
 pub struct KvCache(Vec<KvLayer>);
 
+impl KvCache {
+    /// Overwrites blocks with zeros.
+    pub fn wipe(&mut self, blocks: &[u32]) -> candle_core::Result<()> {
+        self.0.iter_mut().try_for_each(|layer| layer.wipe(blocks))
+    }
+}
+
 impl Decoder {
     pub fn load(
         backend: &Backend,

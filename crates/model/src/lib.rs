@@ -9,6 +9,7 @@
 //! | `config` | `config.json` as the decoder's parameters |
 //! | `plan` | dividing memory between weights and the KV cache |
 //! | `checkpoint` | reading safetensors files |
+//! | `fingerprint` | naming a model by its bytes |
 //! | `decoder` | the forward pass of every supported family |
 //! | `embedding` | the BERT encoder behind /v1/embeddings |
 
@@ -18,6 +19,7 @@ mod config;
 mod decoder;
 pub mod embedding;
 mod error;
+mod fingerprint;
 mod hub;
 mod plan;
 mod source;

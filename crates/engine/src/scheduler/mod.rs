@@ -26,6 +26,8 @@ pub struct Sequence {
     pub blocks: Vec<BlockId>,
     /// Whether every token needs its logits, which rules out the cache. It lasts until a token is appended.
     pub wants_all_logits: bool,
+    /// Whether its blocks may enter the cache.
+    is_cacheable: bool,
     /// Tokens whose keys and values are in `blocks`, or will be when the scheduled step has run.
     num_computed_tokens: usize,
     /// The scope's root, and then the hashes of as many full blocks as were needed so far.
@@ -35,7 +37,15 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(id: SequenceId, prompt: Vec<TokenId>, cache_scope: &[u8], wants_all_logits: bool) -> Self {
         let hashes = vec![BlockHash::root(cache_scope)];
-        Self { id, tokens: prompt, blocks: Vec::new(), wants_all_logits, num_computed_tokens: 0, hashes }
+        Self {
+            id,
+            tokens: prompt,
+            blocks: Vec::new(),
+            wants_all_logits,
+            is_cacheable: true,
+            num_computed_tokens: 0,
+            hashes,
+        }
     }
 
     /// The hashes of the first `num_blocks`, which are full.
@@ -153,8 +163,12 @@ impl Scheduler {
             (end, *budget) = (end.min(start + self.limits.max_sequences), 0);
         }
         sequence.num_computed_tokens = end;
-        for full in start / BLOCK_SIZE..end / BLOCK_SIZE {
-            self.pool.publish(sequence.blocks[full], sequence.block_hashes(full + 1)[full]);
+        if sequence.is_cacheable {
+            for full in start / BLOCK_SIZE..end / BLOCK_SIZE {
+                self.pool.publish(sequence.blocks[full], sequence.block_hashes(full + 1)[full]);
+            }
+        } else {
+            self.pool.condemn(&sequence.blocks[start / BLOCK_SIZE..]);
         }
         start..end
     }
@@ -172,6 +186,17 @@ impl Scheduler {
             Some(index) => self.pool.release(self.running.remove(index).blocks),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
+    }
+
+    /// Forgets every cached prefix. The sequences that are here go on, but leave nothing in the cache.
+    pub fn clear_cache(&mut self) {
+        self.pool.clear_cache();
+        self.running.iter_mut().chain(&mut self.waiting).for_each(|sequence| sequence.is_cacheable = false);
+    }
+
+    /// Free blocks that still hold something from before the cache was cleared.
+    pub fn take_blocks_to_wipe(&mut self) -> Vec<BlockId> {
+        self.pool.take_blocks_to_wipe()
     }
 
     pub fn num_running(&self) -> usize {

@@ -21,6 +21,7 @@ enum Action {
         wants_all_logits: bool,
     },
     Cancel(usize),
+    ClearCache,
     Step,
 }
 
@@ -77,8 +78,11 @@ impl World {
                     self.scheduler.remove(SequenceId(id));
                 }
             }
+            Action::ClearCache => self.scheduler.clear_cache(),
             Action::Step => self.step(),
         }
+        let wiped = self.scheduler.take_blocks_to_wipe();
+        self.slots.retain(|slot, _| !wiped.contains(&((slot / BLOCK_SIZE) as BlockId)));
         let Scheduler { pool, running, waiting, .. } = &self.scheduler;
         pool.assert_matches(running.iter().chain(waiting).map(|sequence| sequence.blocks.as_slice()));
         let ids = running.iter().chain(waiting).map(|sequence| &sequence.id.0);
@@ -152,7 +156,8 @@ fn action() -> impl Strategy<Value = Action> {
             scope,
             wants_all_logits,
         });
-    prop_oneof![3 => add, 1 => (0..6_usize).prop_map(Action::Cancel), 12 => Just(Action::Step)]
+    let cancel = (0..6_usize).prop_map(Action::Cancel);
+    prop_oneof![9 => add, 3 => cancel, 1 => Just(Action::ClearCache), 36 => Just(Action::Step)]
 }
 
 proptest! {
@@ -169,10 +174,15 @@ proptest! {
         max_sequences in 1..8_usize,
         spare_tokens in 0..70_usize,
         actions in prop::collection::vec(action(), 0..150),
+        ends_by_clearing: bool,
     ) {
         let mut world = World::new(num_blocks, max_sequences + spare_tokens, max_sequences);
         actions.iter().for_each(|action| world.act(action));
+        if ends_by_clearing {
+            world.act(&Action::ClearCache);
+        }
         world.drain();
+        prop_assert!(!ends_by_clearing || world.slots.is_empty(), "keys and values outlast a cleared cache");
     }
 }
 

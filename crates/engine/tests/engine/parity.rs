@@ -54,12 +54,17 @@ fn f32_matches_after_preemption() {
 }
 
 #[test]
-fn generated_blocks_serve_the_next_turn() {
+fn generated_blocks_serve_the_next_turn_until_the_cache_is_cleared() {
     let (engine, case) = (exact("tiny-qwen3", OPTIONS), cases("tiny-qwen3").remove(2));
     run(&engine, greedy(&case));
     let prompt = [&case.prompt, &case.tokens[..14]].concat();
     let reply = run(&engine, Request { prompt, max_tokens: 6, ..greedy(&case) });
     assert_eq!((reply.num_cached_tokens, &reply.tokens[..]), (48, &case.tokens[14..]));
+
+    engine.clear_cache();
+    let cached =
+        [(); 2].map(|()| run(&engine, greedy(&case))).map(|reply| (reply.num_cached_tokens, reply.tokens));
+    assert_eq!(cached, [(0, case.tokens.clone()), (32, case.tokens.clone())]);
 }
 
 #[test]

@@ -60,6 +60,11 @@ impl KvBlocks {
         Ok(Self { cpu: cpu.clone(), heads, is_exact: dtype == DType::F32, memory })
     }
 
+    pub fn wipe(&mut self, block: u32) {
+        let len = self.heads.num_kv * self.heads.page_len() * if self.is_exact { 4 } else { 2 };
+        self.memory[block as usize * len..][..len].fill(0);
+    }
+
     /// Gives the rotated and scaled queries as `[kv heads * rows * group, dim]`. The batch's blocks and positions
     /// are in range.
     pub fn rotate_and_write(

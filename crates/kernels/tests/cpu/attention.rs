@@ -71,3 +71,26 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
         assert_eq!(values(&run(&qkv)), values(&qkv)[32..], "one token attends to its own value");
     }
 }
+
+#[test]
+fn a_wiped_block_holds_only_zeros() {
+    let (heads, backend) = (Heads { num_query: 2, num_kv: 2, dim: 16 }, backends().next().unwrap());
+    let rope = rope(&backend, 16);
+    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(&Device::Cpu, DType::F32, heads, 3)]
+    {
+        let mut layer = layer.unwrap();
+        let run = |layer: &mut KvLayer, qkv: candle_core::Tensor, position| {
+            let mut batch = Batch::default();
+            batch.push(&vec![0; qkv.dim(0).unwrap()], position, &[1, 2], 1);
+            values(&staged(&backend, &batch, |batch| {
+                layer.write_and_attend(&qkv, &rope, None, batch).unwrap()
+            }))
+        };
+        let blank = || random(1, &[1, 96]).zeros_like().unwrap();
+        run(&mut layer, random(1, &[16, 96]), 0);
+        layer.wipe(&[0]).unwrap();
+        assert!(run(&mut layer, blank(), 16).iter().all(|&x| x != 0.0), "other blocks stay");
+        layer.wipe(&[1]).unwrap();
+        assert_eq!(run(&mut layer, blank(), 16), [0.0; 32]);
+    }
+}

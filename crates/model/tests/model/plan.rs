@@ -1,0 +1,68 @@
+use pavio_kernels::{Precision, Quantization};
+use pavio_model::{MemoryPlan, MemoryRequest, ModelConfig};
+use serde_json::json;
+
+use crate::{BF16, assert_refused, model};
+
+const GIB: u64 = 1 << 30;
+
+/// Qwen3-8B's shape: 8.19 billion weights, and 144 KiB of keys and values a token.
+fn qwen3_8b() -> ModelConfig {
+    let shape = json!({"vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40_960,
+        "tie_word_embeddings": false});
+    ModelConfig::read(model("tiny-qwen3", shape).path()).unwrap()
+}
+
+fn request(is_gpu: bool, free_gib: u64) -> MemoryRequest {
+    MemoryRequest { is_gpu, free_bytes: free_gib * GIB, precision: BF16, kv_bytes: None, max_context: None }
+}
+
+#[test]
+fn a_gpu_gives_the_pool_its_free_memory_and_a_cpu_two_gib() {
+    let config = qwen3_8b();
+    assert_eq!(config.weight_bytes(BF16) / 2 / 10_000_000, 819);
+    let plan = |request| MemoryPlan::new(&config, request).unwrap();
+    let (small, large) = (plan(request(true, 20)), plan(request(true, 29)));
+    assert_eq!(large.num_blocks - small.num_blocks, (9 * GIB / (16 * 144 * 1024)) as usize);
+    assert_eq!((small.limits.max_context, large.limits.max_context), (small.num_blocks * 16, 40_960));
+    assert_eq!(plan(request(false, 64)).limits.max_context, 14_560);
+}
+
+#[test]
+fn a_refusal_names_a_flag_that_does_help() {
+    let config = qwen3_8b();
+    let plan = |request| MemoryPlan::new(&config, request);
+    let number_after = |request, flag: &str| -> u64 {
+        let message = plan(request).unwrap_err().to_string();
+        let rest = message.split_once(flag).unwrap_or_else(|| panic!("{message:?} lacks {flag}")).1;
+        rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+    };
+
+    assert_refused(
+        plan(request(true, 12)),
+        &["15.3 GiB of weights", "12.0 GiB is free", "pass --quantize q8_0"],
+    );
+    let precision = Precision { quantization: Some(Quantization::Q8_0), ..BF16 };
+    assert!(plan(MemoryRequest { precision, ..request(true, 12) }).is_ok());
+    assert_refused(plan(request(true, 8)), &["smaller model"]);
+
+    let long = MemoryRequest { max_context: Some(40_000), ..request(true, 20) };
+    assert!(
+        plan(MemoryRequest { max_context: Some(number_after(long, "--max-context ") as usize), ..long })
+            .is_ok()
+    );
+    let greedy = MemoryRequest { kv_bytes: Some(10 * GIB), ..request(true, 20) };
+    let long_on_cpu = MemoryRequest { max_context: Some(40_000), ..request(false, 64) };
+    let tiny = MemoryRequest { kv_bytes: Some(0), ..request(false, 64) };
+    for request in [greedy, long_on_cpu, tiny] {
+        assert!(
+            plan(MemoryRequest { kv_bytes: Some(number_after(request, "--kv-memory ") << 20), ..request })
+                .is_ok()
+        );
+    }
+    assert_refused(
+        plan(MemoryRequest { max_context: Some(50_000), ..request(true, 80) }),
+        &["--max-context 40960"],
+    );
+}
