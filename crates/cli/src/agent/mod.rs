@@ -1,0 +1,76 @@
+//! `pavio agent …`: the `pavio-agent` library for people who write no Rust.
+
+mod batch;
+mod chat;
+mod delete;
+mod resume;
+mod run;
+mod runs;
+mod setup;
+mod terminal;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use pavio_agent::Decision;
+
+use crate::config::Config;
+
+#[derive(clap::Subcommand)]
+#[command(
+    after_help = "Exit status: 0 answered, 1 failed, 2 bad usage, 3 awaiting approval, 4 a limit or a loop."
+)]
+pub enum Command {
+    /// Answer one question
+    Run(run::Args),
+    /// Hold a conversation, with streamed answers and line editing
+    Chat(chat::Args),
+    /// Answer each item of a JSON Lines file, a CSV file or a folder of documents
+    Batch(batch::Args),
+    /// Continue a run that was killed, failed or met a limit
+    Resume(resume::Args),
+    /// Let a parked run make one call, and continue it
+    Approve(resume::DecisionArgs),
+    /// Refuse one call of a parked run, and continue it
+    Deny(resume::DecisionArgs),
+    /// List runs, and total them by day, model, tool and outcome
+    Runs(runs::Args),
+    /// Print one run, step by step
+    Show(runs::ShowArgs),
+    /// Delete runs and remembered conversations
+    Delete(delete::Args),
+}
+
+pub fn run(command: Command, config: &Config) -> Result<ExitCode> {
+    match command {
+        Command::Run(args) => block_on(until_interrupted(run::run(args, config))),
+        Command::Chat(args) => block_on(chat::run(args, config)),
+        Command::Batch(args) => block_on(until_interrupted(batch::run(args, config))),
+        Command::Resume(args) => block_on(until_interrupted(resume::run(args, None))),
+        Command::Approve(args) => block_on(until_interrupted(resume::decide(args, Decision::Approve))),
+        Command::Deny(args) => block_on(until_interrupted(resume::decide(args, Decision::Deny))),
+        Command::Runs(args) => runs::list(&args).map(|()| ExitCode::SUCCESS),
+        Command::Show(args) => runs::show(&args).map(|()| ExitCode::SUCCESS),
+        Command::Delete(args) => delete::run(&args).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A prompt may still be waiting for a line that will never come.
+    runtime.shutdown_timeout(Duration::from_millis(500));
+    result
+}
+
+/// Dropping the work, unlike dying of the signal, also ends the programs that its tools started.
+async fn until_interrupted(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    tokio::select! {
+        result = work => result,
+        _ = tokio::signal::ctrl_c() => {
+            eprintln!("\ninterrupted; `pavio agent runs` lists what can be resumed");
+            Ok(ExitCode::from(130))
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! `resume`, `approve` and `deny`. A run goes on with the server, tools and limits that it started with: only a flag
+//! changes them, as a variable that happens to be set could send its contents to another server.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use pavio_agent::{Decimal, Decision};
+
+use super::setup::{Access, Setup, amount, duration};
+use super::terminal;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The run's id
+    #[arg(hide_env = true)]
+    run: String,
+    /// Print the run's record, whatever its outcome, in place of the answer
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "In place of what the run had")]
+struct Changes {
+    /// The server
+    #[arg(long, hide_env = true, value_name = "URL")]
+    base_url: Option<String>,
+    /// The model that picks tools
+    #[arg(long, hide_env = true)]
+    model: Option<String>,
+    /// Turns, counting those already taken
+    #[arg(long, hide_env = true, value_name = "N")]
+    max_turns: Option<u32>,
+    /// Tokens of the whole run
+    #[arg(long, hide_env = true, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// Output tokens of one request
+    #[arg(long, hide_env = true, value_name = "N")]
+    max_reply_tokens: Option<u64>,
+    /// Money for the whole run
+    #[arg(long, hide_env = true, value_name = "AMOUNT", value_parser = amount)]
+    max_cost: Option<Decimal>,
+    /// Time, from now
+    #[arg(long, hide_env = true, value_name = "TIME", value_parser = duration)]
+    max_time: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct DecisionArgs {
+    #[command(flatten)]
+    resume: Args,
+    /// The call's id
+    #[arg(hide_env = true, help_heading = None)]
+    call: String,
+}
+
+pub async fn decide(args: DecisionArgs, decision: Decision) -> Result<ExitCode> {
+    run(args.resume, Some((args.call, decision))).await
+}
+
+pub async fn run(args: Args, decision: Option<(String, Decision)>) -> Result<ExitCode> {
+    let run = args.access.store()?.run(&args.run)?;
+    let mut setup = Setup::of(&run)?;
+    let (options, changes, limits) = (&mut setup.options, args.changes, run.limits());
+    let model = Some(run.record().model).filter(|model| !model.is_empty());
+    options.base_url = changes.base_url.or(options.base_url.take());
+    options.model = changes.model.or(model).or(options.model.take());
+    // The run's own limits hold what an earlier `resume` raised.
+    options.max_turns = changes.max_turns.or(limits.map(|limits| limits.max_turns)).or(options.max_turns);
+    options.max_tokens = changes.max_tokens.or(limits.map(|limits| limits.max_tokens)).or(options.max_tokens);
+    options.max_reply_tokens = changes
+        .max_reply_tokens
+        .or(limits.map(|limits| limits.max_reply_tokens))
+        .or(options.max_reply_tokens);
+    options.max_cost = changes.max_cost.or(limits.map(|limits| limits.max_cost)).or(options.max_cost);
+    options.max_time = changes.max_time.or(limits.map(|limits| limits.max_time)).or(options.max_time);
+
+    let agent = setup.builder(&args.access, true).await?.on_event(terminal::show_progress).build()?;
+    let run = match decision {
+        Some((call, decision)) => agent.decide(run, &call, decision).await?,
+        None => agent.resume(run).await?,
+    };
+    terminal::report(&run.record(), args.json, true)
+}

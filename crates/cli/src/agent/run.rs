@@ -1,0 +1,39 @@
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::setup::Flags;
+use super::terminal;
+use crate::config::Config;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to ask, or - to read it from standard input
+    #[arg(hide_env = true)]
+    question: String,
+    /// Remember the conversation under this key, across runs
+    #[arg(long, value_name = "KEY")]
+    session: Option<String>,
+    /// The person whom the run is about, so that their records can be erased
+    #[arg(long)]
+    subject: Option<String>,
+    /// Print the run's record, whatever its outcome, in place of the answer
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
+    let question = match args.question.as_str() {
+        "-" => tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin()))
+            .await?
+            .context("cannot read the question from standard input")?,
+        _ => args.question,
+    };
+    let (setup, is_journalled) = (args.flags.setup(config)?, !args.flags.no_journal);
+    let builder = setup.builder(&args.flags.access, true).await?;
+    let agent = builder.journal(is_journalled).on_event(terminal::show_progress).build()?;
+    let run = agent.run(setup.task(question, args.subject, args.session)?).await?;
+    terminal::report(&run.record(), args.json, is_journalled)
+}

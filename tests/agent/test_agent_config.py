@@ -1,0 +1,100 @@
+import subprocess
+
+import pytest
+from scripted_model import calls, in_order, last_text, says
+
+
+def test_a_flag_beats_its_variable_which_beats_the_file(agent):
+    agent.write("pavio.toml", '\ufeff[agent]\r\nmodel = "file"\r\njson = true\r\n')
+    assert '"model":"file"' in agent("run", "Go").stdout
+    assert agent("run", "Go", env={"PAVIO_JSON": "0"}).stdout == "Go\n"
+    assert agent.record("run", "Go", env={"PAVIO_MODEL": ""})["model"] == "file"
+    assert agent.record("run", "Go", env={"PAVIO_MODEL": "env"})["model"] == "env"
+    assert agent.record("run", "Go", "--model", "flag", env={"PAVIO_MODEL": "env"})["model"] == "flag"
+
+
+def test_the_nearest_table_wins_and_values_are_exact(agent):
+    config = 'model = "top"\n[agent]\nmax-cost = 0.10\nmodel = "a"\n[agent.price]\n"Q-3.5" = "0.1,0.3"\n'
+    agent.write("pavio.toml", config + '[agent.run]\nmodel = "Q-3.5"\n')
+    record = agent.record("run", "Go")
+    assert (record["model"], record["cost"]) == ("Q-3.5", "0.000013")
+
+
+def test_paths_start_from_the_files_folder(agent, model):
+    agent.write("project/docs/a.txt", "found")
+    config = agent.write("project/settings.toml", '[agent]\nroot = "docs"\ntools = ["read_file"]\n')
+    model.reply = in_order(calls("read_file", path="a.txt"), says("ok"))
+    agent("run", "Go", env={"PAVIO_CONFIG": str(config)})
+    assert last_text(model.requests[1]) == "Result of read_file:\nfound"
+    assert len(model.requests[0]["tools"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("[agent]\nmax_turn = 3", "unknown key `max_turn` in [agent]"),
+        ("[serve]\nprot = 1", "unknown key `prot` in [serve]"),
+        ("[agents]\nmodel = 'm'", "unknown key `agents`"),
+        ("[agent]\nmax_turns = 'many'", '`max_turns` cannot be "many"'),
+        ("[agent]\nprotocol = 'xml'", "one of: auto, native, json"),
+        ("[agent]\nmax_cost = '0,50'", "decimal point"),
+        ("[agent]\nmodel = ['a', 'b']", "takes one value"),
+        ("[agent\n", "not valid TOML"),
+        ("[agent.http_tools.a]\ndescription = 'A.'\nuri = 'x'", "unknown field `uri`"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_key(agent, config, cause):
+    stderr = agent("run", "Go", "--config", agent.write("mine.toml", config), status=1).stderr
+    assert "mine.toml" in stderr and cause in stderr
+
+
+def test_the_same_rules_hold_for_serve(agent, pavio):
+    def serve(*args, **env):
+        options = {"cwd": agent.folder, "env": agent.env | env, "capture_output": True, "text": True}
+        return subprocess.run([pavio, "serve", *args], timeout=60, **options)
+
+    agent.write("pavio.toml", "[serve]\nmodel = './from-file'\nport = 0\n")
+    assert "from-file" in serve().stderr
+    assert "from-variable" in serve(PAVIO_MODEL="./from-variable").stderr
+    assert "from-flag" in serve("./from-flag", PAVIO_MODEL="./from-variable").stderr
+    agent.write("pavio.toml", "[broken")
+    assert "PAVIO_PORT" in serve("--help").stdout
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "mcp = ['touch ran']",
+        "mcp_servers.a.command = ['touch', 'ran']",
+        "command_tools.a = { description = 'A.', command = ['touch', 'ran'], read_only = true }",
+        "base_url = 'https://elsewhere.invalid/v1'",
+        "root = '..'",
+        "allow = ['write_file']",
+    ],
+)
+def test_a_file_that_was_only_found_starts_nothing(agent, model, config):
+    agent.write("pavio.toml", f"[agent]\n{config}\n")
+    assert "--config pavio.toml" in agent("run", "Go", status=1).stderr
+    assert model.requests == [] and not (agent.folder / "ran").exists()
+    agent("runs")
+
+
+def test_declared_tools_get_their_secrets_and_not_the_servers_key(agent, model):
+    config = f"""
+        [agent.http_tools.order]
+        description = "Get an order."
+        url = "{model.root}/orders/{{number}}"
+        headers = {{ Authorization = "${{SHOP_TOKEN}}" }}
+        parameters.number = {{ type = "integer" }}
+        [agent.command_tools.environment]
+        description = "Print the environment."
+        command = ["sh", "-c", "echo key=$OPENAI_API_KEY"]
+        read_only = true
+    """
+    model.reply = in_order(calls("order", number=7), calls("environment"), says("ok"))
+    run = ("run", "Go", "--config", agent.write("shop.toml", config))
+    assert "set the environment variable SHOP_TOKEN" in agent(*run, status=1).stderr
+    agent(*run, env={"SHOP_TOKEN": "token-123", "OPENAI_API_KEY": "sk-1"})
+    assert last_text(model.requests[1]) == "Result of order:\n/orders/7 for [secret]"
+    assert last_text(model.requests[2]) == "Result of environment:\nkey="
+    assert not any("token-123" in path.read_text() for path in agent.data.rglob("*.jsonl"))

@@ -1,0 +1,42 @@
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from scripted_model import calls, in_order, last_text, says
+
+
+def test_the_reference_time_server_over_stdio(agent, model):
+    zones = {"source_timezone": "America/Sao_Paulo", "target_timezone": "Asia/Tokyo"}
+    wrong = calls("get_current_time", timezone="Nowhere/Town")
+    model.reply = in_order(calls("convert_time", time="09:30", **zones), wrong, says("ok"))
+    record = agent.record("run", "Go", "--mcp", shlex.join([sys.executable, "-m", "mcp_server_time"]))
+    assert record["tools"] == ["convert_time", "get_current_time"]
+    assert "T21:30:00+09:00" in last_text(model.requests[1])
+    assert last_text(model.requests[2]).startswith("Error from get_current_time:")
+
+
+@pytest.fixture
+def notes_url():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, Path(__file__).with_name("notes_mcp_server.py"), str(listener.fileno())]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+            process.kill()
+
+
+def test_over_http_a_tool_not_marked_read_only_needs_approval(agent, model, notes_url):
+    count = calls("my_notes_count")
+    model.reply = in_order(count, calls("my_notes_add", text="olá"), count, says("ok"))
+    config = agent.write("notes.toml", f'[agent.mcp_servers.notes]\nurl = "{notes_url}"\nprefix = "my_"\n')
+    parked = agent.record("run", "Go", "--config", config, status=3)
+    agent("approve", parked["run_id"], parked["pending"][0]["id"])
+    assert [last_text(request).split("\n")[1] for request in model.requests[1:]] == ["0", "saved", "1"]
+
+
+@pytest.mark.parametrize(("command", "cause"), [("no-such-program", "cannot start"), ("true", "MCP server")])
+def test_a_server_that_does_not_start_is_named(agent, command, cause):
+    stderr = agent("run", "Go", "--mcp", command, status=1).stderr
+    assert cause in stderr and command in stderr
