@@ -121,10 +121,6 @@ If the given question lacks the parameters required by the function, also point 
 You have access to the following tools:
 <tools>{tools}</tools>
 
-";
-
-/// The rest of that prompt.
-const SMOLLM2_CALL: &str = "\
 The output MUST strictly adhere to the following format, and NO other text MUST be included.
 The example format is as follows. Please make sure the parameter type is correct. \
 If no function call is needed, please make the tool calls an empty list '[]'.
@@ -133,10 +129,13 @@ If no function call is needed, please make the tool calls an empty list '[]'.
 ... (more tool calls as required)
 ]</tool_call>";
 
-/// Takes the place of [`SMOLLM2_CALL`] after a result, under which the model repeats its call in place of answering.
-/// The tools before it stay in the prefix cache.
-const SMOLLM2_ANSWER: &str = "Answer the user in plain words from the results of the calls made so far. \
-                              Call a tool again only if something is still missing.";
+/// Replaces that prompt after a result. Under any part of it, the model repeats its call in place of answering.
+const SMOLLM2_AFTER_RESULT: &str = "\
+You are a helpful assistant. You have access to the following tools:
+<tools>{tools}</tools>
+
+Answer the user in plain words from the results of the calls made so far. \
+Call a tool again only if something is still missing.";
 
 impl ToolFormat {
     pub const ALL: [Self; 6] =
@@ -176,8 +175,8 @@ impl ToolFormat {
     /// Tells the model of `tools`, where its template does not.
     pub(crate) fn instructions(self, tools: &[Value], may_answer_from_result: bool) -> String {
         if self == Self::SmolLm2 {
-            let task = if may_answer_from_result { SMOLLM2_ANSWER } else { SMOLLM2_CALL };
-            return SMOLLM2_PROMPT.replace("{tools}", &dumps(&tools.into())) + task;
+            let prompt = if may_answer_from_result { SMOLLM2_AFTER_RESULT } else { SMOLLM2_PROMPT };
+            return prompt.replace("{tools}", &dumps(&tools.into()));
         }
         let tools: Vec<_> = tools.iter().map(dumps).collect();
         let example =

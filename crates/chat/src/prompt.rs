@@ -82,6 +82,9 @@ impl Prompter {
                 let has_result = messages.last().is_some_and(|last| last.role == Role::Tool);
                 let may_answer = has_result && !request.tool_choice.requires_call();
                 instruct(&mut messages, &self.format.instructions(&tools, may_answer));
+                if may_answer && self.format == ToolFormat::SmolLm2 {
+                    end_repetition(&mut messages);
+                }
             }
         }
         if let ResponseFormat::JsonSchema { schema, .. } = &request.response_format {
@@ -223,6 +226,18 @@ fn instruct(messages: &mut Vec<Message>, instructions: &str) {
     match messages.first_mut().filter(|first| first.role == Role::System) {
         Some(system) => append(&mut system.content, "\n\n", instructions),
         None => messages.insert(0, Message::new(Role::System, instructions)),
+    }
+}
+
+/// Asks for the answer if the model has just made the same calls twice, since SmolLM2 would go on making them.
+fn end_repetition(messages: &mut [Message]) {
+    let this_turn = messages.iter().rev().take_while(|message| message.role != Role::User);
+    let mut rounds = this_turn.filter(|message| message.role == Role::Assistant).map(|message| {
+        message.tool_calls.iter().map(|call| (&call.name, &call.arguments)).collect::<Vec<_>>()
+    });
+    let is_repeating = rounds.next().is_some_and(|last| rounds.next() == Some(last));
+    if let Some(result) = messages.last_mut().filter(|_| is_repeating) {
+        append(&mut result.content, "\n\n", "Now write the answer to my question in a plain sentence.");
     }
 }
 

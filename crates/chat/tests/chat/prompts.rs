@@ -98,13 +98,14 @@ fn a_template_without_tools_or_system_gets_them_as_text() {
 
 #[test]
 fn smollm2_is_asked_for_words_once_it_has_a_result() {
-    let before = prompt(&SMOLLM2, &history([]));
-    let after = prompt(&SMOLLM2, &history([calling(&[("1", "")]), result("1", "ok")]));
-    let ((tools, call), (same_tools, answer)) =
-        (before.split_once("</tools>").unwrap(), after.split_once("</tools>").unwrap());
-    assert_eq!(tools, same_tools);
-    assert!(call.contains("NO other text") && !answer.contains("NO other text"));
-    assert!(answer.contains(r#"<tool_call>[{"name": "f", "arguments": {}}]</tool_call><|im_end|>"#));
+    let after = |arguments: &[&str]| {
+        let rounds = arguments.iter().flat_map(|arguments| [calling(&[("1", arguments)]), result("1", "ok")]);
+        prompt(&SMOLLM2, &history(rounds))
+    };
+    assert!(after(&[]).contains("NO other text") && !after(&["{}"]).contains("NO other text"));
+    assert!(after(&["{}"]).contains(r#"<tool_call>[{"name": "f", "arguments": {}}]</tool_call><|im_end|>"#));
+    assert!(after(&["{}", "{}"]).contains("Now write the answer"));
+    assert!(!after(&["{}", r#"{"a": 1}"#]).contains("Now write the answer"));
 }
 
 #[test]
