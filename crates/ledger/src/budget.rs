@@ -1,0 +1,105 @@
+//! Reserving the most that a request can cost, and settling for what it did cost.
+
+use jiff::Timestamp;
+use rust_decimal::Decimal;
+
+use crate::database::Connection;
+use crate::keys::{self, month};
+use crate::money::stored_amount;
+use crate::servers::alive_since;
+use crate::{Error, Price};
+
+/// What a request asks of its key's budget.
+#[derive(Clone, Debug)]
+pub struct Quote {
+    /// The id of the record that will settle it.
+    pub id: String,
+    pub key: String,
+    pub price: Price,
+    pub currency: String,
+    pub input_tokens: u64,
+    /// For each choice, the most tokens that it may generate.
+    pub max_tokens: Vec<u64>,
+    /// Whether the client left the length open, so that a shorter reply will do.
+    pub may_shorten: bool,
+}
+
+/// Why nothing was reserved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    /// The budget does not pay for this, whatever else runs. It pays for `max_tokens` a choice.
+    Spent { left: Decimal, max_tokens: u64 },
+    /// It does, but for what running requests have reserved.
+    Reserved,
+    /// The key has spent in this other currency.
+    Currency(String),
+}
+
+/// On success, the most tokens that any choice may generate.
+pub(crate) async fn reserve(
+    connection: &mut Connection,
+    server: &str,
+    quote: &Quote,
+) -> Result<Result<u64, Shortfall>, Error> {
+    let key = keys::by_name(connection, &quote.key).await?;
+    let wanted = quote.max_tokens.iter().copied().max().unwrap_or(0);
+    let Some(budget) = key.settings.budget else { return Ok(Ok(wanted)) };
+    if let Some(currency) = key.currency.filter(|currency| *currency != quote.currency) {
+        return Ok(Err(Shortfall::Currency(currency)));
+    }
+    let left = (budget - key.spent).max(Decimal::ZERO).normalize();
+    let output_tokens = |limit: u64| quote.max_tokens.iter().map(|&tokens| tokens.min(limit)).sum::<u64>();
+    let limit = match quote.price.output_within(left, quote.input_tokens) {
+        None => return Ok(Err(Shortfall::Spent { left, max_tokens: 0 })),
+        Some(affordable) if affordable >= output_tokens(wanted) => wanted,
+        Some(affordable) => match affordable / quote.max_tokens.len() as u64 {
+            share if share > 0 && quote.may_shorten => share,
+            share => return Ok(Err(Shortfall::Spent { left, max_tokens: share })),
+        },
+    };
+
+    let held = sqlx::query_scalar(
+        "SELECT amount FROM reservations JOIN servers ON servers.id = server
+         WHERE key_name = $1 AND heartbeat >= $2",
+    );
+    let held: Vec<String> = held.bind(&quote.key).bind(alive_since()).fetch_all(&mut *connection).await?;
+    let held: Decimal = held.iter().map(|amount| stored_amount(amount)).sum::<Result<_, _>>()?;
+    let amount = quote.price.cost(quote.input_tokens, output_tokens(limit));
+    if held + amount > left {
+        return Ok(Err(Shortfall::Reserved));
+    }
+    let insert =
+        sqlx::query("INSERT INTO reservations (id, server, key_name, amount) VALUES ($1, $2, $3, $4)");
+    insert.bind(&quote.id).bind(server).bind(&quote.key).bind(amount.to_string()).execute(connection).await?;
+    Ok(Ok(limit))
+}
+
+pub(crate) async fn release(connection: &mut Connection, id: &str) -> Result<(), Error> {
+    sqlx::query("DELETE FROM reservations WHERE id = $1").bind(id).execute(connection).await?;
+    Ok(())
+}
+
+pub(crate) async fn charge(
+    connection: &mut Connection,
+    key: &str,
+    cost: Decimal,
+    currency: &str,
+) -> Result<(), Error> {
+    let select = sqlx::query_as("SELECT spent, month, month_spent FROM keys WHERE name = $1").bind(key);
+    let row: Option<(String, String, String)> = select.fetch_optional(&mut *connection).await?;
+    let Some((spent, stored_month, month_spent)) = row else { return Ok(()) };
+    let this_month = month(Timestamp::now());
+    let month_spent = if stored_month == this_month { stored_amount(&month_spent)? } else { Decimal::ZERO };
+    sqlx::query(
+        "UPDATE keys SET spent = $1, month = $2, month_spent = $3, currency = COALESCE(currency, $4)
+         WHERE name = $5",
+    )
+    .bind((stored_amount(&spent)? + cost).normalize().to_string())
+    .bind(this_month)
+    .bind((month_spent + cost).normalize().to_string())
+    .bind(currency)
+    .bind(key)
+    .execute(connection)
+    .await?;
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! A signed statement of the trail's head, to keep where the ledger's owner cannot change it.
+
+use ed25519_dalek::{Signature, Signer, VerifyingKey};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::chain::Chain;
+use crate::{Error, Ledger};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub version: u32,
+    pub seq: i64,
+    pub hash: String,
+    pub time: Timestamp,
+    /// Ed25519, in hex like the hash and the signature.
+    pub public_key: String,
+    pub signature: String,
+}
+
+impl Checkpoint {
+    /// Reads a file of one or more checkpoints, as appending to it gives.
+    pub fn parse_all(text: &str) -> Result<Vec<Self>, Error> {
+        let stream = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
+        let remedy = "give what `pavio audit checkpoint` printed";
+        match stream.collect::<Result<Vec<_>, _>>() {
+            Ok(all) if all.is_empty() => Err(Error::Invalid(format!("it holds no checkpoint; {remedy}"))),
+            Ok(all) => Ok(all),
+            Err(error) => Err(Error::Invalid(format!("it is not a checkpoint ({error}); {remedy}"))),
+        }
+    }
+
+    fn message(&self) -> String {
+        let Self { version, seq, hash, time, .. } = self;
+        format!("pavio checkpoint {version} {seq} {hash} {}", time.as_millisecond())
+    }
+
+    pub(crate) fn check(&self, key: &VerifyingKey) -> Result<(), String> {
+        let seq = self.seq;
+        if self.version != VERSION {
+            return Err(format!("the checkpoint has version {}; upgrade Pavio", self.version));
+        }
+        if self.public_key != hex::encode(key.as_bytes()) {
+            return Err(format!(
+                "the checkpoint of record {seq} was signed by another key: it is another ledger's, or this \
+                 ledger's signing key was replaced"
+            ));
+        }
+        let signature =
+            hex::decode(&self.signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());
+        signature
+            .and_then(|signature| key.verify_strict(self.message().as_bytes(), &signature).ok())
+            .ok_or_else(|| {
+                format!("the checkpoint of record {seq} was changed: its signature does not match")
+            })
+    }
+}
+
+impl Ledger {
+    pub async fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        Ok(self.sign(self.head().await?))
+    }
+
+    pub(crate) async fn head(&self) -> Result<Chain, Error> {
+        Chain::read(&mut *self.readers.acquire().await?).await
+    }
+
+    pub(crate) fn sign(&self, head: Chain) -> Checkpoint {
+        let mut checkpoint = Checkpoint {
+            version: VERSION,
+            seq: head.seq,
+            hash: hex::encode(head.hash),
+            time: Timestamp::from_second(Timestamp::now().as_second()).expect("the present is in range"),
+            public_key: hex::encode(self.signing_key.verifying_key().as_bytes()),
+            signature: String::new(),
+        };
+        checkpoint.signature = hex::encode(self.signing_key.sign(checkpoint.message().as_bytes()).to_bytes());
+        checkpoint
+    }
+}

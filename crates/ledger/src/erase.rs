@@ -1,0 +1,170 @@
+//! Removes subjects and content, and leaves a record that says so.
+//!
+//! Servers are told first. One that has confirmed has written all that it had queued, and will write nothing more
+//! about the requests that it had begun, so the search that follows misses nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sqlx::AssertSqlSafe;
+
+use crate::{Checkpoint, Entry, Error, Ledger, Subjects};
+
+/// Rows emptied in one transaction. Requests wait for no more than that.
+const CHUNK: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Erasure {
+    Subject(String),
+    Before(Timestamp),
+}
+
+impl Erasure {
+    pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
+        match self {
+            Self::Subject(subject) => subjects.contains(subject),
+            Self::Before(before) => time < *before,
+        }
+    }
+}
+
+/// Erases the agent journals and session memories beside the ledger. It may block.
+pub type AgentFiles = Arc<dyn Fn(&Erasure) -> Result<AgentFilesErased, String> + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct AgentFilesErased {
+    pub agent_runs: usize,
+    pub agent_sessions: usize,
+}
+
+/// What was erased. It does not name the subject, so it can be kept.
+#[derive(Debug, Serialize)]
+pub struct Receipt {
+    /// Whether `problems` is empty. If not, erase again once they are mended.
+    pub complete: bool,
+    pub records: usize,
+    pub stored_responses: usize,
+    #[serde(flatten)]
+    pub files: AgentFilesErased,
+    /// Running servers that have cleared their memory.
+    pub servers_cleared: usize,
+    /// Servers that ran a moment ago and gave no answer. If one still runs, it clears its memory when it can.
+    pub servers_silent: usize,
+    pub problems: Vec<String>,
+    /// The erasure's own record, signed. An erasure by age that found nothing has none.
+    pub checkpoint: Option<Checkpoint>,
+}
+
+/// The part of an erasure's record that says which records may lack their subject and content.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Scope {
+    pub before: Option<Timestamp>,
+    /// First and last, both included.
+    pub ranges: Vec<(i64, i64)>,
+}
+
+impl Scope {
+    fn of(erasure: &Erasure, seqs: &[i64]) -> Self {
+        match erasure {
+            Erasure::Before(time) => Self { before: Some(*time), ranges: Vec::new() },
+            Erasure::Subject(_) => {
+                let runs = seqs.chunk_by(|a, b| a + 1 == *b);
+                Self { before: None, ranges: runs.map(|run| (run[0], run[run.len() - 1])).collect() }
+            }
+        }
+    }
+}
+
+impl Ledger {
+    pub async fn erase(&self, erasure: &Erasure, actor: &str, files: &AgentFiles) -> Result<Receipt, Error> {
+        let erasure = match erasure {
+            Erasure::Subject(subject) => Subjects::one(subject).map(|_| erasure.clone())?,
+            // A time to come would excuse the removal of content that is not yet written.
+            Erasure::Before(time) => Erasure::Before((*time).min(Timestamp::now())),
+        };
+        let (servers_cleared, servers_silent) = self.notify(&erasure).await?;
+        let mut problems = Vec::new();
+        let sweep = tokio::task::spawn_blocking({
+            let (files, erasure) = (files.clone(), erasure.clone());
+            move || files(&erasure)
+        });
+        let swept = sweep.await.unwrap_or_else(|error| Err(error.to_string()));
+        let files = swept.map_err(|problem| problems.push(problem)).unwrap_or_default();
+
+        // The record comes first, so that the trail verifies at every moment, and after a crash.
+        let (records, responses) = self.find(&erasure).await?;
+        let is_idle = records.is_empty() && responses.is_empty() && files == AgentFilesErased::default();
+        let mut checkpoint = None;
+        if !is_idle || matches!(erasure, Erasure::Subject(_)) {
+            let details = json!({
+                "scope": Scope::of(&erasure, &records),
+                "counts": {
+                    "records": records.len(),
+                    "stored_responses": responses.len(),
+                    "agent_runs": files.agent_runs,
+                    "agent_sessions": files.agent_sessions,
+                },
+            });
+            checkpoint = Some(self.sign(self.note(&Entry::event("erasure", actor, details)).await?));
+        }
+        self.empty("personal SET salt = NULL, subjects = NULL, content = NULL", &records).await?;
+        self.empty("responses SET subjects = NULL, input = NULL, response = NULL", &responses).await?;
+        match &erasure {
+            Erasure::Subject(subject) => {
+                let update =
+                    sqlx::query("UPDATE notices SET subject = NULL WHERE subject = $1").bind(subject);
+                update.execute(&mut self.connect().await?).await?;
+            }
+            Erasure::Before(_) => self.reclaim().await?,
+        }
+        if !self.scrub().await? {
+            problems
+                .push("another program reads the database, so its write-ahead log was not emptied".into());
+        }
+        Ok(Receipt {
+            complete: problems.is_empty(),
+            records: records.len(),
+            stored_responses: responses.len(),
+            files,
+            servers_cleared,
+            servers_silent,
+            problems,
+            checkpoint,
+        })
+    }
+
+    /// The rows of `personal` and of `responses`, in order.
+    async fn find(&self, erasure: &Erasure) -> Result<(Vec<i64>, Vec<i64>), Error> {
+        let [records, responses] = match erasure {
+            Erasure::Subject(subject) => {
+                let needle = Subjects::one(subject)?;
+                [
+                    "SELECT seq FROM personal WHERE replace(subjects, $1, '') <> subjects ORDER BY seq",
+                    "SELECT seq FROM responses WHERE replace(subjects, $1, '') <> subjects ORDER BY seq",
+                ]
+                .map(|sql| sqlx::query_scalar(sql).bind(needle.stored().map(str::to_owned)))
+            }
+            Erasure::Before(time) => [
+                "SELECT seq FROM personal JOIN records USING (seq) WHERE salt IS NOT NULL AND time < $1 ORDER BY seq",
+                "SELECT seq FROM responses WHERE time < $1 AND response IS NOT NULL ORDER BY seq",
+            ]
+            .map(|sql| sqlx::query_scalar(sql).bind(time.as_millisecond())),
+        };
+        Ok((records.fetch_all(&self.readers).await?, responses.fetch_all(&self.readers).await?))
+    }
+
+    async fn empty(&self, update: &'static str, seqs: &[i64]) -> Result<(), Error> {
+        let mut connection = self.connect().await?;
+        for chunk in seqs.chunks(CHUNK) {
+            let list = chunk.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
+            let sql = AssertSqlSafe(format!("UPDATE {update} WHERE seq IN ({list})"));
+            sqlx::query(sql).persistent(false).execute(&mut connection).await?;
+            // Writers poll for the lock, so they get it only if it stays free for a while.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The trail as JSON Lines or CSV.
+
+use std::str::FromStr;
+
+use futures::stream::{self, Stream, StreamExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::trail::{OLDEST_WITH_CONTENT, PAGE_ROWS};
+use crate::{Entry, Error, Filter, Ledger, Record};
+
+/// Each CSV column, and where a record has it. A last one, `details`, takes the fields that these leave.
+const COLUMNS: [(&str, &str); 20] = [
+    ("seq", "/seq"),
+    ("id", "/id"),
+    ("time", "/time"),
+    ("kind", "/kind"),
+    ("key", "/key"),
+    ("subject", "/subject"),
+    ("run", "/run"),
+    ("route", "/route"),
+    ("outcome", "/outcome"),
+    ("status", "/status"),
+    ("error", "/error"),
+    ("model", "/model"),
+    ("input_tokens", "/tokens/input"),
+    ("cached_tokens", "/tokens/cached"),
+    ("output_tokens", "/tokens/output"),
+    ("cost", "/cost"),
+    ("currency", "/currency"),
+    ("erased", "/erased"),
+    ("content", "/content"),
+    ("hash", "/hash"),
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Jsonl,
+    Csv,
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::deserialize(Value::from(text.to_lowercase()))
+            .map_err(|_| Error::Invalid("it takes jsonl or csv".into()))
+    }
+}
+
+impl Ledger {
+    /// Records the export, then gives all that came before it, oldest first, in pieces of whole lines.
+    pub async fn export(
+        &self,
+        filter: Filter,
+        format: Format,
+        actor: &str,
+    ) -> Result<impl Stream<Item = Result<Vec<u8>, Error>> + use<>, Error> {
+        // The filters are the operator's own text, and could be anyone's identifier, so only their names stay.
+        let filters =
+            [("id", &filter.id), ("subject", &filter.subject), ("key", &filter.key), ("run", &filter.run)];
+        let by: Vec<_> = filters.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name).collect();
+        let details = json!({"format": format, "by": by, "since": filter.since, "until": filter.until});
+        let mut entry = Entry::event("export", actor, details);
+        entry.subjects = filter.subjects()?;
+        let end = self.note(&entry).await?.seq;
+
+        let pages =
+            stream::try_unfold((self.clone(), filter, 0), move |(ledger, filter, after)| async move {
+                let page = ledger.page(OLDEST_WITH_CONTENT, &filter, (after, end), PAGE_ROWS).await?;
+                let Some(last) = page.last() else { return Ok(None) };
+                let bytes = match format {
+                    Format::Jsonl => json_lines(&page),
+                    Format::Csv => csv_lines(page.iter().map(cells)),
+                };
+                Ok(Some((bytes, (ledger, filter, last.seq))))
+            });
+        let names = COLUMNS.iter().map(|(name, _)| *name).chain(["details"]).map(str::to_owned).collect();
+        let header = (format == Format::Csv).then(|| Ok(csv_lines([names])));
+        Ok(stream::iter(header).chain(pages))
+    }
+}
+
+fn json_lines(records: &[Record]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for record in records {
+        serde_json::to_writer(&mut bytes, record).expect("a record is plain data");
+        bytes.push(b'\n');
+    }
+    bytes
+}
+
+fn csv_lines(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<u8> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    rows.into_iter().for_each(|row| writer.write_record(row).expect("all rows have the same length"));
+    writer.into_inner().expect("memory takes every write")
+}
+
+fn cells(record: &Record) -> Vec<String> {
+    // Content stays text, as it may be nested deeper than a parser goes.
+    let mut fields = json!(Record { content: None, ..record.clone() });
+    fields["content"] = record.content.as_ref().map(|content| content.get()).into();
+    let mut cells: Vec<_> =
+        COLUMNS.iter().map(|(_, at)| cell(fields.pointer(at).unwrap_or(&Value::Null))).collect();
+    if let Some(rest) = fields.as_object_mut() {
+        rest.retain(|name, _| !COLUMNS.iter().any(|(_, at)| at.split('/').nth(1) == Some(name)));
+    }
+    cells.push(fields.to_string());
+    cells
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        // A spreadsheet would run it as a formula.
+        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => format!("'{text}"),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,56 @@
+//! Internal to Pavio: keys, budgets, the audit trail and stored responses, in one database that any number of
+//! servers and commands share.
+//!
+//! | module | job |
+//! |---|---|
+//! | `database` | the files, connections and migrations: all that is particular to SQLite |
+//! | `keys`, `budget`, `money` | who may ask, and what they may spend |
+//! | `record`, `chain` | what the trail holds, and how it is linked |
+//! | `recorder` | a server's one writer, which commits in groups |
+//! | `servers` | which servers run, and the notices that tell them of an erasure |
+//! | `trail`, `export` | reading the trail in pages |
+//! | `checkpoint`, `verify` | proving it |
+//! | `erase`, `redact`, `responses` | personal data |
+//! | `usage` | totals, and the comparison with a hosted API |
+//!
+//! Queries outside `database` keep to the SQL that SQLite and PostgreSQL share.
+
+mod budget;
+mod chain;
+mod checkpoint;
+mod database;
+mod erase;
+mod error;
+mod export;
+mod keys;
+mod money;
+mod record;
+mod recorder;
+mod redact;
+mod responses;
+mod servers;
+mod trail;
+mod usage;
+mod verify;
+
+pub use budget::{Quote, Shortfall};
+pub use checkpoint::Checkpoint;
+pub use database::Ledger;
+pub use erase::{AgentFiles, AgentFilesErased, Erasure, Receipt};
+pub use error::Error;
+pub use export::Format;
+pub use jiff::Timestamp;
+pub use keys::{Key, KeySettings, LogContent};
+pub use money::{Price, amount};
+pub use record::{Entry, Fingerprints, Outcome, Record, Request, Subjects, Timings, Tokens};
+pub use recorder::{Pending, Recorder};
+pub use redact::{Pattern, Redactor};
+pub use responses::StoredResponse;
+pub use rust_decimal::Decimal;
+pub use servers::{Notice, RunningServer};
+pub use trail::Filter;
+pub use usage::{Comparison, Usage, UsageFilter, UsageRow};
+pub use verify::{Fault, Verdict};
+
+/// Stands in a record for the key's name when the operator acted on the folder directly. No key can have it.
+pub const COMMAND_LINE: &str = "(command line)";

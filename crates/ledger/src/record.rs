@@ -1,0 +1,188 @@
+//! What the trail holds.
+
+use jiff::Timestamp;
+use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::{Error, LogContent};
+
+const MAX_SUBJECT_BYTES: usize = 512;
+
+/// The people whom a request is about: its own subject first, then any whose stored responses it builds on.
+///
+/// Each stands between line breaks, so that a search for one needs no parsing and never matches part of another.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Subjects(String);
+
+impl Subjects {
+    pub fn one(subject: &str) -> Result<Self, Error> {
+        if !(1..=MAX_SUBJECT_BYTES).contains(&subject.len()) || subject.contains(char::is_control) {
+            let message = format!("a subject has 1 to {MAX_SUBJECT_BYTES} bytes and no control characters");
+            return Err(Error::Invalid(message));
+        }
+        Ok(Self(format!("\n{subject}\n")))
+    }
+
+    pub fn extend(&mut self, more: &Self) {
+        for subject in more.iter() {
+            if !self.contains(subject) {
+                self.0 = format!("{}\n{subject}\n", self.0.trim_end_matches('\n'));
+            }
+        }
+    }
+
+    pub fn contains(&self, subject: &str) -> bool {
+        self.iter().any(|own| own == subject)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.split('\n').filter(|subject| !subject.is_empty())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn stored(&self) -> Option<&str> {
+        (!self.is_empty()).then_some(&self.0)
+    }
+
+    pub(crate) fn from_stored(text: Option<String>) -> Self {
+        Self(text.unwrap_or_default())
+    }
+}
+
+/// A record that is yet to be written.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub(crate) id: String,
+    pub(crate) time: Timestamp,
+    pub(crate) details: Details,
+    pub key: Option<String>,
+    /// The agent run that it belongs to.
+    pub run: Option<String>,
+    /// Erasable, as is the content.
+    pub subjects: Subjects,
+    /// JSON text.
+    pub content: Option<String>,
+    /// Whether a reservation with this id may exist.
+    pub is_reserved: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Details {
+    Request(Box<Request>),
+    Event(&'static str, Value),
+}
+
+impl Entry {
+    pub fn request(id: String, request: Request) -> Self {
+        Self::new(id, None, Details::Request(Box::new(request)))
+    }
+
+    /// Something that an operator did. `details` can never be erased.
+    pub fn event(kind: &'static str, actor: &str, details: Value) -> Self {
+        let id = format!("evt_{}", hex::encode(rand::random::<[u8; 16]>()));
+        Self::new(id, Some(actor.to_owned()), Details::Event(kind, details))
+    }
+
+    fn new(id: String, key: Option<String>, details: Details) -> Self {
+        let (time, subjects) = (Timestamp::now(), Subjects::default());
+        Self { id, time, details, key, run: None, subjects, content: None, is_reserved: false }
+    }
+
+    pub(crate) fn kind_and_details(&self) -> (&'static str, String) {
+        match &self.details {
+            Details::Request(request) => ("request", json!(request).to_string()),
+            Details::Event(kind, details) => (kind, details.to_string()),
+        }
+    }
+}
+
+/// What stays of a request for good. No field may hold text that a client chose.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// The method and the route's pattern.
+    pub route: String,
+    pub outcome: Outcome,
+    /// The HTTP status, unless the client left before there was one.
+    pub status: Option<u16>,
+    /// The error's code. Its message may quote the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Only a name that the server answers to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fingerprints: Option<Fingerprints>,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub parameters: Map<String, Value>,
+    /// The stored responses that it read or deleted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stored_responses: Vec<String>,
+    pub tokens: Tokens,
+    pub cost: Decimal,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub currency: Option<String>,
+    pub timings: Timings,
+    pub log_content: LogContent,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Completed,
+    Refused,
+    Failed,
+    #[default]
+    Cancelled,
+}
+
+/// What decides an output, beside the request. The first three are SHA-256 in hex.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprints {
+    pub weights: String,
+    pub adapter: Option<String>,
+    pub template: Option<String>,
+    /// The number format that the weights were run in.
+    pub precision: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokens {
+    pub input: u64,
+    /// Those of the input that came from the prefix cache.
+    pub cached: u64,
+    pub output: u64,
+}
+
+/// From the request's arrival.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timings {
+    pub first_token_ms: Option<u64>,
+    pub total_ms: u64,
+}
+
+/// A record as it is read back.
+#[derive(Clone, Debug, Serialize)]
+pub struct Record {
+    pub seq: i64,
+    pub id: String,
+    pub time: Timestamp,
+    pub kind: String,
+    pub key: Option<String>,
+    pub subject: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_subjects: Vec<String>,
+    pub run: Option<String>,
+    /// For a request, the fields of [`Request`].
+    #[serde(flatten)]
+    pub details: Map<String, Value>,
+    /// Whether it had a subject or content, and has them no more.
+    pub erased: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<Box<serde_json::value::RawValue>>,
+    pub hash: String,
+}

@@ -1,0 +1,215 @@
+//! A server's one writer. Whatever queues up during one commit shares the next, and so its one sync to disk.
+//!
+//! Writes take effect in the order in which they were queued. Settling and erasure both rely on that.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::budget::{self, Quote, Shortfall};
+use crate::chain::Chain;
+use crate::database::{Connection, begin_write};
+use crate::record::Details;
+use crate::servers::{self, Presence};
+use crate::usage::Totals;
+use crate::{Entry, Error, Ledger, Outcome, StoredResponse, responses};
+
+const MAX_GROUP: usize = 512;
+/// How many records wait in memory for a disk that takes no writes.
+const MAX_BACKLOG: usize = 10_000;
+
+/// Resolves once a write is on disk. The write is already queued, and happens even if this is dropped.
+pub type Pending<T = ()> = BoxFuture<'static, Result<T, Error>>;
+
+enum Write {
+    Record(Entry),
+    Reserve(Quote),
+    Store(StoredResponse),
+    Heartbeat { notice: i64 },
+}
+
+/// Only a reservation has one.
+type Answer = Option<Result<u64, Shortfall>>;
+type Queued = (Write, oneshot::Sender<Result<Answer, String>>);
+
+pub struct Recorder {
+    queue: mpsc::UnboundedSender<Queued>,
+    failure: Arc<Mutex<Option<String>>>,
+    pub(crate) presence: Presence,
+    pub(crate) ledger: Ledger,
+}
+
+impl Recorder {
+    /// Joins the ledger as a server that listens at `url`.
+    pub async fn start(ledger: &Ledger, url: &str) -> Result<Self, Error> {
+        let presence = Presence::join(ledger, url).await?;
+        let (queue, queued) = mpsc::unbounded_channel();
+        let failure = Arc::default();
+        let writer = Writer {
+            ledger: ledger.clone(),
+            presence: presence.clone(),
+            connection: None,
+            backlog: Vec::new(),
+            num_lost: 0,
+            failure: Arc::clone(&failure),
+        };
+        tokio::spawn(writer.run(queued));
+        Ok(Self { queue, failure, presence, ledger: ledger.clone() })
+    }
+
+    /// Appends a record, and settles its cost. If that fails, it is written later as a failed request.
+    pub fn record(&self, entry: Entry) -> Pending {
+        self.send(Write::Record(entry), drop)
+    }
+
+    /// On success, the most tokens that a choice may generate. The record with the quote's id ends the reservation.
+    pub fn reserve(&self, quote: Quote) -> Pending<Result<u64, Shortfall>> {
+        self.send(Write::Reserve(quote), |answer| answer.expect("a reservation has an answer"))
+    }
+
+    pub fn store(&self, response: StoredResponse) -> Pending {
+        self.send(Write::Store(response), drop)
+    }
+
+    /// Keeps this server's reservations alive, and says that it has acted on all notices up to `notice`.
+    pub fn heartbeat(&self, notice: i64) -> Pending {
+        self.send(Write::Heartbeat { notice }, drop)
+    }
+
+    /// The last commit's error, if it had one. No request should run then, as it might leave no record.
+    pub fn check(&self) -> Result<(), Error> {
+        let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        failure.map_or(Ok(()), |cause| Err(Error::Database(cause)))
+    }
+
+    fn send<T: 'static>(&self, write: Write, read: fn(Answer) -> T) -> Pending<T> {
+        let (reply, answer) = oneshot::channel();
+        // If the writer is gone, so is `reply`, which `answer` then reports.
+        let _ = self.queue.send((write, reply));
+        let stopped = |_| Err("its writer has stopped".to_owned());
+        answer.map(move |answer| answer.unwrap_or_else(stopped).map(read).map_err(Error::Database)).boxed()
+    }
+}
+
+struct Writer {
+    ledger: Ledger,
+    presence: Presence,
+    connection: Option<Connection>,
+    /// Records whose commit failed. They go first in the next.
+    backlog: Vec<Entry>,
+    num_lost: u64,
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+impl Writer {
+    async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Queued>) {
+        let mut group = Vec::new();
+        while queue.recv_many(&mut group, MAX_GROUP).await > 0 {
+            let (writes, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
+            let answers = match self.commit(&writes).await {
+                Ok(answers) => {
+                    (self.backlog, self.num_lost) = (Vec::new(), 0);
+                    self.report(None);
+                    answers.into_iter().map(Ok).collect()
+                }
+                Err(error) => {
+                    let cause = if let Error::Database(cause) = error { cause } else { error.to_string() };
+                    writes.into_iter().for_each(|write| self.keep_for_later(write));
+                    self.report(Some(cause.clone()));
+                    vec![Err(cause); replies.len()]
+                }
+            };
+            for (reply, answer) in replies.into_iter().zip(answers) {
+                let _ = reply.send(answer);
+            }
+        }
+    }
+
+    async fn commit(&mut self, writes: &[Write]) -> Result<Vec<Answer>, Error> {
+        // It is put back only on success.
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.ledger.connect().await?,
+        };
+        let mut transaction = begin_write(&mut connection).await?;
+        let start = Chain::read(&mut transaction).await?;
+        let (mut chain, mut totals) = (start, Totals::default());
+        for entry in &self.backlog {
+            settle(&mut transaction, &mut chain, &mut totals, entry).await?;
+        }
+        if self.num_lost > 0 {
+            let entry = Entry::event("records_lost", "(server)", serde_json::json!({"count": self.num_lost}));
+            chain.append(&mut transaction, &entry).await?;
+        }
+        let mut answers = vec![None; writes.len()];
+        for (write, answer) in writes.iter().zip(&mut answers) {
+            match write {
+                Write::Record(entry) => settle(&mut transaction, &mut chain, &mut totals, entry).await?,
+                Write::Reserve(quote) => {
+                    *answer = Some(budget::reserve(&mut transaction, &self.presence.id, quote).await?);
+                }
+                Write::Store(response) => responses::insert(&mut transaction, response).await?,
+                Write::Heartbeat { notice } => {
+                    servers::beat(&mut transaction, &self.presence, *notice).await?
+                }
+            }
+        }
+        totals.save(&mut transaction).await?;
+        if chain != start {
+            chain.save(&mut transaction).await?;
+        }
+        transaction.commit().await?;
+        self.connection = Some(connection);
+        Ok(answers)
+    }
+
+    fn keep_for_later(&mut self, write: Write) {
+        let Write::Record(mut entry) = write else { return };
+        entry.content = None;
+        if let Details::Request(request) = &mut entry.details {
+            request.log_content = crate::LogContent::None;
+            if request.outcome != Outcome::Cancelled {
+                (request.outcome, request.status) = (Outcome::Failed, Some(503));
+                request.error = Some("ledger_unavailable".to_owned());
+            }
+        }
+        // Only requests that were running at the failure hold reservations, so those are few.
+        if self.backlog.len() < MAX_BACKLOG || entry.is_reserved {
+            self.backlog.push(entry);
+        } else {
+            self.num_lost += 1;
+        }
+    }
+
+    fn report(&self, failure: Option<String>) {
+        let mut current = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
+        match (&*current, &failure) {
+            (None, Some(cause)) => tracing::error!("the ledger cannot be written, so requests fail: {cause}"),
+            (Some(_), None) => tracing::info!("the ledger can be written again"),
+            _ => {}
+        }
+        *current = failure;
+    }
+}
+
+async fn settle(
+    connection: &mut Connection,
+    chain: &mut Chain,
+    totals: &mut Totals,
+    entry: &Entry,
+) -> Result<(), Error> {
+    chain.append(connection, entry).await?;
+    if entry.is_reserved {
+        budget::release(connection, &entry.id).await?;
+    }
+    let Details::Request(request) = &entry.details else { return Ok(()) };
+    totals.add(entry, request);
+    match (&entry.key, &request.currency) {
+        (Some(key), Some(currency)) if !request.cost.is_zero() => {
+            budget::charge(connection, key, request.cost, currency).await
+        }
+        _ => Ok(()),
+    }
+}

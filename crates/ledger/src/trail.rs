@@ -1,0 +1,134 @@
+//! Reads records. Each page is a query of its own, so a slow reader holds no lock and little memory.
+
+use futures::TryStreamExt;
+use jiff::Timestamp;
+use jiff::civil::Date;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+use sqlx::Row as _;
+
+use crate::database::{Row, timestamp};
+use crate::{Entry, Error, Ledger, Record, Subjects};
+
+pub(crate) const PAGE_ROWS: i64 = 1000;
+/// A page ends early once it holds this much content.
+pub(crate) const MAX_PAGE_BYTES: usize = 4 << 20;
+pub(crate) const DAY_MS: i64 = 86_400_000;
+
+/// Which records to read. Days are in UTC, and both are included.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Filter {
+    pub id: Option<String>,
+    pub subject: Option<String>,
+    pub key: Option<String>,
+    pub run: Option<String>,
+    pub since: Option<Date>,
+    pub until: Option<Date>,
+}
+
+pub(crate) fn start_of(day: Date) -> i64 {
+    day.duration_since(Date::constant(1970, 1, 1)).as_secs() * 1000
+}
+
+impl Filter {
+    pub(crate) fn subjects(&self) -> Result<Subjects, Error> {
+        self.subject.as_deref().map_or(Ok(Subjects::default()), Subjects::one)
+    }
+}
+
+macro_rules! select {
+    ($content:literal, $order:literal) => {
+        concat!(
+            "SELECT seq, time, kind, id, key_name, run, details, hash, subjects,
+                 commitment IS NOT NULL AND salt IS NULL, ",
+            $content,
+            " FROM records LEFT JOIN personal USING (seq)
+             WHERE seq > $1 AND seq < $2 AND time >= $3 AND time < $4
+                 AND ($5 IS NULL OR id = $5) AND ($6 IS NULL OR key_name = $6) AND ($7 IS NULL OR run = $7)
+                 AND ($8 IS NULL OR replace(subjects, $8, '') <> subjects)
+             ORDER BY seq ",
+            $order,
+            " LIMIT $9"
+        )
+    };
+}
+
+pub(crate) const OLDEST_WITH_CONTENT: &str = select!("content", "ASC");
+const NEWEST_WITH_CONTENT: &str = select!("content", "DESC");
+const NEWEST: &str = select!("NULL", "DESC");
+
+impl Ledger {
+    /// The newest records before number `before`, newest first and without content.
+    pub async fn list(&self, filter: &Filter, before: Option<i64>, limit: u32) -> Result<Vec<Record>, Error> {
+        self.page(NEWEST, filter, (0, before.unwrap_or(i64::MAX)), limit.into()).await
+    }
+
+    /// One record with its content, once the reading is itself on record as an event of this `kind`.
+    pub async fn read(&self, id: &str, kind: &'static str, actor: &str) -> Result<Record, Error> {
+        let filter = Filter { id: Some(id.to_owned()), ..Filter::default() };
+        let record = self.page(NEWEST_WITH_CONTENT, &filter, (0, i64::MAX), 1).await?.pop();
+        let record = record.ok_or_else(|| Error::UnknownRecord(id.to_owned()))?;
+        if record.content.is_some() {
+            self.note(&Entry::event(kind, actor, json!({"record": id}))).await?;
+        }
+        Ok(record)
+    }
+
+    /// Records strictly `between` two numbers.
+    pub(crate) async fn page(
+        &self,
+        sql: &'static str,
+        filter: &Filter,
+        between: (i64, i64),
+        limit: i64,
+    ) -> Result<Vec<Record>, Error> {
+        let mut rows = sqlx::query(sql)
+            .bind(between.0)
+            .bind(between.1)
+            .bind(filter.since.map_or(i64::MIN, start_of))
+            .bind(filter.until.map_or(i64::MAX, |day| start_of(day) + DAY_MS))
+            .bind(&filter.id)
+            .bind(&filter.key)
+            .bind(&filter.run)
+            .bind(filter.subjects()?.stored())
+            .bind(limit)
+            .fetch(&self.readers);
+        let (mut page, mut num_bytes) = (Vec::new(), 0);
+        while num_bytes < MAX_PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            let record = read(&row)?;
+            num_bytes += record.content.as_ref().map_or(0, |content| content.get().len());
+            page.push(record);
+        }
+        Ok(page)
+    }
+}
+
+fn read(row: &Row) -> Result<Record, Error> {
+    let seq = row.try_get(0)?;
+    let damaged = |_| Error::damaged(format_args!("record {seq} is not JSON"));
+    let time: Timestamp = timestamp(row.try_get(1)?)?;
+    let subjects = Subjects::from_stored(row.try_get(8)?);
+    let mut subjects = subjects.iter().map(str::to_owned);
+    Ok(Record {
+        seq,
+        time,
+        kind: row.try_get(2)?,
+        id: row.try_get(3)?,
+        key: row.try_get(4)?,
+        run: row.try_get(5)?,
+        details: serde_json::from_str(row.try_get(6)?).map_err(damaged)?,
+        hash: hex::encode(row.try_get::<&[u8], _>(7)?),
+        subject: subjects.next(),
+        other_subjects: subjects.collect(),
+        erased: row.try_get(9)?,
+        content: row
+            .try_get::<Option<String>, _>(10)?
+            .map(RawValue::from_string)
+            .transpose()
+            .map_err(damaged)?,
+    })
+}

@@ -1,0 +1,256 @@
+//! Walks the chain from its start, a page at a time.
+
+use std::collections::BTreeMap;
+
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+use sqlx::Row as _;
+
+use crate::chain::{Chain, Link, commitment};
+use crate::database::Row;
+use crate::erase::Scope;
+use crate::trail::{MAX_PAGE_BYTES, PAGE_ROWS};
+use crate::{Checkpoint, Error, Ledger};
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    pub ok: bool,
+    /// How many records were read and found in order.
+    pub records: i64,
+    /// How many of them have been erased.
+    pub erased: i64,
+    pub fault: Option<Fault>,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Fault {
+    /// The first record that cannot be trusted. `None` if a checkpoint or the head is at fault.
+    pub seq: Option<i64>,
+    pub message: String,
+}
+
+enum Stop {
+    Fault(Fault),
+    Error(Error),
+}
+
+impl<E: Into<Error>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Error(error.into())
+    }
+}
+
+fn fault(seq: i64, what: impl std::fmt::Display) -> Stop {
+    Stop::Fault(Fault { seq: Some(seq), message: format!("record {seq} {what}") })
+}
+
+impl Ledger {
+    pub async fn verify(&self, checkpoints: &[Checkpoint]) -> Result<Verdict, Error> {
+        let mut checkpoints = checkpoints.to_vec();
+        checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.seq));
+        let mut walk = Walk {
+            ledger: self,
+            chain: Chain::EMPTY,
+            checkpoints,
+            anchored: 0,
+            excuses: Excuses::default(),
+            num_erased: 0,
+        };
+        let fault = match walk.run().await {
+            Ok(()) => None,
+            Err(Stop::Fault(fault)) => Some(fault),
+            Err(Stop::Error(Error::Damaged(message))) => Some(Fault { seq: None, message }),
+            Err(Stop::Error(error)) => return Err(error),
+        };
+        Ok(Verdict { ok: fault.is_none(), records: walk.chain.seq, erased: walk.num_erased, fault })
+    }
+}
+
+struct Walk<'a> {
+    ledger: &'a Ledger,
+    chain: Chain,
+    /// Those not yet reached, the nearest last.
+    checkpoints: Vec<Checkpoint>,
+    /// The last record that matched a checkpoint.
+    anchored: i64,
+    excuses: Excuses,
+    num_erased: i64,
+}
+
+impl Walk<'_> {
+    async fn run(&mut self) -> Result<(), Stop> {
+        let key = self.ledger.signing_key.verifying_key();
+        for checkpoint in &self.checkpoints {
+            checkpoint.check(&key).map_err(|message| Stop::Fault(Fault { seq: None, message }))?;
+        }
+        // Read together: a record past the head was not written by Pavio, but a later one may be.
+        let last = sqlx::query_as("SELECT (SELECT MAX(seq) FROM records), (SELECT MAX(seq) FROM head)");
+        let (last, last_head): (Option<i64>, Option<i64>) = last.fetch_one(&self.ledger.readers).await?;
+        let head = self.ledger.head().await?;
+
+        self.pass_checkpoints()?;
+        let mut after = i64::MIN;
+        while let rows = self.page(after, head.seq).await?
+            && !rows.is_empty()
+        {
+            for row in &rows {
+                self.step(row).await?;
+            }
+            after = self.chain.seq;
+        }
+
+        let end = self.chain.seq;
+        if end < head.seq {
+            return Err(fault(end + 1, format_args!("was removed, with all after it up to {}", head.seq)));
+        }
+        if self.chain != head {
+            return Err(fault(end, "was changed, or one before it: the trail's head does not match"));
+        }
+        if let Some(head) = last_head.filter(|&head| last.is_some_and(|last| last > head)) {
+            return Err(fault(
+                head + 1,
+                "lies past the trail's head: it was added, or the head was moved back",
+            ));
+        }
+        match self.checkpoints.first() {
+            Some(Checkpoint { seq, time, .. }) => Err(fault(
+                end + 1,
+                format_args!(
+                    "was removed, or the ledger was rolled back to an older copy: it had {seq} records at {time}"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    async fn page(&self, after: i64, last: i64) -> Result<Vec<Row>, Error> {
+        let select = sqlx::query(
+            "SELECT seq, time, kind, id, key_name, run, details, commitment, hash, salt, subjects, content
+             FROM records LEFT JOIN personal USING (seq) WHERE seq > $1 AND seq <= $2 ORDER BY seq LIMIT $3",
+        );
+        let mut rows = select.bind(after).bind(last).bind(PAGE_ROWS).fetch(&self.ledger.readers);
+        let (mut page, mut num_bytes) = (Vec::new(), 0);
+        while num_bytes < MAX_PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            num_bytes += row.try_get::<Option<&[u8]>, _>("content").ok().flatten().map_or(0, <[u8]>::len);
+            page.push(row);
+        }
+        Ok(page)
+    }
+
+    async fn step(&mut self, row: &Row) -> Result<(), Stop> {
+        let (seq, expected): (i64, _) = (row.try_get("seq")?, self.chain.seq + 1);
+        if seq != expected {
+            return Err(if seq > expected {
+                fault(expected, "was removed")
+            } else {
+                fault(seq, "was added")
+            });
+        }
+        let Ok(stored) = Stored::read(row) else { return Err(fault(seq, "was changed")) };
+        let hash = stored.link.hash(&self.chain.hash);
+        if hash != stored.hash {
+            return Err(fault(seq, "was changed"));
+        }
+        let actual = stored.salt.map(|salt| commitment(salt, stored.subjects, stored.content));
+        let is_empty = actual.is_none() && stored.subjects.or(stored.content).is_none();
+        match stored.link.commitment {
+            None if is_empty => {}
+            Some(committed) if actual.is_some_and(|actual| actual == committed) => {}
+            Some(_) if is_empty => {
+                if !self.excuses.cover(self.ledger, seq, stored.link.time).await? {
+                    return Err(fault(seq, "lost its subject or content, and no erasure accounts for that"));
+                }
+                self.num_erased += 1;
+            }
+            _ => return Err(fault(seq, "had its subject or content changed")),
+        }
+        self.chain = Chain { seq, hash };
+        self.pass_checkpoints()
+    }
+
+    fn pass_checkpoints(&mut self) -> Result<(), Stop> {
+        while let Some(checkpoint) = self.checkpoints.pop_if(|checkpoint| checkpoint.seq <= self.chain.seq) {
+            let Checkpoint { seq, time, hash, .. } = checkpoint;
+            if hash != hex::encode(self.chain.hash) {
+                let what = format_args!(
+                    "or a later one up to {seq} is not what the checkpoint of {time} signed: the trail was \
+                     rewritten, or rolled back to an older copy and continued"
+                );
+                return Err(fault((self.anchored + 1).min(seq), what));
+            }
+            self.anchored = seq;
+        }
+        Ok(())
+    }
+}
+
+struct Stored<'a> {
+    link: Link<'a>,
+    hash: &'a [u8],
+    salt: Option<&'a [u8]>,
+    subjects: Option<&'a str>,
+    content: Option<&'a str>,
+}
+
+impl<'a> Stored<'a> {
+    fn read(row: &'a Row) -> Result<Self, sqlx::Error> {
+        let link = Link {
+            seq: row.try_get(0)?,
+            time: row.try_get(1)?,
+            kind: row.try_get(2)?,
+            id: row.try_get(3)?,
+            key: row.try_get(4)?,
+            run: row.try_get(5)?,
+            details: row.try_get(6)?,
+            commitment: row.try_get(7)?,
+        };
+        let (subjects, content) = (row.try_get(10)?, row.try_get(11)?);
+        Ok(Self { link, hash: row.try_get(8)?, salt: row.try_get(9)?, subjects, content })
+    }
+}
+
+/// What the trail's erasures cover. The walk checks those records too, when it reaches them.
+#[derive(Default)]
+struct Excuses {
+    last_read: i64,
+    /// In milliseconds.
+    before: Option<i64>,
+    /// From first to last.
+    ranges: BTreeMap<i64, i64>,
+    /// The furthest end of a range that starts at or before the current record.
+    reach: i64,
+}
+
+impl Excuses {
+    /// Records must come in order.
+    async fn cover(&mut self, ledger: &Ledger, seq: i64, time: i64) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Details {
+            scope: Scope,
+        }
+
+        // Erasures are read only as they are needed, which also finds one that ran since the walk began.
+        loop {
+            while let Some(range) = self.ranges.first_entry().filter(|range| *range.key() <= seq) {
+                self.reach = self.reach.max(range.remove());
+            }
+            if seq <= self.reach || self.before.is_some_and(|before| time < before) {
+                return Ok(true);
+            }
+            let select = sqlx::query_as(
+                "SELECT seq, details FROM records WHERE kind = 'erasure' AND seq > $1 ORDER BY seq LIMIT 1",
+            );
+            let row: Option<(i64, Vec<u8>)> =
+                select.bind(self.last_read.max(seq)).fetch_optional(&ledger.readers).await?;
+            let Some((erasure, details)) = row else { return Ok(false) };
+            self.last_read = erasure;
+            let Ok(Details { scope }) = serde_json::from_slice(&details) else { continue };
+            self.before = self.before.max(scope.before.map(|time| time.as_millisecond()));
+            for (first, last) in scope.ranges {
+                self.ranges.entry(first).and_modify(|end| *end = last.max(*end)).or_insert(last);
+            }
+        }
+    }
+}

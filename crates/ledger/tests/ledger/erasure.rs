@@ -1,0 +1,107 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pavio_ledger::{Erasure, Filter, StoredResponse, Subjects, Timestamp};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{Fixture, said};
+
+fn response(id: impl ToString, subject: &str, text: &str) -> StoredResponse {
+    StoredResponse {
+        id: id.to_string(),
+        key: "k".into(),
+        time: Timestamp::now(),
+        subjects: Subjects::one(subject).unwrap(),
+        input: text.into(),
+        response: text.into(),
+    }
+}
+
+/// Rows of many sizes, erased among others and between writes, as that is when SQLite would move and copy them.
+#[tokio::test]
+async fn no_byte_of_an_erased_subject_stays_in_any_file() {
+    const PEOPLE: usize = 24;
+    let (test, mut rng) = (Fixture::new().await, StdRng::seed_from_u64(5));
+    let marker = regex::Regex::new("<<([0-9]+)>>").unwrap();
+    let mut id = 0;
+    for erased in 0..PEOPLE {
+        let mut pending = Vec::new();
+        for i in 0..100 {
+            let subject =
+                format!("<<{}>>", if i < PEOPLE { i.max(erased) } else { rng.random_range(erased..PEOPLE) });
+            let longest = [5, 50, 300, 2000][rng.random_range(0..4)];
+            let text = subject.repeat(rng.random_range(1..longest));
+            id += 1;
+            pending.push(test.recorder.record(said(id, &subject, &text)));
+            if i % 4 == 0 {
+                pending.push(test.recorder.store(response(id, &subject, &text)));
+            }
+        }
+        futures::future::try_join_all(pending).await.unwrap();
+        assert!(test.erase(Erasure::Subject(format!("<<{erased}>>"))).await.complete);
+        if erased % 4 == 3 {
+            let bytes = test.bytes();
+            let found: BTreeSet<_> =
+                marker.find_iter(&bytes).map(|found| found.as_str().to_owned()).collect();
+            assert_eq!(found, (erased + 1..PEOPLE).map(|person| format!("<<{person}>>")).collect());
+        }
+    }
+    let verdict = test.ledger.verify(&[]).await.unwrap();
+    assert_eq!((verdict.fault, verdict.erased), (None, id));
+}
+
+#[tokio::test]
+async fn the_salt_goes_too_and_a_subject_is_matched_whole() {
+    let test = Fixture::new().await;
+    let mut shared = said("shared", "bia", "about both");
+    shared.subjects.extend(&Subjects::one("ana").unwrap());
+    test.record_all([said("1", "ana", "a"), said("2", "mariana", "b"), said("3", "Ana", "c"), shared]).await;
+    test.recorder.store(response("r", "ana", "a")).await.unwrap();
+    assert!(test.ledger.stored_response("k", "r").await.unwrap().is_some());
+    assert!(test.ledger.stored_response("other", "r").await.unwrap().is_none());
+    let select = sqlx::query_scalar("SELECT salt FROM personal WHERE seq = 1");
+    let salt: Vec<u8> = select.fetch_one(&mut test.connect().await).await.unwrap();
+
+    let receipt = test.erase(Erasure::Subject("ana".into())).await;
+    assert_eq!((receipt.records, receipt.stored_responses, receipt.servers_cleared), (2, 1, 1));
+    let left: Vec<_> = test.newest().await.into_iter().filter_map(|record| record.subject).collect();
+    assert_eq!(left, ["Ana", "mariana"]);
+    assert!(test.ledger.stored_response("k", "r").await.unwrap().is_none());
+    let database = std::fs::read(test.folder.path().join("ledger/ledger.db")).unwrap();
+    assert!(!database.windows(salt.len()).any(|window| window == salt));
+    assert!(test.ledger.verify(&[receipt.checkpoint.unwrap()]).await.unwrap().ok);
+}
+
+#[tokio::test]
+async fn erasing_by_age_spares_what_is_newer_and_frees_old_rows() {
+    let test = Fixture::new().await;
+    test.record_all((0..5000).map(|i| said(i, "ana", "an old text"))).await;
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    let before = Timestamp::now();
+    test.record_all([said("new", "ana", "a new text")]).await;
+    assert_eq!(test.erase(Erasure::Before(before)).await.records, 5000);
+    assert!(!test.bytes().contains("an old text") && test.bytes().contains("a new text"));
+    assert!(test.erase(Erasure::Before(before)).await.checkpoint.is_none());
+    let count = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM personal");
+    assert_eq!(count.fetch_one(&mut test.connect().await).await.unwrap(), 4097);
+    assert_eq!(test.ledger.verify(&[]).await.unwrap().erased, 5000);
+
+    test.sql("DELETE FROM personal WHERE seq = 5001").await;
+    assert_eq!(test.ledger.verify(&[]).await.unwrap().fault.unwrap().seq, Some(5001));
+}
+
+#[tokio::test]
+async fn a_receipt_says_what_was_not_done() {
+    let test = Fixture::new().await;
+    test.record_all([said("1", "ana", "a")]).await;
+    let busy = Arc::new(|_: &Erasure| Err("a run is in progress".to_owned())) as _;
+    let receipt = test.ledger.erase(&Erasure::Subject("ana".into()), "test", &busy).await.unwrap();
+    assert_eq!((receipt.complete, receipt.records, receipt.servers_silent), (false, 1, 1));
+    assert_eq!(receipt.problems, ["a run is in progress"]);
+    // The silent server no longer learns whom to forget.
+    assert_eq!(test.recorder.notices_after(0).await.unwrap()[0].erasure, None);
+    let filter = Filter { subject: Some("ana".into()), ..Filter::default() };
+    assert!(test.ledger.list(&filter, None, 9).await.unwrap().is_empty());
+}
