@@ -42,7 +42,8 @@ fn run(model: &str, precision: Precision, requests: impl IntoIterator<Item = Req
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let engine = start(model, DeviceChoice::Cuda(0), precision, OPTIONS);
     let replies = run_together(&engine, requests);
-    // REPLAYS
+    // Every case has 20 tokens or more, and only a few steps hold a prompt or are the first of their bucket.
+    assert!(engine.stats().num_graph_replays >= 10, "{:?}", engine.stats());
     replies
 }
 

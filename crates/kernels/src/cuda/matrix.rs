@@ -151,7 +151,10 @@ fn load_blocks<Block: GgmlType + 'static>(
             .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })?;
     let storage = load_quantized(gpu.device.as_cuda_device()?, &blocks)?;
-    Ok(QMatMul::QTensor(Arc::new(QTensor::new(storage, (padded_rows, num_columns))?)))
+    let weight = QTensor::new(storage, (padded_rows, num_columns))?;
+    // The first lookup has the driver compile all of candle's quantized PTX, which no request should wait for.
+    weight.embedding(&Tensor::zeros(1, DType::U32, &gpu.device)?)?;
+    Ok(QMatMul::QTensor(Arc::new(weight)))
 }
 
 /// Follows the two scratch buffers of candle's quantized matmuls. Each moves when it grows, and a graph captured
