@@ -17,7 +17,8 @@ def calls(name, **arguments):
 
 
 def last_text(request):
-    return request["messages"][-1]["content"]
+    """Less the reminder of the question that follows results."""
+    return request["messages"][-1]["content"].split("\n\nQuestion: ")[0]
 
 
 def in_order(*replies):

@@ -1,4 +1,4 @@
-"""A real SIGKILL at each point where a run waits on the world. The library's tests cover every journal prefix."""
+"""A real SIGKILL wherever a run waits on the world. The library's tests cover every journal prefix."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""Against our own server. SmolLM2-135M is not trained for tools, so only what a grammar or any model gives is checked."""
+"""Against our own server. SmolLM2-135M is not trained for tools, so its choice of them is not checked."""
 
 import json
 

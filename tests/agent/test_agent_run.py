@@ -104,7 +104,11 @@ def test_sessions_remember_until_they_are_deleted(agent, model):
     assert [len(request["messages"]) for request in model.requests] == [1, 3, 1]
     assert agent("delete", "--subject", "ana").stdout == "deleted runs: 1, sessions: 1\n"
     [other] = agent.lines("runs")
-    assert agent("delete", "--before", "2020-01-01").stdout.startswith("deleted runs: 0")
+    agent("run", "Old", "--session", "old")
+    for path in agent.data.rglob("*.json*"):
+        if '"Old"' in path.read_text():
+            os.utime(path, (1e9, 1e9))
+    assert agent("delete", "--before", "2020-01-01").stdout == "deleted runs: 1, sessions: 1\n"
     agent("delete", other["run_id"])
     assert "no run" in agent("show", other["run_id"], status=1).stderr
     agent("delete", status=2, env={"PAVIO_ALL": "true"})

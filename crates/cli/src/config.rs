@@ -16,9 +16,20 @@ use toml::{Table, Value};
 const FILE_NAME: &str = "pavio.toml";
 /// The tables under `[agent]` that declare tools, and stand for no flag.
 const TOOL_TABLES: [&str; 3] = ["http_tools", "command_tools", "mcp_servers"];
-/// Keys that start programs, waive approval, or decide where data and keys go. Whoever wrote a folder's files need
+/// Keys that start programs, waive a check, or decide where data and keys go. Whoever wrote a folder's files need
 /// not be who runs Pavio there, so these hold only in a file that the user names.
-const GUARDED: [&str; 6] = ["mcp", "allow", "root", "data_dir", "base_url", "host"];
+const GUARDED: [&str; 10] = [
+    "mcp",
+    "allow",
+    "root",
+    "data_dir",
+    "base_url",
+    "host",
+    "allow_anonymous",
+    "retention",
+    "log_content",
+    "store_responses",
+];
 
 #[derive(clap::Args)]
 pub struct DataDir {
@@ -102,7 +113,7 @@ impl Config {
     fn require_named(&self, key: &str) -> Result<()> {
         ensure!(
             self.is_named,
-            "`{key}` can start programs or decide where your data goes, so it holds only in a file that you name. \
+            "`{key}` can start programs or decide what becomes of your data, so it holds only in a file that you name. \
              If you trust this one, add --config {FILE_NAME} or set PAVIO_CONFIG"
         );
         Ok(())

@@ -62,7 +62,7 @@ impl Reading {
             Self::Answer { .. } => "answer".into(),
             Self::Handover { .. } => "hands over to the writer".into(),
             Self::Fault { .. } => "malformed reply".into(),
-            Self::Rewrite { .. } => "answer that does not fit the schema".into(),
+            Self::Rewrite { .. } => "answer that needs correcting".into(),
             Self::Cut { .. } => "answer, cut short".into(),
             Self::Silent { .. } => "no answer".into(),
             Self::Summary { call, .. } => format!("summary of {call}"),

@@ -1,6 +1,7 @@
 //! The loop as a state machine with no I/O and no clock. A [`Run`] is the fold of its steps:
 //! [`Run::next`] says what to do, the driver does it, and [`Run::apply`] takes in what happened.
 
+mod arithmetic;
 mod display;
 pub(crate) mod limits;
 pub(crate) mod memory;

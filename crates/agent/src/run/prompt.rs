@@ -15,6 +15,16 @@ pub(super) const JSON_FORMAT: &str = "Reply with one JSON object and nothing els
 To call a tool: {\"tool\": \"NAME\", \"arguments\": {...}}\n\
 To give the final answer: {\"answer\": \"TEXT\"}";
 
+/// Without examples, a small model answers only the first part of a question, or describes the results.
+const WRITER_INSTRUCTIONS: &str = "Answer from the results, briefly, in the question's language. \
+Do every step that the question asks for. Two examples, whose facts are invented:\n\n\
+Result of get_weather({\"city\":\"Lima\"}):\n19 degrees, cloudy\n\n\
+Question: How warm is Lima? Subtract 4\nAnswer: Lima is at 19 degrees. 19 - 4 = 15.\n\n\
+Result of get_book({\"id\":7}):\nIracema, by José de Alencar, 1865\n\n\
+Question: Quem escreveu o livro 7?\nAnswer: José de Alencar escreveu o livro 7.";
+/// A question up to this size is said again after each turn's results, which keeps a small model on it.
+const MAX_REPEATED_QUESTION_BYTES: usize = 400;
+
 impl Run {
     pub(crate) fn request(&self, purpose: &Purpose, native: bool) -> ChatRequest {
         let mut request = ChatRequest::new(self.settings.model_for(purpose), Vec::new());
@@ -68,12 +78,12 @@ impl Run {
         };
         messages.push(Message::user(&self.start.question));
         let dropped = self.settings.keep_last.map_or(0, |kept| self.exchanges.len().saturating_sub(kept));
+        let question =
+            Some(&self.start.question).filter(|question| question.len() <= MAX_REPEATED_QUESTION_BYTES);
+        let reminder = question.map(|question| format!("\n\nQuestion: {question}")).unwrap_or_default();
         for exchange in &self.exchanges[dropped..] {
-            messages.extend(if native && exchange.native {
-                exchange.as_native()
-            } else {
-                exchange.as_text()
-            });
+            let render = if native && exchange.native { Exchange::as_native } else { Exchange::as_text };
+            messages.extend(render(exchange, &reminder));
         }
         messages
     }
@@ -111,19 +121,16 @@ impl Run {
 
     fn writing(&self) -> Vec<Message> {
         let question = &self.start.question;
-        let mut messages = self.opening(None, str::to_owned);
         // Rejected calls only distract, unless they are all that there is to explain.
         let any_made = self.calls().any(|call| call.result.is_some());
         let shown =
             self.calls().filter(|call| if any_made { call.result.is_some() } else { !call.call.repeated });
         let results: Vec<_> = shown.map(|call| call.labelled(&call.call.label())).collect();
-        messages.push(Message::user(if results.is_empty() {
-            question.clone()
-        } else {
-            format!(
-                "{}\n\nUsing these results, answer the question briefly, in its own language.\nQuestion: {question}",
-                results.join("\n\n")
-            )
+        let is_prose = !results.is_empty() && self.settings.answer_schema.is_none();
+        let mut messages = self.opening(is_prose.then(|| WRITER_INSTRUCTIONS.into()), str::to_owned);
+        messages.push(Message::user(match results.join("\n\n") {
+            none if none.is_empty() => question.clone(),
+            results => format!("{results}\n\nQuestion: {question}"),
         }));
         for (said, feedback) in self.writing.iter().flat_map(|writing| &writing.rewrites) {
             messages.extend([Message::assistant(said), Message::user(feedback)]);
@@ -156,7 +163,7 @@ impl Run {
 }
 
 impl Exchange {
-    fn as_native(&self) -> Vec<Message> {
+    fn as_native(&self, reminder: &str) -> Vec<Message> {
         let mut reply = Message::assistant(&self.said);
         reply.content.take_if(|_| self.said.is_empty());
         // Thinking models expect their reasoning back while a tool is in use.
@@ -166,12 +173,16 @@ impl Exchange {
             let mut sent = ToolCall::new(&call.id, &call.tool, call.arguments.to_string());
             sent.extra.clone_from(&call.extra);
             reply.tool_calls.push(sent);
-            results.push(Message::tool(&call.id, progress.labelled(&call.tool)));
+            let is_last = reply.tool_calls.len() == self.calls.len();
+            results.push(Message::tool(
+                &call.id,
+                progress.labelled(&call.tool) + if is_last { reminder } else { "" },
+            ));
         }
         std::iter::once(reply).chain(results).collect()
     }
 
-    fn as_text(&self) -> Vec<Message> {
+    fn as_text(&self, reminder: &str) -> Vec<Message> {
         let said = if self.native {
             let call =
                 |Progress { call, .. }: &Progress| json!({"tool": call.tool, "arguments": call.arguments});
@@ -184,7 +195,7 @@ impl Exchange {
         };
         let results =
             self.calls.iter().map(|call| call.labelled(&call.call.tool)).chain(self.feedback.clone());
-        vec![Message::assistant(said), Message::user(results.collect::<Vec<_>>().join("\n\n"))]
+        vec![Message::assistant(said), Message::user(results.collect::<Vec<_>>().join("\n\n") + reminder)]
     }
 }
 

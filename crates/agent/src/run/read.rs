@@ -5,11 +5,11 @@ use serde_json::{Map, Value, json};
 
 use super::memory::MAX_RECAP_LINES;
 use super::step::{Call, How, Reading};
-use super::{Purpose, Run, prompt, unwrap};
+use super::{Purpose, Run, arithmetic, prompt, unwrap};
 use crate::client::Reply;
 use crate::text::{excerpt, head};
 use crate::tool::is_name_char;
-use crate::{Outcome, schema};
+use crate::{Outcome, schema, tools};
 
 const MAX_CALLS_A_TURN: usize = 32;
 /// How much of a broken reply goes back to the model.
@@ -90,10 +90,33 @@ impl Run {
 
     /// The tool-picking model's own answer stands, unless the writer is wanted or needed.
     fn read_draft(&self, text: &str) -> Reading {
-        match self.typed(text).unwrap_or_else(|| Ok(text.into())) {
-            Ok(text) if !text.is_empty() && self.settings.writer_model.is_none() => Reading::Answer { text },
+        let is_poor = self.has_spare_turn() && (self.narrates(text) || self.miscalculation(text).is_some());
+        let answer = self.typed(text).map_or_else(|| (!is_poor).then(|| text.into()), Result::ok);
+        match answer {
+            Some(text) if !text.is_empty() && self.settings.writer_model.is_none() => {
+                Reading::Answer { text }
+            }
             _ => Reading::Handover { said: text.into() },
         }
+    }
+
+    /// Whether a turn is left after the one that is being read.
+    fn has_spare_turn(&self) -> bool {
+        self.turns + 1 < self.settings.limits.max_turns
+    }
+
+    /// A small model often tells of its call ("The function search_files found…") in place of answering.
+    fn narrates(&self, text: &str) -> bool {
+        let text = text.replace(['"', '`', '\''], "");
+        let mut made = self.calls().filter(|call| call.result.is_some()).map(|call| &call.call.tool);
+        made.any(|tool| ["function", "função"].iter().any(|word| text.contains(&format!("{word} {tool}"))))
+    }
+
+    /// Only an agent with the calculator is held to it, and it is corrected once.
+    fn miscalculation(&self, text: &str) -> Option<String> {
+        let is_first_try = self.writing.as_ref().is_none_or(|writing| writing.rewrites.is_empty());
+        let is_checked = self.is_tool(tools::CALCULATE) && is_first_try && self.has_spare_turn();
+        is_checked.then(|| arithmetic::false_equation(text)).flatten()
     }
 
     fn read_written(&self, asked: &Asked, reply: &Reply, text: &str) -> Reading {
@@ -118,6 +141,10 @@ impl Run {
                 ),
             },
             None => {
+                if let Some(fault) = self.miscalculation(text) {
+                    let feedback = format!("{fault}. Answer the question again, with the right number.");
+                    return Reading::Rewrite { said: head(text, MAX_ECHO_CHARS).into(), feedback };
+                }
                 // A model that is tuned for the JSON protocol uses it even when it is not asked to.
                 let object = unwrap::json(text).ok().filter(|_| has_tools && unwrap::may_be_markup(text));
                 let object =

@@ -133,7 +133,7 @@ pub(crate) enum Reading {
         said: String,
         feedback: String,
     },
-    /// The writer's answer does not fit the schema.
+    /// The writer's answer does not fit the schema, or holds a false equation.
     Rewrite {
         said: String,
         feedback: String,

@@ -6,6 +6,7 @@ mod session;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 pub(crate) use self::journal::Journal;
 use crate::tool::is_name_char;
@@ -65,7 +66,7 @@ impl Store {
     /// # Errors
     /// If a file cannot be read or deleted, or one of the runs is in progress. The rest is still deleted.
     pub fn erase_session(&self, key: &str) -> Result<Erased, Error> {
-        self.erase(|owner| owner.session.as_deref() == Some(key))
+        self.erase(|path| Ok(Owner::of(path)?.session.as_deref() == Some(key)))
     }
 
     /// Deletes every journal and every session's memory that names `subject`.
@@ -73,7 +74,7 @@ impl Store {
     /// # Errors
     /// As for [`erase_session`](Self::erase_session).
     pub fn erase_subject(&self, subject: &str) -> Result<Erased, Error> {
-        self.erase(|owner| owner.subject.as_deref() == Some(subject))
+        self.erase(|path| Ok(Owner::of(path)?.subject.as_deref() == Some(subject)))
     }
 
     /// Deletes every journal and every session's memory.
@@ -81,16 +82,26 @@ impl Store {
     /// # Errors
     /// As for [`erase_session`](Self::erase_session).
     pub fn erase_all(&self) -> Result<Erased, Error> {
-        self.erase(|_| true)
+        self.erase(|_| Ok(true))
     }
 
-    fn erase(&self, is_wanted: impl Fn(&Owner) -> bool) -> Result<Erased, Error> {
+    /// Deletes every journal and every session's memory that was last written before `time`.
+    ///
+    /// # Errors
+    /// As for [`erase_session`](Self::erase_session).
+    pub fn erase_before(&self, time: SystemTime) -> Result<Erased, Error> {
+        self.erase(|path| {
+            let written = found(fs::metadata(path).and_then(|metadata| metadata.modified()), path)?;
+            Ok(written.is_some_and(|written| written < time))
+        })
+    }
+
+    fn erase(&self, is_wanted: impl Fn(&Path) -> Result<bool, Error>) -> Result<Erased, Error> {
         let mut first_error = None;
         let mut sweep = |paths: &mut dyn Iterator<Item = Result<PathBuf, Error>>| {
             let erased = paths.map(|path| {
                 let path = path?;
-                let is_chosen = is_wanted(&Owner::default()) || is_wanted(&Owner::of(&path)?);
-                if is_chosen { journal::delete(&path) } else { Ok(false) }
+                if is_wanted(&path)? { journal::delete(&path) } else { Ok(false) }
             });
             erased
                 .filter_map(|erased| erased.map_err(|error| _ = first_error.get_or_insert(error)).ok())

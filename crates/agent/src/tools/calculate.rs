@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use crate::Tool;
 
+pub(crate) const NAME: &str = "calculate";
 const MAX_CHARS: usize = 1000;
 const MAX_DEPTH: usize = 64;
 /// Significant digits shown of a result that is not exact.
@@ -23,8 +24,8 @@ struct Arguments {
 /// `calculate(expression)`: exact decimals of up to 28 digits. A result that had to be rounded says so.
 pub fn calculate() -> Tool {
     Tool::new(
-        "calculate",
-        "Compute an arithmetic expression. Call it for any math.",
+        NAME,
+        "Compute arithmetic: add, subtract, multiply, divide, power, percent. Call it for any math.",
         |arguments: Arguments| {
             std::future::ready(evaluate(&arguments.expression).map_err(|fault| format!("{fault}.").into()))
         },
@@ -33,7 +34,7 @@ pub fn calculate() -> Tool {
 
 type Parsed = Result<Decimal, String>;
 
-fn evaluate(expression: &str) -> Result<String, String> {
+pub(crate) fn evaluate(expression: &str) -> Result<String, String> {
     if expression.chars().count() > MAX_CHARS {
         return Err(format!("The expression is longer than {MAX_CHARS} characters"));
     }

@@ -29,22 +29,22 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 #[derive(Clone, Debug)]
 pub struct Root(Arc<Path>);
 
+// A small model fills in every parameter that it is shown. So there are few, and each has a harmless value to copy.
 #[derive(Deserialize, JsonSchema)]
 struct ReadFile {
     path: String,
-    start_line: Option<usize>,
-    end_line: Option<usize>,
+    /// Defaults to 1.
+    start_line: Option<i64>,
+    /// Defaults to -1, the end of the file.
+    end_line: Option<i64>,
 }
 
 #[derive(Deserialize, JsonSchema)]
-struct ListFiles {
-    folder: Option<String>,
-}
+struct ListFiles {}
 
 #[derive(Deserialize, JsonSchema)]
 struct SearchFiles {
-    /// A word to find
-    text: String,
+    word: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -67,19 +67,19 @@ impl Root {
 
     /// `read_file(path, start_line?, end_line?)`: up to 8,000 characters, with the full size when cut.
     pub fn read_file(&self) -> Tool {
-        self.tool("read_file", "Read a file. Call it when you know the file's name.", Self::read)
+        self.tool("read_file", "Read a file. Call it when the question names a file.", Self::read)
     }
 
-    /// `list_files(folder?)`: the 100 biggest files at any depth, with their sizes and line counts.
+    /// `list_files()`: the 100 biggest files at any depth, with their sizes and line counts.
     pub fn list_files(&self) -> Tool {
-        let description =
-            "List the files, with their sizes and line counts. Call it to learn which files exist.";
+        let description = "List all files, with their sizes and line counts. Call it for questions on which files \
+                           exist, or the biggest or smallest.";
         self.tool("list_files", description, Self::list)
     }
 
-    /// `search_files(text)`: the first 50 lines that hold the text, in any letter case.
+    /// `search_files(word)`: the first 50 lines and file names that hold a word or phrase, in any letter case.
     pub fn search_files(&self) -> Tool {
-        let description = "Find a word in all files. Call it when you do not know which file to read.";
+        let description = "Find which files hold a word. Call it when no file is named.";
         self.tool("search_files", description, Self::search)
     }
 
@@ -125,10 +125,10 @@ impl Root {
         path.strip_prefix(&self.0).unwrap_or(path).display().to_string()
     }
 
-    /// The files under `folder` in name order, and a notice if there were too many entries to visit.
-    fn files(&self, folder: &Path) -> (Vec<PathBuf>, Option<String>) {
+    /// The files in name order, and a notice if there were too many entries to visit.
+    fn files(&self) -> (Vec<PathBuf>, Option<String>) {
         let is_visible = |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
-        let walk = WalkDir::new(folder).sort_by_file_name().into_iter();
+        let walk = WalkDir::new(&self.0).sort_by_file_name().into_iter();
         let mut entries = walk.filter_entry(|entry| entry.depth() == 0 || is_visible(entry)).flatten();
         let is_inside = |path: &Path| path.canonicalize().is_ok_and(|real| real.starts_with(&self.0));
         let files = (entries.by_ref().take(MAX_WALKED))
@@ -140,7 +140,7 @@ impl Root {
 
     /// Naming the files that do exist saves the model a turn.
     fn not_found(&self, path: &str) -> ToolError {
-        let (files, _) = self.files(&self.0);
+        let (files, _) = self.files();
         let names: Vec<_> = files.iter().take(20).map(|file| self.name_of(file)).collect();
         let more = if files.len() > names.len() { ", …" } else { "." };
         let known = if names.is_empty() { "none".into() } else { names.join(", ") };
@@ -153,7 +153,8 @@ impl Root {
         if !metadata.is_file() {
             return Err(format!("{path:?} is not a file. Call list_files to see the files.").into());
         }
-        let (first, last) = (start_line.unwrap_or(1).max(1), end_line.unwrap_or(usize::MAX));
+        let line = |number: Option<i64>| usize::try_from(number?).ok().filter(|&number| number > 0);
+        let (first, last) = (line(start_line).unwrap_or(1), line(end_line).unwrap_or(usize::MAX));
         if last < first {
             return Err(format!("end_line {last} is before start_line {first}. Lines count from 1.").into());
         }
@@ -197,42 +198,51 @@ impl Root {
         })
     }
 
-    fn list(&self, ListFiles { folder }: ListFiles) -> Result<String, ToolError> {
-        // To a model, "/" is the top of the folder that it was given.
-        let folder = folder.filter(|folder| folder != "/").unwrap_or_default();
-        let real = self.resolve(&folder)?;
-        if !real.exists() {
-            return Err(self.not_found(&folder));
-        }
-        let (files, notice) = self.files(&real);
+    fn list(&self, _: ListFiles) -> Result<String, ToolError> {
+        let (files, notice) = self.files();
         let mut sized: Vec<_> =
             files.iter().filter_map(|file| Some((file.metadata().ok()?.len(), file))).collect();
         sized.sort_by_key(|(size, _)| std::cmp::Reverse(*size));
 
         let mut lines = vec![match sized.len() {
             0 => "There are no files.".into(),
-            total => format!("{}, biggest first:", count(total, "file")),
+            1 => "There is 1 file:".into(),
+            total => format!("There are {total} files, from biggest to smallest:"),
         }];
         lines.extend(sized.iter().take(MAX_LISTED).map(|&(size, file)| {
             let total = (size <= MAX_COUNTED_BYTES).then(|| each_line(file, |_, _| {}).ok()).flatten();
-            let total = total.map(|total| format!(", {}", count(total, "line"))).unwrap_or_default();
-            format!("{}: {size} bytes{total}", self.name_of(file))
+            let total = total.map(|total| format!("{}, ", count(total, "line"))).unwrap_or_default();
+            // Small models compare numbers badly.
+            let rank = match (size == sized[0].0, size == sized[sized.len() - 1].0) {
+                (true, false) => " (the biggest file)",
+                (false, true) => " (the smallest file)",
+                _ => "",
+            };
+            format!("{}: {total}{size} bytes{rank}", self.name_of(file))
         }));
         if sized.len() > MAX_LISTED {
-            lines.push(format!("[Cut: these are the {MAX_LISTED} biggest. Name a folder to see others.]"));
+            lines.push(format!(
+                "[Cut: these are the {MAX_LISTED} biggest. Search for a name to find others.]"
+            ));
         }
         lines.extend(notice);
         Ok(lines.join("\n"))
     }
 
-    fn search(&self, SearchFiles { text }: SearchFiles) -> Result<String, ToolError> {
+    fn search(&self, SearchFiles { word: text }: SearchFiles) -> Result<String, ToolError> {
         if text.trim().is_empty() || text.len() > 1000 {
-            return Err("Give a text of 1 to 1000 characters to find.".into());
+            return Err("Give a word of 1 to 1000 characters to find.".into());
         }
         let pattern = regex::RegexBuilder::new(&regex::escape(text.trim())).case_insensitive(true).build()?;
-        let (files, notice) = self.files(&self.0);
+        let (files, notice) = self.files();
         let (mut lines, mut total, mut skipped) = (Vec::new(), 0, 0);
         for file in &files {
+            if pattern.is_match(&self.name_of(file)) {
+                total += 1;
+                lines.extend(
+                    (total <= MAX_MATCHES).then(|| format!("{}: its name matches", self.name_of(file))),
+                );
+            }
             let searched = each_line(file, |number, line| {
                 let Some(found) = pattern.find(line) else { return };
                 total += 1;
@@ -250,7 +260,7 @@ impl Root {
         if total == 0 {
             lines.push(format!("No line of {} holds {text:?}.", count(files.len() - skipped, "file")));
         } else if total > MAX_MATCHES {
-            lines.push(format!("[Cut: these are the first {MAX_MATCHES} of {total} matching lines.]"));
+            lines.push(format!("[Cut: these are the first {MAX_MATCHES} of {total} matches.]"));
         }
         if skipped > 0 {
             lines.push(format!("[Skipped {} that could not be read as text.]", count(skipped, "file")));

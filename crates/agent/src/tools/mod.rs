@@ -11,6 +11,7 @@ mod parameters;
 mod template;
 
 pub use calculate::calculate;
+pub(crate) use calculate::{NAME as CALCULATE, evaluate};
 pub use command::CommandTool;
 pub use files::Root;
 pub use http::HttpTool;

@@ -34,10 +34,9 @@ async fn nothing_leads_out_of_the_root() {
             root.write_file().call(json!({"path": path, "content": "x"})).await.unwrap_err(),
             "outside the root",
         );
-        assert_has(root.list_files().call(json!({"folder": path})).await.unwrap_err(), "outside the root");
     }
     assert!(!folder.path().join("new").exists());
-    assert_has(root.search_files().call(json!({"text": "outside"})).await.unwrap(), "No line of 2 files");
+    assert_has(root.search_files().call(json!({"word": "outside"})).await.unwrap(), "No line of 2 files");
     assert_eq!(root.read_file().call(json!({"path": "alias"})).await.unwrap(), "inside");
 }
 
@@ -50,7 +49,7 @@ async fn a_long_file_is_cut_with_its_full_size_and_read_by_range() {
     let notice = "00400\n[Cut at 8000 characters: these are lines 1-400. The file has 1000 lines and 21000 bytes. \
                   Go on with start_line 401.]";
     assert!(read(json!({"path": "long", "end_line": null})).await.unwrap().ends_with(notice));
-    let range = read(json!({"path": "long", "start_line": 999, "end_line": 2000})).await.unwrap();
+    let range = read(json!({"path": "long", "start_line": 999, "end_line": -1})).await.unwrap();
     assert_eq!(range, "linha é 00000000999\nlinha é 00000001000\n[Lines 999-1000. The file has 1000 lines.]");
     assert_has(read(json!({"path": "long", "start_line": 1001})).await.unwrap_err(), "long has 1000 lines");
     let wide = read(json!({"path": "wide"})).await.unwrap();
@@ -71,10 +70,15 @@ async fn files_are_read_listed_and_searched_as_people_save_them() {
     assert_has(read("nope").await.unwrap_err(), "The files are: a/empty, photo, win.txt.");
     assert_eq!(
         root.list_files().call(json!({})).await.unwrap(),
-        "3 files, biggest first:\nwin.txt: 18 bytes, 2 lines\nphoto: 2 bytes\na/empty: 0 bytes, 0 lines"
+        "There are 3 files, from biggest to smallest:\nwin.txt: 2 lines, 18 bytes (the biggest file)\n\
+         photo: 2 bytes\na/empty: 0 lines, 0 bytes (the smallest file)"
+    );
+    assert_has(
+        root.search_files().call(json!({"word": "EMPTY"})).await.unwrap(),
+        "a/empty: its name matches",
     );
     assert_eq!(
-        root.search_files().call(json!({"text": "preço"})).await.unwrap(),
+        root.search_files().call(json!({"word": "preço"})).await.unwrap(),
         "win.txt, line 2: PREÇO: 5\n[Skipped 1 file that could not be read as text.]"
     );
 }

@@ -22,7 +22,7 @@ async fn a_native_run_sends_what_the_api_expects() {
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Six sevens?"},
             {"role": "assistant", "content": null, "tool_calls": [call("call_1", "calculate", r#"{"expression":"6 * 7"}"#.into())]},
-            {"role": "tool", "content": "Result of calculate:\n42", "tool_call_id": "call_1"},
+            {"role": "tool", "content": "Result of calculate:\n42\n\nQuestion: Six sevens?", "tool_call_id": "call_1"},
         ])
     );
     assert_eq!(
@@ -251,4 +251,20 @@ async fn a_typed_answer_is_checked_and_rewritten_until_it_fits() {
         json!(["total"])
     );
     assert_has(server.last_text(3), r#"total: "2" is not of type "integer""#);
+}
+
+#[tokio::test]
+async fn a_draft_that_narrates_or_miscalculates_goes_to_the_writer_which_is_corrected_once() {
+    for draft in ["The function `calculate` returned 48.", "48 * 37 = 1618"] {
+        let script = [computes("48"), says(draft), says("48 * 37 = 1856."), says("48 * 37 = 1775.")];
+        let server = Server::script(script.clone()).await;
+        assert_eq!(
+            server.agent().build().unwrap().run("Go").await.unwrap().answer(),
+            Some("48 * 37 = 1775.")
+        );
+        assert_has(server.last_text(3), "48 * 37 is 1776, not 1856");
+
+        let hurried = Server::script(script).await.agent().limits(limits(|limits| limits.max_turns = 2));
+        assert_eq!(hurried.build().unwrap().run("Go").await.unwrap().answer(), Some(draft));
+    }
 }

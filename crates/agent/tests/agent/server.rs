@@ -104,9 +104,12 @@ impl Server {
         self.requests.all()[request].0[name].to_str().unwrap().into()
     }
 
-    /// The text of each message of a request.
+    /// The text of each message of a request, less the reminder that follows results when the question is "Go".
     pub fn texts(&self, request: usize) -> Vec<String> {
         texts(&self.requests()[request])
+            .iter()
+            .map(|text| text.trim_end_matches("\n\nQuestion: Go").into())
+            .collect()
     }
 
     pub fn last_text(&self, request: usize) -> String {

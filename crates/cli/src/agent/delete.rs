@@ -1,8 +1,11 @@
+use std::time::{Duration, SystemTime};
+
 use anyhow::Result;
 use jiff::civil::Date;
+use jiff::tz::TimeZone;
 use pavio_agent::Store;
 
-use super::{runs, terminal};
+use super::terminal;
 use crate::config::DataDir;
 
 #[derive(clap::Args)]
@@ -19,7 +22,7 @@ struct What {
     /// These runs
     #[arg(hide_env = true, value_name = "RUN")]
     runs: Vec<String>,
-    /// The runs that started before this day
+    /// The runs and sessions that were last written before this day
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
     before: Option<Date>,
     /// This session's memory, and its runs
@@ -38,19 +41,19 @@ pub fn run(args: &Args) -> Result<()> {
     let erased = match &args.what {
         What { session: Some(key), .. } => Some(store.erase_session(key)?),
         What { subject: Some(subject), .. } => Some(store.erase_subject(subject)?),
+        What { before: Some(day), .. } => Some(store.erase_before(midnight(*day)?)?),
         What { all: true, .. } => Some(store.erase_all()?),
         _ => None,
     };
     let (mut runs, sessions) = erased.map_or((0, 0), |erased| (erased.runs, erased.sessions));
-    let mut ids = args.what.runs.clone();
-    if let Some(day) = args.what.before {
-        ids.extend(
-            runs::records(&store)?.filter(|record| runs::day_of(record) < day).map(|record| record.run_id),
-        );
-    }
-    for id in ids {
-        store.delete_run(&id)?;
+    for id in &args.what.runs {
+        store.delete_run(id)?;
         runs += 1;
     }
     Ok(terminal::print(&format!("deleted runs: {runs}, sessions: {sessions}\n"))?)
+}
+
+fn midnight(day: Date) -> Result<SystemTime> {
+    let seconds = TimeZone::system().to_timestamp(day.at(0, 0, 0, 0))?.as_second();
+    Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.try_into().unwrap_or(0)))
 }

@@ -7,7 +7,7 @@ mod resume;
 mod run;
 mod runs;
 mod setup;
-mod terminal;
+pub mod terminal;
 
 use std::process::ExitCode;
 use std::time::Duration;

@@ -212,7 +212,7 @@ pub fn show(args: &ShowArgs) -> Result<()> {
 }
 
 /// One damaged journal is reported, and hides no other.
-pub fn records(store: &Store) -> Result<impl Iterator<Item = Record>> {
+fn records(store: &Store) -> Result<impl Iterator<Item = Record>> {
     let skip = |error| terminal::note(&format!("skipped a run: {:#}", anyhow::Error::new(error)));
     Ok(store.runs()?.filter_map(move |run| run.map_err(skip).ok()).map(|run| run.record()))
 }
@@ -221,7 +221,7 @@ fn local_time(record: &Record) -> jiff::civil::DateTime {
     TimeZone::system().to_datetime(record.started_at.try_into().unwrap_or_default())
 }
 
-pub fn day_of(record: &Record) -> Date {
+fn day_of(record: &Record) -> Date {
     local_time(record).date()
 }
 
@@ -229,7 +229,7 @@ fn outcome_of(record: &Record) -> String {
     record.outcome.map_or_else(|| UNFINISHED.into(), |outcome| outcome.to_string())
 }
 
-pub fn money(amount: Decimal, currency: Option<&str>) -> String {
+fn money(amount: Decimal, currency: Option<&str>) -> String {
     format!("{} {}", amount.normalize(), currency.unwrap_or_default()).trim_end().into()
 }
 

@@ -248,7 +248,7 @@ impl Setup {
         }
 
         let root = Root::new(options.root.as_ref().unwrap_or(&self.current_folder))?;
-        let mut all = vec![root.read_file(), root.list_files(), root.search_files(), tools::calculate()];
+        let mut all = vec![tools::calculate(), root.read_file(), root.list_files(), root.search_files()];
         if options.allow_write || (options.tools.is_some() && is_wanted("write_file")) {
             all.push(root.write_file());
         }
