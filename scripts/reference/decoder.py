@@ -81,7 +81,12 @@ def main() -> None:
         "high_freq_factor": 4.0,
         "original_max_position_embeddings": 64,
     }
-    llama = {"num_attention_heads": 2, "head_dim": 64, "tie_word_embeddings": False, "rope_parameters": llama3_rope}
+    llama = {
+        "num_attention_heads": 2,
+        "head_dim": 64,
+        "tie_word_embeddings": False,
+        "rope_parameters": llama3_rope,
+    }
     write_random("tiny-llama", LlamaConfig(**small | llama), max_shard_size="100KB")
     qwen3 = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "tie_word_embeddings": True}
     write_random("tiny-qwen3", Qwen3Config(**small | qwen3))

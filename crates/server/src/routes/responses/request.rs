@@ -191,9 +191,7 @@ impl Options {
         };
         let renamed = match error.param.as_deref() {
             Some(param) if param.starts_with("messages") => Some("input".to_owned()),
-            Some(param) if param.starts_with("response_format") => {
-                Some(param.replacen("response_format", "text.format", 1).replacen(".json_schema", "", 1))
-            }
+            Some(param) if param.starts_with("response_format") => Some("text.format.schema".to_owned()),
             Some(param) => tool(param),
             None => None,
         };
