@@ -11,7 +11,7 @@ use pavio_engine::{Choice, Request, TokenConstraint, TokenId};
 use pavio_kernels::{DeviceChoice, Precision, Quantization};
 use support::{Case, OPTIONS, Reply, cases, greedy, largest_error, run_together, start};
 
-const BF16: Precision = Precision { dtype: DType::BF16, quantization: None };
+const BF16: Precision = Precision { dtype: DType::BF16, quantization: None, has_int8_cache: false };
 
 /// Allows only transformers' tokens, so that a near tie cannot send the two texts apart. Logprobs ignore a mask.
 struct Follow(std::vec::IntoIter<TokenId>);

@@ -24,19 +24,30 @@ impl Heads {
     }
 }
 
-/// Rotary position embedding, which pairs element `i` of a head with element `i + dim / 2`.
+/// Rotary position embedding. With `n` frequencies it pairs element `i` of a head with element `i + n`, and leaves
+/// the elements from `2 n` on as they are.
 pub struct Rope {
-    /// `f32` `[positions, cos | sin]`, `dim` wide, on the device.
+    /// `f32` `[positions, cos | sin]`, `2 n` wide, on the device.
     pub(crate) table: Tensor,
 }
 
 impl Rope {
     pub fn new(backend: &Backend, inverse_frequencies: &[f32], num_positions: usize) -> Result<Self> {
+        Self::scaled(backend, inverse_frequencies, 1.0, num_positions)
+    }
+
+    /// A rotation that also multiplies by `magnitude`, as YaRN and longrope do.
+    pub fn scaled(
+        backend: &Backend,
+        inverse_frequencies: &[f32],
+        magnitude: f32,
+        num_positions: usize,
+    ) -> Result<Self> {
         let mut table = Vec::with_capacity(num_positions * 2 * inverse_frequencies.len());
         for position in 0..num_positions {
             // The angle is rounded to f32, as it is in training.
             let angles = inverse_frequencies.iter().map(|frequency| position as f32 * frequency);
-            table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * magnitude));
         }
         let table = Tensor::from_vec(table, (num_positions, 2 * inverse_frequencies.len()), &Device::Cpu)?;
         Ok(Self { table: table.to_device(&backend.device)? })
@@ -49,9 +60,25 @@ pub struct QkNorm {
     pub key: RmsNorm,
 }
 
+/// What a query sees, and how sharply.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gaze {
+    /// The tokens that a query sees, its own being the last.
+    pub window: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+}
+
+impl Gaze {
+    fn usual(heads: Heads) -> Self {
+        Self { window: usize::MAX, scale: 1.0 / (heads.dim as f32).sqrt() }
+    }
+}
+
 /// One layer's keys and values.
 pub struct KvLayer {
     num_blocks: usize,
+    gaze: Gaze,
     store: Store,
 }
 
@@ -68,11 +95,11 @@ impl KvLayer {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
             let pages = crate::cuda::KvPages::new(gpu, precision.dtype, heads, num_blocks)?;
-            return Ok(Self { num_blocks, store: Store::Cuda(pages) });
+            return Ok(Self { num_blocks, gaze: Gaze::usual(heads), store: Store::Cuda(pages) });
         }
         if cpu::KvBlocks::covers(heads) {
             let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
-            return Ok(Self { num_blocks, store: Store::Cpu(blocks) });
+            return Ok(Self { num_blocks, gaze: Gaze::usual(heads), store: Store::Cpu(blocks) });
         }
         Self::plain(&backend.device, precision.dtype, heads, num_blocks)
     }
@@ -84,8 +111,21 @@ impl KvLayer {
         }
         Ok(Self {
             num_blocks,
+            gaze: Gaze::usual(heads),
             store: Store::Plain(reference::KvSlots::new(device, dtype, heads, num_blocks)?),
         })
+    }
+
+    /// Lets a token see only the last `window` tokens, itself included.
+    pub fn with_window(mut self, window: Option<usize>) -> Self {
+        self.gaze.window = window.unwrap_or(usize::MAX).max(1);
+        self
+    }
+
+    /// Replaces the scores' factor, `1 / sqrt(dim)`.
+    pub fn with_scale(mut self, scale: f32) -> Self {
+        self.gaze.scale = scale;
+        self
     }
 
     /// Overwrites blocks with zeros.
@@ -118,15 +158,15 @@ impl KvLayer {
         match &mut self.store {
             Store::Cpu(blocks) => {
                 batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
-                let queries = blocks.rotate_and_write(qkv, rope, qk_norm, batch.host)?;
-                blocks.attend(&queries, batch.host)
+                let queries = blocks.rotate_and_write(qkv, rope, qk_norm, self.gaze.scale, batch.host)?;
+                blocks.attend(&queries, self.gaze.window, batch.host)
             }
             #[cfg(feature = "cuda")]
             Store::Cuda(pages) => pages.write_and_attend(qkv, rope, qk_norm, batch.on_gpu()?),
             Store::Plain(slots) => {
                 batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
                 let queries = slots.rotate_and_write(qkv, rope, qk_norm, batch.host)?;
-                slots.attend(&queries, batch.host)?.to_dtype(qkv.dtype())
+                slots.attend(&queries, self.gaze, batch.host)?.to_dtype(qkv.dtype())
             }
         }
     }

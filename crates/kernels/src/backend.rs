@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, quantized::GgmlDType};
 
 use crate::cpu::{Cpu, Isa};
 
@@ -37,6 +37,8 @@ impl FromStr for DeviceChoice {
 pub enum Quantization {
     /// Blocks of 32 signed bytes with one `f16` scale, as in GGUF.
     Q8_0,
+    /// Blocks of 256 weights of 4 bits, as in GGUF.
+    Q4K,
 }
 
 /// How a model's numbers are held.
@@ -45,18 +47,25 @@ pub struct Precision {
     /// `F32`, `BF16` or `F16`.
     pub dtype: DType,
     pub quantization: Option<Quantization>,
+    /// Whether keys and values are cached in 8 bits, which only a GPU can.
+    pub has_int8_cache: bool,
 }
 
 impl Precision {
     /// The block format of a matrix of this width. One that blocks do not divide stays in `dtype`.
-    pub(crate) fn quantization_for(self, num_columns: usize) -> Option<Quantization> {
-        self.quantization.filter(|Quantization::Q8_0| num_columns.is_multiple_of(32))
+    pub fn block_format(self, num_columns: usize) -> Option<GgmlDType> {
+        let formats: &[GgmlDType] = match self.quantization? {
+            Quantization::Q8_0 => &[GgmlDType::Q8_0],
+            // Of the formats with short blocks, this is the smallest that loses no more than Q4_K.
+            Quantization::Q4K => &[GgmlDType::Q4K, GgmlDType::Q5_0],
+        };
+        formats.iter().copied().find(|format| num_columns.is_multiple_of(format.block_size()))
     }
 
     /// The memory that a weight matrix takes.
     pub fn matrix_bytes(self, num_rows: usize, num_columns: usize) -> u64 {
-        let row_bytes = match self.quantization_for(num_columns) {
-            Some(Quantization::Q8_0) => num_columns / 32 * 34,
+        let row_bytes = match self.block_format(num_columns) {
+            Some(format) => num_columns / format.block_size() * format.type_size(),
             None => num_columns * self.dtype.size_in_bytes(),
         };
         num_rows as u64 * row_bytes as u64
@@ -67,6 +76,7 @@ impl fmt::Display for Precision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.quantization {
             Some(Quantization::Q8_0) => "q8_0",
+            Some(Quantization::Q4K) => "q4_k",
             None => self.dtype.as_str(),
         })
     }
@@ -129,7 +139,7 @@ impl Backend {
         !self.device.is_cpu()
     }
 
-    /// The CPU kernels compute in `f32` whatever the weights' format.
+    /// The CPU kernels take and give `f32` whatever the weights' format.
     pub fn activation_dtype(&self, precision: Precision) -> DType {
         if self.is_gpu() { precision.dtype } else { DType::F32 }
     }

@@ -28,6 +28,7 @@ pub struct Batch {
     pub(crate) spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending. There may be none.
     pub(crate) logit_rows: Vec<u32>,
+    pub(crate) forbids_graph: bool,
 }
 
 impl Batch {
@@ -49,6 +50,12 @@ impl Batch {
         }
         self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
         self.spans.push(Span { rows, context_len, blocks: blocks.to_vec() });
+    }
+
+    /// For a batch whose forward pass differs from the usual one, as it does with adapters. It runs eagerly, with
+    /// exactly its own rows.
+    pub fn forbid_graph(&mut self) {
+        self.forbids_graph = true;
     }
 
     pub fn num_logit_rows(&self) -> usize {
@@ -81,6 +88,16 @@ impl StagedBatch<'_> {
 
     pub fn wants_logits(&self) -> bool {
         !self.host.logit_rows.is_empty()
+    }
+
+    /// Only a batch that [forbids graphs](Batch::forbid_graph) may depend on them.
+    pub fn tokens(&self) -> &[u32] {
+        &self.host.tokens
+    }
+
+    /// The rows that [`keep_logit_rows`](Self::keep_logit_rows) keeps, ascending.
+    pub fn logit_rows(&self) -> &[u32] {
+        &self.host.logit_rows
     }
 
     /// `[rows, width]` → `[logit rows, width]`.

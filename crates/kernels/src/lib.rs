@@ -8,7 +8,9 @@
 //! | `backend` | opening a device, and what is known about it |
 //! | `batch`, `runner` | one step's input, and running a forward pass on it |
 //! | `matrix` | weight matrices: projection and embedding lookup |
-//! | `pointwise` | RMSNorm, with or without the residual add, and SwiGLU |
+//! | `source` | what a matrix is loaded from: floats or GGML blocks |
+//! | `low_rank` | an adapter's change to a matrix |
+//! | `pointwise` | RMSNorm, with or without the residual add, and the gated activation |
 //! | `attention` | the paged KV cache: RoPE with the KV write, and attention |
 //! | `sampling` | drawing tokens from logits |
 //! | `cpu`, `cuda` | the kernels |
@@ -23,17 +25,21 @@ mod batch;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod low_rank;
 mod matrix;
 mod pointwise;
 pub mod reference;
 mod runner;
 mod sampling;
+mod source;
 
 pub use attention::{Heads, KvLayer, QkNorm, Rope};
 pub use backend::{Backend, BackendError, DeviceChoice, Precision, Quantization};
-pub use candle_core::DType;
 pub use batch::{BLOCK_SIZE, Batch, Span, StagedBatch};
+pub use candle_core::{DType, quantized::GgmlDType};
+pub use low_rank::{LowRank, LowRankPart};
 pub use matrix::Matrix;
-pub use pointwise::{RmsNorm, swiglu};
+pub use pointwise::{Activation, RmsNorm, gated, swiglu};
 pub use runner::{Runner, StepLimits};
 pub use sampling::{Adjustment, Draw, sample};
+pub use source::{BLOCK_FORMATS, Part, Rows, dequantize, quantize};

@@ -2,15 +2,20 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 
-use crate::{Backend, Precision, StagedBatch, cpu, reference};
-
-/// Gives rows of a matrix as a CPU tensor of any float type. It may be called from several threads.
-pub(crate) type ReadRows<'a> = &'a (dyn Fn(Range<usize>) -> Result<Tensor> + Sync);
+use crate::{
+    Backend, LowRank, Part, Precision, Rows, StagedBatch, cpu, low_rank, quantize, reference, source::Segment,
+};
 
 /// An immutable `[outputs, inputs]` matrix.
-pub struct Matrix(Form);
+pub struct Matrix {
+    shape: (usize, usize),
+    form: Form,
+    /// `[outputs]`, as activations.
+    bias: Option<Tensor>,
+    activation_dtype: DType,
+}
 
 enum Form {
     Packed(cpu::PackedMatrix),
@@ -20,51 +25,112 @@ enum Form {
 }
 
 impl Matrix {
-    /// Loads a matrix piece by piece, so that no second copy of it is ever held.
+    /// Loads parts, one below the other, piece by piece, so that no second copy is ever held. Floats are held as
+    /// `dtype`.
+    pub fn stack(backend: &Backend, dtype: DType, num_columns: usize, parts: &[Part]) -> Result<Self> {
+        let segments = Segment::split(parts, num_columns)?;
+        let shape = (parts.iter().map(|part| part.num_rows).sum(), num_columns);
+        if shape.0 == 0 || shape.1 == 0 {
+            bail!("a matrix of shape {shape:?} is empty");
+        }
+        let activation_dtype =
+            backend.activation_dtype(Precision { dtype, quantization: None, has_int8_cache: false });
+        let matrix = |form| Self { shape, form, bias: None, activation_dtype };
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &backend.gpu {
+            return Ok(matrix(Form::Cuda(crate::cuda::DeviceMatrix::load(gpu, dtype, &segments)?)));
+        }
+        Ok(matrix(if num_columns.is_multiple_of(2) {
+            Form::Packed(cpu::PackedMatrix::load(&backend.cpu, dtype, &segments)?)
+        } else {
+            Form::Plain(segments[0].floats(0..shape.0, DType::F32)?)
+        }))
+    }
+
+    /// [`stack`](Self::stack) of one part of floats, which are quantized if `precision` says so.
     pub fn load(
         backend: &Backend,
         precision: Precision,
         (num_rows, num_columns): (usize, usize),
-        read_rows: ReadRows,
+        read_rows: &(dyn Fn(Range<usize>) -> Result<Tensor> + Sync),
     ) -> Result<Self> {
-        #[cfg(feature = "cuda")]
-        if let Some(gpu) = &backend.gpu {
-            let matrix = crate::cuda::DeviceMatrix::load(gpu, precision, (num_rows, num_columns), read_rows)?;
-            return Ok(Self(Form::Cuda(matrix)));
+        let stack =
+            |rows: Rows| Self::stack(backend, precision.dtype, num_columns, &[Part { num_rows, rows }]);
+        match precision.block_format(num_columns) {
+            Some(format) => stack(Rows::Blocks(format, &|rows| quantize(format, &read_rows(rows)?))),
+            None => stack(Rows::Floats(read_rows)),
         }
-        if num_columns.is_multiple_of(2) {
-            let packed = cpu::PackedMatrix::load(&backend.cpu, precision, num_rows, num_columns, read_rows)?;
-            return Ok(Self(Form::Packed(packed)));
-        }
-        Ok(Self(Form::Plain(read_rows(0..num_rows)?.to_dtype(DType::F32)?)))
+    }
+
+    /// Adds `bias`, `[outputs]`, to every product.
+    pub fn with_bias(self, backend: &Backend, bias: &Tensor) -> Result<Self> {
+        let bias = bias.reshape(self.shape.0)?.to_dtype(self.activation_dtype)?.to_device(&backend.device)?;
+        Ok(Self { bias: Some(bias), ..self })
     }
 
     /// `[rows, inputs]` → `[rows, outputs]`, both activations.
     pub fn project(&self, x: &Tensor) -> Result<Tensor> {
-        match &self.0 {
-            Form::Packed(matrix) => matrix.project(x),
-            #[cfg(feature = "cuda")]
-            Form::Cuda(matrix) => matrix.project(x, x.dtype()),
-            Form::Plain(weight) => reference::project(x, weight),
+        self.project_adapted(x, &[])
+    }
+
+    /// [`project`](Self::project), with ranges of rows changed by adapters. The ranges ascend.
+    pub fn project_adapted(&self, x: &Tensor, updates: &[(Range<usize>, &LowRank)]) -> Result<Tensor> {
+        let mut next_row = 0;
+        for (rows, update) in updates {
+            let fits = update.num_inputs == self.shape.1 && update.num_outputs <= self.shape.0;
+            if !fits || rows.start < next_row || rows.end > x.dim(0)? {
+                bail!("an adapter does not fit rows {rows:?} of a matrix of shape {:?}", self.shape);
+            }
+            next_row = rows.end;
         }
+        let packed = updates.iter().filter_map(|(rows, update)| match &update.form {
+            low_rank::Form::Packed(update) => Some((rows.clone(), update)),
+            low_rank::Form::Plain(_) => None,
+        });
+        let y = match &self.form {
+            Form::Packed(matrix) => matrix.project(x, &packed.collect::<Vec<_>>())?,
+            #[cfg(feature = "cuda")]
+            Form::Cuda(matrix) => matrix.project(x, x.dtype())?,
+            Form::Plain(weight) => reference::project(x, weight)?,
+        };
+        for (rows, update) in updates.iter().filter(|update| !update.0.is_empty()) {
+            if let low_rank::Form::Plain(parts) = &update.form {
+                let own = |all: &Tensor| all.narrow(0, rows.start, rows.len());
+                y.slice_set(&reference::adapt(&own(x)?, &own(&y)?, parts)?.contiguous()?, 0, rows.start)?;
+            }
+        }
+        self.add_bias(y)
     }
 
     /// [`project`](Self::project) with an `f32` result: 16 bits are too coarse for logits.
     pub fn project_to_f32(&self, x: &Tensor) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
-        if let Form::Cuda(matrix) = &self.0 {
-            return matrix.project(x, DType::F32);
+        if let Form::Cuda(matrix) = &self.form {
+            return self.add_bias(matrix.project(x, DType::F32)?);
         }
         self.project(x)
     }
 
+    fn add_bias(&self, y: Tensor) -> Result<Tensor> {
+        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(&bias.to_dtype(y.dtype())?))
+    }
+
     /// The rows that the batch's tokens name, as `f32` `[rows, inputs]`.
     pub fn embed(&self, batch: &StagedBatch) -> Result<Tensor> {
-        match &self.0 {
-            Form::Packed(matrix) => matrix.rows(&batch.host.tokens),
+        #[cfg(feature = "cuda")]
+        if let Form::Cuda(matrix) = &self.form {
+            return matrix.embed(batch.on_gpu()?);
+        }
+        self.embed_tokens(batch.tokens())
+    }
+
+    /// [`embed`](Self::embed) of any tokens, which a CUDA graph cannot hold.
+    pub fn embed_tokens(&self, tokens: &[u32]) -> Result<Tensor> {
+        match &self.form {
+            Form::Packed(matrix) => matrix.rows(tokens),
             #[cfg(feature = "cuda")]
-            Form::Cuda(matrix) => matrix.embed(batch.on_gpu()?),
-            Form::Plain(weight) => reference::embed(weight, &batch.host.tokens),
+            Form::Cuda(matrix) => matrix.embed_tokens(tokens),
+            Form::Plain(weight) => reference::embed(weight, tokens),
         }
     }
 }

@@ -32,13 +32,29 @@ impl RmsNorm {
         }
         cpu::add_rms_norm(&self.backend.cpu, hidden, delta, &self.weight, self.eps)
     }
+
+    /// Normalises activations, `[rows, width]`.
+    pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        self.add_and_apply(&mut x.to_dtype(DType::F32)?, None)
+    }
 }
 
-/// `[rows, gate | up]` → `silu(gate) * up`, both activations.
-pub fn swiglu(backend: &Backend, gate_up: &Tensor) -> Result<Tensor> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// GELU by its approximation with tanh.
+    GeluTanh,
+}
+
+/// `[rows, gate | up]` → `activation(gate) * up`, both activations.
+pub fn gated(backend: &Backend, activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
     #[cfg(feature = "cuda")]
     if let Some(gpu) = &backend.gpu {
-        return crate::cuda::swiglu(gpu, gate_up);
+        return crate::cuda::gated(gpu, activation, gate_up);
     }
-    cpu::swiglu(&backend.cpu, gate_up)
+    cpu::gated(&backend.cpu, activation, gate_up)
+}
+
+pub fn swiglu(backend: &Backend, gate_up: &Tensor) -> Result<Tensor> {
+    gated(backend, Activation::Silu, gate_up)
 }

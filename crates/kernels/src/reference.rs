@@ -2,11 +2,23 @@
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use crate::{BLOCK_SIZE, Batch, Draw, Heads, QkNorm, Rope, sampling::uniform};
+use crate::{
+    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Gaze, sampling::uniform,
+};
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
 pub fn project(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     x.matmul(&weight.t()?)
+}
+
+/// Changes `y`, the product of `x` with a matrix, as an adapter does. All have one dtype and device.
+pub fn adapt(x: &Tensor, y: &Tensor, parts: &[LowRankPart]) -> Result<Tensor> {
+    parts.iter().try_fold(y.clone(), |y, part| {
+        let outputs = part.first_output..part.first_output + part.b.dim(0)?;
+        let sum = (y.narrow(1, outputs.start, outputs.len())? + project(&project(x, &part.a)?, &part.b)?)?;
+        let sum = part.scale.iter().try_fold(sum, |sum, scale| sum.broadcast_mul(scale))?;
+        y.slice_assign(&[0..y.dim(0)?, outputs], &sum)
+    })
 }
 
 pub fn embed(weight: &Tensor, tokens: &[u32]) -> Result<Tensor> {
@@ -19,9 +31,13 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     x.broadcast_div(&root_mean_square)?.broadcast_mul(weight)
 }
 
-pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
+pub fn gated(activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
     let halves = gate_up.to_dtype(DType::F32)?.chunk(2, 1)?;
-    (halves[0].silu()? * &halves[1])?.to_dtype(gate_up.dtype())
+    let gates = match activation {
+        Activation::Silu => halves[0].silu()?,
+        Activation::GeluTanh => halves[0].gelu()?,
+    };
+    (gates * &halves[1])?.to_dtype(gate_up.dtype())
 }
 
 /// A KV cache as two `[slots, kv heads, dim]` tensors.
@@ -61,10 +77,12 @@ impl KvSlots {
         }
         let angles = embed(&rope.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
         let rotate = |x: &Tensor| {
-            let (halves, cos, sin) = (x.chunk(2, 2)?, &angles[0], &angles[1]);
+            let width = rope.table.dim(1)?;
+            let (halves, cos, sin) = (x.narrow(2, 0, width)?.chunk(2, 2)?, &angles[0], &angles[1]);
             let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
             let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
-            Tensor::cat(&[first, second], 2)?.contiguous()
+            let rest = (width < dim).then(|| x.narrow(2, width, dim - width)).transpose()?;
+            Tensor::cat(&[first, second].into_iter().chain(rest).collect::<Vec<_>>(), 2)?.contiguous()
         };
         let values = qkv.narrow(1, num_query + num_kv, num_kv)?;
         for (cache, new) in [(&self.keys, rotate(&keys)?), (&self.values, values)] {
@@ -77,7 +95,7 @@ impl KvSlots {
     }
 
     /// Gives `f32` `[rows, query heads * dim]`.
-    pub fn attend(&self, queries: &Tensor, batch: &Batch) -> Result<Tensor> {
+    pub fn attend(&self, queries: &Tensor, gaze: Gaze, batch: &Batch) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
         let device = queries.device();
         let kv_head_of: Vec<u32> = (0..num_query).map(|head| (head / (num_query / num_kv)) as u32).collect();
@@ -94,9 +112,11 @@ impl KvSlots {
                 heads.to_dtype(DType::F32)?.transpose(0, 1)?.contiguous()
             };
             let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
-            let scores = (own.matmul(&gather(&self.keys)?.t()?)? / (dim as f64).sqrt())?;
+            let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(gaze.scale))?;
             let causal = (len - num_rows..len).flat_map(|position| {
-                (0..len).map(move |at| if at <= position { 0.0 } else { f32::NEG_INFINITY })
+                (0..len).map(move |at| {
+                    if at <= position && position - at < gaze.window { 0.0 } else { f32::NEG_INFINITY }
+                })
             });
             let scores =
                 scores.broadcast_add(&Tensor::from_iter(causal, device)?.reshape((num_rows, len))?)?;

@@ -108,7 +108,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (cpu, memory) = (Cpu::new(Isa::best(), None)?, vec![1.0; 1 << 28]);
     let best_of_five = |measure: &dyn Fn() -> f64| (0..5).map(|_| measure()).fold(0.0, f64::max);
     let config = ModelConfig::read(source.folder())?;
-    let precision = Precision { dtype: DType::BF16, quantization };
+    let precision = Precision { dtype: DType::BF16, quantization, has_int8_cache: false };
     let (heads, hidden) = (config.heads, config.hidden_size);
     let layer_weights =
         hidden * (heads.qkv_width() + heads.num_query * heads.dim + 3 * config.intermediate_size);

@@ -82,7 +82,7 @@ fn precision(args: &Args, config: &ModelConfig) -> Precision {
         Quantize::None => None,
         Quantize::Q8_0 => Some(Quantization::Q8_0),
     };
-    Precision { dtype, quantization }
+    Precision { dtype, quantization, has_int8_cache: false }
 }
 
 fn load_embedding(name: &str) -> Result<Embedding> {

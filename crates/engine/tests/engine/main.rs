@@ -10,7 +10,7 @@ use pavio_kernels::{DType, DeviceChoice, Precision};
 
 use support::{Reply, run_together};
 
-const EXACT: Precision = Precision { dtype: DType::F32, quantization: None };
+const EXACT: Precision = Precision { dtype: DType::F32, quantization: None, has_int8_cache: false };
 
 fn exact(model: &str, options: EngineOptions) -> Engine {
     support::start(model, DeviceChoice::Cpu, EXACT, options)

@@ -76,7 +76,7 @@ fn each_precision_scores_a_text_like_transformers() {
         (DType::F16, None, 0.05, 0.005),
         (DType::BF16, Some(Quantization::Q8_0), 0.6, 0.06),
     ] {
-        let precision = Precision { dtype, quantization };
+        let precision = Precision { dtype, quantization, has_int8_cache: false };
         let engine = start("smollm2-135m", DeviceChoice::Cpu, precision, OPTIONS);
         let score = |case: &Case| {
             let prompt = [&case.prompt[..], &case.tokens].concat();

@@ -3,6 +3,9 @@
 //! A block holds a page for each KV head. A page is its keys as one panel (dimensions in, 16 tokens out) and then
 //! its values as `dim / 16` panels (16 tokens in, 16 dimensions out), so both products are the matrices' own tile.
 
+// Indices over arrays of constant size are what the compiler unrolls and keeps in registers.
+#![allow(clippy::needless_range_loop)]
+
 use std::marker::PhantomData;
 
 use candle_core::{DType, Result, Tensor, bail};
@@ -13,7 +16,7 @@ use super::{
     Cpu, Shared, output,
     pointwise::normalise,
     simd::{self, Kernel, LANES, Simd},
-    tile::{self, Element, MAX_ROWS, Strided},
+    tile::{self, Element, MAX_ROWS, Strided, with_tile},
     with_slice,
 };
 use crate::{BLOCK_SIZE, Batch, Heads, QkNorm, Rope, Span};
@@ -72,26 +75,27 @@ impl KvBlocks {
         qkv: &Tensor,
         rope: &Rope,
         qk_norm: Option<&QkNorm>,
+        scale: f32,
         batch: &Batch,
     ) -> Result<Tensor> {
         let (heads, num_rows) = (self.heads, batch.tokens.len());
-        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dim(1)? != heads.dim {
+        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dim(1)? > heads.dim {
             bail!("{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}", qkv.dims(), rope.table.dims());
         }
         let read = |norm: &crate::RmsNorm| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
         let norms = qk_norm.map(|norms| Result::Ok([read(&norms.query)?, read(&norms.key)?])).transpose()?;
         let pages = Shared(self.memory.as_mut_ptr());
+        let num_rotated = rope.table.dim(1)?;
         with_slice(qkv, |qkv| {
-            with_slice(&rope.table, |angles| {
+            // SAFETY: there is a task for each KV head, which writes all its queries, and the shapes are checked.
+            with_slice(&rope.table, |angles| unsafe {
                 output(num_rows * heads.num_query, heads.dim, |queries| {
-                    let write = Write { heads, batch, qkv, angles, norms, pages, queries };
-                    // SAFETY: there is a task for each KV head, and the shapes are checked.
-                    unsafe {
-                        if self.is_exact {
-                            self.cpu.run(heads.num_kv, &As::<f32, _>(write, PhantomData));
-                        } else {
-                            self.cpu.run(heads.num_kv, &As::<f16, _>(write, PhantomData));
-                        }
+                    let write =
+                        Write { heads, batch, qkv, angles, num_rotated, scale, norms, pages, queries };
+                    if self.is_exact {
+                        self.cpu.run(heads.num_kv, &As::<f32, _>(write, PhantomData));
+                    } else {
+                        self.cpu.run(heads.num_kv, &As::<f16, _>(write, PhantomData));
                     }
                 })
             })
@@ -99,7 +103,7 @@ impl KvBlocks {
     }
 
     /// Takes what [`rotate_and_write`](Self::rotate_and_write) gave for the same batch.
-    pub fn attend(&self, queries: &Tensor, batch: &Batch) -> Result<Tensor> {
+    pub fn attend(&self, queries: &Tensor, window: usize, batch: &Batch) -> Result<Tensor> {
         let (heads, num_rows) = (self.heads, batch.tokens.len());
         let mut parts = Vec::new();
         for span in &batch.spans {
@@ -108,16 +112,15 @@ impl KvBlocks {
             parts.extend(starts.map(|start| (span, start)));
         }
         let num_tasks = parts.len() * heads.num_kv;
-        with_slice(queries, |queries| {
+        // SAFETY: there is a task for each part and KV head, which writes its outputs, and the shapes were checked
+        // for the write.
+        with_slice(queries, |queries| unsafe {
             output(num_rows, heads.num_query * heads.dim, |outputs| {
-                let attend = Attend { heads, num_rows, parts, queries, pages: &self.memory, outputs };
-                // SAFETY: there is a task for each part and KV head, and the shapes were checked for the write.
-                unsafe {
-                    if self.is_exact {
-                        self.cpu.run(num_tasks, &As::<f32, _>(attend, PhantomData));
-                    } else {
-                        self.cpu.run(num_tasks, &As::<f16, _>(attend, PhantomData));
-                    }
+                let attend = Attend { heads, window, num_rows, parts, queries, pages: &self.memory, outputs };
+                if self.is_exact {
+                    self.cpu.run(num_tasks, &As::<f32, _>(attend, PhantomData));
+                } else {
+                    self.cpu.run(num_tasks, &As::<f16, _>(attend, PhantomData));
                 }
             })
         })
@@ -133,6 +136,8 @@ struct Write<'a> {
     batch: &'a Batch,
     qkv: &'a [f32],
     angles: &'a [f32],
+    num_rotated: usize,
+    scale: f32,
     /// The weight and epsilon of queries, then of keys.
     norms: Option<[(Vec<f32>, f32); 2]>,
     pages: Shared<u8>,
@@ -142,19 +147,19 @@ struct Write<'a> {
 impl Write<'_> {
     /// Copies a query or key head of a row, normalised and rotated.
     #[inline(always)]
-    fn rotate(&self, row: usize, head: usize, scale: f32, to: &mut [f32]) {
+    fn rotate(&self, row: usize, head: usize, to: &mut [f32]) {
         let dim = self.heads.dim;
         to.copy_from_slice(&self.qkv[row * self.heads.qkv_width() + head * dim..][..dim]);
         if let Some(norms) = &self.norms {
             let (weight, eps) = &norms[usize::from(head >= self.heads.num_query)];
             normalise(to, weight, *eps);
         }
-        let (cosines, sines) =
-            self.angles[self.batch.positions[row] as usize * dim..][..dim].split_at(dim / 2);
-        let (firsts, seconds) = to.split_at_mut(dim / 2);
+        let angles =
+            &self.angles[self.batch.positions[row] as usize * self.num_rotated..][..self.num_rotated];
+        let (cosines, sines) = angles.split_at(self.num_rotated / 2);
+        let (firsts, seconds) = to.split_at_mut(self.num_rotated / 2);
         for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
-            (*first, *second) =
-                ((*first * cos - *second * sin) * scale, (*second * cos + *first * sin) * scale);
+            (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
         }
     }
 }
@@ -171,9 +176,10 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
                 let index = (kv_head * batch.slots.len() + row) * group_size + member;
                 // SAFETY: this task alone writes its KV head's queries.
                 let query = unsafe { queries.slice(index * dim, dim) };
-                self.0.rotate(row, kv_head * group_size + member, 1.0 / (dim as f32).sqrt(), query);
+                self.0.rotate(row, kv_head * group_size + member, query);
+                query.iter_mut().for_each(|x| *x *= self.0.scale);
             }
-            self.0.rotate(row, heads.num_query + kv_head, 1.0, &mut key);
+            self.0.rotate(row, heads.num_query + kv_head, &mut key);
             let value =
                 &qkv[row * heads.qkv_width() + (heads.num_query + heads.num_kv + kv_head) * dim..][..dim];
 
@@ -185,10 +191,14 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
                 // Attention gives a block's unwritten values the weight 0, which a leftover NaN would survive.
                 values.fill(E::from_f32(0.0));
             }
-            for at in 0..dim {
-                keys[E::index(at, offset)] = E::from_f32(key[at]);
-                values[at / LANES * BLOCK_SIZE * LANES + E::index(offset, at % LANES)] =
-                    E::from_f32(value[at]);
+            for (panel, (key, value)) in key.as_chunks().0.iter().zip(value.as_chunks().0).enumerate() {
+                // SAFETY: the caller has the instruction set.
+                let (key, value) = unsafe { (E::narrow::<S>(*key), E::narrow::<S>(*value)) };
+                let keys = &mut keys[panel * LANES * BLOCK_SIZE..][..LANES * BLOCK_SIZE];
+                for (at, element) in key.into_iter().enumerate() {
+                    keys[at * BLOCK_SIZE + offset] = element;
+                }
+                values[(panel * BLOCK_SIZE + offset) * LANES..][..LANES].copy_from_slice(&value);
             }
         }
     }
@@ -197,6 +207,7 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
 /// A task handles one part for one KV head. A span's queries of a KV head are counted by row, then query head.
 struct Attend<'a> {
     heads: Heads,
+    window: usize,
     num_rows: usize,
     /// A span, and the first of up to [`TASK_QUERIES`] of its queries.
     parts: Vec<(&'a Span, usize)>,
@@ -205,75 +216,103 @@ struct Attend<'a> {
     outputs: Shared<f32>,
 }
 
-impl<E: Element> As<E, Attend<'_>> {
-    /// Attends with `ROWS` queries from `first`. `scores` has room for their whole context.
+/// The pages of one KV head that a tile of queries sees.
+struct Pages<'a, E> {
+    start: *const E,
+    stride: usize,
+    blocks: &'a [u32],
+}
+
+impl<E> Pages<'_, E> {
+    /// Past the end it gives the last, so that a tile may overhang.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const ROWS: usize>(
+    fn get(&self, index: usize) -> *const E {
+        self.start.wrapping_add(self.blocks[index.min(self.blocks.len() - 1)] as usize * self.stride)
+    }
+
+    /// Pages lie apart, so the processor cannot guess the next.
+    #[inline(always)]
+    fn distance(&self, from: usize, to: usize) -> isize {
+        self.get(to).addr().wrapping_sub(self.get(from).addr()) as isize
+    }
+}
+
+impl<E: Element> As<E, Attend<'_>> {
+    /// Attends with `ROWS` queries from `first`, to `PANELS` blocks or panels of values at a time. `scores` has
+    /// room for their whole context, rounded up to that many blocks.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(
         &self,
         span: &Span,
         kv_head: usize,
         first: usize,
         scores: &mut [f32],
     ) {
-        let Attend { heads, num_rows, queries, pages, ref outputs, .. } = self.0;
+        let Attend { heads, window, num_rows, queries, pages, ref outputs, .. } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
-        let num_visible = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
-        let blocks = &span.blocks[..num_visible(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
-        let stride = blocks.len() * BLOCK_SIZE;
+        let end_of = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
+        let first_block = end_of(first).saturating_sub(window) / BLOCK_SIZE;
+        let blocks = &span.blocks[first_block..end_of(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
+        let stride = blocks.len().next_multiple_of(PANELS) * BLOCK_SIZE;
         let scores = &mut scores[..ROWS * stride];
         let queries =
             &queries[((kv_head * num_rows + span.rows.start) * group_size + first) * dim..][..ROWS * dim];
-        let page = |block: u32| pages.as_ptr().cast::<E>().wrapping_add(heads.page_start(block, kv_head));
+        let start = pages.as_ptr().cast::<E>().wrapping_add(heads.page_start(0, kv_head));
+        let pages = Pages { start, stride: heads.page_start(1, 0), blocks };
 
         // SAFETY: the blocks exist, the slices above cover what is read and written through them, and this task
         // alone writes its queries' outputs.
         unsafe {
-            for (index, &block) in blocks.iter().enumerate() {
-                // Pages lie apart, so the processor cannot guess the next.
-                let ahead = page(blocks[(index + 1).min(blocks.len() - 1)]);
-                for line in (0..BLOCK_SIZE * dim).step_by(64 / size_of::<E>()) {
-                    S::prefetch(ahead.add(BLOCK_SIZE * dim + line).cast());
+            for index in (0..blocks.len()).step_by(PANELS) {
+                let (mut keys, mut lookahead) = ([start; PANELS], [0; PANELS]);
+                for panel in 0..PANELS {
+                    keys[panel] = pages.get(index + panel);
+                    lookahead[panel] = pages.distance(index + panel, index + panel + PANELS);
                 }
-                let mut sums = [[S::splat(0.0); 1]; ROWS];
-                let (rows, keys) = (Strided { start: queries.as_ptr(), stride: dim }, page(block));
-                let lookahead = ahead.byte_offset_from(keys);
-                tile::accumulate::<S, E, ROWS, 1>(
-                    &mut sums,
-                    rows,
-                    Strided { start: keys, stride: 0 },
-                    dim,
-                    lookahead,
-                );
-                for (row, [sum]) in sums.into_iter().enumerate() {
-                    S::store(scores.as_mut_ptr().add(row * stride + index * BLOCK_SIZE), sum);
+                let mut sums = [[S::splat(0.0); PANELS]; ROWS];
+                let rows = Strided { start: queries.as_ptr(), stride: dim };
+                tile::accumulate::<S, E, ROWS, PANELS>(&mut sums, rows, keys, dim, lookahead);
+                for row in 0..ROWS {
+                    for panel in 0..PANELS {
+                        let at = row * stride + (index + panel) * BLOCK_SIZE;
+                        S::store(scores.as_mut_ptr().add(at), sums[row][panel]);
+                    }
                 }
             }
 
             let mut inverse_totals = [0.0; ROWS];
             for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-                scores[num_visible(first + row)..].fill(f32::NEG_INFINITY);
+                let (end, skipped) = (end_of(first + row), first_block * BLOCK_SIZE);
+                scores[..end.saturating_sub(window) - skipped].fill(f32::NEG_INFINITY);
+                scores[end - skipped..].fill(f32::NEG_INFINITY);
                 let highest = simd::max(scores);
                 for score in scores.iter_mut() {
-                    *score = simd::exp(*score - highest);
+                    *score = simd::exp::<S>(*score - highest);
                 }
                 inverse_totals[row] = 1.0 / simd::sum(scores, |weight| weight);
             }
 
-            for panel in 0..dim / LANES {
-                let mut sums = [[S::splat(0.0); 1]; ROWS];
-                for (index, &block) in blocks.iter().enumerate() {
+            let num_panels = dim / LANES;
+            for first_panel in (0..num_panels).step_by(PANELS) {
+                let mut sums = [[S::splat(0.0); PANELS]; ROWS];
+                for index in 0..blocks.len() {
+                    let mut values = [pages.get(index); PANELS];
+                    for panel in 0..PANELS {
+                        let at = dim + (first_panel + panel).min(num_panels - 1) * LANES;
+                        values[panel] = values[panel].add(BLOCK_SIZE * at);
+                    }
                     let rows = Strided { start: scores.as_ptr().add(index * BLOCK_SIZE), stride };
-                    let values =
-                        Strided { start: page(block).add(BLOCK_SIZE * (dim + panel * LANES)), stride: 0 };
-                    let lookahead =
-                        page(blocks[(index + 2).min(blocks.len() - 1)]).byte_offset_from(page(block));
-                    tile::accumulate::<S, E, ROWS, 1>(&mut sums, rows, values, BLOCK_SIZE, lookahead);
+                    let lookahead = [pages.distance(index, index + 3); PANELS];
+                    tile::accumulate::<S, E, ROWS, PANELS>(&mut sums, rows, values, BLOCK_SIZE, lookahead);
                 }
-                for (row, [sum]) in sums.into_iter().enumerate() {
+                for row in 0..ROWS {
                     let (token, member) =
                         (span.rows.start + (first + row) / group_size, (first + row) % group_size);
-                    let at = (token * heads.num_query + kv_head * group_size + member) * dim + panel * LANES;
-                    S::store(outputs.0.add(at), S::mul(sum, S::splat(inverse_totals[row])));
+                    let head = outputs.0.add((token * heads.num_query + kv_head * group_size + member) * dim);
+                    for panel in 0..PANELS {
+                        let at = head.add((first_panel + panel).min(num_panels - 1) * LANES);
+                        S::store(at, S::mul(sums[row][panel], S::splat(inverse_totals[row])));
+                    }
                 }
             }
         }
@@ -286,19 +325,11 @@ impl<E: Element> Kernel for As<E, Attend<'_>> {
         let heads = self.0.heads;
         let ((span, start), kv_head) = (self.0.parts[task / heads.num_kv], task % heads.num_kv);
         let end = (span.rows.len() * heads.group_size()).min(start + TASK_QUERIES);
-        let scores = &mut vec![0.0; (end - start).min(MAX_ROWS) * span.blocks.len() * BLOCK_SIZE];
+        let scores =
+            &mut vec![0.0; (end - start).min(MAX_ROWS) * span.blocks.len().next_multiple_of(4) * BLOCK_SIZE];
         for first in (start..end).step_by(MAX_ROWS) {
             // SAFETY: the tiles divide the part.
-            unsafe {
-                match end - first {
-                    1 => self.tile::<S, 1>(span, kv_head, first, scores),
-                    2 => self.tile::<S, 2>(span, kv_head, first, scores),
-                    3 => self.tile::<S, 3>(span, kv_head, first, scores),
-                    4 => self.tile::<S, 4>(span, kv_head, first, scores),
-                    5 => self.tile::<S, 5>(span, kv_head, first, scores),
-                    _ => self.tile::<S, 6>(span, kv_head, first, scores),
-                }
-            }
+            unsafe { with_tile!(S, end - first, self.tile(span, kv_head, first, scores)) }
         }
     }
 }

@@ -1,9 +1,15 @@
-//! The CPU kernels. They compute in `f32`, and each is written once over [`simd::Simd`].
+//! The CPU kernels. They take and give `f32`, and each is written once over [`simd::Simd`].
 //!
 //! Every output is summed in an order that depends on neither the batch nor the threads, so a sequence gets
 //! the same bits alone and in company.
 
 mod attention;
+mod blocks;
+mod ceiling;
+mod floats;
+mod ggml;
+mod isa;
+mod low_rank;
 mod matrix;
 mod pointwise;
 mod pool;
@@ -18,10 +24,11 @@ use std::{fmt, sync::Arc};
 use candle_core::{Device, Result, Storage, Tensor, bail};
 
 pub(crate) use attention::KvBlocks;
+pub use isa::Isa;
+pub(crate) use low_rank::PackedLowRank;
 pub(crate) use matrix::PackedMatrix;
-pub(crate) use pointwise::{add_rms_norm, swiglu};
+pub(crate) use pointwise::{add_rms_norm, gated};
 pub(crate) use sampling::sample;
-pub use simd::Isa;
 
 /// An instruction set and the threads that run it. Clones share the threads.
 #[derive(Clone)]
@@ -45,6 +52,10 @@ impl Cpu {
         Ok(Self { isa, pool: Arc::new(pool::Pool::new(num_threads)?) })
     }
 
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
     /// Runs tasks `0..num_tasks` of `kernel` on all threads.
     ///
     /// # Safety
@@ -52,24 +63,6 @@ impl Cpu {
     unsafe fn run(&self, num_tasks: usize, kernel: &impl simd::Kernel) {
         // SAFETY: `new` checked the instruction set, and the caller vouches for the kernel.
         self.pool.for_each(num_tasks, &|task| unsafe { self.isa.run(kernel, task) });
-    }
-
-    /// Measures the `f32` operations a second that all threads reach on fused multiply-adds alone.
-    pub fn measure_peak_flops(&self) -> f64 {
-        let num_tasks = 64 * self.pool.num_threads();
-        let start = std::time::Instant::now();
-        // SAFETY: the kernel touches no memory.
-        unsafe { self.run(num_tasks, &tile::Peak) };
-        (num_tasks * tile::Peak::FLOPS) as f64 / start.elapsed().as_secs_f64()
-    }
-
-    /// Measures the bytes a second that all threads read from `data`, which should dwarf the caches.
-    pub fn measure_read_bandwidth(&self, data: &[f32]) -> f64 {
-        let num_tasks = data.len() / tile::Read::TASK_LEN;
-        let start = std::time::Instant::now();
-        // SAFETY: each task's part lies inside `data`.
-        unsafe { self.run(num_tasks, &tile::Read(data)) };
-        (num_tasks * tile::Read::TASK_LEN * size_of::<f32>()) as f64 / start.elapsed().as_secs_f64()
     }
 }
 
@@ -106,9 +99,23 @@ fn with_slice<R>(tensor: &Tensor, f: impl FnOnce(&[f32]) -> Result<R>) -> Result
     f(&storage.as_slice()?[start..end])
 }
 
-/// Makes a `[num_rows, width]` tensor that `fill` writes.
-fn output(num_rows: usize, width: usize, fill: impl FnOnce(Shared<f32>)) -> Result<Tensor> {
-    let mut data = vec![0.0; num_rows * width];
+/// A vector that is not cleared first, which would be a pass over memory on one thread.
+///
+/// # Safety
+/// `fill` writes every element before it reads it.
+unsafe fn filled<T: Copy>(len: usize, fill: impl FnOnce(Shared<T>)) -> Vec<T> {
+    let mut data = Vec::with_capacity(len);
     fill(Shared(data.as_mut_ptr()));
-    Tensor::from_vec(data, (num_rows, width), &Device::Cpu)
+    // SAFETY: as the caller promises.
+    unsafe { data.set_len(len) };
+    data
+}
+
+/// Makes a `[num_rows, width]` tensor.
+///
+/// # Safety
+/// As for [`filled`].
+unsafe fn output(num_rows: usize, width: usize, fill: impl FnOnce(Shared<f32>)) -> Result<Tensor> {
+    // SAFETY: as the caller promises.
+    Tensor::from_vec(unsafe { filled(num_rows * width, fill) }, (num_rows, width), &Device::Cpu)
 }

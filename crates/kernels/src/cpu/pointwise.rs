@@ -1,34 +1,20 @@
-//! RMSNorm with the residual add, and SwiGLU.
+//! RMSNorm with the residual add, and the gated activation.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
 
 use super::{
-    Cpu, output,
+    Cpu, Shared, filled, output,
     simd::{self, Kernel, Simd},
     with_slice,
 };
+use crate::Activation;
 
 /// Rows in a task: enough that a decode step keeps them on one thread.
 const TASK_ROWS: usize = 16;
 
-/// Calls a function with each row's index.
-struct Rows<F> {
-    num_rows: usize,
-    each: F,
-}
-
-impl<F: Fn(usize) + Sync> Kernel for Rows<F> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, task: usize) {
-        for row in task * TASK_ROWS..self.num_rows.min((task + 1) * TASK_ROWS) {
-            (self.each)(row);
-        }
-    }
-}
-
-fn for_each_row(cpu: &Cpu, num_rows: usize, each: impl Fn(usize) + Sync) {
-    // SAFETY: the kernel only calls a safe function.
-    unsafe { cpu.run(num_rows.div_ceil(TASK_ROWS), &Rows { num_rows, each }) }
+/// The rows of a task.
+fn rows_of(task: usize, num_rows: usize) -> std::ops::Range<usize> {
+    task * TASK_ROWS..num_rows.min((task + 1) * TASK_ROWS)
 }
 
 #[inline(always)]
@@ -50,46 +36,98 @@ pub fn add_rms_norm(
     if weight.dims() != [width] {
         bail!("a norm of shape {:?} got rows of {width}", weight.dims());
     }
-    if let Some(delta) = delta {
-        *hidden = (&*hidden + delta)?;
+    if delta.is_some_and(|delta| delta.dims() != hidden.dims()) {
+        bail!("a residual stream of shape {:?} got a change of another", hidden.dims());
     }
-    with_slice(hidden, |hidden| {
-        with_slice(weight, |weight| {
+    let norm = |hidden: &[f32], addition: Option<(&[f32], Shared<f32>)>| {
+        // SAFETY: the tasks cover the rows, and the shapes are checked.
+        with_slice(weight, |weight| unsafe {
             output(num_rows, width, |normed| {
-                for_each_row(
-                    cpu,
-                    num_rows,
-                    #[inline(always)]
-                    |row| {
-                        // SAFETY: each row is written once.
-                        let normed = unsafe { normed.slice(row * width, width) };
-                        normed.copy_from_slice(&hidden[row * width..][..width]);
-                        normalise(normed, weight, eps);
-                    },
-                );
+                cpu.run(num_rows.div_ceil(TASK_ROWS), &Norm { hidden, addition, weight, eps, normed });
             })
+        })
+    };
+    let Some(delta) = delta else { return with_slice(hidden, |hidden| norm(hidden, None)) };
+    let (sums, normed) = with_slice(hidden, |hidden| {
+        with_slice(delta, |delta| {
+            let mut normed = None;
+            // SAFETY: the kernel writes every sum, and a failure drops them unread.
+            let sums =
+                unsafe { filled(hidden.len(), |sums| normed = Some(norm(hidden, Some((delta, sums))))) };
+            Ok((sums, normed.expect("`filled` calls its function")?))
+        })
+    })?;
+    *hidden = Tensor::from_vec(sums, (num_rows, width), &Device::Cpu)?;
+    Ok(normed)
+}
+
+struct Norm<'a> {
+    hidden: &'a [f32],
+    /// What to add first, and where the sums go.
+    addition: Option<(&'a [f32], Shared<f32>)>,
+    weight: &'a [f32],
+    eps: f32,
+    normed: Shared<f32>,
+}
+
+impl Kernel for Norm<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let width = self.weight.len();
+        for start in rows_of(task, self.hidden.len() / width).map(|row| row * width) {
+            // SAFETY: this task alone writes its rows.
+            let normed = unsafe { self.normed.slice(start, width) };
+            normed.copy_from_slice(&self.hidden[start..][..width]);
+            if let Some((delta, sums)) = &self.addition {
+                for (sum, delta) in normed.iter_mut().zip(&delta[start..]) {
+                    *sum += delta;
+                }
+                // SAFETY: as above.
+                unsafe { sums.slice(start, width) }.copy_from_slice(normed);
+            }
+            normalise(normed, self.weight, self.eps);
+        }
+    }
+}
+
+pub fn gated(cpu: &Cpu, activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
+    let (num_rows, width) = (gate_up.dim(0)?, gate_up.dim(1)? / 2);
+    // Both are `x * sigmoid(linear * x + cubic * x^3)`.
+    let (linear, cubic) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => {
+            let factor = (8.0 / std::f32::consts::PI).sqrt();
+            (factor, factor * 0.044_715)
+        }
+    };
+    // SAFETY: the tasks cover the rows.
+    with_slice(gate_up, |gate_up| unsafe {
+        output(num_rows, width, |products| {
+            cpu.run(num_rows.div_ceil(TASK_ROWS), &Gate { gate_up, width, linear, cubic, products });
         })
     })
 }
 
-pub fn swiglu(cpu: &Cpu, gate_up: &Tensor) -> Result<Tensor> {
-    let (num_rows, both) = gate_up.dims2()?;
-    let width = both / 2;
-    with_slice(gate_up, |gate_up| {
-        output(num_rows, width, |products| {
-            for_each_row(
-                cpu,
-                num_rows,
-                #[inline(always)]
-                |row| {
-                    let (gates, ups) = gate_up[row * both..][..both].split_at(width);
-                    // SAFETY: each row is written once.
-                    let products = unsafe { products.slice(row * width, width) };
-                    for ((product, gate), up) in products.iter_mut().zip(gates).zip(ups) {
-                        *product = gate / (1.0 + simd::exp(-gate)) * up;
-                    }
-                },
-            );
-        })
-    })
+struct Gate<'a> {
+    gate_up: &'a [f32],
+    width: usize,
+    linear: f32,
+    cubic: f32,
+    products: Shared<f32>,
+}
+
+impl Kernel for Gate<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let Self { gate_up, width, linear, cubic, .. } = *self;
+        for row in rows_of(task, gate_up.len() / (2 * width)) {
+            let (gates, ups) = gate_up[2 * row * width..][..2 * width].split_at(width);
+            // SAFETY: this task alone writes its rows.
+            let products = unsafe { self.products.slice(row * width, width) };
+            for ((product, &gate), up) in products.iter_mut().zip(gates).zip(ups) {
+                let slope = simd::mul_add::<S>(cubic * gate, gate, linear);
+                *product = gate / (1.0 + simd::exp::<S>(-gate * slope)) * up;
+            }
+        }
+    }
 }

@@ -41,12 +41,12 @@ impl Kernel for Sample<'_> {
         let draw = &self.draws[task];
         let logits = self.logits[draw.row * self.width..][..self.num_tokens].to_vec();
         // SAFETY: this task alone writes its draw's token.
-        unsafe { self.tokens.slice(task, 1)[0] = draw_from(logits, draw) };
+        unsafe { self.tokens.slice(task, 1)[0] = draw_from::<S>(logits, draw) };
     }
 }
 
 #[inline(always)]
-fn draw_from(mut logits: Vec<f32>, draw: &Draw) -> Option<u32> {
+fn draw_from<S: Simd>(mut logits: Vec<f32>, draw: &Draw) -> Option<u32> {
     for change in &draw.adjustments {
         if let Some(logit) = logits.get_mut(change.token as usize) {
             *logit =
@@ -72,7 +72,7 @@ fn draw_from(mut logits: Vec<f32>, draw: &Draw) -> Option<u32> {
     // Probabilities relative to the likeliest token's.
     let mut weights = logits;
     for weight in &mut weights {
-        *weight = simd::larger(0.0, simd::exp((*weight - highest) / draw.temperature));
+        *weight = simd::larger(0.0, simd::exp::<S>((*weight - highest) / draw.temperature));
     }
     let mut floor = f32::MIN_POSITIVE;
     if (1..weights.len()).contains(&draw.top_k) {

@@ -1,6 +1,6 @@
-//! Vectors of 16 lanes, whatever the processor's own width, and the choice of instruction set at run time.
+//! Vectors of 16 lanes, whatever the processor's own width.
 
-use std::{array::from_fn, fmt};
+use std::array::from_fn;
 
 use half::f16;
 
@@ -15,9 +15,13 @@ pub const LANES: usize = 16;
 pub trait Simd {
     /// Whether a vector is one register, of which there are 32.
     const WIDE: bool;
+    /// Whether [`dot_bytes`](Self::dot_bytes) takes any unsigned byte, and not only those below 128.
+    const VNNI: bool = false;
+    /// Whether [`f32::mul_add`] is one instruction.
+    const FUSED: bool = true;
     /// 16 `f32`.
     type Floats: Copy;
-    /// 16 `i32`, or 16 pairs of `i16`.
+    /// 16 words: each an `i32`, four bytes or two `bf16`.
     type Ints: Copy;
 
     unsafe fn splat(x: f32) -> Self::Floats;
@@ -26,15 +30,26 @@ pub trait Simd {
     /// The `bf16` in the low or the high half of each of 16 words.
     unsafe fn load_bf16(from: *const u32, high: bool) -> Self::Floats;
     unsafe fn store(to: *mut f32, x: Self::Floats);
+    unsafe fn to_f16(x: Self::Floats) -> [f16; LANES];
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 
     unsafe fn splat_int(x: i32) -> Self::Ints;
-    /// 32 bytes, widened to 16 pairs.
-    unsafe fn load_i8_pairs(from: *const i8) -> Self::Ints;
-    /// The dot product of each pair of `a` with the same pair of `b`, plus `c`.
-    unsafe fn dot_add(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    unsafe fn load_words(from: *const u8) -> Self::Ints;
+    /// 16 signed bytes, each widened to a word.
+    unsafe fn load_bytes(from: *const i8) -> Self::Ints;
+    /// `low | (x >> from << to) & mask` for each word.
+    unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints;
+    /// The dot product of each word's unsigned bytes in `a` with its signed ones in `b`, plus `c`.
+    unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    /// [`dot_bytes`](Self::dot_bytes) with both signed. No byte of `b` is -128.
+    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    /// The dot product of each word's two `bf16`, plus `c`. Only a kernel of [`Dots::Bf16`] has it.
+    #[inline(always)]
+    unsafe fn dot_bf16(_a: Self::Ints, _b: Self::Ints, _c: Self::Floats) -> Self::Floats {
+        unreachable!("this instruction set has no bf16 products")
+    }
     unsafe fn to_floats(x: Self::Ints) -> Self::Floats;
 
     /// Asks for a cache line. Any address will do.
@@ -44,6 +59,8 @@ pub trait Simd {
 
 /// Work that is cut into numbered tasks.
 pub trait Kernel: Sync {
+    const DOTS: Dots = Dots::None;
+
     /// Implementations are `#[inline(always)]`, and so is all that they call in a hot loop: only then is it
     /// compiled for `S`'s instruction set. Plain loops are vectorised for it too.
     ///
@@ -52,71 +69,21 @@ pub trait Kernel: Sync {
     unsafe fn run<S: Simd>(&self, task: usize);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isa {
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    Portable,
+/// The dot-product instructions that a kernel uses. It is compiled only for the instruction sets that differ in them.
+pub enum Dots {
+    None,
+    Bytes,
+    /// It runs only where [`Isa::rounds_to_bf16`](super::Isa::rounds_to_bf16).
+    Bf16,
 }
 
-impl Isa {
-    /// Those that this processor has, fastest first.
-    pub fn available() -> Vec<Self> {
-        let mut found = Vec::new();
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
-            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-                found.push(Self::Avx512);
-            }
-            found.push(Self::Avx2);
-        }
-        found.push(Self::Portable);
-        found
-    }
-
-    pub fn best() -> Self {
-        Self::available()[0]
-    }
-
-    /// # Safety
-    /// As for [`Kernel::run`].
-    pub(super) unsafe fn run(self, kernel: &impl Kernel, task: usize) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            match self {
-                #[cfg(target_arch = "x86_64")]
-                Self::Avx512 => super::x86::run_avx512(kernel, task),
-                #[cfg(target_arch = "x86_64")]
-                Self::Avx2 => super::x86::run_avx2(kernel, task),
-                Self::Portable => kernel.run::<Portable>(task),
-            }
-        }
-    }
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => "AVX2",
-            Self::Portable => "portable code",
-        })
-    }
-}
-
-struct Portable;
+pub struct Portable;
 
 // The trait's contract is the one reason for every operation here.
 #[allow(unsafe_op_in_unsafe_fn)]
 impl Simd for Portable {
     const WIDE: bool = false;
+    const FUSED: bool = cfg!(target_arch = "aarch64");
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];
 
@@ -147,26 +114,42 @@ impl Simd for Portable {
         *to.cast() = x;
     }
     #[inline(always)]
+    unsafe fn to_f16(x: Self::Floats) -> [f16; LANES] {
+        x.map(f16::from_f32)
+    }
+    #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         from_fn(|lane| a[lane] * b[lane])
     }
     #[inline(always)]
     unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
-        from_fn(|lane| a[lane] * b[lane] + c[lane])
+        from_fn(|lane| mul_add::<Self>(a[lane], b[lane], c[lane]))
     }
     #[inline(always)]
     unsafe fn splat_int(x: i32) -> Self::Ints {
         [x; LANES]
     }
     #[inline(always)]
-    unsafe fn load_i8_pairs(from: *const i8) -> Self::Ints {
-        let bytes: [i8; 2 * LANES] = *from.cast();
-        bytemuck::cast(bytes.map(i16::from))
+    unsafe fn load_words(from: *const u8) -> Self::Ints {
+        from.cast::<Self::Ints>().read_unaligned()
     }
     #[inline(always)]
-    unsafe fn dot_add(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+    unsafe fn load_bytes(from: *const i8) -> Self::Ints {
+        (*from.cast::<[i8; LANES]>()).map(i32::from)
+    }
+    #[inline(always)]
+    unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints {
+        from_fn(|lane| low[lane] | (x[lane] as u32 >> from << to & mask) as i32)
+    }
+    #[inline(always)]
+    unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        Self::dot_signed_bytes(a, b, c)
+    }
+    #[inline(always)]
+    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        let byte = |word: i32, at: u32| word << at >> 24;
         from_fn(|lane| {
-            (a[lane] >> 16) * (b[lane] >> 16) + (a[lane] << 16 >> 16) * (b[lane] << 16 >> 16) + c[lane]
+            [0, 8, 16, 24].iter().fold(c[lane], |sum, &at| sum + byte(a[lane], at) * byte(b[lane], at))
         })
     }
     #[inline(always)]
@@ -175,21 +158,27 @@ impl Simd for Portable {
     }
 }
 
+/// `a * b + c`, for plain loops.
+#[inline(always)]
+pub fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
+    if S::FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
 /// `e^x` within 3e-7 of its value, 0 below -87 and about 1e38 above 88. Unlike [`f32::exp`], it vectorises.
 #[inline(always)]
-pub fn exp(x: f32) -> f32 {
+pub fn exp<S: Simd>(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its product with the integer is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
     let clamped = x.clamp(-87.0, 88.0);
-    let rounded = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let rounded = mul_add::<S>(clamped, std::f32::consts::LOG2_E, ROUNDER);
     let twos = rounded - ROUNDER;
-    let rest = clamped - twos * LN_2_HIGH - twos * LN_2_LOW;
+    let rest = mul_add::<S>(twos, -LN_2_LOW, mul_add::<S>(twos, -LN_2_HIGH, clamped));
     let mut series = 1.0 / 720.0;
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series * rest + coefficient;
+        series = mul_add::<S>(series, rest, coefficient);
     }
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power_of_two }

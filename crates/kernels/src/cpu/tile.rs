@@ -8,7 +8,7 @@
 
 use half::{bf16, f16};
 
-use super::simd::{Kernel, LANES, Simd};
+use super::simd::{LANES, Simd};
 
 /// The most rows in a tile: their sums fill 12 of AVX2's 16 registers.
 pub const MAX_ROWS: usize = 6;
@@ -18,10 +18,38 @@ pub const WEIGHT_LOOKAHEAD: isize = 1024;
 
 pub type Sums<S, const ROWS: usize, const PANELS: usize> = [[<S as Simd>::Floats; PANELS]; ROWS];
 
+/// Calls `method::<S, ROWS, PANELS>` for a tile of `height` rows, or of [`MAX_ROWS`] if there are more, and of the
+/// most panels whose sums fit in registers: 1, 2 or 4.
+macro_rules! with_tile {
+    ($simd:ident, $height:expr, $this:ident.$method:ident $arguments:tt) => {
+        if $simd::WIDE {
+            with_tile!(@ $simd, $height, $this.$method $arguments, 1 4, 2 4, 3 4, 4 4, 5 4; 4)
+        } else {
+            with_tile!(@ $simd, $height, $this.$method $arguments, 1 4, 2 2, 3 1, 4 1, 5 1; 1)
+        }
+    };
+    (@ $simd:ident, $height:expr, $this:ident.$method:ident $arguments:tt, $($rows:literal $panels:literal),*; $last:literal) => {
+        match $height {
+            $($rows => $this.$method::<$simd, $rows, $panels> $arguments,)*
+            _ => $this.$method::<$simd, 6, $last> $arguments,
+        }
+    };
+}
+pub(super) use with_tile;
+
 /// A float type that panels can hold. Two inputs take `2 * LANES` elements.
 pub trait Element: bytemuck::Pod + Send + Sync {
     fn from_f32(x: f32) -> Self;
     fn to_f32(self) -> f32;
+
+    /// [`from_f32`](Self::from_f32) of a vector.
+    ///
+    /// # Safety
+    /// The processor has `S`'s instruction set.
+    #[inline(always)]
+    unsafe fn narrow<S: Simd>(floats: [f32; LANES]) -> [Self; LANES] {
+        floats.map(Self::from_f32)
+    }
 
     /// Where a lane's value for an input lies in its panel.
     #[inline(always)]
@@ -61,6 +89,14 @@ impl Element for f16 {
         self.to_f32()
     }
     #[inline(always)]
+    unsafe fn narrow<S: Simd>(mut floats: [f32; LANES]) -> [Self; LANES] {
+        for x in &mut floats {
+            *x = x.clamp(-65_504.0, 65_504.0);
+        }
+        // SAFETY: as the caller promises.
+        unsafe { S::to_f16(S::load(floats.as_ptr())) }
+    }
+    #[inline(always)]
     unsafe fn load<S: Simd>(pair: *const Self, second: bool) -> S::Floats {
         // SAFETY: as the caller promises.
         unsafe { S::load_f16(pair.add(LANES * usize::from(second))) }
@@ -87,24 +123,25 @@ impl Element for bf16 {
     }
 }
 
-/// Rows or panels that lie at even distances.
-pub struct Strided<T> {
-    pub start: *const T,
+/// Rows that lie at even distances.
+#[derive(Clone, Copy)]
+pub struct Strided {
+    pub start: *const f32,
     pub stride: usize,
 }
 
-/// Adds the products of `num_inputs` (an even number) inputs to `sums`, and prefetches `lookahead` bytes
-/// from each read.
+/// Adds the products of `num_inputs` (an even number) inputs to `sums`, and prefetches each panel's `lookahead`
+/// bytes from each read.
 ///
 /// # Safety
 /// As for [`Simd`]; each row and each panel holds that many inputs.
 #[inline(always)]
 pub unsafe fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
     sums: &mut Sums<S, ROWS, PANELS>,
-    rows: Strided<f32>,
-    panels: Strided<E>,
+    rows: Strided,
+    panels: [*const E; PANELS],
     num_inputs: usize,
-    lookahead: isize,
+    lookahead: [isize; PANELS],
 ) {
     // SAFETY: as the caller promises.
     unsafe {
@@ -112,10 +149,12 @@ pub unsafe fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: u
             for second in [false, true] {
                 let mut weights = [S::splat(0.0); PANELS];
                 for panel in 0..PANELS {
-                    let at = panels.start.add(panel * panels.stride + pair * 2 * LANES);
+                    let at = panels[panel].add(pair * 2 * LANES);
                     weights[panel] = E::load::<S>(at, second);
                     if !second || size_of::<E>() == 4 {
-                        S::prefetch(at.cast::<u8>().wrapping_offset(lookahead + 64 * isize::from(second)));
+                        S::prefetch(
+                            at.cast::<u8>().wrapping_offset(lookahead[panel] + 64 * isize::from(second)),
+                        );
                     }
                 }
                 for row in 0..ROWS {
@@ -129,131 +168,32 @@ pub unsafe fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: u
     }
 }
 
-/// Inputs in a Q8_0 block.
-pub const BLOCK: usize = 32;
-
-/// One Q8_0 block of each of a panel's outputs.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct WeightBlock {
-    /// By pair of inputs, then lane.
-    pub values: [[[i8; 2]; LANES]; BLOCK / 2],
-    pub scales: [f16; LANES],
-}
-
-/// One block of activations. Sixteen bits cost no more multiplications than eight without VNNI, and leave the
-/// weights as the only source of error.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct InputBlock {
-    pub values: [i16; BLOCK],
-    pub scale: f32,
-}
-
-/// [`accumulate`] for Q8_0 panels.
+/// [`accumulate`] for `bf16` panels and rows whose words each hold two `bf16`.
 ///
 /// # Safety
-/// As for [`Simd`]; each row and each panel holds `num_blocks`.
+/// As for [`Simd::dot_bf16`]; each row and each panel holds `num_pairs`.
 #[inline(always)]
-pub unsafe fn accumulate_blocks<S: Simd, const ROWS: usize, const PANELS: usize>(
+pub unsafe fn accumulate_pairs<S: Simd, const ROWS: usize, const PANELS: usize>(
     sums: &mut Sums<S, ROWS, PANELS>,
-    rows: Strided<InputBlock>,
-    panels: Strided<WeightBlock>,
-    num_blocks: usize,
+    rows: Strided,
+    panels: [*const bf16; PANELS],
+    num_pairs: usize,
 ) {
-    // Hidden from the compiler, which would unroll the block, reorder its sums and run out of registers.
-    let num_lines = std::hint::black_box(BLOCK / 4);
     // SAFETY: as the caller promises.
     unsafe {
-        for block in 0..num_blocks {
-            let (inputs, weights) = (rows.start.add(block), panels.start.add(block));
-            let mut dots = [[S::splat_int(0); PANELS]; ROWS];
-            for line in 0..num_lines {
-                for second in 0..2 {
-                    let pair = 2 * line + second;
-                    let mut values = [S::splat_int(0); PANELS];
-                    for panel in 0..PANELS {
-                        let at = weights.add(panel * panels.stride).cast::<i8>().add(pair * 2 * LANES);
-                        values[panel] = S::load_i8_pairs(at);
-                        if second == 0 {
-                            S::prefetch(at.cast::<u8>().wrapping_offset(WEIGHT_LOOKAHEAD));
-                        }
-                    }
-                    for row in 0..ROWS {
-                        let x = S::splat_int(*inputs.add(row * rows.stride).cast::<i32>().add(pair));
-                        for panel in 0..PANELS {
-                            dots[row][panel] = S::dot_add(x, values[panel], dots[row][panel]);
-                        }
-                    }
-                }
-            }
+        for pair in 0..num_pairs {
+            let mut weights = [S::splat_int(0); PANELS];
             for panel in 0..PANELS {
-                let scales = (*weights.add(panel * panels.stride)).scales.as_ptr();
-                S::prefetch(scales.cast::<u8>().wrapping_offset(WEIGHT_LOOKAHEAD));
-                let scales = S::load_f16(scales);
-                for row in 0..ROWS {
-                    let scale = S::mul(scales, S::splat((*inputs.add(row * rows.stride)).scale));
-                    sums[row][panel] = S::mul_add(S::to_floats(dots[row][panel]), scale, sums[row][panel]);
+                let at = panels[panel].add(pair * 2 * LANES).cast::<u8>();
+                weights[panel] = S::load_words(at);
+                S::prefetch(at.wrapping_offset(WEIGHT_LOOKAHEAD));
+            }
+            for row in 0..ROWS {
+                let x = S::splat_int(*rows.start.add(row * rows.stride + pair).cast());
+                for panel in 0..PANELS {
+                    sums[row][panel] = S::dot_bf16(weights[panel], x, sums[row][panel]);
                 }
             }
-        }
-    }
-}
-
-/// Multiply-adds with nothing else to do: the ceiling of prefill.
-pub struct Peak;
-
-impl Peak {
-    const ROUNDS: usize = 100_000;
-    pub const FLOPS: usize = Self::ROUNDS * 12 * LANES * 2;
-
-    #[inline(always)]
-    unsafe fn spin<S: Simd, const CHAINS: usize>() {
-        // SAFETY: the caller has the instruction set.
-        unsafe {
-            let factor = S::splat(std::hint::black_box(0.5));
-            let mut sums = std::hint::black_box([S::splat(1.0); CHAINS]);
-            for _ in 0..Self::ROUNDS * 12 / CHAINS {
-                for sum in &mut sums {
-                    *sum = S::mul_add(factor, factor, *sum);
-                }
-            }
-            std::hint::black_box(sums);
-        }
-    }
-}
-
-impl Kernel for Peak {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, _task: usize) {
-        // SAFETY: as the caller promises.
-        unsafe { if S::WIDE { Self::spin::<S, 12>() } else { Self::spin::<S, 6>() } }
-    }
-}
-
-/// Reads with next to nothing else to do: the ceiling of decode.
-pub struct Read<'a>(pub &'a [f32]);
-
-impl Read<'_> {
-    pub const TASK_LEN: usize = 1 << 18;
-}
-
-impl Kernel for Read<'_> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, task: usize) {
-        const STREAMS: usize = 4;
-        let part = &self.0[task * Self::TASK_LEN..][..Self::TASK_LEN];
-        // SAFETY: the streams divide `part`.
-        unsafe {
-            let mut sums = [S::splat(0.0); STREAMS];
-            for line in 0..Self::TASK_LEN / STREAMS / LANES {
-                for stream in 0..STREAMS {
-                    let at = part.as_ptr().add(stream * (Self::TASK_LEN / STREAMS) + line * LANES);
-                    S::prefetch(at.cast::<u8>().wrapping_offset(WEIGHT_LOOKAHEAD));
-                    sums[stream] = S::mul_add(S::load(at), S::splat(1.0), sums[stream]);
-                }
-            }
-            std::hint::black_box(sums);
         }
     }
 }

@@ -7,21 +7,26 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::simd::{Kernel, Simd};
+use super::simd::{Kernel, LANES, Simd};
 
-/// # Safety
-/// As for [`Kernel::run`].
-#[target_feature(enable = "avx512f,avx512bw,avx2,fma,f16c")]
-pub unsafe fn run_avx512(kernel: &impl Kernel, task: usize) {
-    kernel.run::<Avx512>(task);
+/// Defines a function that runs a kernel compiled for these features.
+macro_rules! entry {
+    ($name:ident, $simd:ty, $features:literal) => {
+        /// # Safety
+        /// As for [`Kernel::run`].
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = $features)]
+        pub unsafe fn $name(kernel: &impl Kernel, task: usize) {
+            kernel.run::<$simd>(task);
+        }
+    };
 }
 
-/// # Safety
-/// As for [`Kernel::run`].
-#[target_feature(enable = "avx2,fma,f16c")]
-pub unsafe fn run_avx2(kernel: &impl Kernel, task: usize) {
-    kernel.run::<Avx2>(task);
-}
+entry!(run_avx512_bf16, Avx512<true>, "avx512f,avx512bw,avx512vnni,avx512bf16");
+entry!(run_avx512_vnni, Avx512<true>, "avx512f,avx512bw,avx512vnni");
+entry!(run_avx512, Avx512<false>, "avx512f,avx512bw");
+entry!(run_avx2_vnni, Avx2<true>, "avxvnni");
+entry!(run_avx2, Avx2<false>, "avx2");
 
 #[inline(always)]
 fn prefetch(address: *const u8) {
@@ -29,9 +34,10 @@ fn prefetch(address: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
-struct Avx512;
+struct Avx512<const VNNI: bool>;
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    const VNNI: bool = VNNI;
     const WIDE: bool = true;
     type Floats = __m512;
     type Ints = __m512i;
@@ -63,6 +69,10 @@ impl Simd for Avx512 {
         _mm512_storeu_ps(to, x);
     }
     #[inline(always)]
+    unsafe fn to_f16(x: __m512) -> [f16; LANES] {
+        std::mem::transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
+    }
+    #[inline(always)]
     unsafe fn mul(a: __m512, b: __m512) -> __m512 {
         _mm512_mul_ps(a, b)
     }
@@ -75,12 +85,39 @@ impl Simd for Avx512 {
         _mm512_set1_epi32(x)
     }
     #[inline(always)]
-    unsafe fn load_i8_pairs(from: *const i8) -> __m512i {
-        _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))
+    unsafe fn load_words(from: *const u8) -> __m512i {
+        _mm512_loadu_si512(from.cast())
     }
     #[inline(always)]
-    unsafe fn dot_add(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
-        _mm512_add_epi32(_mm512_madd_epi16(a, b), c)
+    unsafe fn load_bytes(from: *const i8) -> __m512i {
+        _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))
+    }
+    #[inline(always)]
+    unsafe fn merge_bits(low: __m512i, x: __m512i, from: u32, to: u32, mask: u32) -> __m512i {
+        let moved = if from > to {
+            _mm512_srlv_epi32(x, _mm512_set1_epi32((from - to) as i32))
+        } else {
+            _mm512_sllv_epi32(x, _mm512_set1_epi32((to - from) as i32))
+        };
+        _mm512_or_si512(low, _mm512_and_si512(moved, _mm512_set1_epi32(mask as i32)))
+    }
+    #[inline(always)]
+    unsafe fn dot_bytes(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
+        if VNNI {
+            _mm512_dpbusd_epi32(c, a, b)
+        } else {
+            _mm512_add_epi32(_mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)), c)
+        }
+    }
+    #[inline(always)]
+    unsafe fn dot_signed_bytes(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
+        let signed = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
+        Self::dot_bytes(_mm512_abs_epi8(a), signed, c)
+    }
+    #[inline(always)]
+    unsafe fn dot_bf16(a: __m512i, b: __m512i, c: __m512) -> __m512 {
+        let [a, b] = std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([a, b]);
+        _mm512_dpbf16_ps(c, a, b)
     }
     #[inline(always)]
     unsafe fn to_floats(x: __m512i) -> __m512 {
@@ -92,7 +129,7 @@ impl Simd for Avx512 {
     }
 }
 
-struct Avx2;
+struct Avx2<const VNNI: bool>;
 
 /// Evaluates an expression for the low and the high register of a vector.
 macro_rules! halves {
@@ -110,7 +147,8 @@ macro_rules! halves {
     };
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const VNNI: bool = VNNI;
     const WIDE: bool = false;
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
@@ -141,6 +179,10 @@ impl Simd for Avx2 {
         _mm256_storeu_ps(to.add(8), x[1]);
     }
     #[inline(always)]
+    unsafe fn to_f16(x: Self::Floats) -> [f16; LANES] {
+        std::mem::transmute(halves!(half => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[half])))
+    }
+    #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         halves!(half => _mm256_mul_ps(a[half], b[half]))
     }
@@ -153,12 +195,37 @@ impl Simd for Avx2 {
         [_mm256_set1_epi32(x); 2]
     }
     #[inline(always)]
-    unsafe fn load_i8_pairs(from: *const i8) -> Self::Ints {
-        halves!(half => _mm256_cvtepi8_epi16(_mm_loadu_si128(from.add(16 * half).cast())))
+    unsafe fn load_words(from: *const u8) -> Self::Ints {
+        halves!(half => _mm256_loadu_si256(from.add(32 * half).cast()))
     }
     #[inline(always)]
-    unsafe fn dot_add(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
-        halves!(half => _mm256_add_epi32(_mm256_madd_epi16(a[half], b[half]), c[half]))
+    unsafe fn load_bytes(from: *const i8) -> Self::Ints {
+        halves!(half => _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.add(8 * half).cast())))
+    }
+    #[inline(always)]
+    unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints {
+        halves!(half => {
+            let moved = if from > to {
+                _mm256_srlv_epi32(x[half], _mm256_set1_epi32((from - to) as i32))
+            } else {
+                _mm256_sllv_epi32(x[half], _mm256_set1_epi32((to - from) as i32))
+            };
+            _mm256_or_si256(low[half], _mm256_and_si256(moved, _mm256_set1_epi32(mask as i32)))
+        })
+    }
+    #[inline(always)]
+    unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        halves!(half => if VNNI {
+            _mm256_dpbusd_avx_epi32(c[half], a[half], b[half])
+        } else {
+            let pairs = _mm256_maddubs_epi16(a[half], b[half]);
+            _mm256_add_epi32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)), c[half])
+        })
+    }
+    #[inline(always)]
+    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        let signed = halves!(half => _mm256_sign_epi8(b[half], a[half]));
+        Self::dot_bytes(halves!(half => _mm256_abs_epi8(a[half])), signed, c)
     }
     #[inline(always)]
     unsafe fn to_floats(x: Self::Ints) -> Self::Floats {

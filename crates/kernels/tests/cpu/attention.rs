@@ -22,16 +22,30 @@ fn rope(backend: &pavio_kernels::Backend, dim: usize) -> Rope {
 #[test]
 fn paged_attention_matches_the_reference() {
     for backend in backends() {
-        for (num_query, num_kv, dim, has_norm) in
-            [(9, 3, 64, false), (2, 2, 16, false), (8, 2, 128, true), (7, 1, 96, true)]
-        {
+        for (num_query, num_kv, dim, has_norm, num_rotated, window) in [
+            (9, 3, 64, false, 64, None),
+            (2, 2, 16, false, 16, None),
+            (8, 2, 128, true, 128, None),
+            (7, 1, 96, true, 96, None),
+            (4, 2, 128, false, 96, Some(20)),
+            (2, 1, 256, true, 256, Some(1)),
+            (3, 3, 64, false, 64, Some(32)),
+        ] {
             for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F16, 1e-3)] {
-                let (heads, rope) = (Heads { num_query, num_kv, dim }, rope(&backend, dim));
+                let (heads, rope) = (Heads { num_query, num_kv, dim }, rope(&backend, num_rotated));
                 let norm = |seed| RmsNorm::new(&backend, EXACT, &random(seed, &[dim]), 1e-6).unwrap();
                 let qk_norm = has_norm.then(|| QkNorm { query: norm(1), key: norm(2) });
-                let mut layer =
-                    KvLayer::new(&backend, Precision { dtype, quantization: None }, heads, 12).unwrap();
+                let mut layer = KvLayer::new(
+                    &backend,
+                    Precision { dtype, quantization: None, has_int8_cache: false },
+                    heads,
+                    12,
+                )
+                .unwrap();
                 let mut plain = KvLayer::plain(&Device::Cpu, dtype, heads, 12).unwrap();
+                if window.is_some() {
+                    [layer, plain] = [layer, plain].map(|layer| layer.with_window(window).with_scale(0.07));
+                }
                 for (index, step) in STEPS.iter().enumerate() {
                     let mut batch = Batch::default();
                     for &(sequence, position, len) in *step {

@@ -1,6 +1,7 @@
 //! Each CPU kernel against its reference, in every instruction set that this processor has.
 
 mod attention;
+mod low_rank;
 mod matrix;
 mod pointwise;
 mod sampling;
@@ -12,7 +13,7 @@ use pavio_kernels::{
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-const EXACT: Precision = Precision { dtype: DType::F32, quantization: None };
+const EXACT: Precision = Precision { dtype: DType::F32, quantization: None, has_int8_cache: false };
 
 fn backends() -> impl Iterator<Item = Backend> {
     Isa::available().into_iter().map(|isa| Backend::from_cpu(Cpu::new(isa, Some(3)).unwrap()))

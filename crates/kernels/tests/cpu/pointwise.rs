@@ -1,5 +1,5 @@
 use candle_core::{Device, Tensor};
-use pavio_kernels::{RmsNorm, reference, swiglu};
+use pavio_kernels::{Activation, RmsNorm, gated, reference};
 
 use crate::{EXACT, assert_close, backends, random, values};
 
@@ -28,13 +28,29 @@ fn swiglu_matches_the_reference_element_by_element() {
         Tensor::new(&[[-1e4_f32, -90.0, 0.0, 90.0, 1e4, 1.0, 1.0, 1.0, 1.0, 1.0]], &Device::Cpu).unwrap();
     for backend in backends() {
         for gate_up in [(random(4, &[35, 142]) * 10.0).unwrap(), extremes.clone()] {
-            let expected = values(&reference::swiglu(&gate_up).unwrap());
-            for (got, expected) in values(&swiglu(&backend, &gate_up).unwrap()).into_iter().zip(expected) {
+            let expected = values(&reference::gated(Activation::Silu, &gate_up).unwrap());
+            for (got, expected) in
+                values(&gated(&backend, Activation::Silu, &gate_up).unwrap()).into_iter().zip(expected)
+            {
                 assert!(
                     (got - expected).abs() <= 1e-6 * expected.abs() + 1e-30,
                     "{backend}: {got} is not {expected}"
                 );
             }
         }
+    }
+}
+
+#[test]
+fn the_gelu_gate_matches_the_reference() {
+    let gate_up = (random(5, &[35, 142]) * 3.0).unwrap();
+    let expected = reference::gated(Activation::GeluTanh, &gate_up).unwrap();
+    for backend in backends() {
+        assert_close(
+            &gated(&backend, Activation::GeluTanh, &gate_up).unwrap(),
+            &expected,
+            1e-6,
+            &backend.to_string(),
+        );
     }
 }

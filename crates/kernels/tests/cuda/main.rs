@@ -16,7 +16,8 @@ use pavio_kernels::{Backend, DeviceChoice, Matrix, Precision, Quantization, Rope
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 const FORMATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
-const Q8_0: Precision = Precision { dtype: DType::BF16, quantization: Some(Quantization::Q8_0) };
+const Q8_0: Precision =
+    Precision { dtype: DType::BF16, quantization: Some(Quantization::Q8_0), has_int8_cache: false };
 const LIMITS: StepLimits = StepLimits { max_tokens: 256, max_sequences: 160, max_context: 2048 };
 
 /// The card, for one test at a time: opening it synchronises the device, which would break another's capture.
@@ -44,7 +45,7 @@ fn cpu() -> Backend {
 }
 
 fn floats(dtype: DType) -> Precision {
-    Precision { dtype, quantization: None }
+    Precision { dtype, quantization: None, has_int8_cache: false }
 }
 
 /// `f32` on the CPU, of values that every format holds exactly.

@@ -10,7 +10,7 @@ use pavio_kernels::{DType, Precision};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const BF16: Precision = Precision { dtype: DType::BF16, quantization: None };
+const BF16: Precision = Precision { dtype: DType::BF16, quantization: None, has_int8_cache: false };
 
 /// A copy of a fixture, with `changes` merged into its `config.json`.
 fn model(name: &str, changes: Value) -> TempDir {

@@ -1,0 +1,402 @@
+//! Quantized matrices as panels, and their product with activations, which are quantized to bytes on the way.
+//!
+//! A task holds one block of weights for 32 outputs in registers while the rows pass, so unpacking it costs the
+//! same for one row as for many. Its weights are one run of memory, in the order of use:
+//!
+//! ```text
+//! stretch: scales, [shifts], blocks
+//! block:   [for each group: factors, [shift factors]], then each panel's bit planes
+//! ```
+//!
+//! Scales and factors have one entry for each output. A plane holds 8, 4, 2 or 1 of each value's bits as that many
+//! vectors, whose words hold four consecutive inputs of one output.
+
+// Indices over arrays of constant size are what the compiler unrolls and keeps in registers.
+#![allow(clippy::needless_range_loop)]
+
+use std::{marker::PhantomData, mem::MaybeUninit};
+
+use candle_core::{Result, quantized::GgmlDType};
+use half::f16;
+use memmap2::MmapMut;
+
+use super::{
+    Cpu, Shared, filled,
+    ggml::{BLOCK, Format, with_format},
+    matrix::{Outputs, pack_groups},
+    simd::{self, Dots, Kernel, LANES, Simd},
+};
+use crate::source::Segment;
+
+const PANELS: usize = 2;
+const GROUP_OUTPUTS: usize = PANELS * LANES;
+/// The words of a block's values.
+const QUADS: usize = BLOCK / 4;
+const VECTOR_BYTES: usize = 4 * LANES;
+/// The rows whose sums stay in the first-level cache.
+const BAND_ROWS: usize = 64;
+/// How far ahead of its reads the weights are requested, in bytes.
+const LOOKAHEAD: usize = 4096;
+
+/// Where things lie in a format's memory.
+struct Layout<F>(PhantomData<F>);
+
+impl<F: Format> Layout<F> {
+    const KINDS: usize = 1 + F::HAS_SHIFT as usize;
+    const SCALE_BYTES: usize = Self::KINDS * GROUP_OUTPUTS * size_of::<f16>();
+    const FACTOR_BYTES: usize = if F::STRETCH > 1 { F::GROUPS * Self::KINDS * GROUP_OUTPUTS } else { 0 };
+    const BLOCK_BYTES: usize = Self::FACTOR_BYTES + PANELS * F::BITS * VECTOR_BYTES;
+    const STRETCH_BYTES: usize = Self::SCALE_BYTES + F::STRETCH * Self::BLOCK_BYTES;
+
+    fn group_bytes(num_inputs: usize) -> usize {
+        num_inputs / BLOCK / F::STRETCH * Self::STRETCH_BYTES
+    }
+
+    /// The place of the scale (`kind` 0) or the shift (1) of an output, in its group's memory.
+    #[inline(always)]
+    fn scale(block: usize, kind: usize, output: usize) -> usize {
+        block / F::STRETCH * Self::STRETCH_BYTES + (kind * GROUP_OUTPUTS + output) * size_of::<f16>()
+    }
+
+    #[inline(always)]
+    fn block(block: usize) -> usize {
+        block / F::STRETCH * Self::STRETCH_BYTES + Self::SCALE_BYTES + block % F::STRETCH * Self::BLOCK_BYTES
+    }
+
+    #[inline(always)]
+    fn factor(block: usize, group: usize, kind: usize, output: usize) -> usize {
+        Self::block(block) + (group * Self::KINDS + kind) * GROUP_OUTPUTS + output
+    }
+
+    /// Calls `visit` for each plane with the place of an output's word for `quad`, the first of that word's bits
+    /// for it, the first of the values' bits that it holds, and the mask of those bits in four values.
+    #[inline(always)]
+    fn planes(block: usize, quad: usize, output: usize, mut visit: impl FnMut(usize, u32, u32, u32)) {
+        let first = Self::block(block) + Self::FACTOR_BYTES + output / LANES * F::BITS * VECTOR_BYTES;
+        let mut low = 0;
+        for width in [8, 4, 2, 1] {
+            if F::BITS & width != 0 {
+                let at = first + (low + quad % width) * VECTOR_BYTES + output % LANES * 4;
+                visit(
+                    at,
+                    (quad / width * width) as u32,
+                    low as u32,
+                    (((1 << width) - 1) * 0x0101_0101) << low,
+                );
+                low += width;
+            }
+        }
+    }
+}
+
+/// Only VNNI can multiply all 256 unsigned bytes. Elsewhere values of eight bits are stored signed.
+const fn is_signed<F: Format>(has_vnni: bool) -> bool {
+    F::BITS == 8 && !has_vnni
+}
+
+/// Groups of outputs end to end, the last padded with zeros.
+pub struct BlockPanels {
+    format: GgmlDType,
+    has_vnni: bool,
+    num_outputs: usize,
+    num_inputs: usize,
+    memory: MmapMut,
+}
+
+impl BlockPanels {
+    pub fn pack(cpu: &Cpu, format: GgmlDType, segment: Segment) -> Result<Self> {
+        let (num_inputs, has_vnni) = (segment.num_columns, cpu.isa.has_vnni());
+        let row_bytes = num_inputs / format.block_size() * format.type_size();
+        let memory = with_format!(format, F => {
+            pack_groups(cpu, segment, GROUP_OUTPUTS, Layout::<F>::group_bytes(num_inputs), &|rows, memory| {
+                for (output, row) in segment.blocks(rows)?.chunks(row_bytes).enumerate() {
+                    pack_row::<F>(memory, output, row.chunks(format.type_size()), has_vnni);
+                }
+                Ok(())
+            })
+        })?;
+        Ok(Self { format, has_vnni, num_outputs: segment.num_rows(), num_inputs, memory })
+    }
+
+    pub fn unpack(&self, output: usize, weights: &mut [f32]) {
+        with_format!(self.format, F => {
+            let memory = &self.memory[output / GROUP_OUTPUTS * Layout::<F>::group_bytes(self.num_inputs)..];
+            unpack_row::<F>(memory, output % GROUP_OUTPUTS, weights, self.has_vnni);
+        });
+    }
+
+    /// # Safety
+    /// `x` is whole rows of this matrix's inputs, `outputs` has as many rows of its outputs, and `cpu` packed it.
+    pub unsafe fn multiply(&self, cpu: &Cpu, x: &[f32], outputs: Outputs) {
+        with_format!(self.format, F => {
+            let zero = if is_signed::<F>(self.has_vnni) { 0 } else { F::ZERO };
+            let inputs = &quantize_inputs(cpu, x, self.num_inputs, zero, F::GROUPS);
+            let product = Product::<F> { matrix: self, inputs, outputs, format: PhantomData };
+            // SAFETY: as the caller promises, and there is a task for each group.
+            unsafe { cpu.run(self.num_outputs.div_ceil(GROUP_OUTPUTS), &product) }
+        });
+    }
+}
+
+fn word(memory: &[u8], at: usize) -> u32 {
+    bytemuck::pod_read_unaligned(&memory[at..][..4])
+}
+
+fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::Chunks<u8>, has_vnni: bool) {
+    let flip = if is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 };
+    for (stretch, bytes) in stretches.enumerate() {
+        for index in 0..F::STRETCH {
+            let (block, plain) = (stretch * F::STRETCH + index, F::read(bytes, index));
+            let kinds = [(plain.scale, plain.factors), (plain.shift, plain.shift_factors)];
+            for (kind, (scale, factors)) in kinds.into_iter().enumerate().take(Layout::<F>::KINDS) {
+                memory[Layout::<F>::scale(block, kind, output)..][..2].copy_from_slice(&scale.to_ne_bytes());
+                for group in (0..F::GROUPS).filter(|_| F::STRETCH > 1) {
+                    memory[Layout::<F>::factor(block, group, kind, output)] = factors[group] as u8;
+                }
+            }
+            for quad in 0..QUADS {
+                let values = word(&plain.values, 4 * quad) ^ flip;
+                Layout::<F>::planes(block, quad, output, |at, from, to, mask| {
+                    let bits = word(memory, at) | (values & mask) >> to << from;
+                    memory[at..][..4].copy_from_slice(&bits.to_ne_bytes());
+                });
+            }
+        }
+    }
+}
+
+fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32], has_vnni: bool) {
+    let flip = if is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 };
+    for (index, weights) in weights.chunks_mut(4).enumerate() {
+        let (block, quad) = (index / QUADS, index % QUADS);
+        let mut values = 0;
+        Layout::<F>::planes(block, quad, output, |at, from, to, mask| {
+            values |= word(memory, at) >> from << to & mask
+        });
+        let scale = |kind| {
+            let scale =
+                bytemuck::pod_read_unaligned::<f16>(&memory[Layout::<F>::scale(block, kind, output)..][..2]);
+            let at = Layout::<F>::factor(block, quad * F::GROUPS / QUADS, kind, output);
+            scale.to_f32() * if F::STRETCH > 1 { f32::from(memory[at] as i8) } else { 1.0 }
+        };
+        let (scale, shift) = (scale(0), if F::HAS_SHIFT { scale(1) } else { 0.0 });
+        for (weight, value) in weights.iter_mut().zip((values ^ flip).to_ne_bytes()) {
+            *weight = scale * (i32::from(value) - F::ZERO) as f32 + shift;
+        }
+    }
+}
+
+/// One block of a row of activations.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Inputs {
+    values: [i8; BLOCK],
+    scale: f32,
+    /// What each group's dot product starts from, to take the weights' zero out of it.
+    starts: [i32; 2],
+    /// Each group's sum, which the weights' shift multiplies.
+    sums: [f32; 2],
+}
+
+/// Gives bands of rows, each by block and then by row.
+fn quantize_inputs(cpu: &Cpu, x: &[f32], num_inputs: usize, zero: i32, num_groups: usize) -> Vec<Inputs> {
+    const TASK_ROWS: usize = 16;
+    struct Quantize<'a> {
+        x: &'a [[f32; BLOCK]],
+        num_blocks: usize,
+        zero: i32,
+        num_groups: usize,
+        inputs: Shared<Inputs>,
+    }
+
+    impl Kernel for Quantize<'_> {
+        #[inline(always)]
+        unsafe fn run<S: Simd>(&self, task: usize) {
+            // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+            const ROUNDER: f32 = 12_582_912.0;
+            let Self { x, num_blocks, zero, num_groups, .. } = *self;
+            let num_rows = x.len() / num_blocks;
+            for row in task * TASK_ROWS..num_rows.min((task + 1) * TASK_ROWS) {
+                let first_row = row / BAND_ROWS * BAND_ROWS;
+                let band_rows = BAND_ROWS.min(num_rows - first_row);
+                for (block, floats) in x[row * num_blocks..][..num_blocks].iter().enumerate() {
+                    // Magnitudes are ordered as their bits are, and a NaN's are the highest, so it is passed on.
+                    let largest =
+                        f32::from_bits(floats.iter().fold(0, |most, x| most.max(x.abs().to_bits())));
+                    let scale = largest / 127.0;
+                    let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
+                    let (mut values, mut halves) = ([0; BLOCK], [0; 2]);
+                    for half in 0..2 {
+                        for at in half * LANES..(half + 1) * LANES {
+                            let rounded = simd::mul_add::<S>(floats[at], inverse, ROUNDER).to_bits();
+                            values[at] = rounded as i8;
+                            halves[half] += rounded.wrapping_sub(ROUNDER.to_bits()) as i32;
+                        }
+                    }
+                    if num_groups == 1 {
+                        halves[0] += halves[1];
+                    }
+                    let (starts, sums) =
+                        (halves.map(|sum| -zero * sum), halves.map(|sum| scale * sum as f32));
+                    let at = first_row * num_blocks + block * band_rows + row - first_row;
+                    // SAFETY: there are as many blocks out as in, and tasks divide the rows.
+                    unsafe { self.inputs.0.add(at).write(Inputs { values, scale, starts, sums }) };
+                }
+            }
+        }
+    }
+
+    let (num_tasks, x) = ((x.len() / num_inputs).div_ceil(TASK_ROWS), x.as_chunks().0);
+    let num_blocks = num_inputs / BLOCK;
+    // SAFETY: the tasks cover the rows.
+    unsafe {
+        filled(x.len(), |inputs| cpu.run(num_tasks, &Quantize { x, num_blocks, zero, num_groups, inputs }))
+    }
+}
+
+/// One block of weights, unpacked.
+struct Weights<S: Simd> {
+    values: [[S::Ints; QUADS]; PANELS],
+    /// By kind (scale or shift), group and panel.
+    scales: [[[S::Floats; PANELS]; 2]; 2],
+}
+
+impl<S: Simd> Weights<S> {
+    /// # Safety
+    /// As for [`Simd`]; `memory` is a group's, and holds the block.
+    #[inline(always)]
+    unsafe fn load<F: Format>(memory: *const u8, block: usize) -> Self {
+        // SAFETY: as the caller promises.
+        unsafe {
+            let mut weights = Self {
+                values: [[S::splat_int(0); QUADS]; PANELS],
+                scales: [[[S::splat(0.0); PANELS]; 2]; 2],
+            };
+            for panel in 0..PANELS {
+                for quad in 0..QUADS {
+                    let values = &mut weights.values[panel][quad];
+                    Layout::<F>::planes(
+                        block,
+                        quad,
+                        panel * LANES,
+                        #[inline(always)]
+                        |at, from, to, mask| {
+                            *values = S::merge_bits(*values, S::load_words(memory.add(at)), from, to, mask)
+                        },
+                    );
+                }
+                for kind in 0..Layout::<F>::KINDS {
+                    let scale =
+                        S::load_f16(memory.add(Layout::<F>::scale(block, kind, panel * LANES)).cast());
+                    for group in 0..F::GROUPS {
+                        weights.scales[kind][group][panel] = if F::STRETCH > 1 {
+                            let factors = memory.add(Layout::<F>::factor(block, group, kind, panel * LANES));
+                            S::mul(scale, S::to_floats(S::load_bytes(factors.cast())))
+                        } else {
+                            scale
+                        };
+                    }
+                }
+            }
+            weights
+        }
+    }
+
+    /// Adds this block's products to the sums of `ROWS` rows.
+    ///
+    /// # Safety
+    /// As for [`Simd`]; both pointers have that many.
+    #[inline(always)]
+    unsafe fn add<F: Format, const ROWS: usize>(
+        &self,
+        inputs: *const Inputs,
+        totals: *mut [f32; GROUP_OUTPUTS],
+    ) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            for group in 0..F::GROUPS {
+                let mut dots = [[S::splat_int(0); PANELS]; ROWS];
+                for row in 0..ROWS {
+                    if F::ZERO != 0 && !is_signed::<F>(S::VNNI) {
+                        dots[row] = [S::splat_int((*inputs.add(row)).starts[group]); PANELS];
+                    }
+                }
+                for quad in group * QUADS / F::GROUPS..(group + 1) * QUADS / F::GROUPS {
+                    for row in 0..ROWS {
+                        let x = S::splat_int(*inputs.add(row).cast::<i32>().add(quad));
+                        for panel in 0..PANELS {
+                            dots[row][panel] = if is_signed::<F>(S::VNNI) {
+                                S::dot_signed_bytes(self.values[panel][quad], x, dots[row][panel])
+                            } else {
+                                S::dot_bytes(self.values[panel][quad], x, dots[row][panel])
+                            };
+                        }
+                    }
+                }
+                for row in 0..ROWS {
+                    let inputs = &*inputs.add(row);
+                    for panel in 0..PANELS {
+                        let at = totals.add(row).cast::<f32>().add(panel * LANES);
+                        let dot = S::mul(S::to_floats(dots[row][panel]), S::splat(inputs.scale));
+                        let mut total = S::mul_add(dot, self.scales[0][group][panel], S::load(at));
+                        if F::HAS_SHIFT {
+                            total =
+                                S::mul_add(S::splat(inputs.sums[group]), self.scales[1][group][panel], total);
+                        }
+                        S::store(at, total);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A task computes one group's outputs for all rows.
+struct Product<'a, F> {
+    matrix: &'a BlockPanels,
+    inputs: &'a [Inputs],
+    outputs: Outputs,
+    format: PhantomData<F>,
+}
+
+#[repr(align(64))]
+struct Totals([[f32; GROUP_OUTPUTS]; BAND_ROWS]);
+
+impl<F: Format> Kernel for Product<'_, F> {
+    const DOTS: Dots = Dots::Bytes;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, group: usize) {
+        let (num_inputs, mut totals) = (self.matrix.num_inputs, MaybeUninit::<Totals>::uninit());
+        let num_blocks = num_inputs / BLOCK;
+        // SAFETY: the group is whole, each band's inputs and totals exist, and this task alone writes its outputs.
+        unsafe {
+            let totals = (&raw mut (*totals.as_mut_ptr()).0).cast::<[f32; GROUP_OUTPUTS]>();
+            let memory = self.matrix.memory.as_ptr().add(group * Layout::<F>::group_bytes(num_inputs));
+            for (band, inputs) in self.inputs.chunks(BAND_ROWS * num_blocks).enumerate() {
+                let num_rows = inputs.len() / num_blocks;
+                totals.write_bytes(0, num_rows);
+                for block in 0..num_blocks {
+                    let ahead = memory.wrapping_add(Layout::<F>::block(block) + LOOKAHEAD);
+                    for line in 0..(Layout::<F>::BLOCK_BYTES + Layout::<F>::SCALE_BYTES) / 64 {
+                        S::prefetch(ahead.wrapping_add(64 * line));
+                    }
+                    let (weights, inputs) =
+                        (Weights::<S>::load::<F>(memory, block), inputs.as_ptr().add(block * num_rows));
+                    let mut row = 0;
+                    // Enough sums at once to hide each instruction's latency.
+                    while S::WIDE && S::VNNI && row + 4 <= num_rows {
+                        weights.add::<F, 4>(inputs.add(row), totals.add(row));
+                        row += 4;
+                    }
+                    for row in row..num_rows {
+                        weights.add::<F, 1>(inputs.add(row), totals.add(row));
+                    }
+                }
+                for row in 0..num_rows {
+                    self.outputs.write(band * BAND_ROWS + row, group * GROUP_OUTPUTS, &*totals.add(row));
+                }
+            }
+        }
+    }
+}
