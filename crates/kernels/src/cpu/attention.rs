@@ -230,11 +230,39 @@ impl<E> Pages<'_, E> {
         self.start.wrapping_add(self.blocks[index.min(self.blocks.len() - 1)] as usize * self.stride)
     }
 
-    /// Pages lie apart, so the processor cannot guess the next.
+    /// Pages lie apart, so the processor cannot guess the next. A sequence's neighbouring blocks were mostly
+    /// allocated together, so one distance serves a few.
     #[inline(always)]
     fn distance(&self, from: usize, to: usize) -> isize {
         self.get(to).addr().wrapping_sub(self.get(from).addr()) as isize
     }
+}
+
+/// Turns scores into weights relative to the highest, and gives their sum.
+///
+/// # Safety
+/// As for [`Simd`].
+#[inline(always)]
+unsafe fn exponentiate<S: Simd>(scores: &mut [[f32; LANES]]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    // SAFETY: as the caller promises.
+    unsafe {
+        let mut highest = S::splat(f32::NEG_INFINITY);
+        for scores in scores.iter() {
+            highest = S::max(S::load(scores.as_ptr()), highest);
+        }
+        S::store(lanes.as_mut_ptr(), highest);
+        let highest = simd::max(&lanes);
+        for score in scores.as_flattened_mut() {
+            *score = simd::exp::<S>(*score - highest);
+        }
+        let mut total = S::splat(0.0);
+        for weights in scores.iter() {
+            total = S::add(S::load(weights.as_ptr()), total);
+        }
+        S::store(lanes.as_mut_ptr(), total);
+    }
+    simd::sum(&lanes, |total| total)
 }
 
 impl<E: Element> As<E, Attend<'_>> {
@@ -264,10 +292,9 @@ impl<E: Element> As<E, Attend<'_>> {
         // alone writes its queries' outputs.
         unsafe {
             for index in (0..blocks.len()).step_by(PANELS) {
-                let (mut keys, mut lookahead) = ([start; PANELS], [0; PANELS]);
+                let (mut keys, lookahead) = ([start; PANELS], pages.distance(index, index + PANELS));
                 for panel in 0..PANELS {
                     keys[panel] = pages.get(index + panel);
-                    lookahead[panel] = pages.distance(index + panel, index + panel + PANELS);
                 }
                 let mut sums = [[S::splat(0.0); PANELS]; ROWS];
                 let rows = Strided { start: queries.as_ptr(), stride: dim };
@@ -285,11 +312,7 @@ impl<E: Element> As<E, Attend<'_>> {
                 let (end, skipped) = (end_of(first + row), first_block * BLOCK_SIZE);
                 scores[..end.saturating_sub(window) - skipped].fill(f32::NEG_INFINITY);
                 scores[end - skipped..].fill(f32::NEG_INFINITY);
-                let highest = simd::max(scores);
-                for score in scores.iter_mut() {
-                    *score = simd::exp::<S>(*score - highest);
-                }
-                inverse_totals[row] = 1.0 / simd::sum(scores, |weight| weight);
+                inverse_totals[row] = 1.0 / exponentiate::<S>(scores.as_chunks_mut().0);
             }
 
             let num_panels = dim / LANES;
@@ -302,7 +325,7 @@ impl<E: Element> As<E, Attend<'_>> {
                         values[panel] = values[panel].add(BLOCK_SIZE * at);
                     }
                     let rows = Strided { start: scores.as_ptr().add(index * BLOCK_SIZE), stride };
-                    let lookahead = [pages.distance(index, index + 3); PANELS];
+                    let lookahead = pages.distance(index, index + 4);
                     tile::accumulate::<S, E, ROWS, PANELS>(&mut sums, rows, values, BLOCK_SIZE, lookahead);
                 }
                 for row in 0..ROWS {

@@ -181,7 +181,7 @@ impl<E: Element, const PAIRS: bool> Product<'_, E, PAIRS> {
                         rows,
                         panels,
                         slice.len(),
-                        [WEIGHT_LOOKAHEAD; PANELS],
+                        WEIGHT_LOOKAHEAD,
                     );
                 }
                 for row in 0..ROWS {

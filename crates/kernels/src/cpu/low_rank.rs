@@ -114,7 +114,7 @@ impl Apply<'_> {
                     rows,
                     [panel.as_ptr()],
                     num_inputs,
-                    [2 * WEIGHT_LOOKAHEAD],
+                    2 * WEIGHT_LOOKAHEAD,
                 );
                 for (row, [sum]) in sums.into_iter().enumerate() {
                     S::store(reduced.as_mut_ptr().add(row * rank + index * LANES), sum);
@@ -128,14 +128,14 @@ impl Apply<'_> {
                     rows,
                     [panel.as_ptr()],
                     rank,
-                    [2 * WEIGHT_LOOKAHEAD],
+                    2 * WEIGHT_LOOKAHEAD,
                 );
                 for (row, [sum]) in sums.into_iter().enumerate() {
                     let y = self
                         .y
                         .slice((first_row + row) * self.width + first, LANES.min(part.outputs.end - first));
                     if y.len() == LANES {
-                        S::store(y.as_mut_ptr(), S::mul_add(sum, S::splat(1.0), S::load(y.as_ptr())));
+                        S::store(y.as_mut_ptr(), S::add(sum, S::load(y.as_ptr())));
                     } else {
                         let mut changes = [0.0; LANES];
                         S::store(changes.as_mut_ptr(), sum);

@@ -18,17 +18,30 @@ use std::{
 /// Longer than the gap between two steps.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
 
+/// One thread's tasks. They are neighbours, so that a stream of weights runs on from one into the next.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    num_tasks: usize,
-    next_task: AtomicUsize,
+    shares: &'a [Share],
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    fn work(&self) {
-        let tasks = std::iter::repeat_with(|| self.next_task.fetch_add(1, Relaxed));
-        let run = || tasks.take_while(|&task| task < self.num_tasks).for_each(self.task);
+    /// Runs this thread's share, and then what is left of the others.
+    fn work(&self, thread: usize) {
+        let (before, from_own) = self.shares.split_at(thread);
+        let run = || {
+            for share in from_own.iter().chain(before).filter(|share| share.next.load(Relaxed) < share.end) {
+                let tasks = std::iter::repeat_with(|| share.next.fetch_add(1, Relaxed));
+                tasks.take_while(|&task| task < share.end).for_each(self.task);
+            }
+        };
         if catch_unwind(AssertUnwindSafe(run)).is_err() {
             self.panicked.store(true, Relaxed);
         }
@@ -46,7 +59,7 @@ struct Board {
 }
 
 impl Board {
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let mut seen = 0;
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
@@ -60,7 +73,7 @@ impl Board {
             self.num_joined.fetch_add(1, SeqCst);
             // SAFETY: the caller clears the pointer and then waits for `num_joined` to be 0 before the job ends.
             if let Some(job) = unsafe { self.job.load(SeqCst).cast::<Job>().as_ref() } {
-                job.work();
+                job.work(thread);
             }
             self.num_joined.fetch_sub(1, SeqCst);
         }
@@ -79,16 +92,19 @@ fn wait_until(done: impl Fn() -> bool) {
 pub struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
-    turn: Mutex<()>,
+    /// Held for the length of a job.
+    shares: Mutex<Vec<Share>>,
 }
 
 impl Pool {
     pub fn new(num_threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new(), turn: Mutex::new(()) };
+        let shares = Mutex::new((0..num_threads.max(1)).map(|_| Share::default()).collect());
+        let mut pool = Self { board: Arc::default(), workers: Vec::new(), shares };
         for index in 1..num_threads {
             let board = pool.board.clone();
-            pool.workers
-                .push(thread::Builder::new().name(format!("compute-{index}")).spawn(move || board.serve())?);
+            pool.workers.push(
+                thread::Builder::new().name(format!("compute-{index}")).spawn(move || board.serve(index))?,
+            );
         }
         Ok(pool)
     }
@@ -102,12 +118,16 @@ impl Pool {
         if num_tasks <= 1 {
             return (0..num_tasks).for_each(task);
         }
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        let job = Job { task, num_tasks, next_task: AtomicUsize::new(0), panicked: AtomicBool::new(false) };
+        let mut shares = self.shares.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = |thread: usize| (thread * num_tasks / self.num_threads().min(num_tasks)).min(num_tasks);
+        for (thread, share) in shares.iter_mut().enumerate() {
+            *share = Share { next: start(thread).into(), end: start(thread + 1) };
+        }
+        let job = Job { task, shares: &shares, panicked: AtomicBool::new(false) };
         self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.board.num_jobs.fetch_add(1, SeqCst);
         self.workers.iter().take(num_tasks - 1).for_each(|worker| worker.thread().unpark());
-        job.work();
+        job.work(0);
         self.board.job.store(ptr::null_mut(), SeqCst);
         wait_until(|| self.board.num_joined.load(SeqCst) == 0);
         assert!(!job.panicked.load(Relaxed), "a compute task panicked");

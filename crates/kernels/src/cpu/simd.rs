@@ -31,6 +31,9 @@ pub trait Simd {
     unsafe fn load_bf16(from: *const u32, high: bool) -> Self::Floats;
     unsafe fn store(to: *mut f32, x: Self::Floats);
     unsafe fn to_f16(x: Self::Floats) -> [f16; LANES];
+    /// Passes over a NaN in `a`.
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
@@ -116,6 +119,14 @@ impl Simd for Portable {
     #[inline(always)]
     unsafe fn to_f16(x: Self::Floats) -> [f16; LANES] {
         x.map(f16::from_f32)
+    }
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| larger(b[lane], a[lane]))
+    }
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] + b[lane])
     }
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {

@@ -37,8 +37,11 @@ macro_rules! with_tile {
 }
 pub(super) use with_tile;
 
-/// A float type that panels can hold. Two inputs take `2 * LANES` elements.
+/// A float type that panels can hold.
 pub trait Element: bytemuck::Pod + Send + Sync {
+    /// The inputs whose elements are mingled.
+    const STEP: usize = 1;
+
     fn from_f32(x: f32) -> Self;
     fn to_f32(self) -> f32;
 
@@ -54,14 +57,14 @@ pub trait Element: bytemuck::Pod + Send + Sync {
     /// Where a lane's value for an input lies in its panel.
     #[inline(always)]
     fn index(input: usize, lane: usize) -> usize {
-        input * LANES + lane
+        (input / Self::STEP * LANES + lane) * Self::STEP + input % Self::STEP
     }
 
-    /// Loads the first or the second of two inputs.
+    /// Loads one of the inputs of a step.
     ///
     /// # Safety
     /// As for [`Simd`].
-    unsafe fn load<S: Simd>(pair: *const Self, second: bool) -> S::Floats;
+    unsafe fn load<S: Simd>(step: *const Self, input: usize) -> S::Floats;
 }
 
 impl Element for f32 {
@@ -73,9 +76,9 @@ impl Element for f32 {
         self
     }
     #[inline(always)]
-    unsafe fn load<S: Simd>(pair: *const Self, second: bool) -> S::Floats {
+    unsafe fn load<S: Simd>(step: *const Self, _: usize) -> S::Floats {
         // SAFETY: as the caller promises.
-        unsafe { S::load(pair.add(LANES * usize::from(second))) }
+        unsafe { S::load(step) }
     }
 }
 
@@ -97,14 +100,16 @@ impl Element for f16 {
         unsafe { S::to_f16(S::load(floats.as_ptr())) }
     }
     #[inline(always)]
-    unsafe fn load<S: Simd>(pair: *const Self, second: bool) -> S::Floats {
+    unsafe fn load<S: Simd>(step: *const Self, _: usize) -> S::Floats {
         // SAFETY: as the caller promises.
-        unsafe { S::load_f16(pair.add(LANES * usize::from(second))) }
+        unsafe { S::load_f16(step) }
     }
 }
 
 /// A lane's two inputs share a word, so that widening either is one shift or one mask.
 impl Element for bf16 {
+    const STEP: usize = 2;
+
     #[inline(always)]
     fn from_f32(x: f32) -> Self {
         Self::from_f32(x)
@@ -113,13 +118,9 @@ impl Element for bf16 {
         self.to_f32()
     }
     #[inline(always)]
-    fn index(input: usize, lane: usize) -> usize {
-        input / 2 * 2 * LANES + 2 * lane + input % 2
-    }
-    #[inline(always)]
-    unsafe fn load<S: Simd>(pair: *const Self, second: bool) -> S::Floats {
+    unsafe fn load<S: Simd>(step: *const Self, input: usize) -> S::Floats {
         // SAFETY: as the caller promises.
-        unsafe { S::load_bf16(pair.cast(), second) }
+        unsafe { S::load_bf16(step.cast(), input == 1) }
     }
 }
 
@@ -130,8 +131,8 @@ pub struct Strided {
     pub stride: usize,
 }
 
-/// Adds the products of `num_inputs` (an even number) inputs to `sums`, and prefetches each panel's `lookahead`
-/// bytes from each read.
+/// Adds the products of `num_inputs` (an even number) inputs to `sums`, and prefetches `lookahead` bytes
+/// from each read.
 ///
 /// # Safety
 /// As for [`Simd`]; each row and each panel holds that many inputs.
@@ -141,24 +142,23 @@ pub unsafe fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: u
     rows: Strided,
     panels: [*const E; PANELS],
     num_inputs: usize,
-    lookahead: [isize; PANELS],
+    lookahead: isize,
 ) {
     // SAFETY: as the caller promises.
     unsafe {
-        for pair in 0..num_inputs / 2 {
-            for second in [false, true] {
+        // Hidden from the compiler, which would unroll the loop, hoist its loads and run out of registers.
+        for step in 0..std::hint::black_box(num_inputs / E::STEP) {
+            for input in 0..E::STEP {
                 let mut weights = [S::splat(0.0); PANELS];
                 for panel in 0..PANELS {
-                    let at = panels[panel].add(pair * 2 * LANES);
-                    weights[panel] = E::load::<S>(at, second);
-                    if !second || size_of::<E>() == 4 {
-                        S::prefetch(
-                            at.cast::<u8>().wrapping_offset(lookahead[panel] + 64 * isize::from(second)),
-                        );
+                    let at = panels[panel].add(step * E::STEP * LANES);
+                    weights[panel] = E::load::<S>(at, input);
+                    if input == 0 {
+                        S::prefetch(at.cast::<u8>().wrapping_offset(lookahead));
                     }
                 }
                 for row in 0..ROWS {
-                    let x = S::splat(*rows.start.add(row * rows.stride + 2 * pair + usize::from(second)));
+                    let x = S::splat(*rows.start.add(row * rows.stride + step * E::STEP + input));
                     for panel in 0..PANELS {
                         sums[row][panel] = S::mul_add(x, weights[panel], sums[row][panel]);
                     }

@@ -73,6 +73,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         std::mem::transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
     }
     #[inline(always)]
+    unsafe fn max(a: __m512, b: __m512) -> __m512 {
+        _mm512_max_ps(a, b)
+    }
+    #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
+    }
+    #[inline(always)]
     unsafe fn mul(a: __m512, b: __m512) -> __m512 {
         _mm512_mul_ps(a, b)
     }
@@ -181,6 +189,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn to_f16(x: Self::Floats) -> [f16; LANES] {
         std::mem::transmute(halves!(half => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x[half])))
+    }
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        halves!(half => _mm256_max_ps(a[half], b[half]))
+    }
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        halves!(half => _mm256_add_ps(a[half], b[half]))
     }
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
