@@ -7,70 +7,31 @@ ratio would pass the processor's limit, it is 70% of the limit. Memory is read f
 """
 
 import argparse
-import json
-import os
-import re
 import statistics
 import subprocess
 import sys
-import tempfile
-import threading
-from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-INPUT_TOKENS, OUTPUT_TOKENS, STREAMS = 512, 64, 8
+from bench_servers import PAVIO, RELEASE, ROOT, run_json, serving
+
+INPUT_TOKENS, OUTPUT_TOKENS = 512, 64
 BASELINE_OUTPUT_TOKENS = 16
 GOAL_RATIOS = {"bf16": 3.0, "q8_0": 1.5}
 GOAL_SHARE_OF_LIMIT = 0.7
 MEMORY_ALLOWANCE = 300e6
 
 
-def run_json(*command: object) -> Any:
-    return json.loads(subprocess.run([str(part) for part in command], check=True, capture_output=True).stdout)
-
-
-def measure_pavio(pavio: Path, model: str, weights: str, workloads: list[str]) -> dict[str, Any]:
-    """Each workload's result on a fresh server, its peak resident memory, and the tokens that it has cached."""
+def measure_pavio(model: str, weights: str) -> dict[str, Any]:
+    """Both speeds on a fresh server, its peak resident memory, and the tokens that it has cached."""
     quantize = "none" if weights == "bf16" else weights
-    command = [
-        str(pavio),
-        "serve",
-        model,
-        "--device",
-        "cpu",
-        "--dtype",
-        "bf16",
-        "--quantize",
-        quantize,
-        "--port",
-        "0",
-    ]
-    with (
-        tempfile.TemporaryDirectory() as data,
-        subprocess.Popen(
-            command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PAVIO_DATA_DIR": data}
-        ) as server,
-    ):
-        try:
-            assert server.stderr
-            url = next(match[1] for line in server.stderr if (match := re.match(r"base URL\s+(\S+)", line)))
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            sizes = ["--input-tokens", INPUT_TOKENS, "--output-tokens", OUTPUT_TOKENS, "--streams", STREAMS]
-            chosen = [f"--workload={workload}" for workload in workloads]
-            results = run_json(pavio, "bench", "--base-url", url, "--runs", 1, "--json", *sizes, *chosen)[
-                "results"
-            ]
-            peak = re.search(
-                r"VmHWM:\s+(\d+) kB", Path(f"/proc/{server.pid}/status").read_text(encoding="ascii")
-            )
-            assert peak
-        finally:
-            server.terminate()
-    return {result["workload"]: result["tokens_per_second"] for result in results} | {
-        "resident": int(peak[1]) * 1024,
-        "kv_tokens": sum(it["streams"] * (it["input_tokens"] + it["output_tokens"]) for it in results),
-    }
+    flags = ["--device=cpu", "--dtype=bf16", f"--quantize={quantize}", "--no-speculation"]
+    with serving(PAVIO, "serve", model, *flags) as server:
+        sizes = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+        results = [server.bench(workload, **sizes) for workload in ("prefill", "decode")]
+        return {result["workload"]: result["tokens_per_second"] for result in results} | {
+            "resident": server.peak_resident_bytes(),
+            "kv_tokens": sum(result["input_tokens"] + result["output_tokens"] for result in results),
+        }
 
 
 def median(rounds: list[dict[str, Any]], key: str) -> float:
@@ -94,11 +55,10 @@ def report(weights: str, ours: list[dict[str, Any]], theirs: list[dict[str, Any]
         all_met &= speed >= goal
         cells = f"{speed:.1f} | {baseline:.1f} | {speed / baseline:.2f} | {limit:.1f} | {speed / limit:.0%} | {goal:.1f}"
         print(f"| {phase} | {cells} | {'yes' if speed >= goal else 'NO'} |")
-    print(f"\n{STREAMS} streams: {ours[0]['concurrent']:.1f} tokens/s")
     extra = max(
         it["resident"] - model["weight_bytes"] - it["kv_tokens"] * model["kv_bytes_per_token"] for it in ours
     )
-    print(f"Peak resident memory beyond the weights and the KV in use: {extra / 1e6:.0f} MB")
+    print(f"\nPeak resident memory beyond the weights and the KV in use: {extra / 1e6:.0f} MB")
     return all_met and bool(extra <= MEMORY_ALLOWANCE)
 
 
@@ -113,19 +73,16 @@ def main() -> None:
     if not args.no_build:
         build = ["cargo", "build", "--release", "--workspace", "--bin", "pavio", "--example", "baseline"]
         subprocess.run(build, cwd=ROOT, check=True)
-    release = ROOT / "target/release"
     all_met = True
     for weights in GOAL_RATIOS:
         ours, theirs = [], []
-        for index in range(args.rounds):
+        for _ in range(args.rounds):
             theirs.append(
                 run_json(
-                    release / "examples/baseline", args.model, weights, INPUT_TOKENS, BASELINE_OUTPUT_TOKENS
+                    RELEASE / "examples/baseline", args.model, weights, INPUT_TOKENS, BASELINE_OUTPUT_TOKENS
                 )
             )
-            # The concurrent workload is long and has no goal, so it runs once.
-            workloads = ["prefill", "decode"] + ["concurrent"] * (index == 0)
-            ours.append(measure_pavio(release / "pavio", args.model, weights, workloads))
+            ours.append(measure_pavio(args.model, weights))
         all_met &= report(weights, ours, theirs)
     sys.exit(not all_met)
 

@@ -1,0 +1,188 @@
+"""Measures Pavio beside llama-server, on the same GGUF files and threads, in turns, on an idle machine.
+
+usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N]
+
+FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, speculation and growth;
+the default is all. It prints Markdown, and exits with 1 if a goal is missed. growth needs matplotlib, and draws
+docs/growth.svg. Build first: cargo build --release --workspace --bin pavio --example limits
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bench_servers import PAVIO, RELEASE, ROOT, Server, run_json, serving
+
+Start = Callable[[], AbstractContextManager[Server]]
+Figures = dict[str, float]
+
+SMALL = "smollm2-360M-q8_0.gguf"
+CONTEXTS = [512, 2000, 4000, 8000]
+STREAMS = [1, 2, 4, 8, 16, 32, 64]
+# The small file's keys and values, in 16 bits: 32 layers of 5 heads of 64.
+SMALL_KV_BYTES_PER_TOKEN = 32 * 5 * 64 * 2 * 2
+
+
+@dataclass
+class Bench:
+    folder: Path
+    rounds: int
+    threads: int
+    all_met: bool = True
+
+    def pavio(self, file: str, *flags: str) -> Start:
+        model = self.folder / "gguf" / file
+        return partial(serving, PAVIO, "serve", model, "--device=cpu", f"--threads={self.threads}", *flags)
+
+    def llama(self, file: str, seats: int, context: int, *flags: str) -> Start:
+        """llama-server touches its whole cache, so it gets no more than the workload needs."""
+        program, model = self.folder / "llama.cpp/build/bin/llama-server", self.folder / "gguf" / file
+        sizes = ["--threads", self.threads, "--parallel", seats, "--ctx-size", seats * context]
+        return partial(serving, program, "--model", model, *sizes, *flags)
+
+    def alternate(self, starts: list[Start], measure: Callable[[Server], Figures]) -> list[Figures]:
+        """Each server's medians, over rounds that start it afresh."""
+        seen: list[dict[str, list[float]]] = [defaultdict(list) for _ in starts]
+        for _ in range(self.rounds):
+            for start, figures in zip(starts, seen, strict=True):
+                with start() as server:
+                    for name, value in measure(server).items():
+                        figures[name].append(value)
+        print([dict(figures) for figures in seen], file=sys.stderr)
+        return [{name: statistics.median(values) for name, values in figures.items()} for figures in seen]
+
+    def row(self, name: str, ours: float, theirs: float, goal: float | None, is_cost: bool = False) -> None:
+        ratio = ours / theirs
+        is_met = goal is None or (ratio <= goal if is_cost else ratio >= goal)
+        self.all_met &= is_met
+        verdict = "" if goal is None else f"{goal}{'' if is_met else ', MISSED'}"
+        print(f"| {name} | {ours:.4g} | {theirs:.4g} | {ratio:.2f} | {verdict} |", flush=True)
+
+
+def heading(title: str, ours: str = "Pavio", theirs: str = "llama.cpp") -> None:
+    print(f"\n| {title} | {ours} | {theirs} | ratio | goal |\n|---|---|---|---|---|")
+
+
+def speed(server: Server, workload: str, **flags: object) -> float:
+    return float(server.bench(workload, **flags)["tokens_per_second"])
+
+
+def small(bench: Bench) -> None:
+    def measure(server: Server) -> Figures:
+        figures = {workload: speed(server, workload) for workload in ("prefill", "decode", "concurrent")}
+        return figures | {"bandwidth": run_json(RELEASE / "examples/limits", bench.threads)["read_bandwidth"]}
+
+    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 8, 768)], measure)
+    heading("SmolLM2-360M, Q8_0")
+    bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.5)
+    bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
+    bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 1.5)
+    # A step reads the whole file but for its tokenizer, and on average the keys and values of 544 tokens.
+    step_bytes = (bench.folder / "gguf" / SMALL).stat().st_size + 544 * SMALL_KV_BYTES_PER_TOKEN
+    heading("memory bandwidth", "decode", "reading alone")
+    bench.row("GB/s", ours["decode"] * step_bytes / 1e9, ours["bandwidth"] / 1e9, 0.85)
+
+
+def agents(bench: Bench) -> None:
+    def measure(server: Server) -> Figures:
+        return {name: server.bench(name)["turns_per_second"] for name in ("agents", "agents-warm")}
+
+    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 8, 2048)], measure)
+    heading("8 agents, 4 turns each")
+    bench.row("a new system prompt, turns/s", ours["agents"], theirs["agents"], 3.0)
+    bench.row("one that both have cached, turns/s", ours["agents-warm"], theirs["agents-warm"], None)
+
+
+def large(bench: Bench) -> None:
+    def measure(server: Server) -> Figures:
+        result = server.bench("decode", output_tokens=32)
+        prefill = result["input_tokens"] / result["first_token_ms"]["p50"] * 1e3
+        return {
+            "prefill": prefill,
+            "decode": result["tokens_per_second"],
+            "GB": server.peak_resident_bytes() / 1e9,
+        }
+
+    for weights in ("bf16", "q4_k_m"):
+        file = f"smollm2-1.7B-{weights}.gguf"
+        ours, theirs = bench.alternate([bench.pavio(file), bench.llama(file, 1, 768)], measure)
+        heading(f"SmolLM2-1.7B, {weights.upper()}")
+        bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.0)
+        bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
+        bench.row("peak resident memory, GB", ours["GB"], theirs["GB"], 1.0, is_cost=True)
+
+
+def speculation(bench: Bench) -> None:
+    def measure(server: Server) -> Figures:
+        decode = speed(server, "decode", input_tokens=64, output_tokens=256)
+        return {"decode": decode, "agents": server.bench("agents")["turns_per_second"]}
+
+    on, off = bench.alternate([bench.pavio(SMALL), bench.pavio(SMALL, "--no-speculation")], measure)
+    heading("speculation", "on", "off")
+    bench.row("sampled text, where nothing repeats, tokens/s", on["decode"], off["decode"], 0.97)
+    bench.row("8 agents, turns/s", on["agents"], off["agents"], None)
+
+
+def growth(bench: Bench) -> None:
+    from matplotlib import pyplot
+
+    def by_context(server: Server) -> Figures:
+        figures = {}
+        for context in CONTEXTS:
+            result = server.bench("decode", input_tokens=context, output_tokens=32)
+            figures[f"prefill {context}"] = result["input_tokens"] / result["first_token_ms"]["p50"] * 1e3
+            figures[f"decode {context}"] = result["tokens_per_second"]
+        return figures
+
+    def by_streams(server: Server) -> Figures:
+        sizes = {"input_tokens": 32, "output_tokens": 32}
+        return {f"streams {count}": speed(server, "concurrent", streams=count, **sizes) for count in STREAMS}
+
+    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 1, 8192)], by_context)
+    more = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, max(STREAMS), 256)], by_streams)
+    ours, theirs = ours | more[0], theirs | more[1]
+    panels = [
+        ("prefill", "Prefill", "tokens of context", CONTEXTS),
+        ("decode", "Decode, one stream", "tokens of context", CONTEXTS),
+        ("streams", "Decode, all streams", "streams", STREAMS),
+    ]
+    figure, plots = pyplot.subplots(1, 3, figsize=(10, 3), layout="constrained")
+    for plot, (key, title, unit, steps) in zip(plots, panels, strict=True):
+        heading(f"{title}, tokens/s, by {unit}")
+        for step in steps:
+            bench.row(str(step), ours[f"{key} {step}"], theirs[f"{key} {step}"], None)
+        for label, figures, colour in (("Pavio", ours, "#d9480f"), ("llama.cpp", theirs, "#6c757d")):
+            plot.plot(steps, [figures[f"{key} {step}"] for step in steps], "o-", label=label, color=colour)
+        plot.set(title=title, xlabel=unit, ylim=(0, None))
+        plot.spines[["top", "right"]].set_visible(False)
+    plots[0].set(ylabel="tokens/s")
+    plots[0].legend(frameon=False)
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure.savefig(ROOT / "docs/growth.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (small, agents, large, speculation, growth)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    args = parser.parse_args()
+    bench = Bench(args.folder, args.rounds, args.threads)
+    for name in parts if "all" in args.parts else args.parts:
+        parts[name](bench)
+    sys.exit(not bench.all_met)
+
+
+if __name__ == "__main__":
+    main()
