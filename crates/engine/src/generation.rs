@@ -1,15 +1,20 @@
 //! One choice of a request: how its next token is drawn, what its caller hears, and when it ends.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
 use pavio_kernels::{Adjustment, Draw};
-use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
+use tokio::sync::mpsc::UnboundedSender;
 
-use crate::{Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId};
+use crate::{
+    Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId,
+    block_pool::BlockHash,
+    queue::Place,
+    speculation::{Drafter, Guess, History},
+};
 
 /// What a [`Request`](crate::Request)'s choices have in common. `max_tokens` fits the context.
 pub struct Common {
@@ -19,7 +24,12 @@ pub struct Common {
     pub stop_tokens: Vec<TokenId>,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: bool,
-    pub cache_scope: Vec<u8>,
+    pub scope: BlockHash,
+    /// What the request's blocks and earlier outputs are found by: its scope and its weights.
+    pub root: BlockHash,
+    /// Ids from here on only pad the vocabulary.
+    pub num_tokens: usize,
+    pub speculates: bool,
 }
 
 pub struct Generation {
@@ -28,12 +38,18 @@ pub struct Generation {
     choice: Choice,
     events: UnboundedSender<Event>,
     /// The request's place in the queue, which is free once all its choices have been scheduled.
-    queue_place: Option<Arc<OwnedSemaphorePermit>>,
+    queue_place: Option<Arc<Place>>,
     num_cached_tokens: usize,
     prompt_logprobs: Vec<Logprobs>,
     num_generated: usize,
     /// How often each token was generated. Prompt tokens are here too, at 0, under a repetition penalty.
     counts: HashMap<TokenId, u32>,
+    /// The tokens that must come next. `None` until the constraint has been asked.
+    forced: Option<VecDeque<TokenId>>,
+    /// Made when the choice first runs, so that a long queue holds no indexes.
+    drafter: Option<Drafter>,
+    /// False once the cache has been cleared, which must leave nothing of this request behind.
+    may_enter_history: bool,
 }
 
 impl Generation {
@@ -42,7 +58,7 @@ impl Generation {
         index: usize,
         choice: Choice,
         events: UnboundedSender<Event>,
-        queue_place: Arc<OwnedSemaphorePermit>,
+        queue_place: Arc<Place>,
     ) -> Self {
         let penalised = if request.sampling.repetition_penalty == 1.0 { &[][..] } else { &request.prompt };
         Self {
@@ -55,6 +71,9 @@ impl Generation {
             num_cached_tokens: 0,
             prompt_logprobs: Vec::new(),
             num_generated: 0,
+            forced: None,
+            drafter: None,
+            may_enter_history: true,
         }
     }
 
@@ -62,32 +81,98 @@ impl Generation {
         &self.request
     }
 
+    pub fn is_first_choice(&self) -> bool {
+        self.index == 0
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.events.is_closed()
     }
 
-    /// Notes that a step computes this choice from `position` on.
-    pub fn scheduled(&mut self, position: usize) {
-        if self.queue_place.take().is_some() {
+    /// The position of the next token.
+    pub fn position(&self) -> usize {
+        self.request.prompt.len() + self.num_generated
+    }
+
+    /// How many more tokens it may have.
+    pub fn room(&self) -> usize {
+        self.request.max_tokens - self.num_generated
+    }
+
+    /// Notes that a step computes this choice from `position` on, and says whether that is its first.
+    pub fn scheduled(&mut self, position: usize) -> bool {
+        let is_first = self.queue_place.take().is_some();
+        if is_first {
             self.num_cached_tokens = position;
         }
         // A preemption starts the prompt again.
         self.prompt_logprobs.truncate(position);
+        is_first
+    }
+
+    fn forced(&mut self) -> &VecDeque<TokenId> {
+        self.forced.get_or_insert_with(|| {
+            let Some(constraint) = &mut self.choice.constraint else { return VecDeque::new() };
+            // This is only a short cut. A constraint that fails here, or wants a token that the model lacks, says so
+            // when it is asked for its mask.
+            let tokens = contain(|| constraint.forced()).unwrap_or_default();
+            tokens.into_iter().take_while(|&token| (token as usize) < self.request.num_tokens).collect()
+        })
+    }
+
+    /// The next token, if it is forced and can be reported without logits.
+    pub fn free_token(&mut self) -> Option<TokenId> {
+        if self.request.logprobs.is_some() { None } else { self.forced().front().copied() }
+    }
+
+    /// What may follow, but for the last token that it has room for, whose row would predict nothing.
+    pub fn guesses(&mut self, history: &History) -> Vec<Guess> {
+        let most = self.room().saturating_sub(1);
+        if most == 0 {
+            return Vec::new();
+        }
+        // Forced tokens are still here before the first step, and when their log-probabilities are wanted.
+        if !self.forced().is_empty() {
+            return self.forced().iter().take(most).map(|&token| Guess { token, chance: 1.0 }).collect();
+        }
+        self.drafter().map(|drafter| drafter.guesses(history).take(most).collect()).unwrap_or_default()
+    }
+
+    fn drafter(&mut self) -> Option<&mut Drafter> {
+        let Common { root, prompt, speculates, max_tokens, .. } = &*self.request;
+        (*speculates && *max_tokens > 1)
+            .then(|| self.drafter.get_or_insert_with(|| Drafter::new(*root, prompt)))
+    }
+
+    pub fn stay_out_of_history(&mut self) {
+        self.may_enter_history = false;
+    }
+
+    /// Lets later requests guess from this output.
+    pub fn add_to(&self, history: &mut History) {
+        if let Some(drafter) = self.drafter.as_ref().filter(|_| self.may_enter_history) {
+            drafter.add_to(history);
+        }
+    }
+
+    pub fn awaits_result(&self) -> bool {
+        let constraint = self.choice.constraint.as_ref();
+        contain(|| Ok(constraint.is_some_and(|it| it.awaits_result()))).unwrap_or(false)
     }
 
     pub fn push_prompt_logprobs(&mut self, logprobs: Logprobs) {
         self.prompt_logprobs.push(logprobs);
     }
 
-    /// How to draw the next token from `row`, or `None` if the choice ends without one.
+    /// How to draw the next token from `row`, or `None` if the choice has failed.
     pub fn next_draw(&mut self, row: usize) -> Option<Draw> {
-        let mask = match &mut self.choice.constraint {
-            Some(constraint) => contain(|| constraint.allowed()),
-            None => Ok(None),
+        let mask = match (self.forced().front().copied(), &mut self.choice.constraint) {
+            (Some(token), _) => Ok(Some([vec![0; token as usize / 32], vec![1 << (token % 32)]].concat())),
+            (None, Some(constraint)) => contain(|| constraint.allowed()),
+            (None, None) => Ok(None),
         };
         let mask = mask.map_err(|message| self.fail(message)).ok()?;
         let sampling = &self.request.sampling;
-        let position = self.request.prompt.len() + self.num_generated;
         Some(Draw {
             row,
             adjustments: self.adjustments(),
@@ -96,7 +181,7 @@ impl Generation {
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
-            key: [sampling.seed, self.index as u64, position as u64]
+            key: [sampling.seed, self.index as u64, self.position() as u64]
                 .into_iter()
                 .fold(0, |key, part| mix(key ^ part)),
         })
@@ -120,7 +205,7 @@ impl Generation {
         by_token.into_values().collect()
     }
 
-    /// Reports a drawn token, and says whether the choice goes on.
+    /// Reports the next token, and says whether the choice goes on.
     pub fn accept(&mut self, token: Option<TokenId>, logprobs: Option<Logprobs>) -> bool {
         if self.num_generated == 0 {
             let prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
@@ -150,6 +235,11 @@ impl Generation {
             "no token can follow: the constraint allows none, or the model's logits are not numbers (in f16, try \
              --dtype bf16)",
         )?;
+        let was_forced = self.forced.as_mut().and_then(VecDeque::pop_front).is_some();
+        self.forced.take_if(|forced| forced.is_empty());
+        if let Some(drafter) = self.drafter() {
+            drafter.push(id, was_forced);
+        }
         self.num_generated += 1;
         *self.counts.entry(id).or_default() += 1;
         self.send(Event::Token { choice: self.index, id, logprobs });

@@ -5,16 +5,18 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use pavio_kernels::StepLimits;
+use pavio_kernels::{Backend, StepLimits};
 use pavio_model::Decoder;
 use tokio::sync::{
-    Semaphore,
     mpsc::{UnboundedReceiver, unbounded_channel},
+    watch,
 };
 
 use crate::{
     Event, Request, SubmitError,
+    block_pool::BlockHash,
     generation::{Common, Generation},
+    queue::Queue,
     worker::{Message, Worker},
 };
 
@@ -29,8 +31,26 @@ pub struct EngineOptions {
     pub max_queue: usize,
 }
 
-/// The state around the last step. Sequences are choices: a request may have several.
-#[derive(Clone, Copy, Debug, Default)]
+/// What suits a kind of device. It changes speed, never an output.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// The rows at which a step's arithmetic takes as long as reading the weights. Well below it, a row is nearly free.
+    pub cheap_rows: usize,
+    /// Whether a step is launched before the tokens of the last one are read, so that the device never waits.
+    pub overlaps: bool,
+}
+
+impl Pace {
+    fn of(backend: &Backend) -> Self {
+        match backend.is_gpu() {
+            true => Self { cheap_rows: 96, overlaps: true },
+            false => Self { cheap_rows: 12, overlaps: false },
+        }
+    }
+}
+
+/// The state around the last step, and counts since the start. Sequences are choices: a request may have several.
+#[derive(Clone, Debug, Default)]
 pub struct Stats {
     pub num_running: usize,
     pub num_waiting: usize,
@@ -38,7 +58,18 @@ pub struct Stats {
     /// Blocks that live sequences hold, not counting those that only the prefix cache keeps.
     pub num_used_blocks: usize,
     pub num_preemptions: u64,
+    pub num_steps: u64,
+    /// Of the requests that have started, each prompt once.
+    pub num_prompt_tokens: u64,
+    /// Those of them that came from the prefix cache.
+    pub num_cached_tokens: u64,
     pub num_generated_tokens: u64,
+    /// Guesses that a step checked.
+    pub num_draft_tokens: u64,
+    /// Those of them that were right.
+    pub num_accepted_draft_tokens: u64,
+    /// Generated tokens that a constraint gave without a draw.
+    pub num_forced_tokens: u64,
     /// Steps that ran as a CUDA graph.
     pub num_graph_replays: u64,
 }
@@ -46,13 +77,15 @@ pub struct Stats {
 /// A handle on the engine thread, which ends with the last clone.
 #[derive(Clone)]
 pub struct Engine {
-    // Dropped before `thread`, whose join waits for the queue to close.
+    // Dropped before `_thread`, whose join waits for the queue to close.
     queue: mpsc::Sender<Message>,
-    thread: Arc<Thread>,
-    queue_places: Arc<Semaphore>,
+    _thread: Arc<Thread>,
+    places: Arc<Queue>,
+    failure: watch::Receiver<Option<String>>,
     stats: Arc<Mutex<Stats>>,
     options: EngineOptions,
     vocab_size: usize,
+    speculates: bool,
 }
 
 struct Thread(Option<JoinHandle<()>>);
@@ -67,45 +100,57 @@ impl Drop for Thread {
 impl Engine {
     /// Allocates the KV cache and starts the thread.
     pub fn start(decoder: Decoder, options: EngineOptions) -> candle_core::Result<Self> {
+        let pace = Pace::of(decoder.backend());
+        Self::start_at(pace, decoder, options)
+    }
+
+    /// Like [`start`](Self::start), at another pace than the device's own.
+    pub fn start_at(pace: Pace, decoder: Decoder, options: EngineOptions) -> candle_core::Result<Self> {
         let vocab_size = decoder.config().vocab_size;
-        let worker = Worker::new(decoder, &options)?;
-        let stats = Arc::new(Mutex::new(Stats { num_blocks: options.num_blocks, ..Stats::default() }));
-        let ((queue, requests), published) = (mpsc::channel(), stats.clone());
+        let worker = Worker::new(decoder, &options, pace)?;
+        let ((queue, messages), (report, failure), stats) =
+            (mpsc::channel(), watch::channel(None), worker.stats());
         let thread =
-            thread::Builder::new().name("engine".into()).spawn(move || worker.run(requests, published))?;
-        let queue_places = Arc::new(Semaphore::new(options.max_queue.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { queue, thread: Arc::new(Thread(Some(thread))), queue_places, stats, options, vocab_size })
+            thread::Builder::new().name("engine".into()).spawn(move || worker.run(messages, report))?;
+        Ok(Self {
+            queue,
+            _thread: Arc::new(Thread(Some(thread))),
+            places: Queue::new(options.max_queue),
+            failure,
+            stats,
+            options,
+            vocab_size,
+            speculates: true,
+        })
+    }
+
+    /// A handle whose requests guess no tokens, and leave no output for others to guess from.
+    pub fn without_speculation(self) -> Self {
+        Self { speculates: false, ..self }
     }
 
     /// Queues a request. The channel closes when all its choices have ended, and dropping the receiver cancels
     /// them. It is unbounded so that a slow reader never stalls a step; `max_tokens` bounds what it can hold.
     pub fn submit(&self, request: Request) -> Result<UnboundedReceiver<Event>, SubmitError> {
         self.check(&request)?;
-        let place = self.queue_places.clone().try_acquire_owned();
+        let scope = BlockHash::root(&request.cache_scope);
         let place =
-            Arc::new(place.map_err(|_| SubmitError::QueueFull { max_queue: self.options.max_queue })?);
-        let Request {
-            prompt,
-            choices,
-            sampling,
-            max_tokens,
-            stop_tokens,
-            logprobs,
-            prompt_logprobs,
-            cache_scope,
-        } = request;
-        let max_tokens = max_tokens.min(self.max_context() - prompt.len());
+            self.places.enter(scope).ok_or(SubmitError::QueueFull { max_queue: self.options.max_queue })?;
+        let place = Arc::new(place);
         let common = Arc::new(Common {
-            prompt,
-            sampling,
-            max_tokens,
-            stop_tokens,
-            logprobs,
-            prompt_logprobs,
-            cache_scope,
+            max_tokens: request.max_tokens.min(self.max_context() - request.prompt.len()),
+            prompt: request.prompt,
+            sampling: request.sampling,
+            stop_tokens: request.stop_tokens,
+            logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
+            scope,
+            root: scope,
+            num_tokens: self.options.num_tokens.min(self.vocab_size),
+            speculates: self.speculates,
         });
         let (events, receiver) = unbounded_channel();
-        let generations = (0..).zip(choices).map(|(index, choice)| {
+        let generations = (0..).zip(request.choices).map(|(index, choice)| {
             Generation::new(common.clone(), index, choice, events.clone(), place.clone())
         });
         self.queue.send(Message::Request(generations.collect())).map_err(|_| SubmitError::Stopped)?;
@@ -116,7 +161,9 @@ impl Engine {
         let (prompt_tokens, max_context, vocab_size) =
             (request.prompt.len(), self.max_context(), self.vocab_size);
         let is_unknown = |&id: &u32| id as usize >= vocab_size;
-        if prompt_tokens == 0 {
+        if !self.is_alive() {
+            Err(SubmitError::Stopped)
+        } else if prompt_tokens == 0 {
             Err(SubmitError::EmptyPrompt)
         } else if prompt_tokens + request.max_tokens.min(1) > max_context {
             Err(SubmitError::PromptTooLong { prompt_tokens, max_context })
@@ -129,8 +176,8 @@ impl Engine {
         }
     }
 
-    /// Forgets every cached prefix and zeroes its memory, before any later request runs. Earlier requests go on,
-    /// and their blocks are zeroed as they end.
+    /// Forgets every cached prefix and earlier output, and zeroes the prefixes' memory, before any later request
+    /// runs. Earlier requests go on, but leave nothing behind: their blocks are zeroed as they end.
     pub fn clear_cache(&self) {
         // A stopped engine has no cache.
         let _ = self.queue.send(Message::ClearCache);
@@ -143,10 +190,17 @@ impl Engine {
 
     /// False once the device has failed.
     pub fn is_alive(&self) -> bool {
-        self.thread.0.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.failure.borrow().is_none()
+    }
+
+    /// Waits until the device fails, and gives the cause. Every request that was in the engine then fails too.
+    pub async fn failure(&self) -> String {
+        let mut failure = self.failure.clone();
+        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        cause.unwrap_or_else(|| "the engine thread has ended".to_owned())
     }
 
     pub fn stats(&self) -> Stats {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }

@@ -4,19 +4,24 @@
 //! |---|---|
 //! | `request` | what goes in and what comes out |
 //! | `handle` | [`Engine`]: checks a request and queues it for the engine thread |
+//! | `queue` | who may still wait |
 //! | `worker` | that thread's loop: schedule, execute, update |
 //! | `scheduler` | which tokens each step computes; no tensors, I/O or clock |
 //! | `block_pool` | who holds which KV block, and the prefix cache |
 //! | `generation` | one choice's sampling state, and when it ends |
+//! | `speculation` | guesses at the next tokens, from text that came before |
 //! | `logprobs` | log-probabilities from a row of logits |
 
 mod block_pool;
 mod generation;
 mod handle;
 mod logprobs;
+mod queue;
 mod request;
 mod scheduler;
+mod speculation;
 mod worker;
 
-pub use handle::{Engine, EngineOptions, Stats};
+pub use handle::{Engine, EngineOptions, Pace, Stats};
+pub use pavio_kernels::BLOCK_SIZE;
 pub use request::*;

@@ -49,6 +49,17 @@ pub trait TokenConstraint: Send {
 
     /// Records the token that was drawn. It is not called for a stop token.
     fn accept(&mut self, token: TokenId) -> Result<(), String>;
+
+    /// The tokens that must come next, or none if there is a choice. It consumes nothing: the engine calls `accept`
+    /// for each, without `allowed`, and spends no step on them.
+    fn forced(&mut self) -> Result<Vec<TokenId>, String> {
+        Ok(Vec::new())
+    }
+
+    /// Whether the reply calls a tool, so that its conversation will come back with the result.
+    fn awaits_result(&self) -> bool {
+        false
+    }
 }
 
 /// Ends a choice for a reason that only the caller can see, such as a stop string. It runs on the engine thread.
@@ -77,7 +88,7 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Also report them for the prompt. Such a request does not read the prefix cache.
     pub prompt_logprobs: bool,
-    /// Cached blocks are shared only between requests with the same scope.
+    /// Who asks. Cached blocks and earlier outputs serve only the same scope, and scopes share the engine equally.
     pub cache_scope: Vec<u8>,
 }
 

@@ -1,197 +1,263 @@
 //! Decides which tokens each step computes. It has no tensors, I/O or clock.
 //!
-//! Sequences are served in order of arrival. A sequence is admitted with blocks for all the tokens that it has,
-//! so only growth can exhaust the pool; then the youngest is preempted, and later computes again whatever the
-//! cache has lost. The pool holds one whole context, so the oldest always advances.
+//! A step serves the streams first, then prompts, then drafts with whatever rows are still worth using.
+//!
+//! Within a scope, sequences start in order of arrival and read their prompts one after another, so that each finds
+//! in the cache what it shares with those before it. Between scopes, the one with the fewest sequences running goes
+//! first, and their prompts are read in turns.
+//!
+//! A sequence is admitted with blocks for all the tokens that it has, so only growth can exhaust the pool. Then the
+//! youngest of the largest scope is preempted, and later computes again whatever the cache has lost. That is never the
+//! oldest of all, which is also first in line while it waits, and the pool holds one whole context: so none starves.
 
+mod sequence;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::VecDeque, ops::Range};
+use std::collections::BTreeMap;
 
 use pavio_kernels::{BLOCK_SIZE, StepLimits};
 
+pub use self::sequence::{Sequence, SequenceId};
 use crate::{
     TokenId,
     block_pool::{BlockHash, BlockId, BlockPool},
+    speculation::Guess,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SequenceId(pub u64);
+/// While streams run, prompts get one in this many of a step's rows, which bounds the gap between a stream's tokens.
+const PROMPT_SHARE_BESIDE_STREAMS: usize = 4;
 
-pub struct Sequence {
-    pub id: SequenceId,
-    /// The prompt, and then what was generated.
-    pub tokens: Vec<TokenId>,
-    pub blocks: Vec<BlockId>,
-    /// Whether every token needs its logits, which rules out the cache. It lasts until a token is appended.
-    pub wants_all_logits: bool,
-    /// Whether its blocks may enter the cache.
-    is_cacheable: bool,
-    /// Tokens whose keys and values are in `blocks`, or will be when the scheduled step has run.
-    num_computed_tokens: usize,
-    /// The scope's root, and then the hashes of as many full blocks as were needed so far.
-    hashes: Vec<BlockHash>,
-}
+/// The most rows of one stream that a CUDA graph takes.
+const MAX_STREAM_ROWS: usize = 16;
 
-impl Sequence {
-    pub fn new(id: SequenceId, prompt: Vec<TokenId>, cache_scope: &[u8], wants_all_logits: bool) -> Self {
-        let hashes = vec![BlockHash::root(cache_scope)];
-        Self {
-            id,
-            tokens: prompt,
-            blocks: Vec::new(),
-            wants_all_logits,
-            is_cacheable: true,
-            num_computed_tokens: 0,
-            hashes,
-        }
-    }
-
-    /// The hashes of the first `num_blocks`, which are full.
-    fn block_hashes(&mut self, num_blocks: usize) -> &[BlockHash] {
-        for index in self.hashes.len() - 1..num_blocks {
-            self.hashes.push(self.hashes[index].child(&self.tokens[index * BLOCK_SIZE..][..BLOCK_SIZE]));
-        }
-        &self.hashes[1..=num_blocks]
-    }
-}
-
-/// One sequence's share of a step.
-pub struct Work<'a> {
-    pub sequence: &'a Sequence,
-    /// The positions to compute.
-    pub positions: Range<usize>,
-}
-
-impl Work<'_> {
-    /// Whether the step gives the logits of the next token, so that the sequence must then grow or be removed.
-    pub fn reaches_end(&self) -> bool {
-        self.positions.end == self.sequence.tokens.len()
-    }
-
-    /// How many of the last positions need logits.
-    pub fn num_logits(&self) -> usize {
-        if self.sequence.wants_all_logits { self.positions.len() } else { usize::from(self.reaches_end()) }
-    }
+/// What a scope has running.
+#[derive(Clone, Copy, Default)]
+struct Share {
+    num_sequences: usize,
+    is_reading: bool,
 }
 
 pub struct Scheduler {
     limits: StepLimits,
+    /// See [`Pace::cheap_rows`](crate::Pace::cheap_rows).
+    cheap_rows: f32,
     pool: BlockPool,
-    /// Oldest first, and all older than those that wait.
     running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
+    /// By scope. No line is empty, and each sequence is younger than those of its scope that run.
+    waiting: BTreeMap<BlockHash, BTreeMap<SequenceId, Sequence>>,
+    num_turns: u64,
     num_preemptions: u64,
 }
 
 impl Scheduler {
-    pub fn new(num_blocks: usize, limits: StepLimits) -> Self {
+    pub fn new(num_blocks: usize, limits: StepLimits, cheap_rows: usize) -> Self {
         assert!(limits.max_context <= num_blocks * BLOCK_SIZE && limits.max_sequences <= limits.max_tokens);
-        let pool = BlockPool::new(num_blocks);
-        Self { limits, pool, running: Vec::new(), waiting: VecDeque::new(), num_preemptions: 0 }
+        Self {
+            limits,
+            cheap_rows: cheap_rows as f32,
+            pool: BlockPool::new(num_blocks),
+            running: Vec::new(),
+            waiting: BTreeMap::new(),
+            num_turns: 0,
+            num_preemptions: 0,
+        }
     }
 
     /// Queues a sequence, which must never grow past the context.
     pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+        self.waiting.entry(sequence.scope).or_default().insert(sequence.id, sequence);
     }
 
     /// Plans a step, which must then run: its blocks are offered to the cache at once, so that sequences that
-    /// arrive together compute their common prefix once.
-    pub fn schedule(&mut self) -> Vec<Work<'_>> {
-        let (mut budget, mut planned) = (self.limits.max_tokens, Vec::new());
-        let num_preemptions = self.num_preemptions;
-        // Only the youngest can be in the middle of its prompt, so the others never wait for its budget.
-        while budget > 0 {
-            let index = planned.len();
-            let is_ready = match index < self.running.len() {
-                true => self.grow(index),
-                false => self.num_preemptions == num_preemptions && self.admit(),
-            };
-            if !is_ready {
-                break;
-            }
-            planned.push(self.advance(index, &mut budget));
-        }
-        self.running.iter().zip(planned).map(|(sequence, positions)| Work { sequence, positions }).collect()
+    /// arrive together compute their common prefix once. `guess` is asked for what may follow a sequence's tokens.
+    pub fn schedule(&mut self, guess: impl FnMut(SequenceId) -> Vec<Guess>) -> Vec<&Sequence> {
+        self.running.iter_mut().for_each(|sequence| sequence.positions = 0..0);
+        let has_room = self.grow();
+        while has_room && self.admit(true) {}
+        let mut num_rows = self.serve_streams();
+        num_rows += self.read_prompts(num_rows, has_room);
+        self.add_drafts(num_rows, guess);
+        self.running.iter().filter(|sequence| !sequence.positions.is_empty()).collect()
     }
 
-    /// Gives a running sequence a block for each token, and says whether it is still running.
-    fn grow(&mut self, index: usize) -> bool {
-        while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.blocks.len() * BLOCK_SIZE >= sequence.tokens.len() {
-                return true;
-            }
+    /// Gives the running sequences a slot for each token, and says whether that preempted none.
+    fn grow(&mut self) -> bool {
+        let num_running = self.running.len();
+        while let Some(sequence) = self.running.iter_mut().find(|it| it.num_slots() < it.tokens.len()) {
             match self.pool.allocate() {
                 Some(block) => sequence.blocks.push(block),
-                None => self.preempt_youngest(),
+                None => _ = self.preempt_from_scope_above(0),
             }
         }
-        false
+        self.running.len() == num_running
     }
 
-    fn preempt_youngest(&mut self) {
-        let mut sequence = self.running.pop().expect("a running sequence asked for a block");
-        self.pool.release(std::mem::take(&mut sequence.blocks));
-        self.waiting.push_front(sequence);
+    fn shares(&self) -> BTreeMap<BlockHash, Share> {
+        let mut shares = BTreeMap::<_, Share>::new();
+        for sequence in &self.running {
+            let share = shares.entry(sequence.scope).or_default();
+            share.num_sequences += 1;
+            share.is_reading |= sequence.is_reading();
+        }
+        shares
+    }
+
+    /// Preempts the youngest sequence of the largest scope, if that has more than `num_sequences` running.
+    fn preempt_from_scope_above(&mut self, num_sequences: usize) -> bool {
+        let shares = self.shares();
+        let ranked =
+            self.running.iter().enumerate().map(|(at, it)| (shares[&it.scope].num_sequences, it.id, at));
+        let Some((.., index)) = ranked.max().filter(|largest| largest.0 > num_sequences) else {
+            return false;
+        };
+        let mut sequence = self.running.remove(index);
+        sequence.release_blocks(&mut self.pool);
+        self.add(sequence);
         self.num_preemptions += 1;
-    }
-
-    /// Starts the oldest waiting sequence if it fits. None may pass it, or a long prompt could starve.
-    fn admit(&mut self) -> bool {
-        let has_seat = self.running.len() < self.limits.max_sequences;
-        let Some(sequence) = self.waiting.front_mut().filter(|_| has_seat) else { return false };
-        let num_tokens = sequence.tokens.len();
-        // The last token is always computed, for its logits.
-        let num_reusable = if sequence.wants_all_logits { 0 } else { (num_tokens - 1) / BLOCK_SIZE };
-        let table =
-            self.pool.allocate_table(sequence.block_hashes(num_reusable), num_tokens.div_ceil(BLOCK_SIZE));
-        let Some((blocks, num_cached)) = table else { return false };
-        (sequence.blocks, sequence.num_computed_tokens) = (blocks, num_cached * BLOCK_SIZE);
-        self.running.extend(self.waiting.pop_front());
         true
     }
 
-    fn advance(&mut self, index: usize, budget: &mut usize) -> Range<usize> {
-        let sequence = &mut self.running[index];
-        let start = sequence.num_computed_tokens;
-        let mut end = sequence.tokens.len().min(start + *budget);
-        *budget -= end - start;
-        if sequence.wants_all_logits {
-            // Logits are wide, so such a sequence gets few rows and closes the step.
-            (end, *budget) = (end.min(start + self.limits.max_sequences), 0);
+    /// Starts the sequence that is first in line, if it fits. None may pass it, or a long prompt could starve.
+    /// With `may_displace`, scopes that would still run as many as its own make room for it.
+    fn admit(&mut self, may_displace: bool) -> bool {
+        if self.waiting.is_empty() {
+            return false;
         }
-        sequence.num_computed_tokens = end;
-        if sequence.is_cacheable {
-            for full in start / BLOCK_SIZE..end / BLOCK_SIZE {
-                self.pool.publish(sequence.blocks[full], sequence.block_hashes(full + 1)[full]);
+        let shares = self.shares();
+        let heads = self.waiting.iter().filter_map(|(scope, line)| {
+            let share = shares.get(scope).copied().unwrap_or_default();
+            (!share.is_reading).then_some((share.num_sequences, *line.keys().next()?, *scope))
+        });
+        let Some((num_sequences, id, scope)) = heads.min() else { return false };
+        loop {
+            let sequence =
+                self.waiting.get_mut(&scope).and_then(|line| line.get_mut(&id)).expect("it is a head");
+            if sequence.has_stand_in {
+                return false;
             }
-        } else {
-            self.pool.condemn(&sequence.blocks[start / BLOCK_SIZE..]);
+            if self.running.len() < self.limits.max_sequences && sequence.take_blocks(&mut self.pool) {
+                self.num_turns += 1;
+                sequence.last_turn = self.num_turns;
+                let sequence = self.take_waiting(id);
+                self.running.extend(sequence);
+                return true;
+            }
+            if !(may_displace && self.preempt_from_scope_above(num_sequences + 1)) {
+                return false;
+            }
         }
-        start..end
     }
 
-    /// Extends a sequence whose [`Work`] reached its end.
-    pub fn append(&mut self, id: SequenceId, token: TokenId) {
+    fn take_waiting(&mut self, id: SequenceId) -> Option<Sequence> {
+        let sequence = self.waiting.values_mut().find_map(|line| line.remove(&id))?;
+        if self.waiting[&sequence.scope].is_empty() {
+            self.waiting.remove(&sequence.scope);
+        }
+        Some(sequence)
+    }
+
+    /// Gives the rows used. A stream has several tokens to compute after its constraint has forced some.
+    fn serve_streams(&mut self) -> usize {
+        // A row is kept back for each running sequence that is still to come.
+        let (mut num_rows, mut num_unserved) = (0, self.running.len());
+        for sequence in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
+            num_unserved -= 1;
+            num_rows += sequence.advance(self.limits.max_tokens - num_rows - num_unserved, &mut self.pool);
+        }
+        num_rows
+    }
+
+    /// Gives the rows used.
+    fn read_prompts(&mut self, num_stream_rows: usize, may_admit: bool) -> usize {
+        let StepLimits { max_tokens, max_sequences, .. } = self.limits;
+        let allowance = match num_stream_rows {
+            0 => max_tokens,
+            _ => max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS).min(max_tokens - num_stream_rows),
+        };
+        let mut num_rows = 0;
+        while num_rows < allowance {
+            while may_admit && num_rows > 0 && self.admit(false) {}
+            let readers = self.running.iter_mut().filter(|sequence| sequence.is_reading());
+            let Some(reader) = readers.min_by_key(|sequence| sequence.last_turn) else { break };
+            self.num_turns += 1;
+            reader.last_turn = self.num_turns;
+            if reader.wants_all_logits {
+                // Logits are wide, so such a sequence gets few rows and is the step's last.
+                return num_rows + reader.advance(max_sequences.min(allowance - num_rows), &mut self.pool);
+            }
+            num_rows += reader.advance(allowance - num_rows, &mut self.pool);
+        }
+        num_rows
+    }
+
+    /// Adds the likeliest guesses, for as long as each raises the tokens expected for the step's time.
+    ///
+    /// A step of `r` rows is taken to last `sqrt(cheap_rows² + r²)`: flat at first, then linear. So a lone stream
+    /// checks long shots, and a full batch only near certainties.
+    fn add_drafts(&mut self, mut num_rows: usize, mut guess: impl FnMut(SequenceId) -> Vec<Guess>) {
+        let mut guesses = Vec::new();
+        for (index, sequence) in self.running.iter().enumerate() {
+            if sequence.reaches_end() && !sequence.has_stand_in && !sequence.wants_all_logits {
+                let num_own = if sequence.is_streaming { sequence.positions.len() } else { 1 };
+                let room = self.limits.max_context - sequence.tokens.len();
+                let most = MAX_STREAM_ROWS.saturating_sub(num_own).min(room);
+                guesses.extend(guess(sequence.id).into_iter().take(most).map(|guess| (index, guess)));
+            }
+        }
+        // Chances never rise along a sequence, and the sort is stable, so each draft keeps its order.
+        guesses.sort_by(|a, b| b.1.chance.total_cmp(&a.1.chance));
+
+        let num_logits: usize = self.running.iter().map(Sequence::num_logits).sum();
+        let max_rows = self.limits.max_tokens.min(num_rows + 2 * self.limits.max_sequences - num_logits);
+        let mut num_expected = num_rows as f32;
+        for (index, Guess { token, chance }) in guesses {
+            let rows = num_rows as f32;
+            if num_rows == max_rows || chance * (self.cheap_rows.powi(2) + rows * rows) < num_expected * rows
+            {
+                break;
+            }
+            if self.running[index].push_draft(token, &mut self.pool) {
+                (num_rows, num_expected) = (num_rows + 1, num_expected + chance);
+            }
+        }
+    }
+
+    /// Extends a sequence whose step reached its end, or replaces its stand-in.
+    pub fn extend(&mut self, id: SequenceId, tokens: &[TokenId]) {
+        // One with a stand-in may have been preempted meanwhile.
+        let waiting = self.waiting.values_mut().filter_map(|line| line.get_mut(&id));
+        let sequence = self.running.iter_mut().chain(waiting).find(|sequence| sequence.id == id);
+        sequence.expect("it has just run").extend(tokens, &mut self.pool);
+    }
+
+    /// Extends a sequence by a stand-in, so that the next step can be planned before its token is known.
+    /// [`extend`](Self::extend) must give that token before the step after.
+    pub fn anticipate(&mut self, id: SequenceId) {
+        self.extend(id, &[]);
         let sequence = self.running.iter_mut().find(|sequence| sequence.id == id).expect("it has just run");
-        sequence.tokens.push(token);
-        sequence.wants_all_logits = false;
+        sequence.tokens.push(0);
+        sequence.has_stand_in = true;
     }
 
-    /// Ends a sequence, whether it runs or waits. Its full blocks stay in the cache.
-    pub fn remove(&mut self, id: SequenceId) {
-        match self.running.iter().position(|sequence| sequence.id == id) {
-            Some(index) => self.pool.release(self.running.remove(index).blocks),
-            None => self.waiting.retain(|sequence| sequence.id != id),
+    /// Ends a sequence, whether it runs or waits. Its full blocks stay in the cache, and if its conversation
+    /// `will_return` they are the last to be evicted.
+    pub fn remove(&mut self, id: SequenceId, will_return: bool) {
+        let Some(index) = self.running.iter().position(|sequence| sequence.id == id) else {
+            return drop(self.take_waiting(id));
+        };
+        let mut sequence = self.running.remove(index);
+        if will_return {
+            sequence.claim_blocks(&mut self.pool);
         }
+        sequence.release_blocks(&mut self.pool);
     }
 
     /// Forgets every cached prefix. The sequences that are here go on, but leave nothing in the cache.
     pub fn clear_cache(&mut self) {
         self.pool.clear_cache();
-        self.running.iter_mut().chain(&mut self.waiting).for_each(|sequence| sequence.is_cacheable = false);
+        let waiting = self.waiting.values_mut().flat_map(BTreeMap::values_mut);
+        self.running.iter_mut().chain(waiting).for_each(|sequence| sequence.is_cacheable = false);
     }
 
     /// Free blocks that still hold something from before the cache was cleared.
@@ -199,12 +265,12 @@ impl Scheduler {
         self.pool.take_blocks_to_wipe()
     }
 
-    pub fn num_running(&self) -> usize {
-        self.running.len()
+    pub fn running(&self) -> impl ExactSizeIterator<Item = SequenceId> {
+        self.running.iter().map(|sequence| sequence.id)
     }
 
-    pub fn num_waiting(&self) -> usize {
-        self.waiting.len()
+    pub fn waiting(&self) -> impl Iterator<Item = SequenceId> {
+        self.waiting.values().flat_map(BTreeMap::keys).copied()
     }
 
     pub fn num_held_blocks(&self) -> usize {

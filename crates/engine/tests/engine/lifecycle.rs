@@ -1,11 +1,11 @@
-//! Refusal, the queue and cancellation.
+//! Refusal, the queue, cancellation and failure.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use pavio_engine::{Choice, EngineOptions, FinishReason, Request, StopCheck, SubmitError, TokenId};
-use pavio_kernels::StepLimits;
+use pavio_engine::{Choice, Engine, EngineOptions, FinishReason, Request, StopCheck, SubmitError, TokenId};
+use pavio_kernels::{DeviceChoice, StepLimits};
 
-use crate::{exact, run, support::*};
+use crate::{EXACT, exact, run, support::*};
 
 #[test]
 fn bad_requests_are_refused_and_long_replies_clamped() {
@@ -19,6 +19,23 @@ fn bad_requests_are_refused_and_long_replies_clamped() {
     assert_eq!(refusal(vec![1, 200]), Some(SubmitError::UnknownPromptToken { id: 200, vocab_size: 200 }));
     let reply = run(&engine, Request { prompt: vec![1; 125], max_tokens: usize::MAX, ..greedy(&case) });
     assert_eq!((reply.tokens.len(), reply.end), (3, Some(Ok(FinishReason::Length))));
+}
+
+#[tokio::test]
+async fn a_device_error_fails_every_request_and_is_reported() {
+    // The decoder has positions for less than the engine's context, so a step past them fails in the kernels.
+    let short = EngineOptions { limits: StepLimits { max_context: 16, ..OPTIONS.limits }, ..OPTIONS };
+    let options = EngineOptions { limits: StepLimits { max_sequences: 2, ..OPTIONS.limits }, ..OPTIONS };
+    let engine = Engine::start(load("tiny-llama", DeviceChoice::Cpu, EXACT, short), options).unwrap();
+    let case = cases("tiny-llama").remove(0);
+    let choices = (0..3).map(|_| Choice::default()).collect();
+    let events = engine.submit(Request { choices, ..greedy(&case) }).unwrap();
+
+    let cause = engine.failure().await;
+    assert!(cause.starts_with("the device failed: ") && !engine.is_alive(), "{cause}");
+    assert_eq!(engine.submit(greedy(&case)).err(), Some(SubmitError::Stopped));
+    let replies = tokio::task::spawn_blocking(|| collect(events)).await.unwrap();
+    assert_eq!(replies.into_iter().map(|reply| reply.end).collect::<Vec<_>>(), vec![Some(Err(cause)); 3]);
 }
 
 /// Holds the engine thread at each token until the test lets it go on.
@@ -36,9 +53,10 @@ impl StopCheck for Gate {
 
 #[test]
 fn leaving_stops_the_work_whether_queued_in_prefill_or_in_decode() {
-    let limits = StepLimits { max_tokens: 16, max_sequences: 3, ..OPTIONS.limits };
-    let (engine, cases) =
-        (exact("tiny-llama", EngineOptions { limits, max_queue: 3, ..OPTIONS }), cases("tiny-llama"));
+    let limits = StepLimits { max_tokens: 64, max_sequences: 3, ..OPTIONS.limits };
+    // So that the gate stops each step.
+    let engine = exact("tiny-llama", EngineOptions { limits, max_queue: 3, ..OPTIONS }).without_speculation();
+    let cases = cases("tiny-llama");
     let ((reached, at_gate), (open, go_on)) = (channel(), channel());
     let choices = vec![Choice { constraint: None, stop_check: Some(Box::new(Gate { reached, go_on })) }];
     let gated = engine.submit(Request { choices, ..greedy(&cases[0]) }).unwrap();

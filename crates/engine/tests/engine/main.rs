@@ -3,6 +3,7 @@
 mod lifecycle;
 mod parity;
 mod sampling;
+mod shortcuts;
 mod support;
 
 use pavio_engine::{Engine, EngineOptions, Request};

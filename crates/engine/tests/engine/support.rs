@@ -39,6 +39,10 @@ pub const OPTIONS: EngineOptions = EngineOptions {
 };
 
 pub fn start(model: &str, device: DeviceChoice, precision: Precision, options: EngineOptions) -> Engine {
+    Engine::start(load(model, device, precision, options), options).unwrap()
+}
+
+pub fn load(model: &str, device: DeviceChoice, precision: Precision, options: EngineOptions) -> Decoder {
     let folder = fixtures().join(model);
     let source = Source::find(if folder.is_dir() { folder.to_str().unwrap() } else { model }).unwrap();
     let (backend, config) =
@@ -46,11 +50,7 @@ pub fn start(model: &str, device: DeviceChoice, precision: Precision, options: E
     let (is_gpu, max_context) = (backend.is_gpu(), Some(options.limits.max_context));
     let request = MemoryRequest { is_gpu, free_bytes: 8 << 30, precision, kv_bytes: None, max_context };
     let plan = MemoryPlan::new(&config, request).unwrap();
-    Engine::start(
-        Decoder::load(&backend, precision, &config, &source.checkpoint().unwrap(), &plan).unwrap(),
-        options,
-    )
-    .unwrap()
+    Decoder::load(&backend, precision, &config, &source.checkpoint().unwrap(), &plan).unwrap()
 }
 
 /// Asks for as many greedy tokens as the case has, with logprobs.

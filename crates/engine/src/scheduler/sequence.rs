@@ -1,0 +1,176 @@
+//! One sequence's tokens and blocks, and its share of a step.
+
+use std::ops::Range;
+
+use pavio_kernels::BLOCK_SIZE;
+
+use crate::{
+    TokenId,
+    block_pool::{BlockHash, BlockId, BlockPool},
+};
+
+/// Counts up in order of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(pub u64);
+
+pub struct Sequence {
+    pub id: SequenceId,
+    /// The prompt, and then what was generated.
+    pub tokens: Vec<TokenId>,
+    /// Whether the last token only stands in for one that the device is still drawing.
+    pub has_stand_in: bool,
+    pub blocks: Vec<BlockId>,
+    /// The positions that the scheduled step computes, besides the draft's.
+    pub positions: Range<usize>,
+    /// Guesses at the next tokens, which the scheduled step computes too.
+    pub draft: Vec<TokenId>,
+    /// Whose share of the engine it uses.
+    pub(super) scope: BlockHash,
+    /// Whether every token needs its logits, which rules out the cache. It lasts until the prompt has been read.
+    pub(super) wants_all_logits: bool,
+    /// Whether it has gained a token since it was admitted, so that its caller would notice a stall.
+    pub(super) is_streaming: bool,
+    /// Whether its blocks may enter the cache.
+    pub(super) is_cacheable: bool,
+    /// When it was admitted or last read some of its prompt, on the scheduler's count of such turns.
+    pub(super) last_turn: u64,
+    num_prompt_tokens: usize,
+    /// Tokens whose keys and values are in `blocks`, or will be when the scheduled step has run.
+    num_computed_tokens: usize,
+    num_published_blocks: usize,
+    /// The root, and then the hashes of as many full blocks as were needed so far.
+    hashes: Vec<BlockHash>,
+}
+
+impl Sequence {
+    /// Its blocks descend from `root`: the scope itself, or the scope under an adapter.
+    pub fn new(
+        id: SequenceId,
+        prompt: Vec<TokenId>,
+        scope: BlockHash,
+        root: BlockHash,
+        wants_all_logits: bool,
+    ) -> Self {
+        Self {
+            id,
+            num_prompt_tokens: prompt.len(),
+            tokens: prompt,
+            has_stand_in: false,
+            blocks: Vec::new(),
+            positions: 0..0,
+            draft: Vec::new(),
+            scope,
+            wants_all_logits,
+            is_streaming: false,
+            is_cacheable: true,
+            last_turn: 0,
+            num_computed_tokens: 0,
+            num_published_blocks: 0,
+            hashes: vec![root],
+        }
+    }
+
+    /// Whether the step gives the logits of the next token, so that the sequence must then grow or be removed.
+    pub fn reaches_end(&self) -> bool {
+        self.positions.end == self.tokens.len()
+    }
+
+    /// How many of the step's last rows, the draft's included, need logits.
+    pub fn num_logits(&self) -> usize {
+        match self.wants_all_logits {
+            true => self.positions.len(),
+            false => usize::from(self.reaches_end()) + self.draft.len(),
+        }
+    }
+
+    /// Whether some of its prompt is still to be scheduled.
+    pub(super) fn is_reading(&self) -> bool {
+        !self.is_streaming && self.num_computed_tokens < self.tokens.len()
+    }
+
+    pub(super) fn num_slots(&self) -> usize {
+        self.blocks.len() * BLOCK_SIZE
+    }
+
+    /// Takes blocks for all its tokens, from the cache where it can, or says that the pool has too few.
+    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool) -> bool {
+        let num_tokens = self.tokens.len();
+        // The last token is always computed, for its logits.
+        let num_reusable = if self.wants_all_logits { 0 } else { (num_tokens - 1) / BLOCK_SIZE };
+        let table = pool.allocate_table(self.block_hashes(num_reusable), num_tokens.div_ceil(BLOCK_SIZE));
+        let Some((blocks, num_cached)) = table else { return false };
+        (self.blocks, self.is_streaming) = (blocks, false);
+        (self.num_published_blocks, self.num_computed_tokens) = (num_cached, num_cached * BLOCK_SIZE);
+        true
+    }
+
+    pub(super) fn release_blocks(&mut self, pool: &mut BlockPool) {
+        pool.release(std::mem::take(&mut self.blocks));
+        (self.num_published_blocks, self.num_computed_tokens) = (0, 0);
+    }
+
+    /// Asks the pool to keep its blocks for the conversation's next turn.
+    pub(super) fn claim_blocks(&mut self, pool: &mut BlockPool) {
+        // A template may write a past reply differently from the model, so only the prompt is sure to come again.
+        let num_identifying = self.num_prompt_tokens / BLOCK_SIZE;
+        if self.is_cacheable {
+            pool.claim(self.block_hashes(self.num_published_blocks), num_identifying);
+        }
+    }
+
+    /// Schedules at most `num_rows` of the tokens that it has, and gives their count.
+    pub(super) fn advance(&mut self, num_rows: usize, pool: &mut BlockPool) -> usize {
+        let start = self.num_computed_tokens;
+        self.positions = start..self.tokens.len().min(start + num_rows);
+        self.num_computed_tokens = self.positions.end;
+        self.publish(pool);
+        if !self.is_cacheable {
+            pool.condemn(&self.blocks[start / BLOCK_SIZE..]);
+        }
+        self.positions.len()
+    }
+
+    /// Schedules one more guess, or says that the pool has no room for it.
+    pub(super) fn push_draft(&mut self, token: TokenId, pool: &mut BlockPool) -> bool {
+        if self.tokens.len() + self.draft.len() == self.num_slots() {
+            let Some(block) = pool.allocate() else { return false };
+            self.blocks.push(block);
+            if !self.is_cacheable {
+                pool.condemn(&[block]);
+            }
+        }
+        self.draft.push(token);
+        true
+    }
+
+    /// Adds what was generated. The part that the draft foresaw is computed already.
+    pub(super) fn extend(&mut self, tokens: &[TokenId], pool: &mut BlockPool) {
+        if std::mem::take(&mut self.has_stand_in) {
+            self.tokens.pop();
+        }
+        // The last token needs its logits again, whatever the draft said.
+        let foreseeable = &tokens[..tokens.len().saturating_sub(1)];
+        let draft = std::mem::take(&mut self.draft);
+        self.num_computed_tokens += draft.iter().zip(foreseeable).take_while(|(a, b)| a == b).count();
+        self.tokens.extend(tokens);
+        (self.is_streaming, self.wants_all_logits) = (true, false);
+        self.publish(pool);
+    }
+
+    fn publish(&mut self, pool: &mut BlockPool) {
+        let num_known = self.num_computed_tokens.min(self.tokens.len() - usize::from(self.has_stand_in));
+        while self.is_cacheable && self.num_published_blocks < num_known / BLOCK_SIZE {
+            let index = self.num_published_blocks;
+            pool.publish(self.blocks[index], self.block_hashes(index + 1)[index]);
+            self.num_published_blocks += 1;
+        }
+    }
+
+    /// The hashes of the first `num_blocks`, which are full.
+    fn block_hashes(&mut self, num_blocks: usize) -> &[BlockHash] {
+        for index in self.hashes.len() - 1..num_blocks {
+            self.hashes.push(self.hashes[index].child(&self.tokens[index * BLOCK_SIZE..][..BLOCK_SIZE]));
+        }
+        &self.hashes[1..][..num_blocks]
+    }
+}

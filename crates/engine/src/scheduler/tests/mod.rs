@@ -1,0 +1,214 @@
+mod world;
+
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use self::world::{Ask, Step, World};
+use super::*;
+
+#[derive(Clone, Debug)]
+enum Action {
+    /// Prompts of a family agree up to `fork`, and so share blocks.
+    Add {
+        family: u32,
+        fork: usize,
+        len: usize,
+        ask: Ask,
+    },
+    Cancel(usize),
+    ClearCache,
+    Step(Step),
+}
+
+fn act(world: &mut World, action: Action) {
+    match action {
+        Action::Add { family, fork, len, ask } => {
+            let own = 100 + world.num_added as u32;
+            world.add(Ask {
+                prompt: (0..len).map(|at| if at < fork { family } else { own }).collect(),
+                ..ask
+            });
+        }
+        Action::Cancel(nth) => {
+            if let Some(&id) = world.live.keys().nth(nth) {
+                world.end(id);
+            }
+        }
+        Action::ClearCache => world.scheduler.clear_cache(),
+        Action::Step(step) => _ = world.step(step),
+    }
+    world.settle();
+}
+
+/// Usually 0.
+fn sometimes(most: usize) -> impl Strategy<Value = usize> {
+    prop_oneof![3 => Just(0), 1 => 1..=most]
+}
+
+prop_compose! {
+    fn add()(
+        family in 0..3_u32,
+        fork in 0..120_usize,
+        len in 1..100_usize,
+        num_new in 0..60_usize,
+        scope in prop_oneof![Just(0), 0..3_u8],
+        adapter in prop::option::weighted(0.2, 0..2_u8),
+        wants_all_logits in prop::bool::weighted(0.1),
+        will_return: bool,
+    ) -> Action {
+        let ask = Ask { prompt: Vec::new(), num_new, scope, adapter, wants_all_logits, will_return };
+        Action::Add { family, fork, len, ask }
+    }
+}
+
+prop_compose! {
+    fn step()(
+        num_right_guesses in sometimes(20),
+        num_wrong_guesses in sometimes(20),
+        chance in 0.0..1.5_f32,
+        num_forced in sometimes(20),
+        overlaps: bool,
+    ) -> Action {
+        Action::Step(Step { num_right_guesses, num_wrong_guesses, chance: chance.min(1.0), num_forced, overlaps })
+    }
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let cancel = (0..6_usize).prop_map(Action::Cancel);
+    prop_oneof![12 => add(), 2 => cancel, 1 => Just(Action::ClearCache), 36 => step()]
+}
+
+fn ask(token: TokenId, len: usize, num_new: usize) -> Ask {
+    Ask { prompt: vec![token; len], num_new, ..Ask::default() }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn no_leak_no_double_use_no_starvation(
+        num_blocks in 1..24_usize,
+        max_sequences in 1..8_usize,
+        spare_tokens in 0..70_usize,
+        actions in prop::collection::vec(action(), 0..150),
+        ends_by_clearing: bool,
+    ) {
+        let mut world = World::new(num_blocks, max_sequences + spare_tokens, max_sequences);
+        actions.into_iter().for_each(|action| act(&mut world, action));
+        if ends_by_clearing {
+            act(&mut world, Action::ClearCache);
+        }
+        world.drain();
+        prop_assert!(!ends_by_clearing || world.slots.is_empty(), "keys and values outlast a cleared cache");
+    }
+
+    /// Whether seats or blocks run out, and however much the other scope has queued.
+    #[test]
+    fn a_flood_from_one_scope_does_not_hold_up_another(
+        num_blocks in 32..80_usize,
+        max_sequences in 2..8_usize,
+        flood_len in 1..200_usize,
+        num_steps_before in 0..30_usize,
+        len in 1..32_usize,
+    ) {
+        let mut world = World::new(num_blocks, 64, max_sequences);
+        (0..30).for_each(|index| _ = world.add(ask(100 + index, flood_len, 200)));
+        (0..num_steps_before).for_each(|_| _ = world.step(Step::default()));
+        let id = world.add(Ask { scope: 1, ..ask(1, len, 4) });
+        // Two turns of 16 rows for its prompt, as many for the other's, its tokens, and a step lost to a preemption.
+        (0..2 + 2 + 4 + 1).for_each(|_| _ = world.step(Step::default()));
+        prop_assert!(!world.live.contains_key(&id));
+    }
+}
+
+#[test]
+fn busy_scopes_settle_at_equal_shares() {
+    let mut world = World::new(256, 64, 6);
+    for (scope, expected) in [(0, vec![6]), (1, vec![3, 3]), (2, vec![2, 2, 2])] {
+        (0..10).for_each(|_| _ = world.add(Ask { scope, ..ask(1, 4, 100) }));
+        (0..4).for_each(|_| _ = world.step(Step::default()));
+        let shares = world.scheduler.shares();
+        assert_eq!(shares.values().map(|share| share.num_sequences).collect::<Vec<_>>(), expected);
+    }
+    assert_eq!(world.scheduler.num_preemptions(), 3 + 2, "no seat changes hands twice");
+}
+
+#[test]
+fn a_common_prefix_is_computed_once_in_each_scope_under_each_adapter() {
+    let mut world = World::new(64, 24, 8);
+    for (scope, adapter) in [(0, None), (1, None), (0, None), (0, Some(1)), (0, None), (0, Some(1))] {
+        world.add(Ask { scope, adapter, ..ask(7, 50, 0) });
+    }
+    world.drain();
+    assert_eq!(world.num_computed, 50 + 50 + 2 + 50 + 2 + 2);
+}
+
+#[test]
+fn a_long_prompt_is_read_in_small_pieces_only_while_a_stream_runs() {
+    let mut world = World::new(128, 256, 8);
+    let stream = world.add(ask(1, 4, 2));
+    world.step(Step::default());
+    let long = world.add(ask(2, 1000, 0));
+    let steps = [(); 3].map(|()| world.step(Step::default()));
+    let beside = BTreeMap::from([(stream, 1), (long, 64)]);
+    assert_eq!(steps, [beside.clone(), beside, BTreeMap::from([(long, 256)])]);
+}
+
+#[test]
+fn drafts_shrink_as_the_batch_fills_and_as_their_chance_falls() {
+    let num_drafted = |num_streams: usize, chance| {
+        let mut world = World::new(256, 256, 64);
+        (0..num_streams).for_each(|_| _ = world.add(ask(1, 1, 100)));
+        world.step(Step::default());
+        let rows = world.step(Step { num_wrong_guesses: 4, chance, ..Step::default() });
+        rows.values().sum::<usize>() - num_streams
+    };
+    assert_eq!([1, 8, 64].map(|num_streams| num_drafted(num_streams, 0.25)), [4, 0, 0]);
+    assert_eq!([1, 8, 64].map(|num_streams| num_drafted(num_streams, 0.9)), [4, 32, 0]);
+}
+
+#[test]
+fn a_right_draft_is_not_computed_again() {
+    let mut world = World::new(16, 256, 8);
+    world.add(ask(1, 10, 40));
+    let step = Step { num_right_guesses: 7, chance: 1.0, ..Step::default() };
+    let rows = [(); 5].map(|()| world.step(step).values().sum::<usize>());
+    assert_eq!(rows, [10 + 7, 8, 8, 8, 8]);
+    world.drain();
+    assert_eq!(world.cost(ask(1, 50, 0)), 2, "its blocks entered the cache");
+}
+
+#[test]
+fn the_longest_unused_prefix_is_evicted_from_its_end() {
+    let mut world = World::new(6, 256, 8);
+    let mut cost = |token, len| world.cost(ask(token, len, 0));
+    assert_eq!([cost(1, 48), cost(2, 32), cost(3, 32)], [48, 32, 32]);
+    assert_eq!(cost(1, 48), 16, "the third prompt took one blank block and the first one's last");
+}
+
+#[test]
+fn a_conversation_that_awaits_a_result_outlasts_finished_ones() {
+    let next_turn_cost = |turns: &[bool], num_others| {
+        let mut world = World::new(8, 256, 8);
+        turns.iter().for_each(|&will_return| _ = world.cost(Ask { will_return, ..ask(1, 49, 0) }));
+        (0..num_others).for_each(|index| _ = world.cost(ask(100 + index, 48, 0)));
+        world.cost(ask(1, 49, 0))
+    };
+    assert_eq!([next_turn_cost(&[true], 4), next_turn_cost(&[false], 4)], [1, 49]);
+    assert_eq!(next_turn_cost(&[true, false], 4), 49, "it came back, and finished");
+    assert_eq!(next_turn_cost(&[true], 20), 49, "it was abandoned");
+}
+
+#[test]
+fn running_out_of_blocks_preempts_the_youngest() {
+    let mut world = World::new(4, 256, 8);
+    let [_, youngest] = [1, 2].map(|token| world.add(ask(token, 32, 20)));
+    world.step(Step::default());
+    world.step(Step::default());
+    assert_eq!((world.scheduler.num_preemptions(), world.scheduler.waiting().next()), (1, Some(youngest)));
+    world.drain();
+}

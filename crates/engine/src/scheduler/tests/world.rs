@@ -1,0 +1,213 @@
+//! Drives the scheduler against a model of the device, whose KV slots hold a digest of what was computed there.
+//! Whatever must hold of every step is asserted here.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use super::super::*;
+
+pub const CHEAP_ROWS: usize = 12;
+const WRONG_TOKEN: TokenId = 99;
+
+/// A sequence generates its prompt's first token over and over, so sequences can share generated blocks too.
+#[derive(Clone, Debug, Default)]
+pub struct Ask {
+    pub prompt: Vec<TokenId>,
+    pub num_new: usize,
+    pub scope: u8,
+    pub adapter: Option<u8>,
+    pub wants_all_logits: bool,
+    pub will_return: bool,
+}
+
+/// What every sequence meets in a step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step {
+    pub num_right_guesses: usize,
+    pub num_wrong_guesses: usize,
+    pub chance: f32,
+    pub num_forced: usize,
+    pub overlaps: bool,
+}
+
+pub struct Live {
+    ask: Ask,
+    tokens: Vec<TokenId>,
+    final_len: usize,
+}
+
+pub struct World {
+    pub scheduler: Scheduler,
+    pub slots: HashMap<usize, u64>,
+    pub live: BTreeMap<SequenceId, Live>,
+    /// The sequences whose tokens are read after the next step is planned.
+    unread: Vec<SequenceId>,
+    pub num_added: u64,
+    pub num_computed: usize,
+}
+
+/// What each position's slot must hold: it depends on the scope, the adapter and every token up to there.
+fn digests<'a>(ask: &Ask, tokens: impl Iterator<Item = &'a TokenId>) -> Vec<u64> {
+    let mut hasher = DefaultHasher::new();
+    (ask.scope, ask.adapter).hash(&mut hasher);
+    let digest = |token: &TokenId| {
+        token.hash(&mut hasher);
+        hasher.finish()
+    };
+    tokens.map(digest).collect()
+}
+
+impl World {
+    pub fn new(num_blocks: usize, max_tokens: usize, max_sequences: usize) -> Self {
+        let limits = StepLimits { max_tokens, max_sequences, max_context: num_blocks * BLOCK_SIZE };
+        Self {
+            scheduler: Scheduler::new(num_blocks, limits, CHEAP_ROWS),
+            slots: HashMap::new(),
+            live: BTreeMap::new(),
+            unread: Vec::new(),
+            num_added: 0,
+            num_computed: 0,
+        }
+    }
+
+    pub fn add(&mut self, mut ask: Ask) -> SequenceId {
+        let max_context = self.scheduler.limits.max_context;
+        ask.prompt.truncate(max_context);
+        self.num_added += 1;
+        let (id, scope) = (SequenceId(self.num_added), BlockHash::root(&[ask.scope]));
+        let root = ask.adapter.map_or(scope, |adapter| scope.adapted([adapter; 32]));
+        self.scheduler.add(Sequence::new(id, ask.prompt.clone(), scope, root, ask.wants_all_logits));
+        let final_len = (ask.prompt.len() + ask.num_new).min(max_context);
+        self.live.insert(id, Live { tokens: ask.prompt.clone(), final_len, ask });
+        id
+    }
+
+    pub fn end(&mut self, id: SequenceId) {
+        self.scheduler.remove(id, self.live.remove(&id).unwrap().ask.will_return);
+    }
+
+    /// Wipes what is due, and checks the books.
+    pub fn settle(&mut self) {
+        let wiped = self.scheduler.take_blocks_to_wipe();
+        self.slots.retain(|slot, _| !wiped.contains(&((slot / BLOCK_SIZE) as BlockId)));
+        let Scheduler { pool, running, waiting, .. } = &self.scheduler;
+        let all = || running.iter().chain(waiting.values().flat_map(BTreeMap::values));
+        pool.assert_matches(all().map(|sequence| sequence.blocks.as_slice()));
+        let mut ids: Vec<_> = all().map(|sequence| sequence.id).collect();
+        ids.sort();
+        assert!(ids.iter().eq(self.live.keys()), "a sequence is lost or doubled");
+        for sequence in running {
+            let first_waiting = waiting.get(&sequence.scope).map(|line| *line.keys().next().unwrap());
+            assert!(first_waiting.is_none_or(|id| id > sequence.id), "a scope keeps its order of arrival");
+        }
+    }
+
+    /// Gives the rows of each sequence that took part.
+    pub fn step(&mut self, step: Step) -> BTreeMap<SequenceId, usize> {
+        let limits = self.scheduler.limits;
+        let oldest =
+            self.live.keys().next().copied().filter(|&id| self.scheduler.running().any(|it| it == id));
+        let planned = self.scheduler.schedule(|id| {
+            let right = std::iter::repeat_n(self.live[&id].tokens[0], step.num_right_guesses);
+            let tokens = right.chain(std::iter::repeat_n(WRONG_TOKEN, step.num_wrong_guesses));
+            tokens.map(|token| Guess { token, chance: step.chance }).collect()
+        });
+
+        let rows: BTreeMap<_, _> =
+            planned.iter().map(|it| (it.id, it.positions.len() + it.draft.len())).collect();
+        assert_eq!(rows.is_empty(), self.live.is_empty(), "a step does nothing");
+        assert!(rows.len() <= limits.max_sequences && rows.values().sum::<usize>() <= limits.max_tokens);
+        assert!(planned.iter().map(|it| it.num_logits()).sum::<usize>() <= 2 * limits.max_sequences);
+        assert!(planned.iter().all(|it| it.positions.end + it.draft.len() <= limits.max_context));
+        if planned.iter().any(|it| it.is_streaming) {
+            let num_read: usize =
+                planned.iter().filter(|it| !it.is_streaming).map(|it| it.positions.len()).sum();
+            assert!(num_read <= limits.max_tokens.div_ceil(4), "prompts stall the streams");
+        }
+
+        let slot =
+            |it: &Sequence, at: usize| it.blocks[at / BLOCK_SIZE] as usize * BLOCK_SIZE + at % BLOCK_SIZE;
+        let expected = |it: &Sequence| {
+            let Live { ask, tokens, .. } = &self.live[&it.id];
+            assert_eq!(it.has_stand_in, self.unread.contains(&it.id));
+            let drawn = it.has_stand_in.then_some(&tokens[0]);
+            let mut digests = digests(ask, tokens.iter().chain(drawn).chain(&it.draft));
+            digests.truncate(it.positions.end + it.draft.len());
+            digests
+        };
+        let mut written = HashMap::new();
+        for sequence in &planned {
+            for (at, digest) in expected(sequence).into_iter().enumerate().skip(sequence.positions.start) {
+                assert!(written.insert(slot(sequence, at), digest).is_none(), "a slot is written twice");
+            }
+        }
+        self.num_computed += written.len();
+        self.slots.extend(written);
+        for sequence in &planned {
+            for (at, digest) in expected(sequence).iter().enumerate() {
+                assert_eq!(
+                    self.slots.get(&slot(sequence, at)),
+                    Some(digest),
+                    "a sequence reads a wrong context"
+                );
+            }
+        }
+
+        let ends = planned.iter().filter(|it| it.reaches_end());
+        let ends: Vec<_> = ends.map(|it| (it.id, it.positions.end, it.draft.len())).collect();
+        let running = &self.scheduler.running;
+        assert!(running.iter().all(|it| !it.is_streaming || rows.contains_key(&it.id)), "a stream sits out");
+        assert!(oldest.is_none_or(|id| running.iter().any(|it| it.id == id)), "the oldest is preempted");
+
+        for id in std::mem::take(&mut self.unread) {
+            self.generate(id, 1 + step.num_forced);
+        }
+        for (id, position, num_drafted) in ends {
+            let Some(live) = self.live.get(&id).filter(|live| live.tokens.len() == position) else {
+                continue;
+            };
+            if step.overlaps && num_drafted == 0 && position < live.final_len {
+                self.scheduler.anticipate(id);
+                self.unread.push(id);
+            } else {
+                self.generate(id, 1 + num_drafted.min(step.num_right_guesses) + step.num_forced);
+            }
+        }
+        self.settle();
+        rows
+    }
+
+    fn generate(&mut self, id: SequenceId, num_tokens: usize) {
+        let Some(live) = self.live.get_mut(&id) else { return };
+        let room = live.final_len - live.tokens.len();
+        let tokens = vec![live.tokens[0]; num_tokens.min(room)];
+        live.tokens.extend(&tokens);
+        if room > 0 {
+            self.scheduler.extend(id, &tokens);
+        }
+        if num_tokens > room {
+            self.end(id);
+        }
+    }
+
+    /// The oldest sequence is never preempted, and computes a token at least once in each round of turns.
+    pub fn drain(&mut self) {
+        let num_tokens: usize = self.live.values().map(|live| live.final_len + 1).sum();
+        let mut num_steps_left = num_tokens * self.scheduler.limits.max_sequences;
+        while !self.live.is_empty() {
+            num_steps_left = num_steps_left.checked_sub(1).expect("a sequence starves");
+            self.step(Step::default());
+        }
+        assert_eq!(self.scheduler.num_held_blocks(), 0, "blocks leak");
+    }
+
+    /// The rows that a request takes on its own.
+    pub fn cost(&mut self, ask: Ask) -> usize {
+        let before = self.num_computed;
+        self.add(ask);
+        self.drain();
+        self.num_computed - before
+    }
+}

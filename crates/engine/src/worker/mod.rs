@@ -1,0 +1,147 @@
+//! The engine thread: it takes messages between steps, and owns the scheduler and the device.
+
+mod step;
+
+use std::{
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc, Mutex, PoisonError,
+        mpsc::{Receiver, TryRecvError},
+    },
+};
+
+use candle_core::Result;
+use pavio_kernels::Runner;
+use pavio_model::{Decoder, KvCache};
+use tokio::sync::watch;
+
+use self::step::Prediction;
+use crate::{
+    EngineOptions, Pace, Stats,
+    generation::Generation,
+    scheduler::{Scheduler, Sequence, SequenceId},
+    speculation::History,
+};
+
+pub enum Message {
+    /// A request's choices.
+    Request(Vec<Generation>),
+    ClearCache,
+}
+
+pub struct Worker {
+    decoder: Decoder,
+    cache: KvCache,
+    runner: Runner,
+    scheduler: Scheduler,
+    generations: HashMap<SequenceId, Generation>,
+    history: History,
+    overlaps: bool,
+    /// The last step's draws, in order, if their tokens have not been read yet.
+    unread: Vec<Prediction>,
+    drawn: Vec<Option<crate::TokenId>>,
+    num_sequences: u64,
+    stats: Stats,
+    published: Arc<Mutex<Stats>>,
+}
+
+impl Worker {
+    pub fn new(decoder: Decoder, options: &EngineOptions, pace: Pace) -> Result<Self> {
+        let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
+        Ok(Self {
+            cache: decoder.new_cache(options.num_blocks)?,
+            runner: Runner::new(decoder.backend(), options.limits)?,
+            scheduler: Scheduler::new(options.num_blocks, options.limits, pace.cheap_rows),
+            generations: HashMap::new(),
+            history: History::default(),
+            overlaps: pace.overlaps,
+            unread: Vec::new(),
+            drawn: Vec::new(),
+            num_sequences: 0,
+            published: Arc::new(Mutex::new(stats.clone())),
+            stats,
+            decoder,
+        })
+    }
+
+    pub fn stats(&self) -> Arc<Mutex<Stats>> {
+        self.published.clone()
+    }
+
+    /// Serves until every handle is gone or the device fails.
+    pub fn run(mut self, queue: Receiver<Message>, failure: watch::Sender<Option<String>>) {
+        let cause = match catch_unwind(AssertUnwindSafe(|| self.serve(&queue))) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => format!("the device failed: {error}"),
+            Err(_) => "the engine crashed; the server's log has the details".to_owned(),
+        };
+        // The cache now offers blocks that were never written, and a CUDA error outlasts its step.
+        tracing::error!("the engine stops: {cause}");
+        failure.send_replace(Some(cause.clone()));
+        let queued = queue.try_iter().flat_map(|message| match message {
+            Message::Request(choices) => choices,
+            _ => Vec::new(),
+        });
+        self.generations.into_values().chain(queued).for_each(|generation| generation.fail(cause.clone()));
+    }
+
+    fn serve(&mut self, queue: &Receiver<Message>) -> Result<()> {
+        loop {
+            self.publish();
+            if self.generations.is_empty() && self.unread.is_empty() {
+                let Ok(message) = queue.recv() else { return Ok(()) };
+                self.receive(message);
+            }
+            loop {
+                match queue.try_recv() {
+                    Ok(message) => self.receive(message),
+                    Err(TryRecvError::Empty) => break,
+                    Err(TryRecvError::Disconnected) => return Ok(()),
+                }
+            }
+            for (id, _) in self.generations.extract_if(|_, generation| generation.is_cancelled()) {
+                self.scheduler.remove(id, false);
+            }
+            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.step()?;
+            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Request(choices) => choices.into_iter().for_each(|generation| self.add(generation)),
+            Message::ClearCache => {
+                self.scheduler.clear_cache();
+                self.history = History::default();
+                self.generations.values_mut().for_each(Generation::stay_out_of_history);
+            }
+        }
+    }
+
+    fn add(&mut self, generation: Generation) {
+        self.num_sequences += 1;
+        let (id, request) = (SequenceId(self.num_sequences), generation.request());
+        let prompt = request.prompt.clone();
+        self.scheduler.add(Sequence::new(id, prompt, request.scope, request.root, request.prompt_logprobs));
+        self.generations.insert(id, generation);
+    }
+
+    fn end(&mut self, id: SequenceId) {
+        let generation = self.generations.remove(&id).expect("a generation ends once");
+        generation.add_to(&mut self.history);
+        self.scheduler.remove(id, generation.awaits_result());
+        // Its channel closes after this, so a caller that has read it to the end sees its counts.
+        self.publish();
+    }
+
+    fn publish(&mut self) {
+        self.stats.num_running = self.scheduler.running().len();
+        self.stats.num_waiting = self.scheduler.waiting().count();
+        self.stats.num_used_blocks = self.scheduler.num_held_blocks();
+        self.stats.num_preemptions = self.scheduler.num_preemptions();
+        self.stats.num_graph_replays = self.runner.num_graph_replays();
+        self.published.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&self.stats);
+    }
+}

@@ -1,0 +1,233 @@
+//! One step: schedule, execute, update.
+//!
+//! Tokens are drawn in rounds. A sequence whose token is the one that its draft foresaw draws again from the next row,
+//! so every draw knows all the tokens before it, exactly as if each had a step of its own.
+//!
+//! When steps overlap, a step's tokens are read only after the next step has been launched, which takes them from
+//! the device. Stop checks, events and masks are then computed while the device works.
+
+use std::{collections::HashMap, ops::Range};
+
+use candle_core::{Result, Tensor};
+use pavio_kernels::Batch;
+
+use super::Worker;
+use crate::{
+    Logprobs, TokenId, generation::Generation, logprobs::logprobs, scheduler::SequenceId,
+    speculation::MIN_CHANCE,
+};
+
+/// The most tokens that a sequence gains between two steps, so that a long forced text stalls no one.
+const MAX_NEW_TOKENS: usize = 32;
+
+/// About what overlapping saves of a step's time. Steps do not overlap while drafts promise more.
+const OVERLAP_GAIN: f32 = 0.05;
+
+/// A sequence's rows of a step's logits that predict new tokens.
+pub struct Prediction {
+    id: SequenceId,
+    /// The position of the first new token, and the row that predicts it.
+    position: usize,
+    first_row: usize,
+    draft: Vec<TokenId>,
+    /// The new tokens so far.
+    tokens: Vec<TokenId>,
+}
+
+impl Prediction {
+    /// The row that predicts the next token. There is none once the tokens have left the draft.
+    fn next_row(&self) -> Option<usize> {
+        self.draft.starts_with(&self.tokens).then_some(self.first_row + self.tokens.len())
+    }
+}
+
+/// Rows that predict tokens of a prompt.
+struct PromptRows {
+    id: SequenceId,
+    first_row: usize,
+    predicted: Range<usize>,
+}
+
+#[derive(Default)]
+struct Step {
+    batch: Batch,
+    prompt_rows: Vec<PromptRows>,
+    predictions: Vec<Prediction>,
+}
+
+impl Worker {
+    pub(super) fn step(&mut self) -> Result<()> {
+        let Some(Step { batch, prompt_rows, mut predictions }) = self.schedule() else {
+            return self.read_unread();
+        };
+        self.publish();
+        let logits = self.runner.run(&batch, &mut |batch| self.decoder.forward(batch, &mut self.cache))?;
+        self.read_unread()?;
+        let Some(logits) = logits else { return Ok(()) };
+
+        for PromptRows { id, first_row, predicted } in prompt_rows {
+            let generation = generation(&mut self.generations, id);
+            for (row, position) in (first_row..).zip(predicted) {
+                let token = generation.request().prompt[position];
+                generation.push_prompt_logprobs(row_logprobs(&logits, row, token, generation)?);
+            }
+        }
+        // The tokens that were just read may have ended a sequence, or forced it past this step's row.
+        predictions
+            .retain(|it| self.generations.get(&it.id).is_some_and(|own| own.position() == it.position));
+        let overlaps = self.should_overlap(&predictions);
+        while self.draw(&logits, &mut predictions)? {
+            if overlaps {
+                predictions.iter().for_each(|prediction| self.scheduler.anticipate(prediction.id));
+                self.unread = predictions;
+                break;
+            }
+            predictions = self.read(Some(&logits), predictions)?;
+        }
+        Ok(())
+    }
+
+    fn schedule(&mut self) -> Option<Step> {
+        let sequences = self.scheduler.schedule(|id| {
+            let mut guesses = generation(&mut self.generations, id).guesses(&self.history);
+            guesses.retain(|guess| guess.chance >= MIN_CHANCE);
+            guesses
+        });
+        if sequences.is_empty() {
+            return None;
+        }
+        self.stats.num_steps += 1;
+        let draws: HashMap<_, _> = self.unread.iter().enumerate().map(|(index, it)| (it.id, index)).collect();
+        let mut step = Step::default();
+        for sequence in sequences {
+            let (id, Range { start, end }) = (sequence.id, sequence.positions.clone());
+            let generation = generation(&mut self.generations, id);
+            if generation.scheduled(start) && generation.is_first_choice() {
+                self.stats.num_prompt_tokens += generation.request().prompt.len() as u64;
+                self.stats.num_cached_tokens += start as u64;
+            }
+            self.stats.num_draft_tokens += sequence.draft.len() as u64;
+
+            let (first_row, num_logits) = (step.batch.num_logit_rows(), sequence.num_logits());
+            if sequence.has_stand_in {
+                step.batch.push(&[self.drawn[draws[&id]].unwrap_or(0)], start, &sequence.blocks, 1);
+            } else {
+                let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
+                step.batch.push(&tokens, start, &sequence.blocks, num_logits);
+            }
+            let num_known = num_logits - sequence.draft.len() - usize::from(sequence.reaches_end());
+            if num_known > 0 {
+                step.prompt_rows.push(PromptRows {
+                    id,
+                    first_row,
+                    predicted: start + 1..start + 1 + num_known,
+                });
+            }
+            if sequence.reaches_end() {
+                let (first_row, draft) = (first_row + num_known, sequence.draft.clone());
+                step.predictions.push(Prediction { id, position: end, first_row, draft, tokens: Vec::new() });
+            }
+        }
+        Some(step)
+    }
+
+    /// The next step replaces the logits, so nothing may need them after the first round. It can hold no draft
+    /// either, and would be wasted on a sequence that is sure to end.
+    fn should_overlap(&mut self, predictions: &[Prediction]) -> bool {
+        if !self.overlaps {
+            return false;
+        }
+        let (mut is_possible, mut num_promised) = (true, 0.0);
+        for prediction in predictions {
+            let generation = generation(&mut self.generations, prediction.id);
+            is_possible &= prediction.draft.is_empty() && generation.request().logprobs.is_none();
+            is_possible &= generation.room() > 1;
+            // The first guess is at the token that is about to be drawn.
+            num_promised += generation.guesses(&self.history).iter().skip(1).map(|it| it.chance).sum::<f32>();
+        }
+        is_possible && num_promised < OVERLAP_GAIN * predictions.len() as f32
+    }
+
+    /// Queues a draw for each prediction whose constraint does not fail, and says whether there is any.
+    fn draw(&mut self, logits: &Tensor, predictions: &mut Vec<Prediction>) -> Result<bool> {
+        // A GPU is still computing the logits while the constraints compute their first masks here.
+        let (mut draws, mut num_tokens) = (Vec::new(), 0);
+        predictions.retain(|prediction| {
+            let generation = generation(&mut self.generations, prediction.id);
+            num_tokens = num_tokens.max(generation.request().num_tokens);
+            let Some(draw) = generation.next_draw(prediction.next_row().expect("it is on its draft")) else {
+                self.settle(prediction);
+                self.end(prediction.id);
+                return false;
+            };
+            draws.push(draw);
+            true
+        });
+        if !draws.is_empty() {
+            self.drawn = pavio_kernels::sample(self.decoder.backend(), logits, num_tokens, &draws)?;
+        }
+        Ok(!draws.is_empty())
+    }
+
+    fn read_unread(&mut self) -> Result<()> {
+        let unread = std::mem::take(&mut self.unread);
+        if !unread.is_empty() {
+            self.read(None, unread)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the queued draws and accepts their tokens. It gives back the predictions that have another row to
+    /// draw from.
+    fn read(&mut self, logits: Option<&Tensor>, predictions: Vec<Prediction>) -> Result<Vec<Prediction>> {
+        let mut open = Vec::new();
+        for (mut prediction, token) in predictions.into_iter().zip(std::mem::take(&mut self.drawn)) {
+            // Its caller may have left since an overlapped draw.
+            let Some(generation) = self.generations.get_mut(&prediction.id) else { continue };
+            let token = token.filter(|_| generation.room() > 0);
+            let logprobs = match (logits, prediction.next_row(), token, generation.request().logprobs) {
+                (Some(logits), Some(row), Some(token), Some(_)) => {
+                    Some(row_logprobs(logits, row, token, generation)?)
+                }
+                _ => None,
+            };
+            let mut goes_on = generation.accept(token, logprobs);
+            prediction.tokens.extend(token);
+            while goes_on
+                && prediction.tokens.len() < MAX_NEW_TOKENS
+                && let Some(token) = generation.free_token()
+            {
+                goes_on = generation.accept(Some(token), None);
+                prediction.tokens.push(token);
+                self.stats.num_forced_tokens += 1;
+            }
+            if goes_on && prediction.next_row().is_some() {
+                open.push(prediction);
+            } else {
+                self.settle(&prediction);
+                if !goes_on {
+                    self.end(prediction.id);
+                }
+            }
+        }
+        Ok(open)
+    }
+
+    fn settle(&mut self, Prediction { id, draft, tokens, .. }: &Prediction) {
+        self.stats.num_generated_tokens += tokens.len() as u64;
+        self.stats.num_accepted_draft_tokens +=
+            draft.iter().zip(tokens).take_while(|(a, b)| a == b).count() as u64;
+        if !tokens.is_empty() {
+            self.scheduler.extend(*id, tokens);
+        }
+    }
+}
+
+fn row_logprobs(logits: &Tensor, row: usize, token: TokenId, generation: &Generation) -> Result<Logprobs> {
+    let request = generation.request();
+    Ok(logprobs(&logits.get(row)?.to_vec1()?, token, request.logprobs.unwrap_or(0), request.num_tokens))
+}
+
+fn generation(generations: &mut HashMap<SequenceId, Generation>, id: SequenceId) -> &mut Generation {
+    generations.get_mut(&id).expect("a sequence and its generation come and go together")
+}
