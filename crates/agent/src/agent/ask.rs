@@ -13,17 +13,20 @@ use crate::run::step::{Spend, Step};
 use crate::run::{Purpose, unwrap};
 use crate::{Error, Outcome};
 
+/// A server that finds this many output tokens too many has no room for an answer.
+const MIN_REPLY_TOKENS: u64 = 64;
+
 impl Driver<'_> {
     pub(super) async fn ask(&mut self, purpose: Purpose) -> Result<Option<Stop>, Error> {
         let agent = self.agent;
         let may_drop_tools = agent.options.protocol == Protocol::Auto;
-        let mut failures = 0;
+        let (mut failures, mut room) = (0, u64::MAX);
         loop {
             let dialect = agent.with_dialect(self.run.settings.model_for(&purpose), |dialect| *dialect);
             let native = agent.options.protocol != Protocol::Json && !dialect.no_tools;
             let mut request = self.run.request(&purpose, native);
 
-            let mut allowance = self.run.allowance(&request);
+            let mut allowance = self.run.allowance(&request, room);
             let mut reservation = None;
             if let (Ok(wanted), Some(budget)) = (&allowance, &agent.options.budget) {
                 let granted = reservation.insert(budget.reserve(wanted.max_cost()).await);
@@ -61,6 +64,13 @@ impl Driver<'_> {
             let learn = |dialect: &mut Dialect| dialect.learn(&request, &failure, may_drop_tools);
             if let Some(change) = agent.with_dialect(&request.model, learn) {
                 agent.notice(&format!("{failure}; {change}"));
+                continue;
+            }
+            if failure.blames_reply_length() && allowance.max_output_tokens > MIN_REPLY_TOKENS {
+                if room == u64::MAX {
+                    agent.notice(&format!("{failure}; asking for a shorter reply"));
+                }
+                room = allowance.max_output_tokens / 2;
                 continue;
             }
             failures += 1;

@@ -76,12 +76,14 @@ impl Client {
         Ok(Self { http: http.build().map_err(|error| Error::Invalid(with_causes(&error)))?, base_url })
     }
 
+    /// The models that can chat, as far as the server says.
     pub async fn models(&self) -> Result<Vec<Listed>, Failure> {
         let response = self.send(self.http.get(self.url("models")).timeout(LIST_TIMEOUT)).await?;
         let body = read_json(response).await?;
         let entries = body["data"].as_array().or(body.as_array());
         let entries = entries.ok_or_else(|| Failure::Lost("the reply is not a list of models".into()))?;
-        let listed = entries.iter().filter_map(|entry| {
+        let embeds = |entry: &Value| entry["type"].as_str().is_some_and(|kind| kind.starts_with("embedding"));
+        let listed = entries.iter().filter(|entry| !embeds(entry)).filter_map(|entry| {
             let pricing = &entry["pricing"];
             // Other servers use `pricing` for other units, so only this exact shape is read.
             let amount = |side: &str| pricing[side].as_str()?.parse().ok();
@@ -168,6 +170,14 @@ impl Client {
 }
 
 impl Failure {
+    /// Whether a lower `max_tokens` might be accepted: vLLM and OpenAI refuse one that Pavio would clamp.
+    pub fn blames_reply_length(&self) -> bool {
+        let phrases =
+            ["in the completion", "output tokens", "max_tokens is too large", "tokens' is too large"];
+        matches!(self, Self::Refused { status: StatusCode::BAD_REQUEST, detail, .. }
+            if phrases.iter().any(|phrase| detail.message.contains(phrase)))
+    }
+
     /// How long to wait after `failures` failed attempts in a row, or `None` if another is pointless.
     pub fn retry_delay(&self, failures: u32) -> Option<Duration> {
         let backoff = Duration::from_millis(250 << failures.min(6));

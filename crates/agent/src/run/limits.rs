@@ -59,7 +59,8 @@ pub(crate) struct Allowance {
 
 impl Run {
     /// No token is shorter than a byte, so the request's size bounds its input without a tokenizer.
-    pub(crate) fn allowance(&self, request: &ChatRequest) -> Result<Allowance, (Outcome, String)> {
+    /// `room` is the most output that the server may accept.
+    pub(crate) fn allowance(&self, request: &ChatRequest, room: u64) -> Result<Allowance, (Outcome, String)> {
         let limits = &self.settings.limits;
         let input_bytes = serde_json::to_vec(request).map_or(u64::MAX, |body| body.len() as u64);
         let preamble = if request.tools.is_empty() { 0 } else { TOOL_PREAMBLE_TOKENS };
@@ -79,7 +80,7 @@ impl Run {
             price: self.settings.prices.get(&request.model).copied(),
             input_bytes,
             max_input_tokens,
-            max_output_tokens: limits.max_reply_tokens.min(tokens_left - max_input_tokens),
+            max_output_tokens: limits.max_reply_tokens.min(tokens_left - max_input_tokens).min(room),
             bound_by: Outcome::MaxTokens,
         };
         allowance.within(limits.max_cost.saturating_sub(self.cost()), "the run's limit")

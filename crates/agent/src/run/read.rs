@@ -63,7 +63,16 @@ impl Run {
         if reply.is_cut() && self.settings.writer_model.is_none() {
             return Reading::Cut { text: text.into(), limit: asked.bound_by };
         }
-        self.read_draft(text)
+        self.read_draft(&self.unwrapped(text))
+    }
+
+    /// A model that is tuned for the JSON protocol uses it even when it is not asked to.
+    fn unwrapped(&self, text: &str) -> String {
+        let is_prose = !self.settings.tools.is_empty() && self.settings.answer_schema.is_none();
+        let object = unwrap::json(text).ok().filter(|_| is_prose && unwrap::may_be_markup(text));
+        let object = object.filter(|object| object.as_object().is_some_and(|fields| fields.len() == 1));
+        let inner = object.as_ref().and_then(|object| unwrap::answer(object)?.as_str());
+        inner.filter(|inner| !inner.is_empty()).unwrap_or(text).into()
     }
 
     fn read_json(&self, reply: &Reply, text: &str) -> Reading {
@@ -145,12 +154,7 @@ impl Run {
                     let feedback = format!("{fault}. Answer the question again, with the right number.");
                     return Reading::Rewrite { said: head(text, MAX_ECHO_CHARS).into(), feedback };
                 }
-                // A model that is tuned for the JSON protocol uses it even when it is not asked to.
-                let object = unwrap::json(text).ok().filter(|_| has_tools && unwrap::may_be_markup(text));
-                let object =
-                    object.filter(|object| object.as_object().is_some_and(|fields| fields.len() == 1));
-                let inner = object.as_ref().and_then(|object| unwrap::answer(object)?.as_str());
-                Reading::Answer { text: inner.filter(|inner| !inner.is_empty()).unwrap_or(text).into() }
+                Reading::Answer { text: self.unwrapped(text) }
             }
         }
     }

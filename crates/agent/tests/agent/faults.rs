@@ -141,6 +141,23 @@ async fn what_a_retry_cannot_mend_fails_at_once_with_its_cause() {
 }
 
 #[tokio::test]
+async fn a_server_that_refuses_max_tokens_past_its_context_is_asked_for_less() {
+    for (room, outcome, last) in [(1500, Outcome::Answered, 1024), (0, Outcome::Failed, 64)] {
+        let server = Server::with(move |request| match request["max_tokens"].as_u64().unwrap() {
+            asked if asked <= room => says("ok"),
+            asked => refuses(
+                400,
+                &format!("The maximum context length is 2048. You requested {asked} output tokens."),
+            ),
+        })
+        .await;
+        let run = server.agent().build().unwrap().run("Go").await.unwrap();
+        assert_eq!(run.outcome(), Some(outcome));
+        assert_eq!(server.requests().pop().unwrap()["max_tokens"], last);
+    }
+}
+
+#[tokio::test]
 async fn retries_end_and_the_failed_run_can_be_resumed() {
     let script = [computes("1")].into_iter().chain(vec![refuses(503, "busy"); 5]).chain([says("ok")]);
     let server = Server::script(script).await;
@@ -170,6 +187,10 @@ async fn with_several_models_one_must_be_named() {
         "name one: a, b",
     );
     assert_eq!(server.bare().model("b").build().unwrap().run("Go").await.unwrap().answer(), Some("ok"));
+
+    let server =
+        Server::listing(json!([{"id": "e", "type": "embedding"}, {"id": "b"}]), |_| says("ok")).await;
+    assert_eq!(server.bare().build().unwrap().run("Go").await.unwrap().record().model, "b");
 }
 
 #[test]

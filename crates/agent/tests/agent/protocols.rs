@@ -208,6 +208,14 @@ async fn a_call_that_the_server_left_in_the_text_is_made_but_other_json_is_an_an
 }
 
 #[tokio::test]
+async fn a_model_that_knows_only_the_json_protocol_works_under_auto() {
+    let call = says(r#"{"tool": "calculate", "arguments": {"expression": "2*4"}}"#);
+    let server = Server::script([call, says(r#"{"answer": "Eight."}"#)]).await;
+    let run = server.agent().build().unwrap().run("Go").await.unwrap();
+    assert_eq!((run.answer(), run.record().tools.len()), (Some("Eight."), 1));
+}
+
+#[tokio::test]
 async fn a_repeat_or_a_cycle_goes_to_the_writer() {
     for script in
         [vec![computes("1+1"), computes("1+1")], vec![computes("1+1"), computes("5"), computes("1+1")]]
