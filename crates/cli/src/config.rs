@@ -18,11 +18,13 @@ const FILE_NAME: &str = "pavio.toml";
 const TOOL_TABLES: [&str; 3] = ["http_tools", "command_tools", "mcp_servers"];
 /// Keys that start programs, waive a check, or decide where data and keys go. Whoever wrote a folder's files need
 /// not be who runs Pavio there, so these hold only in a file that the user names.
-const GUARDED: [&str; 10] = [
+const GUARDED: [&str; 12] = [
     "mcp",
     "allow",
     "root",
     "data_dir",
+    "ledger",
+    "lora_dir",
     "base_url",
     "host",
     "allow_anonymous",

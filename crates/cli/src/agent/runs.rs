@@ -9,7 +9,7 @@ use pavio_agent::{Decimal, Record, Store};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::terminal::{self, print};
+use super::terminal::{self, print, table};
 use crate::config::DataDir;
 
 #[derive(clap::Args)]
@@ -248,17 +248,4 @@ fn listing<'a>(records: impl Iterator<Item = &'a Record>) -> String {
         ]
     });
     table(std::iter::once(header).chain(rows).collect(), 3..6)
-}
-
-/// Aligns columns: those in `numeric` to the right.
-fn table(rows: Vec<Vec<String>>, numeric: std::ops::Range<usize>) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
-            if numeric.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:width$}") }
-        });
-        format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
 }

@@ -114,3 +114,16 @@ pub fn exit_code(outcome: Option<Outcome>) -> u8 {
         _ => 1,
     }
 }
+
+/// Aligns columns: those in `numeric` to the right.
+pub fn table(rows: Vec<Vec<String>>, numeric: std::ops::Range<usize>) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+            if numeric.contains(&column) { format!("{cell:>width$}") } else { format!("{cell:width$}") }
+        });
+        format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
