@@ -18,13 +18,22 @@ const WORDS: [&str; 32] = [
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 
+/// A prompt of about this many tokens.
+pub fn random_prompt(num_tokens: usize) -> String {
+    let words = std::iter::repeat_with(|| *WORDS.choose(&mut rand::rng()).expect("there are words"));
+    words.take(num_tokens).collect::<Vec<_>>().join(" ")
+}
+
 pub struct Timing {
     pub sent: Instant,
+    pub to_first_token: Duration,
     /// When each chunk of output arrived. There is at least one.
     pub arrivals: Vec<Instant>,
     /// Prompt tokens that the server did not have in its cache.
     pub input_tokens: u64,
+    pub cached_tokens: u64,
     pub output_tokens: u64,
+    pub text: String,
 }
 
 pub struct Client {
@@ -52,7 +61,7 @@ impl Client {
             Some(model) => model.clone(),
             None => client.first_model().await?,
         };
-        let warm_up = client.send(client.completion(8, 2)).await?;
+        let warm_up = client.send(client.completion(&random_prompt(8), 2)).await?;
         client.ignores_eos =
             ![StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&warm_up.status());
         warm_up.bytes().await?;
@@ -76,16 +85,8 @@ impl Client {
             .with_context(|| format!("no answer from {}; start a server or pass --base-url", self.base_url))
     }
 
-    fn completion(&self, input_tokens: usize, output_tokens: usize) -> RequestBuilder {
-        let words = std::iter::repeat_with(|| *WORDS.choose(&mut rand::rng()).expect("there are words"));
-        let prompt = words.take(input_tokens).collect::<Vec<_>>().join(" ");
-        let mut body = json!({
-            "model": self.model,
-            "max_tokens": output_tokens,
-            "temperature": 1,
-            "stream": true,
-            "stream_options": {"include_usage": true},
-        });
+    fn completion(&self, prompt: &str, output_tokens: usize) -> RequestBuilder {
+        let mut body = json!({"max_tokens": output_tokens, "temperature": 1});
         if self.ignores_eos {
             body["ignore_eos"] = true.into();
         }
@@ -94,14 +95,31 @@ impl Client {
             false => ("completions", "prompt", prompt.into()),
         };
         body[field] = value;
+        self.streamed(route, body)
+    }
+
+    fn streamed(&self, route: &str, mut body: Value) -> RequestBuilder {
+        body["model"] = self.model.as_str().into();
+        body["stream"] = true.into();
+        body["stream_options"] = json!({"include_usage": true});
         self.http.post(format!("{}/{route}", self.base_url)).json(&body)
     }
 
-    pub async fn time(&self, input_tokens: usize, output_tokens: usize) -> Result<Timing> {
-        let (request, sent) = (self.completion(input_tokens, output_tokens), Instant::now());
+    /// Samples `output_tokens` after a prompt.
+    pub async fn time_completion(&self, prompt: &str, output_tokens: usize) -> Result<Timing> {
+        self.time(self.completion(prompt, output_tokens)).await
+    }
+
+    /// `body` lacks only the model and the fields that ask for a stream.
+    pub async fn time_chat(&self, body: Value) -> Result<Timing> {
+        self.time(self.streamed("chat/completions", body)).await
+    }
+
+    async fn time(&self, request: RequestBuilder) -> Result<Timing> {
+        let sent = Instant::now();
         let mut events =
             SseStream::from_bytes_stream(successful(self.send(request).await?).await?.bytes_stream());
-        let (mut arrivals, mut usage) = (Vec::new(), Value::Null);
+        let (mut arrivals, mut text, mut usage) = (Vec::new(), String::new(), Value::Null);
         while let Some(event) = events.next().await {
             let Some(data) = event.context("the stream broke")?.data.filter(|data| data != "[DONE]") else {
                 continue;
@@ -115,6 +133,7 @@ impl Client {
             let texts =
                 [&choice["text"], &delta["content"], &delta["reasoning_content"], &delta["reasoning"]];
             let has_text = texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty()));
+            text.extend(delta["content"].as_str());
             // A token may have no text of its own, and then only the reply's end shows when it came.
             if has_text || (arrivals.is_empty() && choice["finish_reason"].is_string()) {
                 arrivals.push(Instant::now());
@@ -128,8 +147,10 @@ impl Client {
         else {
             bail!("the server streamed no output or no usage; it must support stream_options.include_usage");
         };
-        let cached = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
-        Ok(Timing { sent, arrivals, input_tokens: prompt_tokens.saturating_sub(cached), output_tokens })
+        let cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
+        let (to_first_token, input_tokens) =
+            (arrivals[0] - sent, prompt_tokens.saturating_sub(cached_tokens));
+        Ok(Timing { sent, to_first_token, arrivals, input_tokens, cached_tokens, output_tokens, text })
     }
 }
 

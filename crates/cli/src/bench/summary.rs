@@ -24,11 +24,13 @@ impl Percentiles {
 pub struct Summary {
     pub workload: &'static str,
     pub streams: usize,
-    /// The mean of a request, as the server counted them.
+    /// The mean of a request, as the server counted them. The input leaves out what was cached.
     pub input_tokens: u64,
+    pub cached_tokens: u64,
     pub output_tokens: u64,
     /// The median run's.
     pub tokens_per_second: Option<f64>,
+    pub turns_per_second: Option<f64>,
     pub first_token_ms: Option<Percentiles>,
     pub between_chunks_ms: Option<Percentiles>,
 }
@@ -36,7 +38,7 @@ pub struct Summary {
 /// Prompt tokens over the time to the first token.
 pub fn prefill_rate(run: &[Timing]) -> Option<f64> {
     let timing = run.first()?;
-    Some(timing.input_tokens as f64 / (timing.arrivals[0] - timing.sent).as_secs_f64())
+    Some(timing.input_tokens as f64 / timing.to_first_token.as_secs_f64())
 }
 
 /// Output tokens of all streams, over the time in which all were past their first and none had ended. So it holds
@@ -61,36 +63,59 @@ pub fn decode_rate(run: &[Timing]) -> Option<f64> {
     (start < end).then(|| run.iter().map(tokens_within).sum::<f64>() / (end - start).as_secs_f64())
 }
 
+/// Requests over the run's whole time.
+pub fn request_rate(run: &[Timing]) -> Option<f64> {
+    let (start, end) =
+        (run.iter().map(|it| it.sent).min()?, run.iter().filter_map(|it| it.arrivals.last()).max()?);
+    Some(run.len() as f64 / (*end - start).as_secs_f64())
+}
+
+/// Output tokens over the run's whole time.
+pub fn output_rate(run: &[Timing]) -> Option<f64> {
+    Some(request_rate(run)? * run.iter().map(|it| it.output_tokens).sum::<u64>() as f64 / run.len() as f64)
+}
+
+pub fn median(runs: &[Vec<Timing>], rate: fn(&[Timing]) -> Option<f64>) -> Option<f64> {
+    Percentiles::of(runs.iter().filter_map(|run| rate(run))).map(|rates| rates.p50)
+}
+
 impl Summary {
-    pub fn new(workload: &'static str, runs: &[Vec<Timing>], rate: fn(&[Timing]) -> Option<f64>) -> Self {
+    pub fn new(
+        workload: &'static str,
+        streams: usize,
+        runs: &[Vec<Timing>],
+        rate: fn(&[Timing]) -> Option<f64>,
+    ) -> Self {
         let timings = || runs.iter().flatten();
         let mean = |count: fn(&Timing) -> u64| timings().map(count).sum::<u64>() / timings().count() as u64;
         let gaps = timings().flat_map(|timing| timing.arrivals.windows(2));
         Self {
             workload,
-            streams: runs[0].len(),
+            streams,
             input_tokens: mean(|timing| timing.input_tokens),
+            cached_tokens: mean(|timing| timing.cached_tokens),
             output_tokens: mean(|timing| timing.output_tokens),
-            tokens_per_second: Percentiles::of(runs.iter().filter_map(|run| rate(run)))
-                .map(|rates| rates.p50),
-            first_token_ms: Percentiles::of(
-                timings().map(|it| (it.arrivals[0] - it.sent).as_secs_f64() * 1e3),
-            ),
+            tokens_per_second: median(runs, rate),
+            turns_per_second: None,
+            first_token_ms: Percentiles::of(timings().map(|it| it.to_first_token.as_secs_f64() * 1e3)),
             between_chunks_ms: Percentiles::of(gaps.map(|gap| (gap[1] - gap[0]).as_secs_f64() * 1e3)),
         }
     }
 }
 
 pub fn print_table(summaries: &[Summary]) {
-    let row = |[workload, streams, input, output, rate, first, between]: [&str; 7]| {
-        println!("{workload:<10} {streams:>7} {input:>6} {output:>6} {rate:>9} {first:>25} {between:>28}");
+    let row = |[workload, streams, input, cached, output, rate, turns, first, between]: [&str; 9]| {
+        print!("{workload:<11} {streams:>7} {input:>6} {cached:>6} {output:>6} ");
+        println!("{rate:>9} {turns:>7} {first:>25} {between:>28}");
     };
     row([
         "workload",
         "streams",
         "input",
+        "cached",
         "output",
         "tokens/s",
+        "turns/s",
         "first token ms, p50 / p99",
         "between chunks ms, p50 / p99",
     ]);
@@ -102,8 +127,10 @@ pub fn print_table(summaries: &[Summary]) {
             summary.workload,
             &summary.streams.to_string(),
             &summary.input_tokens.to_string(),
+            &summary.cached_tokens.to_string(),
             &summary.output_tokens.to_string(),
             &summary.tokens_per_second.map_or("-".into(), |rate| format!("{rate:.1}")),
+            &summary.turns_per_second.map_or("-".into(), |rate| format!("{rate:.2}")),
             &both(&summary.first_token_ms),
             &both(&summary.between_chunks_ms),
         ]);
@@ -120,7 +147,16 @@ mod tests {
         let sent = Instant::now();
         let timing = |&(seconds, output_tokens): &(&[u64], u64)| {
             let arrivals = seconds.iter().map(|&at| sent + Duration::from_secs(at)).collect();
-            Timing { sent, arrivals, input_tokens: 100, output_tokens }
+            let (to_first_token, text) = (Duration::from_secs(seconds[0]), String::new());
+            Timing {
+                sent,
+                to_first_token,
+                arrivals,
+                input_tokens: 100,
+                cached_tokens: 0,
+                output_tokens,
+                text,
+            }
         };
         streams.iter().map(timing).collect()
     }
@@ -133,6 +169,12 @@ mod tests {
         assert_eq!(decode_rate(&run(&[(&[1, 10, 11, 12], 4), (&[10, 11, 12, 13], 4)])), Some(2.0));
         assert_eq!(decode_rate(&run(&[(&[0, 1, 2], 3), (&[3, 4, 5], 3)])), Some(0.8));
         assert_eq!(decode_rate(&run(&[(&[1], 1)])), None);
+    }
+
+    #[test]
+    fn agents_are_timed_from_the_first_request_to_the_last_token() {
+        let turns = run(&[(&[1, 2], 10), (&[6, 8], 30)]);
+        assert_eq!((request_rate(&turns), output_rate(&turns)), (Some(0.25), Some(5.0)));
     }
 
     #[test]
