@@ -41,6 +41,9 @@ pub struct Args {
     /// The most requests that may wait for the engine; more are refused at once
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = within(1, 1 << 20))]
     pub max_queue: usize,
+    /// Do not guess tokens from the prompt and earlier replies; this changes only speed
+    #[arg(long)]
+    pub no_speculation: bool,
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,

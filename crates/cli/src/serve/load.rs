@@ -67,6 +67,7 @@ pub fn load(args: &Args) -> Result<Config> {
     let options = EngineOptions { num_blocks: plan.num_blocks, limits: plan.limits, num_tokens, max_queue };
     let engine =
         Engine::start(decoder, options).context("cannot start the engine; try a smaller --kv-memory")?;
+    let engine = if args.no_speculation { engine.without_speculation() } else { engine };
     let names = if args.name.is_empty() { vec![model.clone()] } else { args.name.clone() };
     Ok(Config { names, chat, engine, embedding })
 }
