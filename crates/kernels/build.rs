@@ -31,17 +31,20 @@ fn compile_kernels() -> Result<(), Box<dyn std::error::Error>> {
         fs::read_dir(SOURCES)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
     sources.sort();
-    let mut modules = Vec::new();
+    let (mut modules, mut compilers) = (Vec::new(), Vec::new());
     for source in sources {
         let ptx = out_dir.join(source.strip_prefix(SOURCES)?).with_extension("ptx");
         let mut command = Command::new(&nvcc);
         command
             .args(["--ptx", "-std=c++17", &format!("-arch=compute_{capability}"), "-o"])
             .args([&ptx, &source]);
-        if !command.status()?.success() {
+        compilers.push((command.spawn()?, command));
+        modules.push(format!("include_str!({ptx:?})"));
+    }
+    for (mut compiler, command) in compilers {
+        if !compiler.wait()?.success() {
             return Err(format!("{command:?} failed").into());
         }
-        modules.push(format!("include_str!({ptx:?})"));
     }
     fs::write(out_dir.join("modules.rs"), format!("[{}]", modules.join(", ")))?;
     fs::write(

@@ -20,7 +20,15 @@ impl Heads {
 
     /// The memory of one block of one layer.
     pub fn block_bytes(self, precision: Precision) -> u64 {
-        (2 * BLOCK_SIZE * self.num_kv * self.dim * precision.dtype.size_in_bytes()) as u64
+        (2 * self.num_kv * self.page_bytes(precision)) as u64
+    }
+
+    /// The memory of one head's keys in a block, or of its values. In 8 bits each token also has a scale.
+    pub(crate) fn page_bytes(self, precision: Precision) -> usize {
+        match precision.has_int8_cache {
+            true => BLOCK_SIZE * (self.dim + size_of::<f32>()),
+            false => BLOCK_SIZE * self.dim * precision.dtype.size_in_bytes(),
+        }
     }
 }
 
@@ -94,8 +102,11 @@ impl KvLayer {
     pub fn new(backend: &Backend, precision: Precision, heads: Heads, num_blocks: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
-            let pages = crate::cuda::KvPages::new(gpu, precision.dtype, heads, num_blocks)?;
+            let pages = crate::cuda::KvPages::new(gpu, precision, heads, num_blocks)?;
             return Ok(Self { num_blocks, gaze: Gaze::usual(heads), store: Store::Cuda(pages) });
+        }
+        if precision.has_int8_cache {
+            bail!("only a GPU can hold the KV cache in 8 bits");
         }
         if cpu::KvBlocks::covers(heads) {
             let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
@@ -162,7 +173,7 @@ impl KvLayer {
                 blocks.attend(&queries, self.gaze.window, batch.host)
             }
             #[cfg(feature = "cuda")]
-            Store::Cuda(pages) => pages.write_and_attend(qkv, rope, qk_norm, batch.on_gpu()?),
+            Store::Cuda(pages) => pages.write_and_attend(qkv, rope, qk_norm, self.gaze, batch.on_gpu()?),
             Store::Plain(slots) => {
                 batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
                 let queries = slots.rotate_and_write(qkv, rope, qk_norm, batch.host)?;

@@ -4,7 +4,10 @@ use std::{fmt, str::FromStr};
 
 use candle_core::{DType, Device, quantized::GgmlDType};
 
-use crate::cpu::{Cpu, Isa};
+use crate::{
+    Activity, Tiles,
+    cpu::{Cpu, Isa},
+};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +140,24 @@ impl Backend {
 
     pub fn is_gpu(&self) -> bool {
         !self.device.is_cpu()
+    }
+
+    /// Matters only on a GPU. A [`Runner`](crate::Runner) may keep the sizes that it was made with.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn set_tiles(&self, tiles: Tiles) {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            gpu.set_tiles(tiles);
+        }
+    }
+
+    /// What the operations of this crate have asked of the GPU since the last call.
+    pub fn take_activity(&self) -> Activity {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            return std::mem::take(&mut *gpu.activity());
+        }
+        Activity::default()
     }
 
     /// The CPU kernels take and give `f32` whatever the weights' format.

@@ -28,6 +28,8 @@ pub struct Batch {
     pub(crate) spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending. There may be none.
     pub(crate) logit_rows: Vec<u32>,
+    /// Pairs of a row and the draw that gives its token. Until that is filled in, the token is 0.
+    pub(crate) drawn: Vec<[u32; 2]>,
     pub(crate) forbids_graph: bool,
 }
 
@@ -50,6 +52,13 @@ impl Batch {
         }
         self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
         self.spans.push(Span { rows, context_len, blocks: blocks.to_vec() });
+    }
+
+    /// Adds one token and asks for its logits. The token is what draw `index` of the runner's last
+    /// [`draw`](crate::Runner::draw) gives, or 0 if it gives none, so the host need not have waited for it.
+    pub fn push_drawn(&mut self, index: usize, position: usize, blocks: &[u32]) {
+        self.drawn.push([self.tokens.len() as u32, index as u32]);
+        self.push(&[0], position, blocks, 1);
     }
 
     /// For a batch whose forward pass differs from the usual one, as it does with adapters. It runs eagerly, with
@@ -100,14 +109,14 @@ impl StagedBatch<'_> {
         &self.host.logit_rows
     }
 
-    /// `[rows, width]` → `[logit rows, width]`.
+    /// `[rows, width]` → `[logit rows, width]`. In a graph it keeps every row, and the runner chooses afterwards.
     pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
-        if self.host.logit_rows.len() == self.host.tokens.len() {
-            return Ok(x.clone());
-        }
         #[cfg(feature = "cuda")]
         if let Some(batch) = self.device {
             return batch.keep_logit_rows(x);
+        }
+        if self.host.logit_rows.len() == self.host.tokens.len() {
+            return Ok(x.clone());
         }
         x.index_select(&Tensor::new(self.host.logit_rows.as_slice(), x.device())?, 0)
     }

@@ -14,14 +14,18 @@
 //! | `attention` | the paged KV cache: RoPE with the KV write, and attention |
 //! | `sampling` | drawing tokens from logits |
 //! | `cpu`, `cuda` | the kernels |
+//! | `tiles`, `activity` | how the CUDA kernels divide their work, and counts of what a GPU was asked to do |
+//! | `check` | checking a GPU's results, and timing its tile sizes |
 //!
 //! The residual stream and the logits are `f32` everywhere. Other activations have
 //! [`Backend::activation_dtype`].
 #![allow(unsafe_code)]
 
+mod activity;
 mod attention;
 mod backend;
 mod batch;
+pub mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -32,7 +36,9 @@ pub mod reference;
 mod runner;
 mod sampling;
 mod source;
+mod tiles;
 
+pub use activity::Activity;
 pub use attention::{Heads, KvLayer, QkNorm, Rope};
 pub use backend::{Backend, BackendError, DeviceChoice, Precision, Quantization};
 pub use batch::{BLOCK_SIZE, Batch, Span, StagedBatch};
@@ -43,3 +49,4 @@ pub use pointwise::{Activation, RmsNorm, gated, swiglu};
 pub use runner::{Runner, StepLimits};
 pub use sampling::{Adjustment, Draw, sample};
 pub use source::{BLOCK_FORMATS, Part, Rows, dequantize, quantize};
+pub use tiles::Tiles;

@@ -25,6 +25,8 @@ pub struct LowRank {
 
 pub(crate) enum Form {
     Packed(cpu::PackedLowRank),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::DeviceLowRank),
     Plain(Vec<LowRankPart>),
 }
 
@@ -43,11 +45,15 @@ impl LowRank {
             }
             num_outputs = part.first_output + width;
         }
-        let form = if !backend.is_gpu() && num_inputs.is_multiple_of(2) {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &backend.gpu {
+            let form = Form::Cuda(crate::cuda::DeviceLowRank::new(gpu, dtype, &parts)?);
+            return Ok(Self { num_inputs, num_outputs, form });
+        }
+        let form = if num_inputs.is_multiple_of(2) {
             Form::Packed(cpu::PackedLowRank::new(dtype, &parts)?)
         } else {
-            let dtype = if backend.is_gpu() { dtype } else { DType::F32 };
-            let place = |tensor: &Tensor| tensor.to_dtype(dtype)?.to_device(&backend.device);
+            let place = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.to_device(&backend.device);
             let parts = parts.iter().map(|part| {
                 let (a, b, scale) = (place(&part.a)?, place(&part.b)?, part.scale.as_ref().map(place));
                 Ok(LowRankPart { first_output: part.first_output, a, b, scale: scale.transpose()? })

@@ -5,16 +5,19 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor, bail};
 
 use crate::{
-    Backend, LowRank, Part, Precision, Rows, StagedBatch, cpu, low_rank, quantize, reference, source::Segment,
+    Activation, Backend, LowRank, Part, Precision, Rows, StagedBatch, cpu, gated, low_rank, quantize,
+    reference, source::Segment,
 };
+
+/// Ranges of rows, ascending, each with the adapter that changes it.
+type Updates<'a> = &'a [(Range<usize>, &'a LowRank)];
 
 /// An immutable `[outputs, inputs]` matrix.
 pub struct Matrix {
     shape: (usize, usize),
     form: Form,
-    /// `[outputs]`, as activations.
+    /// `f32` `[outputs]`.
     bias: Option<Tensor>,
-    activation_dtype: DType,
 }
 
 enum Form {
@@ -33,9 +36,7 @@ impl Matrix {
         if shape.0 == 0 || shape.1 == 0 {
             bail!("a matrix of shape {shape:?} is empty");
         }
-        let activation_dtype =
-            backend.activation_dtype(Precision { dtype, quantization: None, has_int8_cache: false });
-        let matrix = |form| Self { shape, form, bias: None, activation_dtype };
+        let matrix = |form| Self { shape, form, bias: None };
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
             return Ok(matrix(Form::Cuda(crate::cuda::DeviceMatrix::load(gpu, dtype, &segments)?)));
@@ -64,7 +65,11 @@ impl Matrix {
 
     /// Adds `bias`, `[outputs]`, to every product.
     pub fn with_bias(self, backend: &Backend, bias: &Tensor) -> Result<Self> {
-        let bias = bias.reshape(self.shape.0)?.to_dtype(self.activation_dtype)?.to_device(&backend.device)?;
+        let bias = bias
+            .reshape(self.shape.0)?
+            .to_dtype(DType::F32)?
+            .force_contiguous()?
+            .to_device(&backend.device)?;
         Ok(Self { bias: Some(bias), ..self })
     }
 
@@ -74,7 +79,40 @@ impl Matrix {
     }
 
     /// [`project`](Self::project), with ranges of rows changed by adapters. The ranges ascend.
-    pub fn project_adapted(&self, x: &Tensor, updates: &[(Range<usize>, &LowRank)]) -> Result<Tensor> {
+    pub fn project_adapted(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
+        self.project_as(x, updates, x.dtype())
+    }
+
+    /// [`project`](Self::project) with an `f32` result: 16 bits are too coarse for logits.
+    pub fn project_to_f32(&self, x: &Tensor) -> Result<Tensor> {
+        self.project_adapted_to_f32(x, &[])
+    }
+
+    /// [`project_adapted`](Self::project_adapted) with an `f32` result.
+    pub fn project_adapted_to_f32(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
+        self.project_as(x, updates, DType::F32)
+    }
+
+    /// [`gated`] of [`project_adapted`](Self::project_adapted), which a GPU may do in one kernel.
+    pub fn project_gated(
+        &self,
+        backend: &Backend,
+        activation: Activation,
+        x: &Tensor,
+        updates: Updates,
+    ) -> Result<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let (Form::Cuda(matrix), []) = (&self.form, updates)
+            && let Some(output) = matrix.try_project_gated(activation, x, self.bias.as_ref())?
+        {
+            return Ok(output);
+        }
+        gated(backend, activation, &self.project_adapted(x, updates)?)
+    }
+
+    /// On the CPU, `dtype` is always `f32`.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn project_as(&self, x: &Tensor, updates: Updates, dtype: DType) -> Result<Tensor> {
         let mut next_row = 0;
         for (rows, update) in updates {
             let fits = update.num_inputs == self.shape.1 && update.num_outputs <= self.shape.0;
@@ -85,12 +123,18 @@ impl Matrix {
         }
         let packed = updates.iter().filter_map(|(rows, update)| match &update.form {
             low_rank::Form::Packed(update) => Some((rows.clone(), update)),
-            low_rank::Form::Plain(_) => None,
+            _ => None,
         });
         let y = match &self.form {
             Form::Packed(matrix) => matrix.project(x, &packed.collect::<Vec<_>>())?,
             #[cfg(feature = "cuda")]
-            Form::Cuda(matrix) => matrix.project(x, x.dtype())?,
+            Form::Cuda(matrix) => {
+                let updates = updates.iter().map(|(rows, update)| match &update.form {
+                    low_rank::Form::Cuda(update) => Ok((rows.clone(), update)),
+                    _ => bail!("a matrix on a GPU needs its adapter there too"),
+                });
+                return matrix.project(x, self.bias.as_ref(), &updates.collect::<Result<Vec<_>>>()?, dtype);
+            }
             Form::Plain(weight) => reference::project(x, weight)?,
         };
         for (rows, update) in updates.iter().filter(|update| !update.0.is_empty()) {
@@ -99,20 +143,7 @@ impl Matrix {
                 y.slice_set(&reference::adapt(&own(x)?, &own(&y)?, parts)?.contiguous()?, 0, rows.start)?;
             }
         }
-        self.add_bias(y)
-    }
-
-    /// [`project`](Self::project) with an `f32` result: 16 bits are too coarse for logits.
-    pub fn project_to_f32(&self, x: &Tensor) -> Result<Tensor> {
-        #[cfg(feature = "cuda")]
-        if let Form::Cuda(matrix) = &self.form {
-            return self.add_bias(matrix.project(x, DType::F32)?);
-        }
-        self.project(x)
-    }
-
-    fn add_bias(&self, y: Tensor) -> Result<Tensor> {
-        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(&bias.to_dtype(y.dtype())?))
+        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(bias))
     }
 
     /// The rows that the batch's tokens name, as `f32` `[rows, inputs]`.

@@ -35,6 +35,10 @@ impl RmsNorm {
 
     /// Normalises activations, `[rows, width]`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.backend.gpu {
+            return crate::cuda::add_rms_norm(gpu, x, None, self, self.output_dtype);
+        }
         self.add_and_apply(&mut x.to_dtype(DType::F32)?, None)
     }
 }

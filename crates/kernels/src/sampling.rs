@@ -7,7 +7,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::{Backend, cpu};
+use crate::{Backend, Runner, StepLimits};
 
 /// A change to one token's logit: divide it by `penalty` if positive or multiply it if negative, then add `bias`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,17 +52,14 @@ pub(crate) fn uniform(key: u64, token: u32) -> f32 {
     (((bits >> 1) as i32 as f32 + 0.5) / 2_147_483_648.0).min(0.999_999_94)
 }
 
-/// Makes each draw from the first `num_tokens` columns of the `f32` `[rows, vocabulary]` logits, and leaves the
-/// logits as they were. A NaN logit is never drawn; a draw gives `None` if nothing can be.
+/// [`Runner::draw`] and [`Runner::drawn`], for logits that no runner gave.
 pub fn sample(
     backend: &Backend,
     logits: &Tensor,
     num_tokens: usize,
     draws: &[Draw],
 ) -> Result<Vec<Option<u32>>> {
-    #[cfg(feature = "cuda")]
-    if let Some(gpu) = &backend.gpu {
-        return crate::cuda::sample(gpu, logits, num_tokens, draws);
-    }
-    cpu::sample(&backend.cpu, logits, num_tokens, draws)
+    let mut runner = Runner::new(backend, StepLimits { max_tokens: 1, max_sequences: 1, max_context: 1 })?;
+    runner.draw(logits, num_tokens, draws)?;
+    runner.drawn()
 }

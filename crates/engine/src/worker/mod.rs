@@ -40,7 +40,6 @@ pub struct Worker {
     overlaps: bool,
     /// The last step's draws, in order, if their tokens have not been read yet.
     unread: Vec<Prediction>,
-    drawn: Vec<Option<crate::TokenId>>,
     num_sequences: u64,
     stats: Stats,
     published: Arc<Mutex<Stats>>,
@@ -57,7 +56,6 @@ impl Worker {
             history: History::default(),
             overlaps: pace.overlaps,
             unread: Vec::new(),
-            drawn: Vec::new(),
             num_sequences: 0,
             published: Arc::new(Mutex::new(stats.clone())),
             stats,

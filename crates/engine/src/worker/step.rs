@@ -110,7 +110,7 @@ impl Worker {
 
             let (first_row, num_logits) = (step.batch.num_logit_rows(), sequence.num_logits());
             if sequence.has_stand_in {
-                step.batch.push(&[self.drawn[draws[&id]].unwrap_or(0)], start, &sequence.blocks, 1);
+                step.batch.push_drawn(draws[&id], start, &sequence.blocks);
             } else {
                 let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
                 step.batch.push(&tokens, start, &sequence.blocks, num_logits);
@@ -164,7 +164,7 @@ impl Worker {
             true
         });
         if !draws.is_empty() {
-            self.drawn = pavio_kernels::sample(self.decoder.backend(), logits, num_tokens, &draws)?;
+            self.runner.draw(logits, num_tokens, &draws)?;
         }
         Ok(!draws.is_empty())
     }
@@ -181,7 +181,7 @@ impl Worker {
     /// draw from.
     fn read(&mut self, logits: Option<&Tensor>, predictions: Vec<Prediction>) -> Result<Vec<Prediction>> {
         let mut open = Vec::new();
-        for (mut prediction, token) in predictions.into_iter().zip(std::mem::take(&mut self.drawn)) {
+        for (mut prediction, token) in predictions.into_iter().zip(self.runner.drawn()?) {
             // Its caller may have left since an overlapped draw.
             let Some(generation) = self.generations.get_mut(&prediction.id) else { continue };
             let token = token.filter(|_| generation.room() > 0);

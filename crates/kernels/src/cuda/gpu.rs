@@ -1,6 +1,10 @@
 //! An open card: its memory, and launching kernels.
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use candle_core::{
     DType, Device, Result, Shape, Storage, Tensor, bail,
@@ -13,7 +17,10 @@ use candle_core::{
     },
 };
 
-use super::matrix::{Blas, QuantizedScratch};
+use super::{blas::Blas, matrix::QuantizedScratch};
+use crate::{Activity, Tiles};
+
+pub(super) const WARP: usize = 32;
 
 /// What build.rs made of each file in `kernels/`.
 const MODULES: &[&str] = &include!(concat!(env!("OUT_DIR"), "/modules.rs"));
@@ -27,7 +34,9 @@ pub(crate) struct Gpu {
     pub(super) num_multiprocessors: usize,
     pub(super) blas: Blas,
     pub(super) quantized_scratch: QuantizedScratch,
-    kernels: HashMap<&'static str, Kernel>,
+    kernels: HashMap<&'static str, CudaFunction>,
+    tiles: Mutex<Tiles>,
+    activity: Mutex<Activity>,
     description: String,
 }
 
@@ -51,10 +60,7 @@ impl Gpu {
         for ptx in MODULES {
             let module = context.load_module((*ptx).into()).w()?;
             for (name, _) in ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('(')) {
-                kernels.insert(
-                    name,
-                    Kernel { function: module.load_function(name).w()?, stream: stream.clone() },
-                );
+                kernels.insert(name, module.load_function(name).w()?);
             }
         }
         let num_multiprocessors =
@@ -66,6 +72,8 @@ impl Gpu {
             device,
             stream,
             kernels,
+            tiles: Mutex::default(),
+            activity: Mutex::default(),
             description,
         })
     }
@@ -79,21 +87,67 @@ impl Gpu {
         Ok(self.stream.context().mem_get_info().w()?.0 as u64)
     }
 
-    pub(super) fn kernel(&self, name: &str, dtype: DType) -> Result<&Kernel> {
+    pub(crate) fn tiles(&self) -> Tiles {
+        *self.tiles.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_tiles(&self, tiles: Tiles) {
+        *self.tiles.lock().unwrap_or_else(PoisonError::into_inner) = tiles;
+    }
+
+    pub(crate) fn activity(&self) -> MutexGuard<'_, Activity> {
+        self.activity.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn kernel(&self, name: &str, dtype: DType) -> Result<&CudaFunction> {
         match self.kernels.get(format!("{name}_{}", dtype.as_str()).as_str()) {
             Some(kernel) => Ok(kernel),
             None => bail!("there is no CUDA kernel {name} for {}", dtype.as_str()),
         }
     }
 
+    /// Lifts a kernel's default limit of 48 KiB.
+    pub(super) fn allow_shared_bytes(&self, name: &str, dtype: DType, num_bytes: usize) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        self.kernel(name, dtype)?.set_attribute(attribute, num_bytes as i32).w()
+    }
+
+    /// Queues a kernel, unless the grid is empty.
+    ///
+    /// # Safety
+    /// `arguments` have the types of its parameters, and what it reaches through them on this grid is allocated.
+    pub(super) unsafe fn launch(
+        &self,
+        name: &str,
+        dtype: DType,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        if grid.blocks.0 * grid.blocks.1 == 0 {
+            return Ok(());
+        }
+        let config = LaunchConfig {
+            grid_dim: (grid.blocks.0 as u32, grid.blocks.1 as u32, 1),
+            block_dim: (grid.num_threads as u32, 1, 1),
+            shared_mem_bytes: grid.shared_bytes as u32,
+        };
+        let mut launch = self.stream.launch_builder(self.kernel(name, dtype)?);
+        arguments.iter().for_each(|argument| argument.push_to(&mut launch));
+        self.activity().kernel_launches += 1;
+        // SAFETY: as the caller promises.
+        unsafe { launch.launch(config) }.w().map(drop)
+    }
+
     /// A tensor for a kernel to fill.
     pub(super) fn uninitialised(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.activity().allocations += 1;
         // SAFETY: the host never holds a reference to device memory, and any bits are a valid number.
         unsafe { Tensor::empty(shape, dtype, &self.device) }
     }
 
     /// Queues a copy of `data` to the contiguous `tensor`, from its element `start`. The driver has read `data`
-    /// when this returns, since it is not pinned.
+    /// when this returns, unless it is pinned.
     pub(super) fn upload<T: DeviceRepr>(&self, data: &[T], tensor: &Tensor, start: usize) -> Result<()> {
         let size = tensor.dtype().size_in_bytes();
         if start * size + size_of_val(data) > tensor.elem_count() * size {
@@ -101,6 +155,8 @@ impl Gpu {
         }
         let to = address(tensor)? + (start * size) as u64;
         self.stream.context().bind_to_thread().w()?;
+        self.activity().uploads += 1;
+        self.activity().uploaded_bytes += size_of_val(data) as u64;
         // SAFETY: the range was checked.
         unsafe { result::memcpy_htod_async(to, data, self.stream.cu_stream()) }.w()
     }
@@ -131,6 +187,7 @@ pub(super) fn address(tensor: &Tensor) -> Result<Address> {
         bail!("a CUDA kernel needs a contiguous CUDA tensor");
     };
     let base = match &storage.slice {
+        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
@@ -155,45 +212,12 @@ pub(super) fn operand(tensor: &Tensor, dims: &[usize], dtype: DType) -> Result<A
     Ok(address)
 }
 
-pub(super) struct Kernel {
-    function: CudaFunction,
-    stream: Arc<CudaStream>,
-}
-
 /// How a kernel is spread over the card.
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
     pub blocks: (usize, usize),
     pub num_threads: usize,
     pub shared_bytes: usize,
-}
-
-impl Kernel {
-    /// Lifts the default limit of 48 KiB.
-    pub fn allow_shared_bytes(&self, num_bytes: usize) -> Result<()> {
-        self.stream.context().bind_to_thread().w()?;
-        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        self.function.set_attribute(attribute, num_bytes as i32).w()
-    }
-
-    /// Queues the kernel, unless the grid is empty.
-    ///
-    /// # Safety
-    /// `arguments` have the types of its parameters, and what it reaches through them on this grid is allocated.
-    pub unsafe fn launch(&self, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
-        if grid.blocks.0 * grid.blocks.1 == 0 {
-            return Ok(());
-        }
-        let config = LaunchConfig {
-            grid_dim: (grid.blocks.0 as u32, grid.blocks.1 as u32, 1),
-            block_dim: (grid.num_threads as u32, 1, 1),
-            shared_mem_bytes: grid.shared_bytes as u32,
-        };
-        let mut launch = self.stream.launch_builder(&self.function);
-        arguments.iter().for_each(|argument| argument.push_to(&mut launch));
-        // SAFETY: as the caller promises.
-        unsafe { launch.launch(config) }.w().map(drop)
-    }
 }
 
 /// A value that a kernel takes as it is.

@@ -6,10 +6,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::NONE;
-use crate::{BLOCK_SIZE, Batch, StepLimits};
+use crate::{BLOCK_SIZE, Batch, StepLimits, Tiles};
 
-/// The tokens of a [`Tile`]: the rows of a prefill block.
-const TILE_LEN: usize = 64;
+/// A sequence with more rows in a step is a prefill. One with fewer decodes, or checks a draft.
+pub(super) const MAX_DECODE_ROWS: usize = 16;
+/// The most rows of a [`Split`], as in the kernels. With the usual 4 query heads to a KV head they fill a warp.
+pub(super) const SPLIT_TOKENS: usize = 4;
 /// A split with fewer pages would spend longer on merging than on reading.
 const MIN_SPLIT_PAGES: usize = 8;
 
@@ -23,7 +25,7 @@ struct Row {
     table: u32,
 }
 
-/// Consecutive rows of a sequence that has several in this step.
+/// Consecutive rows of a prefill.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Tile {
@@ -33,15 +35,25 @@ struct Tile {
     table: u32,
 }
 
-/// Share `index` of `count` in the context of a sequence that has one row. With a count of 0 it is unused.
+/// Share `index` of `count` in the context of consecutive rows that decode. Without rows it is unused.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Split {
     row: u32,
+    num_rows: u32,
+    /// That of the last row.
     context_len: u32,
     table: u32,
     index: u32,
     count: u32,
+}
+
+/// A row whose context has several splits: the first of them, or [`NONE`], and which of their rows it is.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Merge {
+    split: u32,
+    token: u32,
 }
 
 /// `len` records from the word `start`.
@@ -51,44 +63,50 @@ pub(super) struct Section {
     pub len: usize,
 }
 
-/// Where each part lies. With a bucket, only the length of `tables` depends on the batch.
+/// Where each part lies. With a bucket, nothing up to the start of `tables` depends on the batch.
 pub(super) struct Layout {
     pub tokens: Section,
     pub rows: Section,
-    /// Empty if every row's logits are wanted.
-    pub logit_rows: Section,
     pub tiles: Section,
     pub splits: Section,
-    /// The first split of each sequence that has several, or [`NONE`].
     pub merges: Section,
     pub tables: Section,
+    pub logit_rows: Section,
+    /// Pairs of a row and the draw that gives its token.
+    pub drawn: Section,
+    /// The most rows of a tile.
+    pub tile_len: usize,
 }
 
 pub(super) struct Planner {
     /// How many splits the contexts of a step are cut into together, before each rounds its own number up.
     num_splits: usize,
+    tile_len: usize,
 }
 
 impl Planner {
-    pub fn new(num_multiprocessors: usize) -> Self {
-        // A split is a block for each KV head. With the usual 8 heads, a multiprocessor gets 4 blocks.
-        Self { num_splits: num_multiprocessors.div_ceil(2) }
+    pub fn new(num_multiprocessors: usize, tiles: Tiles) -> Self {
+        // A split is a block for each KV head.
+        Self {
+            num_splits: (num_multiprocessors * tiles.decode_blocks).div_ceil(8),
+            tile_len: tiles.prefill_rows,
+        }
     }
 
     /// The most words that [`pack`](Self::pack) gives within `limits`, with buckets of up to `max_bucket` rows.
     pub fn capacity(&self, limits: StepLimits, max_bucket: usize) -> usize {
-        // A token, a row and a logit row, then at most one split or tile.
-        let row_words = 2 + (size_of::<Row>() + size_of::<Split>()) / 4;
-        let split_words = 1 + size_of::<Split>() / 4;
+        // A token, a logit row and a drawn pair, then at most one split or tile.
+        let row_words = 4 + (size_of::<Row>() + size_of::<Merge>() + size_of::<Split>()) / 4;
         limits.max_tokens.max(max_bucket) * row_words
-            + self.num_splits * split_words
+            + self.num_splits * size_of::<Split>() / 4
             + limits.max_sequences * limits.max_context.div_ceil(BLOCK_SIZE)
     }
 
-    /// A `bucket` is a number of rows to pad to. It needs one row in each sequence, and the logits of all.
+    /// A `bucket` is a number of rows to pad to, for a batch without a prefill.
     pub fn pack(&self, batch: &Batch, bucket: Option<usize>) -> (Vec<u32>, Layout) {
-        let decoding = batch.spans.iter().filter(|span| span.rows.len() == 1);
-        let num_pages: usize = decoding.map(|span| span.blocks.len()).sum();
+        let decoding = batch.spans.iter().filter(|span| span.rows.len() <= MAX_DECODE_ROWS);
+        let num_pages: usize =
+            decoding.map(|span| span.rows.len().div_ceil(SPLIT_TOKENS) * span.blocks.len()).sum();
         let split_pages = num_pages.div_ceil(self.num_splits).max(MIN_SPLIT_PAGES);
 
         let (mut tokens, mut rows, mut tables) = (batch.tokens.clone(), Vec::new(), Vec::<u32>::new());
@@ -102,15 +120,32 @@ impl Planner {
                 slot: batch.slots[row],
                 table,
             }));
-            if own.len() == 1 {
-                let (row, context_len) = (own.start as u32, span.context_len as u32);
-                let count = span.blocks.len().div_ceil(split_pages) as u32;
-                merges.extend((count > 1).then_some(splits.len() as u32));
-                splits.extend((0..count).map(|index| Split { row, context_len, table, index, count }));
-            } else {
-                tiles.extend(own.step_by(TILE_LEN).map(|row| {
-                    let num_rows = TILE_LEN.min(span.rows.end - row) as u32;
-                    Tile { row: row as u32, num_rows, position: batch.positions[row], table }
+            let runs = |len: usize| {
+                let run = move |row: usize| (row as u32, len.min(own.end - row) as u32, batch.positions[row]);
+                span.rows.clone().step_by(len).map(run)
+            };
+            if span.rows.len() > MAX_DECODE_ROWS {
+                tiles.extend(runs(self.tile_len).map(|(row, num_rows, position)| Tile {
+                    row,
+                    num_rows,
+                    position,
+                    table,
+                }));
+                continue;
+            }
+            let count = span.blocks.len().div_ceil(split_pages) as u32;
+            for (row, num_rows, position) in runs(SPLIT_TOKENS) {
+                if count > 1 {
+                    merges.extend((0..num_rows).map(|token| Merge { split: splits.len() as u32, token }));
+                }
+                let context_len = position + num_rows;
+                splits.extend((0..count).map(|index| Split {
+                    row,
+                    num_rows,
+                    context_len,
+                    table,
+                    index,
+                    count,
                 }));
             }
         }
@@ -119,24 +154,25 @@ impl Planner {
 
         if let Some(bucket) = bucket {
             let padding = rows.len() as u32..bucket as u32;
-            splits.extend(padding.map(|row| Split { row, count: 1, ..Split::zeroed() }));
+            splits.extend(padding.map(|row| Split { row, num_rows: 1, count: 1, ..Split::zeroed() }));
             tokens.resize(bucket, 0);
             rows.resize(bucket, Row { slot: NONE, ..Row::zeroed() });
-            // Each sequence rounds up by less than one split, and one that has several holds more than a share.
+            // Each context rounds up by less than one split.
             splits.resize(bucket + self.num_splits, Split::zeroed());
-            merges.resize(bucket.min(self.num_splits), NONE);
+            merges.resize(bucket, Merge { split: NONE, token: 0 });
         }
 
-        let keeps_all = batch.logit_rows.len() == batch.tokens.len();
         let mut words = Vec::new();
         let layout = Layout {
             tokens: append(&mut words, &tokens),
             rows: append(&mut words, &rows),
-            logit_rows: append(&mut words, if keeps_all { &[] } else { &batch.logit_rows[..] }),
             tiles: append(&mut words, &tiles),
             splits: append(&mut words, &splits),
             merges: append(&mut words, &merges),
             tables: append(&mut words, &tables),
+            logit_rows: append(&mut words, &batch.logit_rows),
+            drawn: append(&mut words, &batch.drawn),
+            tile_len: self.tile_len,
         };
         (words, layout)
     }
@@ -163,30 +199,36 @@ mod tests {
 
         #[test]
         fn a_bucket_has_room_for_every_split_and_one_layout(
-            contexts in prop::collection::vec(prop_oneof![1..300_usize, 1..40_000_usize], 1..=48),
+            sequences in prop::collection::vec(
+                (prop_oneof![0..300_usize, 0..39_000_usize], prop_oneof![Just(1), 1..=MAX_DECODE_ROWS]),
+                1..=48,
+            ),
             num_multiprocessors in 1..150_usize,
         ) {
-            let planner = Planner::new(num_multiprocessors);
-            let pack = |contexts: &[usize]| {
-                let mut batch = Batch::default();
-                contexts.iter().for_each(|len| batch.push(&[7], len - 1, &[0; 2500], 1));
-                planner.pack(&batch, Some(48))
-            };
-            let ((words, layout), (_, least)) = (pack(&contexts), pack(&[1]));
+            let (planner, bucket) = (Planner::new(num_multiprocessors, Tiles::default()), 48);
+            let (mut batch, mut least) = (Batch::default(), Batch::default());
+            for (position, len) in sequences {
+                if batch.tokens.len() + len <= bucket {
+                    batch.push(&vec![7; len], position, &[0; 2500], 1);
+                }
+            }
+            least.push(&[7], 0, &[0], 1);
+            let (words, layout) = planner.pack(&batch, Some(bucket));
             let fixed = |at: &Layout| ([at.tokens, at.rows, at.tiles, at.splits, at.merges], at.tables.start);
-            prop_assert_eq!(fixed(&layout), fixed(&least));
-            let limits = StepLimits { max_tokens: 1, max_sequences: contexts.len(), max_context: 40_000 };
-            prop_assert!(words.len() <= planner.capacity(limits, 48));
+            prop_assert_eq!(fixed(&layout), fixed(&planner.pack(&least, Some(bucket)).1));
+            let limits = StepLimits { max_tokens: 1, max_sequences: batch.spans.len(), max_context: 40_000 };
+            prop_assert!(words.len() <= planner.capacity(limits, bucket));
 
-            let (splits, merges) = (records::<Split>(&words, layout.splits), records::<u32>(&words, layout.merges));
-            for row in 0..48 {
-                let first = splits.iter().position(|split| split.row == row).unwrap();
-                let own = &splits[first..][..splits[first].count as usize];
-                prop_assert!(own.iter().zip(0..).all(|(split, index)| split.row == row && split.index == index));
-                prop_assert_eq!(merges.contains(&(first as u32)), own.len() > 1);
-                // The kernel deals out four pages at a time, and a split that got none would merge as NaN.
-                let context_len = contexts.get(row as usize).copied().unwrap_or(0);
-                prop_assert!(own.len() == 1 || (own.len() - 1) * 4 * BLOCK_SIZE < context_len);
+            let (splits, merges) = (records::<Split>(&words, layout.splits), records::<Merge>(&words, layout.merges));
+            for row in 0..bucket as u32 {
+                let holds = |split: &Split| (split.row..split.row + split.num_rows).contains(&row);
+                let first = splits.iter().position(holds).unwrap();
+                let (split, token) = (splits[first], row - splits[first].row);
+                let own = &splits[first..][..split.count as usize];
+                prop_assert!(own.iter().zip(0..).all(|(split, index)| holds(split) && split.index == index));
+                prop_assert_eq!(merges.contains(&Merge { split: first as u32, token }), own.len() > 1);
+                let context_len = batch.positions.get(row as usize).map_or(0, |position| position + 1);
+                prop_assert_eq!(split.context_len + token + 1 - split.num_rows, context_len);
             }
         }
     }

@@ -1,7 +1,8 @@
 //! Runs a step: one upload, then the forward pass, eagerly or as a graph.
 //!
-//! A decode step is padded to a bucket of rows. A bucket's first step runs eagerly, which loads whatever the
-//! libraries load lazily, and is then captured. Later steps replay the graph, which reads them from the same buffer.
+//! A step without a prefill is padded to a bucket of rows. A bucket's first step runs eagerly, which loads whatever
+//! the libraries load lazily, and is then captured. Later steps replay the graph, which reads them from the same
+//! buffer. A graph gives the logits of all its rows, since that costs little more than reading the matrix.
 
 use std::{
     cell::Cell,
@@ -21,11 +22,13 @@ use candle_core::{
 };
 
 use super::{
-    gpu::{Address, Gpu, address, operand},
-    plan::{Layout, Planner, Section},
+    gpu::{Address, Gpu, Grid, WARP, address, operand},
+    plan::{Layout, MAX_DECODE_ROWS, Planner, Section},
     pointwise::gather,
+    sampling::Sampler,
+    transfer::Transfer,
 };
-use crate::{Batch, StagedBatch, StepLimits};
+use crate::{Activity, Batch, Draw, StagedBatch, StepLimits};
 
 /// Few, since each graph may keep its own activations. A larger step takes long enough to hide its launches.
 const BUCKETS: [usize; 11] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128];
@@ -41,8 +44,12 @@ struct Bounds {
 }
 
 impl Bounds {
-    fn check(self, batch: &Batch) -> Result<()> {
+    /// The tokens that the batch takes from draws are below `num_drawable`.
+    fn check(self, batch: &Batch, num_drawable: usize) -> Result<()> {
         let Self { num_tokens, num_positions, num_blocks } = self;
+        if !batch.drawn.is_empty() && num_drawable > num_tokens {
+            bail!("a token drawn from {num_drawable} may lie outside the vocabulary of {num_tokens}");
+        }
         if let Some(token) = batch.tokens.iter().find(|&&token| token as usize >= num_tokens) {
             bail!("token {token} lies outside the vocabulary of {num_tokens}");
         }
@@ -57,6 +64,9 @@ pub(crate) struct DeviceBatch<'a> {
     words: &'a Tensor,
     /// `host` is within these.
     bounds: &'a Cell<Bounds>,
+    num_drawable: usize,
+    /// Whether the pass gives logits for every row.
+    keeps_all: bool,
     pub(super) layout: Layout,
 }
 
@@ -86,17 +96,43 @@ impl DeviceBatch<'_> {
 
     fn tighten(&self, bounds: Bounds) -> Result<()> {
         self.bounds.set(bounds);
-        bounds.check(self.host)
+        bounds.check(self.host, self.num_drawable)
     }
 
-    /// Only for a batch that does not want the logits of every row.
     pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
-        let (wanted, (num_rows, width)) = (self.layout.logit_rows, x.dims2()?);
+        if self.keeps_all { Ok(x.clone()) } else { self.gather_logit_rows(x) }
+    }
+
+    fn gather_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
+        let (wanted, num_rows) = (self.layout.logit_rows, x.dim(0)?);
         if num_rows != self.layout.rows.len {
             bail!("a batch of {} rows cannot select from {num_rows}", self.layout.rows.len);
         }
         // SAFETY: the logit rows are rows of the batch.
-        unsafe { gather(self.gpu, x, self.address(wanted)?, (wanted.len, width), x.dtype()) }
+        unsafe { gather(self.gpu, x, self.address(wanted)?, wanted.len, x.dtype()) }
+    }
+
+    /// The logits that the batch asked for, of those of a whole bucket.
+    fn wanted_logits(&self, of_bucket: &Tensor) -> Result<Option<Tensor>> {
+        let num_rows = self.host.tokens.len();
+        match self.host.logit_rows.len() == num_rows {
+            true => of_bucket.narrow(0, 0, num_rows).map(Some),
+            false => self.gather_logit_rows(of_bucket).map(Some),
+        }
+    }
+
+    /// Fills in the tokens that the host did not know.
+    ///
+    /// # Safety
+    /// `drawn` holds a token for each draw that the batch names.
+    unsafe fn feed(&self, drawn: &Tensor) -> Result<()> {
+        let Layout { drawn: pairs, tokens, .. } = self.layout;
+        let grid = Grid { blocks: (pairs.len.min(1), 1), num_threads: 4 * WARP, shared_bytes: 0 };
+        let (num_pairs, pairs, tokens) = (pairs.len as u32, self.address(pairs)?, self.address(tokens)?);
+        // SAFETY: as the caller promises, and the pairs' rows are rows of the batch.
+        unsafe {
+            self.gpu.launch("feed_drawn", DType::U32, grid, &[&pairs, &num_pairs, &address(drawn)?, &tokens])
+        }
     }
 }
 
@@ -104,6 +140,7 @@ struct Graph {
     graph: CudaGraph,
     /// Where a replay leaves its result.
     logits: Tensor,
+    num_kernels: u64,
 }
 
 // SAFETY: CUDA asks only that a graph is not used by two threads at once, and this type is not `Sync`.
@@ -113,7 +150,10 @@ pub(crate) struct Runner {
     gpu: Arc<Gpu>,
     planner: Planner,
     /// The packed batch. The stream's order keeps an upload from overtaking the step before it.
-    words: Tensor,
+    words: Transfer,
+    sampler: Sampler,
+    /// The size of the vocabulary that the last draws were made from.
+    num_drawable: usize,
     bounds: Cell<Bounds>,
     max_bucket: usize,
     /// By bucket. `None` where a capture failed, so that it is not tried at every step.
@@ -131,11 +171,13 @@ fn bucket_of(num_rows: usize) -> Option<usize> {
 
 impl Runner {
     pub fn new(gpu: &Arc<Gpu>, limits: StepLimits) -> Result<Self> {
-        let planner = Planner::new(gpu.num_multiprocessors);
-        let max_bucket = bucket_of(limits.max_sequences).unwrap_or(BUCKETS[BUCKETS.len() - 1]);
+        let planner = Planner::new(gpu.num_multiprocessors, gpu.tiles());
+        let max_bucket = bucket_of(limits.max_tokens).unwrap_or(BUCKETS[BUCKETS.len() - 1]);
         Ok(Self {
             gpu: gpu.clone(),
-            words: gpu.uninitialised(planner.capacity(limits, max_bucket), DType::U32)?,
+            words: Transfer::new(gpu, planner.capacity(limits, max_bucket))?,
+            sampler: Sampler::new(gpu)?,
+            num_drawable: 0,
             planner,
             bounds: Cell::new(Bounds {
                 num_tokens: usize::MAX,
@@ -150,20 +192,29 @@ impl Runner {
         })
     }
 
-    pub fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Tensor>> {
-        self.bounds.get().check(batch)?;
+    /// # Safety
+    /// The draws' rows and `num_tokens` lie within `logits`.
+    pub unsafe fn draw(&mut self, logits: &Tensor, num_tokens: usize, draws: &[Draw]) -> Result<()> {
+        self.num_drawable = num_tokens;
+        // SAFETY: as the caller promises.
+        unsafe { self.sampler.draw(&self.gpu, logits, num_tokens, draws) }
+    }
+
+    pub fn drawn(&self, num_draws: usize) -> Result<Vec<Option<u32>>> {
+        self.sampler.drawn(&self.gpu, num_draws)
+    }
+
+    /// # Safety
+    /// Each draw that the batch names was one of the last [`draw`](Self::draw).
+    pub unsafe fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Tensor>> {
+        self.bounds.get().check(batch, self.num_drawable)?;
         let num_rows = batch.tokens.len();
-        let only_decodes =
-            num_rows > 0 && batch.spans.len() == num_rows && batch.logit_rows.len() == num_rows;
-        let bucket = bucket_of(num_rows).filter(|&bucket| only_decodes && bucket <= self.max_bucket);
+        let suits_graph = !batch.forbids_graph
+            && !batch.logit_rows.is_empty()
+            && batch.spans.iter().all(|span| span.rows.len() <= MAX_DECODE_ROWS);
+        let bucket = bucket_of(num_rows).filter(|&bucket| suits_graph && bucket <= self.max_bucket);
         let (words, layout) = self.planner.pack(batch, bucket);
-        if words.len() > self.words.elem_count() {
-            bail!(
-                "a step of {num_rows} tokens in {} sequences exceeds the runner's limits",
-                batch.spans.len()
-            );
-        }
-        self.gpu.upload(&words, &self.words, 0)?;
+        self.words.upload(&self.gpu, &words)?;
 
         let (gpu, graphs) = (&*self.gpu, &mut self.graphs);
         let mut drop_stale = |graphs: &mut HashMap<_, _>| {
@@ -172,15 +223,27 @@ impl Runner {
                 graphs.clear();
             }
         };
-        let device = DeviceBatch { gpu, host: batch, words: &self.words, bounds: &self.bounds, layout };
+        let device = DeviceBatch {
+            gpu,
+            host: batch,
+            words: &self.words.device,
+            bounds: &self.bounds,
+            num_drawable: self.num_drawable,
+            keeps_all: bucket.is_some() || batch.logit_rows.len() == num_rows,
+            layout,
+        };
+        // SAFETY: as the caller promises.
+        unsafe { device.feed(&self.sampler.tokens.device) }?;
         let staged = StagedBatch { host: batch, device: Some(&device) };
         let Some(bucket) = bucket else { return forward(&staged) };
 
         drop_stale(graphs);
-        if let Some(Some(Graph { graph, logits })) = graphs.get(&bucket) {
+        if let Some(Some(Graph { graph, logits, num_kernels })) = graphs.get(&bucket) {
             graph.launch().w()?;
             self.num_replays += 1;
-            return logits.narrow(0, 0, num_rows).map(Some);
+            gpu.activity().graph_launches += 1;
+            gpu.activity().graph_kernels += num_kernels;
+            return device.wanted_logits(logits);
         }
         let Some(logits) = forward(&staged)? else { return Ok(None) };
         drop_stale(graphs);
@@ -196,7 +259,7 @@ impl Runner {
             };
             entry.insert(captured.inspect_err(report).ok());
         }
-        logits.narrow(0, 0, num_rows).map(Some)
+        device.wanted_logits(&logits)
     }
 }
 
@@ -211,14 +274,16 @@ fn capture(gpu: &Gpu, logits: Tensor, mut forward: impl FnMut() -> Result<Option
         unsafe { result::memcpy_dtod_async(address(&logits)?, from, num_bytes, gpu.stream.cu_stream()) }.w()
     };
     gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+    let before = std::mem::take(&mut *gpu.activity());
     let recorded = record();
+    let Activity { kernel_launches: num_kernels, .. } = std::mem::replace(&mut *gpu.activity(), before);
     // An error from dropping a tensor waits in the context, where it would keep the capture from ending.
     let dropped = gpu.stream.context().check_err();
     let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
     recorded?;
     dropped.w()?;
     match graph.w()? {
-        Some(graph) => Ok(Graph { graph, logits }),
+        Some(graph) => Ok(Graph { graph, logits, num_kernels }),
         None => bail!("the capture gave no graph"),
     }
 }

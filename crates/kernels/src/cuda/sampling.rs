@@ -1,12 +1,13 @@
 //! Launches `kernels/sampling.cu`: one upload of all the draws, and one token id back for each.
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::{
     NONE,
     gpu::{Gpu, Grid, address, operand},
     plan::append,
+    transfer::Transfer,
 };
 use crate::Draw;
 
@@ -33,20 +34,62 @@ struct PackedDraw {
     min_p: f32,
 }
 
-pub(crate) fn sample(
-    gpu: &Gpu,
-    logits: &Tensor,
-    num_tokens: usize,
-    draws: &[Draw],
-) -> Result<Vec<Option<u32>>> {
-    let (num_rows, stride) = logits.dims2()?;
-    if num_tokens > stride || draws.iter().any(|draw| draw.row >= num_rows) {
-        bail!("a draw lies outside the {num_rows} x {stride} logits");
-    }
-    if draws.is_empty() || num_tokens == 0 {
-        return Ok(vec![None; draws.len()]);
+/// Its buffers only grow, so that a step allocates nothing.
+pub(super) struct Sampler {
+    draws: Transfer,
+    /// Rows of logits with their masks and adjustments applied.
+    edited: Tensor,
+    /// What the last draws gave. The next step may read them on the card.
+    pub tokens: Transfer,
+}
+
+impl Sampler {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let (draws, tokens) = (Transfer::new(gpu, 1 << 16)?, Transfer::new(gpu, 256)?);
+        Ok(Self { draws, edited: gpu.uninitialised(1, DType::F32)?, tokens })
     }
 
+    /// Queues the draws, and the copy of their tokens to the host.
+    ///
+    /// # Safety
+    /// The draws' rows and `num_tokens` lie within `logits`.
+    pub unsafe fn draw(
+        &mut self,
+        gpu: &Gpu,
+        logits: &Tensor,
+        num_tokens: usize,
+        draws: &[Draw],
+    ) -> Result<()> {
+        let (num_rows, stride) = logits.dims2()?;
+        let logits = operand(logits, &[num_rows, stride], DType::F32)?;
+        let (words, num_edited) = pack(draws, num_tokens);
+        self.draws.reserve(gpu, words.len())?;
+        self.tokens.reserve(gpu, draws.len())?;
+        if self.edited.elem_count() < num_edited * num_tokens {
+            self.edited = gpu.uninitialised(num_edited.next_power_of_two() * num_tokens, DType::F32)?;
+        }
+        self.draws.upload(gpu, &words)?;
+        let (words, edited, tokens) =
+            (address(&self.draws.device)?, address(&self.edited)?, address(&self.tokens.device)?);
+        let grid = Grid { blocks: (draws.len(), 1), num_threads: THREADS, shared_bytes: 0 };
+        let (stride, num_tokens) = (stride as u32, num_tokens as u32);
+        // SAFETY: as the caller promises, and the kernel ignores adjustments of tokens past `num_tokens`.
+        unsafe {
+            gpu.launch("sample", DType::F32, grid, &[&logits, &stride, &num_tokens, &words, &edited, &tokens])
+        }?;
+        self.tokens.download(gpu, draws.len())
+    }
+
+    pub fn drawn(&self, gpu: &Gpu, num_draws: usize) -> Result<Vec<Option<u32>>> {
+        Ok(self.tokens.wait(gpu)?[..num_draws]
+            .iter()
+            .map(|&token| (token != NONE).then_some(token))
+            .collect())
+    }
+}
+
+/// Also gives the number of draws that edit their row.
+fn pack(draws: &[Draw], num_tokens: usize) -> (Vec<u32>, usize) {
     let header_len = draws.len() * size_of::<PackedDraw>() / size_of::<u32>();
     let (mut words, mut headers, mut num_edited) = (vec![0; header_len], Vec::new(), 0);
     for draw in draws {
@@ -78,20 +121,5 @@ pub(crate) fn sample(
         num_edited += usize::from(is_edited);
     }
     words[..header_len].copy_from_slice(bytemuck::cast_slice(&headers));
-
-    let logits = operand(logits, &[num_rows, stride], DType::F32)?;
-    let packed = gpu.uninitialised(words.len(), DType::U32)?;
-    gpu.upload(&words, &packed, 0)?;
-    let edited =
-        (num_edited > 0).then(|| gpu.uninitialised((num_edited, num_tokens), DType::F32)).transpose()?;
-    let scratch = edited.as_ref().map_or(Ok(0), address)?;
-    let tokens = gpu.uninitialised(draws.len(), DType::U32)?;
-    let grid = Grid { blocks: (draws.len(), 1), num_threads: THREADS, shared_bytes: 0 };
-    let (stride, num_tokens, kernel) = (stride as u32, num_tokens as u32, gpu.kernel("sample", DType::F32)?);
-    // SAFETY: the rows and the width were checked, and the kernel ignores adjustments of tokens past it.
-    unsafe {
-        kernel
-            .launch(grid, &[&logits, &stride, &num_tokens, &address(&packed)?, &scratch, &address(&tokens)?])
-    }?;
-    Ok(tokens.to_vec1::<u32>()?.into_iter().map(|token| (token != NONE).then_some(token)).collect())
+    (words, num_edited)
 }

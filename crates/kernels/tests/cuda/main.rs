@@ -1,7 +1,7 @@
-//! Each CUDA kernel against its reference on the CPU. These tests need a card, or a simulator of one.
+//! The checks of `pavio gpu-check`, and what the CUDA side refuses or must leave alone. These
+//! tests need a card, or a simulator of one.
 
 mod attention;
-mod matrix;
 mod pointwise;
 mod runner;
 mod sampling;
@@ -12,7 +12,9 @@ use std::{
 };
 
 use candle_core::{DType, Device, Tensor};
-use pavio_kernels::{Backend, DeviceChoice, Matrix, Precision, Quantization, Rope, StepLimits};
+use pavio_kernels::{
+    Backend, DeviceChoice, Matrix, Precision, Quantization, Rope, StepLimits, check::CHECKS,
+};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 const FORMATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -40,10 +42,6 @@ fn card() -> Card {
     Card { backend: Backend::open(DeviceChoice::Cuda(0), Some(1)).unwrap(), _turn: turn }
 }
 
-fn cpu() -> Backend {
-    Backend::open(DeviceChoice::Cpu, Some(1)).unwrap()
-}
-
 fn floats(dtype: DType) -> Precision {
     Precision { dtype, quantization: None, has_int8_cache: false }
 }
@@ -67,7 +65,7 @@ fn load(backend: &Backend, precision: Precision, weight: &Tensor) -> Matrix {
 
 fn rope(backend: &Backend, dim: usize) -> Rope {
     let frequencies: Vec<f32> = (0..dim / 2).map(|at| 1e4_f32.powf(-2.0 * at as f32 / dim as f32)).collect();
-    Rope::new(backend, &frequencies, LIMITS.max_context).unwrap()
+    Rope::scaled(backend, &frequencies, 1.0, LIMITS.max_context).unwrap()
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {
@@ -97,6 +95,29 @@ fn assert_close(got: &Tensor, expected: &Tensor, tolerance: f32, case: &str) {
                 "{case}: [{row}, {at}] is {got}, not {expected} ± {bound}"
             );
         }
+    }
+}
+
+#[test]
+fn every_kernel_passes_its_check() {
+    let (card, mut failures) = (card(), Vec::new());
+    for check in CHECKS {
+        let start = std::time::Instant::now();
+        match check.run(&card, true) {
+            Ok(passed) => println!("{}: {passed:?} in {:.1?}", check.name, start.elapsed()),
+            Err(error) => failures.push(format!("{}: {error}", check.name)),
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_failed_read_fails_the_load() {
+    let card = card();
+    for precision in [floats(DType::BF16), Q8_0] {
+        let error =
+            Matrix::load(&card, precision, (300, 32), &|_| candle_core::bail!("disk error")).err().unwrap();
+        assert!(error.to_string().contains("disk error"));
     }
 }
 

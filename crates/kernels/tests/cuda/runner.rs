@@ -1,6 +1,7 @@
 use candle_core::{Result, Tensor};
 use pavio_kernels::{
-    Backend, Batch, Heads, KvLayer, Matrix, Precision, RmsNorm, Rope, Runner, StagedBatch, StepLimits, swiglu,
+    Activation, Activity, Backend, Batch, Draw, Heads, KvLayer, Matrix, Precision, RmsNorm, Rope, Runner,
+    StagedBatch, gated,
 };
 
 use crate::{FORMATS, LIMITS, Q8_0, assert_close, card, floats, load, random, rope, tolerance, values};
@@ -42,7 +43,7 @@ impl Model {
         if !batch.wants_logits() {
             return Ok(None);
         }
-        let delta = swiglu(&self.backend, &batch.keep_logit_rows(&attended)?)?;
+        let delta = gated(&self.backend, Activation::Silu, &batch.keep_logit_rows(&attended)?)?;
         let normed = self.norm.add_and_apply(&mut batch.keep_logit_rows(&hidden)?, Some(&delta))?;
         self.embedding.project_to_f32(&normed).map(Some)
     }
@@ -61,22 +62,53 @@ fn decode(num_sequences: u32, position: u32) -> Batch {
     batch
 }
 
+fn greedy(row: usize) -> Draw {
+    Draw { row, adjustments: vec![], mask: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 }
+}
+
 #[test]
-fn a_replay_gives_the_bits_of_an_eager_step() {
+fn an_overlapped_step_allocates_nothing_and_copies_only_tokens_back() {
     let card = card();
-    for precision in FORMATS.map(floats).into_iter().chain([Q8_0]) {
-        let (mut replayed, mut eager) = (Model::new(&card, precision), Model::new(&card, precision));
-        let mut runner = Runner::new(&card, LIMITS).unwrap();
-        // Four buckets, each with batches of several sizes.
-        for (position, num_sequences) in (0..).zip([16, 13, 9, 8, 5, 4, 3, 3, 1, 1]) {
-            let batch = decode(num_sequences, position);
-            let got = replayed.run(&mut runner, &batch).unwrap();
-            // A new runner has no graph.
-            let expected = eager.run(&mut Runner::new(&card, LIMITS).unwrap(), &batch).unwrap();
-            assert_eq!(got.dims(), [num_sequences as usize, VOCABULARY]);
-            assert_eq!(values(&got), values(&expected), "{precision}, position {position}");
-        }
-        assert_eq!((runner.num_graph_replays(), replayed.num_passes), (6, 2 * 4), "{precision}");
+    let (mut model, mut runner) =
+        (Model::new(&card, floats(FORMATS[0])), Runner::new(&card, LIMITS).unwrap());
+    let logits = model.run(&mut runner, &decode(3, 0)).unwrap();
+    runner.draw(&logits, VOCABULARY, &[0, 1, 2].map(greedy)).unwrap();
+    let mut batch = Batch::default();
+    (0..3).for_each(|sequence| batch.push_drawn(sequence, 1, &[sequence as u32]));
+    card.take_activity();
+
+    let logits = model.run(&mut runner, &batch).unwrap();
+    runner.drawn().unwrap();
+    runner.draw(&logits, VOCABULARY, &[0, 1, 2].map(greedy)).unwrap();
+    let activity = card.take_activity();
+    let expected = Activity {
+        kernel_launches: 2,
+        graph_launches: 1,
+        graph_kernels: 9,
+        uploads: 2,
+        uploaded_bytes: activity.uploaded_bytes,
+        downloads: 1,
+        downloaded_bytes: 3 * 4,
+        syncs: activity.syncs,
+        allocations: 0,
+    };
+    assert_eq!((activity, model.num_passes), (expected, 2));
+    // A real card may not have reached an upload's forerunner yet.
+    assert!((1..=3).contains(&activity.syncs) && activity.uploaded_bytes < 4096, "{activity:?}");
+}
+
+#[test]
+fn a_token_from_a_draw_that_may_not_fit_is_refused() {
+    let card = card();
+    let (mut model, mut runner) =
+        (Model::new(&card, floats(FORMATS[0])), Runner::new(&card, LIMITS).unwrap());
+    let wide = crate::on(&card, candle_core::DType::F32, &random(1, &[1, 200]));
+    runner.draw(&wide, 200, &[greedy(0)]).unwrap();
+    for (index, cause) in [(1, "draw 1, of 1"), (0, "vocabulary of 101")] {
+        let mut batch = Batch::default();
+        batch.push_drawn(index, 0, &[0]);
+        let error = model.run(&mut runner, &batch).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }
 
@@ -86,11 +118,13 @@ fn padding_rows_write_nothing() {
     let (card, precision) = (card(), floats(candle_core::DType::F16));
     let (mut padded, mut runner) = (Model::new(&card, precision), Runner::new(&card, LIMITS).unwrap());
     let mut unpadded = Model::new(&card, precision);
-    let mut no_buckets = Runner::new(&card, StepLimits { max_sequences: 1, ..LIMITS }).unwrap();
+    let mut no_buckets = Runner::new(&card, LIMITS).unwrap();
     let mut last = decode(3, 3);
     last.push(&[5], 1, &[3], 1);
     for batch in [decode(4, 0), decode(3, 1), decode(3, 2), last] {
-        let expected = unpadded.run(&mut no_buckets, &batch).unwrap();
+        let mut eager = batch.clone();
+        eager.forbid_graph();
+        let expected = unpadded.run(&mut no_buckets, &eager).unwrap();
         assert_close(
             &padded.run(&mut runner, &batch).unwrap(),
             &expected,

@@ -1,58 +1,11 @@
 use candle_core::{DType, Device, Tensor};
-use pavio_kernels::{Adjustment, Backend, Draw, reference, sample};
-use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use pavio_kernels::{Draw, sample};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use crate::{card, on, values};
+use crate::{card, on};
 
 fn plain(key: u64) -> Draw {
     Draw { row: 0, adjustments: vec![], mask: None, temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, key }
-}
-
-fn assert_draws_match(card: &Backend, logits: &Tensor, num_tokens: usize, draws: &[Draw]) {
-    let on_card = on(card, DType::F32, logits);
-    for (draw, got) in draws.iter().zip(sample(card, &on_card, num_tokens, draws).unwrap()) {
-        let expected = reference::sample(&values(&logits.get(draw.row).unwrap())[..num_tokens], draw);
-        assert_eq!(got, expected, "{:?}", Draw { adjustments: vec![], mask: None, ..draw.clone() });
-    }
-    assert_eq!(values(&on_card), values(logits), "the logits are left as they were");
-}
-
-#[test]
-fn draws_match_the_reference() {
-    let (card, mut rng) = (card(), StdRng::seed_from_u64(2));
-    // Fewer tokens than a block has threads, a few for each, and Qwen3's vocabulary.
-    for (num_tokens, width, num_draws) in [(203, 203, 150), (3001, 3072, 150), (151_669, 151_936, 24)] {
-        let mut logits: Vec<f32> = (0..4 * width).map(|_| rng.random_range(-6.0..6.0)).collect();
-        // One row is full of ties, one is all negative, and one has a few likely tokens.
-        logits[..width].iter_mut().for_each(|logit| *logit = (*logit * 4.0).round() / 4.0);
-        logits[width..2 * width].iter_mut().for_each(|logit| *logit -= 20.0);
-        logits[2 * width..3 * width]
-            .iter_mut()
-            .step_by(width / 10)
-            .for_each(|logit| *logit = 14.0 + *logit / 4.0);
-        let draws: Vec<Draw> = (0..num_draws)
-            .map(|_| Draw {
-                row: rng.random_range(0..4),
-                adjustments: (0..*[0, 0, 40, 1500].choose(&mut rng).unwrap())
-                    .map(|at| Adjustment { token: at * 7, penalty: 1.3, bias: rng.random_range(-3.0..3.0) })
-                    .collect(),
-                mask: rng
-                    .random_bool(0.3)
-                    .then(|| (0..rng.random_range(0..width / 24)).map(|_| rng.random()).collect()),
-                temperature: *[0.0, 0.2, 1.0, 1.0, 2.0].choose(&mut rng).unwrap(),
-                top_k: *[0, 0, 0, 1, 5, 50, 1024, 2000, usize::MAX].choose(&mut rng).unwrap(),
-                top_p: *[1.0, 1.0, 0.9, 0.3, 0.0].choose(&mut rng).unwrap(),
-                min_p: *[0.0, 0.0, 0.0, 0.1, 1.0].choose(&mut rng).unwrap(),
-                key: rng.random(),
-            })
-            .collect();
-        assert_draws_match(
-            &card,
-            &Tensor::from_vec(logits, (4, width), &Device::Cpu).unwrap(),
-            num_tokens,
-            &draws,
-        );
-    }
 }
 
 /// With so few tokens, one that a filter wrongly keeps or drops soon wins a draw.

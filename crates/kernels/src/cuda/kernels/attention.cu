@@ -1,19 +1,19 @@
 // Paged attention on tensor cores, with an online softmax.
 //
 // A warp holds 16 query rows, a row being one query head of one token. The heads that share a KV head sit in
-// neighbouring rows, so one read of a page serves them all. Each of a block's four warps copies one page of keys and
-// one of values at a time to shared memory. In prefill the warps hold different rows and each reads all four pages. In
-// decode they hold the same rows, each reads only its own page, and their results are merged at the end.
+// neighbouring rows, so one read of a page serves them all. Each of a block's first four warps copies one page of keys
+// and one of values at a time to shared memory. In prefill four or eight warps hold different rows and each reads all
+// four pages. In decode four hold the same rows, each reads only its own page, and their results are merged at the end.
 #include "tensor_core.cuh"
 
 constexpr u32 WARPS = 4;
-constexpr u32 THREADS = WARPS * WARP;
+constexpr u32 MAX_PREFILL_WARPS = 8;
 constexpr u32 WARP_ROWS = 16;
 // Elements after each row in shared memory, which put the 8 rows of a matrix in different banks.
 constexpr u32 PADDING = 8;
 
 // [key | value, WARPS, PAGE, dim + PADDING]. attention.rs gives the size.
-extern __shared__ __align__(16) unsigned char staging[];
+extern __shared__ __align__(16) u8 staging[];
 
 // A lane's share of a warp's rows: parts of row lane / 4, and of the row 8 below it.
 template <class T, u32 DIM>
@@ -24,7 +24,7 @@ struct Rows {
   static constexpr u32 PAGE_BYTES = PAGE * ROW_BYTES;
 
   const T* query[2];
-  u32 num_visible[2];  // A row attends to this many keys, from the first.
+  u32 context_len[2];  // The keys up to a row's own.
   u32 held_query[HOLDS_QUERY ? DIM / 16 : 1][4];
   float output[DIM / 8][4] = {};
   // Finite, so that rows which saw no key merge with a weight of 0 and not NaN.
@@ -58,13 +58,15 @@ struct Rows {
 
   // Turns the scores of the keys from `start` into weights, and rescales what was summed before to match.
   template <u32 PAGES>
-  INLINE void weigh(float (&scores)[2 * PAGES][4], u32 start, float scale) {
-    if (start + PAGES * PAGE > min(num_visible[0], num_visible[1])) {
+  INLINE void weigh(float (&scores)[2 * PAGES][4], u32 start, float scale, u32 window) {
+    if (start + PAGES * PAGE > min(context_len[0], context_len[1]) || max(context_len[0], context_len[1]) - start > window) {
 #pragma unroll
       for (u32 n = 0; n < 2 * PAGES; n++) {
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
-          if (start + n * 8 + threadIdx.x % 4 * 2 + i % 2 >= num_visible[i / 2]) scores[n][i] = -INFINITY;
+          // The distance to a later key wraps around, past any window.
+          const u32 key = start + n * 8 + threadIdx.x % 4 * 2 + i % 2;
+          if (context_len[i / 2] - 1 - key >= window) scores[n][i] = -INFINITY;
         }
       }
     }
@@ -107,12 +109,41 @@ struct Rows {
   }
 
   // Slots past the context hold anything, and a weight of 0 does not cancel a NaN, so they arrive as zeros.
-  static INLINE void fetch_page(u32 to, const T* page, int num_tokens) {
+  static INLINE void fetch_page(u32 to, const u8* page, int num_tokens) {
     constexpr u32 ROW_CHUNKS = DIM / 8;
 #pragma unroll
     for (u32 i = 0; i < PAGE * ROW_CHUNKS / WARP; i++) {
       const u32 chunk = i * WARP + threadIdx.x % WARP, token = chunk / ROW_CHUNKS;
-      copy_async(to + token * ROW_BYTES + chunk % ROW_CHUNKS * 16, page + chunk * 8, int(token) < num_tokens);
+      copy_async(to + token * ROW_BYTES + chunk % ROW_CHUNKS * 16, page + chunk * 16, int(token) < num_tokens);
+    }
+  }
+
+  // A lane puts 16 bytes and their scale where their 16 floats will go, so it can widen them with no barrier.
+  static INLINE void fetch_bytes(u32 to, const u8* page, int num_tokens) {
+    constexpr u32 ROW_CHUNKS = DIM / 16;
+#pragma unroll
+    for (u32 i = 0; i < PAGE * ROW_CHUNKS / WARP; i++) {
+      const u32 chunk = i * WARP + threadIdx.x % WARP, token = chunk / ROW_CHUNKS;
+      const u32 place = to + token * ROW_BYTES + chunk % ROW_CHUNKS * 32;
+      copy_async(place, page + chunk * 16, int(token) < num_tokens);
+      copy_word_async(place + 16, page + PAGE * DIM + token * sizeof(float), int(token) < num_tokens);
+    }
+  }
+
+  static INLINE void widen_bytes(u8* page) {
+    constexpr u32 ROW_CHUNKS = DIM / 16;
+#pragma unroll 1
+    for (u32 chunk = threadIdx.x % WARP; chunk < PAGE * ROW_CHUNKS; chunk += WARP) {
+      uint4* place = reinterpret_cast<uint4*>(page + chunk / ROW_CHUNKS * ROW_BYTES + chunk % ROW_CHUNKS * 32);
+      const uint4 bytes = place[0];
+      const float scale = __uint_as_float(place[1].x), offset = -(32768 + BYTE_ZERO) * scale;
+      // Converting an integer is slow, so a byte is written into the float 32768, whose ones it becomes.
+      const auto number = [&](u32 word, u32 byte) {
+        return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | byte << 4)), scale, offset);
+      };
+      const auto pair = [&](u32 word, u32 byte) { return pack<T>(number(word, byte), number(word, byte + 1)); };
+      place[0] = {pair(bytes.x, 0), pair(bytes.x, 2), pair(bytes.y, 0), pair(bytes.y, 2)};
+      place[1] = {pair(bytes.z, 0), pair(bytes.z, 2), pair(bytes.w, 0), pair(bytes.w, 2)};
     }
   }
 
@@ -124,50 +155,58 @@ struct Rows {
   INLINE void attend(const Layer& layer, const u32* table, u32 kv_head, u32 start, u32 stride, u32 end, bool is_idle) {
     constexpr bool SHARES_PAGES = PAGES == WARPS;
     const u32 warp = threadIdx.x / WARP;
-    const u32 own_keys = shared_address(staging) + warp * PAGE_BYTES, own_values = own_keys + WARPS * PAGE_BYTES;
-    const u32 keys = SHARES_PAGES ? shared_address(staging) : own_keys, values = keys + WARPS * PAGE_BYTES;
+    // Offsets in `staging`.
+    const u32 own_keys = warp * PAGE_BYTES, own_values = own_keys + WARPS * PAGE_BYTES;
+    const u32 keys = shared_address(staging) + (SHARES_PAGES ? 0 : own_keys), values = keys + WARPS * PAGE_BYTES;
     const u32 own_offset = SHARES_PAGES ? warp * PAGE : 0;
+    const bool copies = !SHARES_PAGES || warp < WARPS;
 
     const auto find_page = [&](u32 from) {
-      return key_page<T>(layer, from + own_offset < end ? table[(from + own_offset) / PAGE] : 0, kv_head, DIM);
+      return layer.key_page(from + own_offset < end ? table[(from + own_offset) / PAGE] : 0, kv_head);
     };
-    const auto fetch = [&](u32 to, const T* page, u32 from) {
-      if (from < end) fetch_page(to, page, int(end - from - own_offset));
+    const auto fetch = [&](u32 to, const u8* page, u32 from) {
+      if (copies && from < end) {
+        if (layer.is_int8) fetch_bytes(shared_address(staging) + to, page, int(end - from - own_offset));
+        else fetch_page(shared_address(staging) + to, page, int(end - from - own_offset));
+      }
       commit_copies();
+    };
+    const auto widen = [&](u32 arrived) {
+      if (copies && layer.is_int8) widen_bytes(staging + arrived);
     };
     // A lone warp waits only when it must, which keeps two pages in flight. A block waits for the other buffer as
     // it gives one up, which halves its barriers.
-    const auto acquire = [] {
-      if constexpr (!SHARES_PAGES) await_copies<1>(), __syncwarp();
+    const auto acquire = [&](u32 buffer) {
+      if constexpr (!SHARES_PAGES) await_copies<1>(), widen(buffer), __syncwarp();
     };
-    const auto release = [] {
-      if constexpr (SHARES_PAGES) await_copies<0>(), __syncthreads();
+    const auto release = [&](u32 other) {
+      if constexpr (SHARES_PAGES) await_copies<0>(), widen(other), __syncthreads();
       else __syncwarp();
     };
 
-    const T* page = find_page(start);
+    const u8* page = find_page(start);
     fetch(own_keys, page, start);
-    fetch(own_values, page + PAGE * DIM, start);
+    fetch(own_values, page + layer.page_bytes, start);
     if constexpr (HOLDS_QUERY) {
 #pragma unroll
       for (u32 step = 0; step < DIM / 16; step++) read_query(held_query[step], step);
     }
-    if constexpr (SHARES_PAGES) await_copies<1>(), __syncthreads();
+    if constexpr (SHARES_PAGES) await_copies<1>(), widen(own_keys), __syncthreads();
 
     for (; start < end; start += stride) {
       page = find_page(start + stride);
       float scores[2 * PAGES][4] = {};
-      acquire();
+      acquire(own_keys);
       if (!is_idle) score<PAGES>(scores, keys);
-      release();
+      release(own_values);
       fetch(own_keys, page, start + stride);
       if (!is_idle) {
-        weigh<PAGES>(scores, start, layer.scale);
-        acquire();
+        weigh<PAGES>(scores, start, layer.scale, layer.window);
+        acquire(own_values);
         accumulate<PAGES>(scores, values);
       }
-      release();
-      fetch(own_values, page + PAGE * DIM, start + stride);
+      release(own_keys);
+      fetch(own_values, page + layer.page_bytes, start + stride);
     }
 #pragma unroll
     for (u32 row = 0; row < 2; row++) total[row] = warp_reduce<4>(total[row], Sum());
@@ -179,7 +218,8 @@ template <class T, u32 DIM>
 INLINE void prefill(const Layer& layer, const Tile* tiles) {
   const Tile tile = tiles[blockIdx.y];
   const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x / group;
-  const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * WARPS * WARP_ROWS;
+  const u32 block_rows = blockDim.x / WARP * WARP_ROWS;
+  const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * block_rows;
   if (block_row >= num_rows) return;
   const u32 warp_row = block_row + threadIdx.x / WARP * WARP_ROWS, lane_row = warp_row + threadIdx.x % WARP / 4;
   const auto offset_of = [&](u32 row) {
@@ -191,10 +231,11 @@ INLINE void prefill(const Layer& layer, const Tile* tiles) {
   for (u32 i = 0; i < 2; i++) {
     const u32 row = min(lane_row + 8 * i, num_rows - 1);  // Spare rows repeat the last one.
     rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
-    rows.num_visible[i] = tile.position + row / group + 1;
+    rows.context_len[i] = tile.position + row / group + 1;
   }
-  const u32 end = tile.position + (min(block_row + WARPS * WARP_ROWS, num_rows) - 1) / group + 1;
-  rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, 0, WARPS * PAGE, end, warp_row >= num_rows);
+  const u32 start = layer.first_key(tile.position + block_row / group + 1) / PAGE * PAGE;
+  const u32 end = tile.position + (min(block_row + block_rows, num_rows) - 1) / group + 1;
+  rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
 
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
@@ -206,34 +247,43 @@ INLINE void prefill(const Layer& layer, const Tile* tiles) {
   }
 }
 
-// Grid: (kv heads * blocks of rows in a group, splits). A sequence's splits take its pages in turn, four at a time.
-// A lone split writes the output. Others write `partials`, [splits, query heads, dim + 1]: their own output, and the
-// logarithm of its weight.
+// What one of several splits leaves for a row: its weighted sum of values, then its `highest` and its `total`.
+INLINE u64 partial_offset(const Layer& layer, u32 split, u32 token, u32 head) {
+  return ((u64(split) * SPLIT_TOKENS + token) * layer.num_query + head) * (layer.dim + 2);
+}
+
+// Grid: (kv heads * blocks of rows in a split, splits). A context's splits take its pages in turn, four at a time. A
+// lone split writes the output, and others write `partials`.
 template <class T, u32 DIM>
 INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
   const Split split = splits[blockIdx.y];
-  if (split.count == 0) return;
   const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x % layer.num_kv;
   const u32 block_row = blockIdx.x / layer.num_kv * WARP_ROWS;
-  const u32 first_head = kv_head * group + block_row, num_heads = min(group - block_row, WARP_ROWS);
+  if (block_row >= split.num_rows * group) return;
+  const u32 num_rows = min(split.num_rows * group - block_row, WARP_ROWS);
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  const u64 offset = (u64(split.row) * layer.num_query + first_head) * DIM;
+  const u32 first_context_len = split.context_len + 1 - split.num_rows;
+  const auto token_of = [&](u32 row) { return (block_row + row) / group; };
+  const auto head_of = [&](u32 row) { return kv_head * group + (block_row + row) % group; };
+  const auto offset_of = [&](u32 row) { return (u64(split.row + token_of(row)) * layer.num_query + head_of(row)) * DIM; };
 
   Rows<T, DIM> rows;
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    rows.query[i] = static_cast<const T*>(layer.queries) + offset + min(lane / 4 + 8 * i, num_heads - 1) * DIM;
-    rows.num_visible[i] = split.context_len;
+    const u32 row = min(lane / 4 + 8 * i, num_rows - 1);
+    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
+    rows.context_len[i] = first_context_len + token_of(row);
   }
-  rows.template attend<1>(layer, layer.tables + split.table, kv_head, (split.index * WARPS + warp) * PAGE,
-                          split.count * WARPS * PAGE, split.context_len, false);
+  const u32 start = (layer.first_key(first_context_len) / PAGE + split.index * WARPS + warp) * PAGE;
+  rows.template attend<1>(layer, layer.tables + split.table, kv_head, start, split.count * WARPS * PAGE,
+                          split.context_len, false);
 
   // The warps' results take exactly the room of the pages, with `highest` and `total` in the padding.
   auto results = reinterpret_cast<float(*)[WARP_ROWS][DIM + PADDING]>(staging);
   __syncthreads();
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    if (lane / 4 + 8 * i >= num_heads) continue;
+    if (lane / 4 + 8 * i >= num_rows) continue;
     float2* to = reinterpret_cast<float2*>(results[warp][lane / 4 + 8 * i]);
 #pragma unroll
     for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + lane % 4] = {rows.output[n][2 * i], rows.output[n][2 * i + 1]};
@@ -241,53 +291,57 @@ INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
   }
   __syncthreads();
 
-  for (u32 head = warp; head < num_heads; head += WARPS) {
+  for (u32 row = warp; row < num_rows; row += WARPS) {
     float highest = -FLT_MAX, total = 0, weights[WARPS];
 #pragma unroll
-    for (u32 w = 0; w < WARPS; w++) highest = fmaxf(highest, results[w][head][DIM]);
+    for (u32 w = 0; w < WARPS; w++) highest = fmaxf(highest, results[w][row][DIM]);
 #pragma unroll
     for (u32 w = 0; w < WARPS; w++) {
-      weights[w] = fast_exp2(results[w][head][DIM] - highest);
-      total += weights[w] * results[w][head][DIM + 1];
+      weights[w] = fast_exp2(results[w][row][DIM] - highest);
+      total += weights[w] * results[w][row][DIM + 1];
     }
     const float scale = split.context_len ? 1 / total : 0;
-    float* partial = partials + (u64(blockIdx.y) * layer.num_query + first_head + head) * (DIM + 1);
+    T* output = static_cast<T*>(layer.output) + offset_of(row);
+    float* partial = partials + partial_offset(layer, blockIdx.y, token_of(row), head_of(row));
 #pragma unroll
     for (u32 column = 0; column < DIM; column += WARP) {
       float sum = 0;
 #pragma unroll
-      for (u32 w = 0; w < WARPS; w++) sum += weights[w] * results[w][head][column + lane];
-      if (split.count == 1) static_cast<T*>(layer.output)[offset + head * DIM + column + lane] = T(sum * scale);
-      else partial[column + lane] = sum * scale;
+      for (u32 w = 0; w < WARPS; w++) sum += weights[w] * results[w][row][column + lane];
+      if (split.count == 1) output[column + lane] = T(sum * scale);
+      else partial[column + lane] = sum;
     }
-    if (split.count > 1 && lane == 0) partial[DIM] = highest + __log2f(total);
+    if (split.count > 1 && lane == 0) partial[DIM] = highest, partial[DIM + 1] = total;
   }
 }
 
-// Grid: (query heads, merges), with a thread for each element of a head. A merge names a sequence's first split.
+// Grid: (query heads, merges), with a thread for each element of a head.
 template <class T>
-INLINE void merge_splits(const Layer& layer, const Split* splits, const u32* merges, const float* partials) {
-  const u32 first = merges[blockIdx.y], dim = layer.dim;
-  if (first == NONE) return;
-  const Split split = splits[first];
+INLINE void merge_splits(const Layer& layer, const Split* splits, const Merge* merges, const float* partials) {
+  const Merge merge = merges[blockIdx.y];
+  if (merge.split == NONE) return;
+  const Split split = splits[merge.split];
+  const u32 dim = layer.dim;
   float highest = -FLT_MAX, total = 0, sum = 0;
 #pragma unroll 8
   for (u32 i = 0; i < split.count; i++) {
-    const float* partial = partials + (u64(first + i) * layer.num_query + blockIdx.x) * (dim + 1);
+    const float* partial = partials + partial_offset(layer, merge.split + i, merge.token, blockIdx.x);
     const float top = fmaxf(highest, partial[dim]);
     const float decay = fast_exp2(highest - top), weight = fast_exp2(partial[dim] - top);
     highest = top;
-    total = total * decay + weight;
+    total = total * decay + weight * partial[dim + 1];
     sum = sum * decay + weight * partial[threadIdx.x];
   }
-  static_cast<T*>(layer.output)[(u64(split.row) * layer.num_query + blockIdx.x) * dim + threadIdx.x] = T(sum / total);
+  const u64 offset = (u64(split.row + merge.token) * layer.num_query + blockIdx.x) * dim;
+  static_cast<T*>(layer.output)[offset + threadIdx.x] = T(sum / total);
 }
 
 #define HEAD_SIZE(T, DIM)                                                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS) prefill_##DIM##_##T(Layer layer, const Tile* tiles) {   \
+  extern "C" __global__ void __launch_bounds__(MAX_PREFILL_WARPS * WARP)                                        \
+      prefill_##DIM##_##T(Layer layer, const Tile* tiles) {                                                     \
     prefill<T, DIM>(layer, tiles);                                                                              \
   }                                                                                                             \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                                         \
+  extern "C" __global__ void __launch_bounds__(WARPS * WARP)                                                    \
       decode_##DIM##_##T(Layer layer, const Split* splits, float* partials) {                                   \
     decode<T, DIM>(layer, splits, partials);                                                                    \
   }
@@ -295,7 +349,7 @@ INLINE void merge_splits(const Layer& layer, const Split* splits, const u32* mer
 // A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names.
 #define ATTENTION(T)                                                                                            \
   HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256)                                         \
-  extern "C" __global__ void merge_splits_##T(Layer layer, const Split* splits, const u32* merges,              \
+  extern "C" __global__ void merge_splits_##T(Layer layer, const Split* splits, const Merge* merges,            \
                                               const float* partials) {                                          \
     merge_splits<T>(layer, splits, merges, partials);                                                           \
   }

@@ -7,6 +7,7 @@
 #include <cfloat>
 #include <cmath>
 
+using u8 = unsigned char;
 using u32 = unsigned;
 using u64 = unsigned long long;
 // Named as candle names them, because a kernel's name ends in its format.
@@ -23,7 +24,10 @@ constexpr u32 NONE = 0xffffffff;
 // Tokens in a KV block. One head's keys or values of a block are a page.
 constexpr u32 PAGE = 16;
 
-// These three mirror plan.rs, which describes them.
+// The most tokens of a Split.
+constexpr u32 SPLIT_TOKENS = 4;
+
+// These four mirror plan.rs, which describes them.
 struct Row {
   u32 position, slot, table;
 };
@@ -31,24 +35,33 @@ struct Tile {
   u32 row, num_rows, position, table;
 };
 struct Split {
-  u32 row, context_len, table, index, count;
+  u32 row, num_rows, context_len, table, index, count;
+};
+struct Merge {
+  u32 split, token;
 };
 
 // Mirrors attention.rs.
 struct Layer {
-  void* cache;    // [blocks, kv heads, key | value, PAGE, dim]
+  u8* cache;      // [blocks, kv heads, key | value, page_bytes]
   void* queries;  // [rows, query heads, dim], rotated
   void* output;   // [rows, query heads, dim]
   const u32* tables;
   u32 num_query, num_kv, dim;
-  float scale;  // log2(e) / sqrt(dim), so that the softmax is in base 2
-};
+  float scale;  // times log2(e), so that the softmax is in base 2
+  u32 window;   // A row sees this many keys, its own the last. It is below 2^31.
+  u32 page_bytes;
+  // A page is [PAGE, dim] floats. In 8 bits it is as many bytes, each BYTE_ZERO above its number, and then an f32 scale
+  // for each token.
+  u32 is_int8;
 
-// The keys of one head in one block. Its values follow them.
-template <class T>
-INLINE T* key_page(const Layer& layer, u32 block, u32 kv_head, u32 dim) {
-  return static_cast<T*>(layer.cache) + (u64(block) * layer.num_kv + kv_head) * (2 * PAGE * dim);
-}
+  // The keys of one head in one block. The page of its values follows.
+  INLINE u8* key_page(u32 block, u32 kv_head) const { return cache + (u64(block) * num_kv + kv_head) * 2 * page_bytes; }
+
+  // The first key that a row sees, if its own is the last of `context_len`.
+  INLINE u32 first_key(u32 context_len) const { return context_len - min(context_len, window); }
+};
+constexpr float BYTE_ZERO = 128;
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -72,10 +85,22 @@ INLINE void store(T* to, const Vector<float, N>& x) {
   *reinterpret_cast<Vector<T, N>*>(to) = stored;
 }
 
+// Calls a function whose first template argument is the elements that it moves at a time.
+#define BY_WIDTH(width, function, ...) ((width) % 8 == 0 ? function<8>(__VA_ARGS__) : function<1>(__VA_ARGS__))
+
 INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Mirrors pointwise.rs.
+enum Gate : u32 { NO_GATE, SILU, GELU };
+
+// GELU is in its tanh form, which is also x times a sigmoid.
+INLINE float apply_gate(Gate gate, float x, float up) {
+  const float z = gate == GELU ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
+  return __fdividef(x, 1 + __expf(-z)) * up;
 }
 
 struct Sum {

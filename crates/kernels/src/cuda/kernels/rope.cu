@@ -3,67 +3,73 @@
 
 // Mirrors attention.rs. Without a QK norm the weights are null.
 struct Rotation {
-  const float* table;  // [positions, cos | sin]
+  const float* table;  // [positions, cos | sin], `width` wide
   const float *query_weight, *key_weight;
   float query_eps, key_eps;
+  u32 width;  // The elements of a head that turn, from the first.
 };
 
-template <int N, class T>
+// [warps, dim]
+extern __shared__ __align__(8) float heads[];
+
+INLINE void normalise(float* x, u32 dim, const float* weight, float eps) {
+  float squares = 0;
+  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) squares += x[at] * x[at];
+  const float scale = rsqrtf(warp_reduce(squares, Sum()) / dim + eps);
+  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) x[at] *= scale * weight[at];
+  __syncwarp();
+}
+
+INLINE void rotate(float* x, const float* angles, u32 half) {
+  for (u32 at = threadIdx.x % WARP; at < half; at += WARP) {
+    const float first = x[at], second = x[half + at], cos = angles[at], sin = angles[half + at];
+    x[at] = first * cos - second * sin;
+    x[half + at] = second * cos + first * sin;
+  }
+  __syncwarp();
+}
+
+template <class To, class From>
+INLINE void copy_head(To* to, const From* from, u32 dim) {
+  for (u32 at = threadIdx.x % WARP * 2; at < dim; at += WARP * 2) store(to + at, load<2>(from + at));
+}
+
+INLINE void quantize(u8* to, float* scale, const float* x, u32 dim) {
+  float largest = 0;
+  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) largest = fmaxf(largest, fabsf(x[at]));
+  largest = warp_reduce(largest, Max());
+  const float factor = 127 / fmaxf(largest, 1e-30f);
+  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) to[at] = u8(rintf(x[at] * factor) + BYTE_ZERO);
+  if (threadIdx.x % WARP == 0) *scale = largest / 127;
+}
+
+template <class T>
 INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const Row* rows, const T* qkv) {
-  const u32 dim = layer.dim, half = dim / 2, num_heads = layer.num_query + 2 * layer.num_kv;
-  const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, first = threadIdx.x % WARP * N;
+  const u32 dim = layer.dim, num_heads = layer.num_query + 2 * layer.num_kv;
+  const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
   const Row row = rows[blockIdx.x];
   const bool is_query = head < layer.num_query, is_value = head >= layer.num_query + layer.num_kv;
   if (head >= num_heads || (!is_query && row.slot == NONE)) return;
 
-  const T* from = qkv + (u64(blockIdx.x) * num_heads + head) * dim;
-  T* to;
+  float* x = heads + threadIdx.x / WARP * dim;
+  copy_head(x, qkv + (u64(blockIdx.x) * num_heads + head) * dim, dim);
+  __syncwarp();
+  if (!is_value) {
+    const float* weight = is_query ? rotation.query_weight : rotation.key_weight;
+    if (weight) normalise(x, dim, weight, is_query ? rotation.query_eps : rotation.key_eps);
+    rotate(x, rotation.table + u64(row.position) * rotation.width, rotation.width / 2);
+  }
   if (is_query) {
-    to = static_cast<T*>(layer.queries) + (u64(blockIdx.x) * layer.num_query + head) * dim;
-  } else {
-    const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0);
-    to = key_page<T>(layer, row.slot / PAGE, kv_head, dim) + ((is_value ? PAGE : 0) + row.slot % PAGE) * dim;
+    return copy_head(static_cast<T*>(layer.queries) + (u64(blockIdx.x) * layer.num_query + head) * dim, x, dim);
   }
-  if (is_value) {
-    for (u32 at = first; at < dim; at += WARP * N) store(to + at, load<N>(from + at));
-    return;
-  }
-
-  const float* weight = is_query ? rotation.query_weight : rotation.key_weight;
-  float scale = 1;
-  if (weight) {
-    float squares = 0;
-    for (u32 at = first; at < dim; at += WARP * N) {
-      const auto x = load<N>(from + at);
-#pragma unroll
-      for (int i = 0; i < N; i++) squares += x.at[i] * x.at[i];
-    }
-    scale = rsqrtf(warp_reduce(squares, Sum()) / dim + (is_query ? rotation.query_eps : rotation.key_eps));
-  }
-
-  const float* angles = rotation.table + u64(row.position) * dim;
-  for (u32 at = first; at < half; at += WARP * N) {
-    auto x = load<N>(from + at), y = load<N>(from + half + at);
-    if (weight) {
-      const auto x_gain = load<N>(weight + at), y_gain = load<N>(weight + half + at);
-#pragma unroll
-      for (int i = 0; i < N; i++) x.at[i] *= scale * x_gain.at[i], y.at[i] *= scale * y_gain.at[i];
-    }
-    const auto cos = load<N>(angles + at), sin = load<N>(angles + half + at);
-#pragma unroll
-    for (int i = 0; i < N; i++) {
-      const float rotated = x.at[i] * cos.at[i] - y.at[i] * sin.at[i];
-      y.at[i] = y.at[i] * cos.at[i] + x.at[i] * sin.at[i];
-      x.at[i] = rotated;
-    }
-    store(to + at, x);
-    store(to + half + at, y);
-  }
+  const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0), token = row.slot % PAGE;
+  u8* page = layer.key_page(row.slot / PAGE, kv_head) + (is_value ? layer.page_bytes : 0);
+  if (layer.is_int8) quantize(page + token * dim, reinterpret_cast<float*>(page + PAGE * dim) + token, x, dim);
+  else copy_head(reinterpret_cast<T*>(page) + token * dim, x, dim);
 }
 
 #define ROPE(T)                                                                                                    \
   extern "C" __global__ void rotate_and_write_##T(Layer layer, Rotation rotation, const Row* rows, const T* qkv) { \
-    if (layer.dim % 4 == 0) rotate_and_write<2>(layer, rotation, rows, qkv);                                       \
-    else rotate_and_write<1>(layer, rotation, rows, qkv);                                                          \
+    rotate_and_write(layer, rotation, rows, qkv);                                                                  \
   }
 FOR_EACH_FORMAT(ROPE)

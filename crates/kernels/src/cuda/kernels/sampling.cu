@@ -171,3 +171,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 token = draw_token(draw, {row, num_tokens});
   if (threadIdx.x == 0) tokens[blockIdx.x] = token;
 }
+
+// Fills in the tokens of a step that was packed before they were drawn. `pairs` holds a row, then the index of its draw.
+extern "C" __global__ void feed_drawn_u32(const u32* pairs, u32 num_pairs, const u32* drawn, u32* tokens) {
+  for (u32 i = threadIdx.x; i < num_pairs; i += blockDim.x) {
+    const u32 token = drawn[pairs[2 * i + 1]];
+    tokens[pairs[2 * i]] = token == NONE ? 0 : token;
+  }
+}

@@ -11,8 +11,12 @@ INLINE void attend(const Layer& layer, const Row* rows) {
   const u32 dim = layer.dim, kv_head = blockIdx.y / (layer.num_query / layer.num_kv);
   const u32 context_len = row.slot == NONE ? 0 : row.position + 1;
   const u64 offset = (u64(blockIdx.x) * layer.num_query + blockIdx.y) * dim;
-  const auto key_of = [&](u32 token) {
-    return key_page<T>(layer, layer.tables[row.table + token / PAGE], kv_head, dim) + token % PAGE * dim;
+  // The keys are page 0 and the values page 1.
+  const auto element = [&](u32 token, u32 page, u32 at) {
+    const u8* from = layer.key_page(layer.tables[row.table + token / PAGE], kv_head) + page * layer.page_bytes;
+    at += token % PAGE * dim;
+    if (!layer.is_int8) return float(reinterpret_cast<const T*>(from)[at]);
+    return (from[at] - BYTE_ZERO) * reinterpret_cast<const float*>(from + PAGE * dim)[token % PAGE];
   };
   float *query = scratch, *output = query + dim, *weights = output + dim;
   for (u32 at = threadIdx.x; at < dim; at += blockDim.x) {
@@ -22,13 +26,12 @@ INLINE void attend(const Layer& layer, const Row* rows) {
   __syncthreads();
 
   float highest = -FLT_MAX, total = 0;
-  for (u32 start = 0; start < context_len; start += blockDim.x) {
+  for (u32 start = layer.first_key(context_len); start < context_len; start += blockDim.x) {
     const u32 num_keys = min(blockDim.x, context_len - start);
     float score = -INFINITY;
     if (threadIdx.x < num_keys) {
-      const T* key = key_of(start + threadIdx.x);
       float product = 0;
-      for (u32 at = 0; at < dim; at++) product += query[at] * float(key[at]);
+      for (u32 at = 0; at < dim; at++) product += query[at] * element(start + threadIdx.x, 0, at);
       score = product * layer.scale;
     }
     // The reductions' barriers also separate writing the weights from reading them, both ways.
@@ -39,7 +42,7 @@ INLINE void attend(const Layer& layer, const Row* rows) {
     total = total * decay + block_reduce(weight, Sum(), 0.0f);
     for (u32 at = threadIdx.x; at < dim; at += blockDim.x) {
       float sum = output[at] * decay;
-      for (u32 i = 0; i < num_keys; i++) sum += weights[i] * float(key_of(start + i)[PAGE * dim + at]);
+      for (u32 i = 0; i < num_keys; i++) sum += weights[i] * element(start + i, 1, at);
       output[at] = sum;
     }
   }

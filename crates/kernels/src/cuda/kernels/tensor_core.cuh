@@ -1,4 +1,4 @@
-// The instructions of compute capability 8.0 that attention is built from.
+// The instructions of compute capability 8.0 that attention and the small products are built from.
 #pragma once
 
 #include <type_traits>
@@ -10,6 +10,10 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Starts copying 16 bytes to shared memory, or zeroing them without a read.
 INLINE void copy_async(u32 to, const void* from, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+INLINE void copy_word_async(u32 to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(wanted ? 4 : 0) : "memory");
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,0 +1,182 @@
+//! The KV cache: the QK norm, RoPE, the write, and attention.
+
+use candle_core::{DType, Device, Result, Tensor};
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
+
+use super::{Trial, floats, load, model::logits, random, rope, tolerance};
+use crate::{
+    BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope,
+    Runner, StepLimits, Tiles,
+};
+
+const NUM_TOKENS: usize = 300;
+const LIMITS: StepLimits = StepLimits { max_tokens: 512, max_sequences: 3, max_context: 4096 };
+/// Sequence 0 may fill the context, sequence 1 has 40 blocks, and sequence 2 has 20.
+const NUM_BLOCKS: usize = LIMITS.max_context / BLOCK_SIZE + 60;
+
+/// A step's sequences, each with its position and its number of tokens.
+type Step<'a> = &'a [(usize, usize, usize)];
+
+/// Prefill in chunks that cross pages and tiles, decode across a block's end, drafts, and all at once. The first step
+/// reads a block that a later sequence of the same step writes.
+const MIXED: &[Step] = &[
+    &[(2, 16, 3), (1, 0, 1), (0, 0, 21)],
+    &[(0, 21, 106), (1, 1, 30)],
+    &[(1, 31, 1), (0, 127, 1), (2, 19, 1)],
+    &[(1, 32, 1), (0, 128, 2), (2, 20, 1)],
+    &[(1, 33, 2), (0, 130, 7), (2, 21, 17)],
+];
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    precision: Precision,
+    heads: Heads,
+    has_norm: bool,
+    /// The elements of a head that RoPE turns.
+    rotated: usize,
+    window: Option<usize>,
+    scale: f32,
+    tiles: Tiles,
+}
+
+impl Case {
+    fn new(dtype: DType, num_query: usize, num_kv: usize, dim: usize) -> Self {
+        Self {
+            precision: floats(dtype),
+            heads: Heads { num_query, num_kv, dim },
+            has_norm: false,
+            rotated: dim,
+            window: None,
+            scale: 1.0 / (dim as f32).sqrt(),
+            tiles: Tiles::default(),
+        }
+    }
+
+    /// Blocks are out of order, and sequence 2 shares the first of sequence 0.
+    fn check(self, trial: &Trial, steps: &[Step]) -> Result<()> {
+        let mut rng = StdRng::seed_from_u64(7);
+        let mut blocks: Vec<u32> = (0..NUM_BLOCKS as u32).collect();
+        blocks.shuffle(&mut rng);
+        let tables =
+            [blocks[60..].to_vec(), blocks[..40].to_vec(), [&blocks[60..61], &blocks[40..60]].concat()];
+        trial.gpu.set_tiles(self.tiles);
+        let cpu = Backend::open(DeviceChoice::Cpu, Some(1)).map_err(candle_core::Error::wrap)?;
+        let (mut layer, mut reference) = (Layer::new(trial.gpu, self)?, Layer::new(&cpu, self)?);
+        // Besides the result, the kernels round the rotated queries and the softmax's weights. Bytes round keys
+        // and values by up to 1/254 of their largest, which the reference does not.
+        let bound =
+            3.0 * tolerance(self.precision.dtype) + if self.precision.has_int8_cache { 0.03 } else { 0.0 };
+        for (index, step) in steps.iter().enumerate() {
+            let mut batch = Batch::default();
+            for &(sequence, position, len) in *step {
+                let tokens: Vec<u32> = (0..len).map(|_| rng.random_range(0..NUM_TOKENS as u32)).collect();
+                batch.push(&tokens, position, &tables[sequence], len);
+            }
+            trial.compare(
+                &layer.run(&batch)?,
+                &reference.run(&batch)?,
+                bound,
+                &format!("step {index} of {self:?}"),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// One attention layer. Its `qkv` is looked up by token, so that decode steps run as graphs.
+struct Layer {
+    dtype: DType,
+    qkv: Matrix,
+    rope: Rope,
+    qk_norm: Option<QkNorm>,
+    cache: KvLayer,
+    runner: Runner,
+}
+
+impl Layer {
+    /// On the CPU it is the reference, which keeps its cache in the case's floats and all else in `f32`.
+    fn new(backend: &Backend, case: Case) -> Result<Self> {
+        let Case { precision, heads, .. } = case;
+        let norm = |seed, eps| RmsNorm::new(backend, precision, &random(seed, &[heads.dim])?, eps);
+        let cache = match backend.is_gpu() {
+            true => KvLayer::new(backend, precision, heads, NUM_BLOCKS)?,
+            false => KvLayer::plain(&Device::Cpu, precision.dtype, heads, NUM_BLOCKS)?,
+        };
+        Ok(Self {
+            dtype: backend.activation_dtype(precision),
+            qkv: load(backend, floats(DType::F32), &random(3, &[NUM_TOKENS, heads.qkv_width()])?)?,
+            rope: rope(backend, case.rotated, LIMITS.max_context)?,
+            qk_norm: if case.has_norm {
+                Some(QkNorm { query: norm(1, 0.1)?, key: norm(2, 0.5)? })
+            } else {
+                None
+            },
+            cache: cache.with_window(case.window).with_scale(case.scale),
+            runner: Runner::new(backend, LIMITS)?,
+        })
+    }
+
+    fn run(&mut self, batch: &Batch) -> Result<Tensor> {
+        logits(self.runner.run(batch, &mut |batch| {
+            let qkv = self.qkv.embed(batch)?.to_dtype(self.dtype)?;
+            let output = self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), batch)?;
+            output.to_dtype(DType::F32).map(Some)
+        })?)
+    }
+}
+
+fn tall_tiles() -> Tiles {
+    Tiles { prefill_rows: 128, ..Tiles::default() }
+}
+
+pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
+    for dtype in [DType::BF16, DType::F16] {
+        let cases = [
+            Case::new(dtype, 9, 3, 64),
+            Case { has_norm: true, window: Some(1), ..Case::new(dtype, 2, 2, 64) },
+            Case { has_norm: true, tiles: tall_tiles(), ..Case::new(dtype, 8, 2, 128) },
+            Case { rotated: 72, window: Some(50), ..Case::new(dtype, 7, 1, 96) },
+            Case { has_norm: true, window: Some(16), scale: 0.04, ..Case::new(dtype, 2, 1, 256) },
+            // This group is wider than a warp's rows.
+            Case { window: Some(70), tiles: tall_tiles(), ..Case::new(dtype, 18, 1, 64) },
+        ];
+        cases.into_iter().try_for_each(|case| case.check(trial, MIXED))?;
+    }
+    // These have no tensor-core kernel.
+    let cases = [
+        Case { has_norm: true, rotated: 48, window: Some(37), scale: 0.2, ..Case::new(DType::F32, 4, 2, 64) },
+        Case { has_norm: true, ..Case::new(DType::BF16, 3, 1, 18) },
+        Case::new(DType::F16, 1, 1, 144),
+    ];
+    cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
+}
+
+/// The first decode steps are captured while every context is short, and then serve long ones. With a window, most
+/// splits of a long context get no keys.
+pub(super) fn long_contexts(trial: &Trial) -> Result<()> {
+    let chunk_len = if trial.is_small { 100 } else { 450 };
+    let mut steps = vec![vec![(0, 0, 1), (1, 0, 1)], vec![(0, 1, 4), (1, 1, 4)]];
+    steps.extend((0..9).map(|chunk| vec![(0, 5 + chunk_len * chunk, chunk_len), (1, 5 + 30 * chunk, 30)]));
+    let end = 5 + 9 * chunk_len;
+    steps.extend([
+        vec![(1, 275, 1), (0, end, 1)],
+        vec![(0, end + 1, 6), (1, 276, 1)],
+        vec![(0, end + 7, 1), (2, 16, 20), (1, 277, 3)],
+    ]);
+    let steps: Vec<_> = steps.iter().map(Vec::as_slice).collect();
+    Case::new(DType::F16, 4, 2, 128).check(trial, &steps)?;
+    Case { window: Some(150), ..Case::new(DType::F16, 6, 1, 64) }.check(trial, &steps)
+}
+
+pub(super) fn int8_cache(trial: &Trial) -> Result<()> {
+    let cases = [
+        Case::new(DType::BF16, 3, 1, 64),
+        Case { window: Some(50), ..Case::new(DType::F16, 2, 2, 96) },
+        Case { tiles: tall_tiles(), ..Case::new(DType::F16, 4, 1, 128) },
+        Case::new(DType::BF16, 2, 1, 256),
+        Case::new(DType::F32, 2, 1, 18),
+    ];
+    cases.into_iter().try_for_each(|case| {
+        Case { precision: Precision { has_int8_cache: true, ..case.precision }, ..case }.check(trial, MIXED)
+    })
+}
