@@ -7,13 +7,13 @@ use serde::de::DeserializeOwned;
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
     #[error(
-        "`{name}` is not a folder, a Hugging Face id (owner/name) or a catalog name; the catalog has {}",
+        "`{name}` is not a folder, a GGUF file, a Hugging Face id (owner/name) or a catalog name; the catalog has {}",
         catalog.join(", ")
     )]
     NotFound { name: String, catalog: Vec<String> },
     #[error("cannot download {repository}: {cause}; {remedy}")]
     Download { repository: String, cause: String, remedy: &'static str },
-    #[error("cannot read {}: {cause}; a model's folder is what transformers' save_pretrained writes", path.display())]
+    #[error("cannot read {}: {cause}; Pavio reads what save_pretrained writes in transformers and PEFT", path.display())]
     Unreadable { path: PathBuf, cause: String },
     #[error("{} is damaged or incomplete: {cause}; download or copy it again", path.display())]
     Damaged { path: PathBuf, cause: String },
@@ -22,6 +22,10 @@ pub enum ModelError {
     Unsupported(String),
     #[error("the weights do not match config.json: {0}; check that both come from the same model")]
     Mismatch(String),
+    #[error("the adapter does not fit the base model: {0}; check that it was trained on this one")]
+    AdapterMismatch(String),
+    #[error("cannot keep the quantized weights in {}: {cause}", folder.display())]
+    Cache { folder: PathBuf, cause: std::io::Error },
     #[error(transparent)]
     Tensor(#[from] candle_core::Error),
 }

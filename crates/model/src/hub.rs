@@ -7,15 +7,18 @@ use hf_hub::{
     progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler},
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::de::IgnoredAny;
 
-use crate::ModelError;
+use crate::{ModelError, error::read_json};
 
 /// Everything that Pavio reads but the weights.
-const SMALL_FILES: [&str; 10] = [
+const SMALL_FILES: [&str; 12] = [
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
-    "tokenizer.json",
+    "tokenizer.{json,model}",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.{jinja,json}",
@@ -32,18 +35,25 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Fetches the small files of the newest commit. Without the hub, the cached commit serves.
-    pub fn open(id: &str) -> Result<Self, ModelError> {
-        let (owner, name) = hf_hub::split_id(id);
-        let client =
-            HFClient::builder().retry_max_attempts(2).build_sync().map_err(|error| explain(id, &error))?;
-        let repository = client.model(owner, name);
+    /// Fetches the small files of a revision, by default `main`. Without the hub, its cached commit serves.
+    pub fn open(id: &str, revision: Option<&str>) -> Result<Self, ModelError> {
+        let repository = repository(id)?;
         let fetch = |offline| {
             let patterns = SMALL_FILES.map(str::to_owned).to_vec();
-            repository.snapshot_download().allow_patterns(patterns).local_files_only(offline).send()
+            let download = repository.snapshot_download().maybe_revision(revision).allow_patterns(patterns);
+            download.local_files_only(offline).send()
         };
         let folder = fetch(is_offline()).or_else(|error| fetch(true).map_err(|_| explain(id, &error)))?;
-        Ok(Self { id: id.to_owned(), repository, folder })
+        let snapshot = Self { id: id.to_owned(), repository, folder };
+        // A download that was cut short stays in the cache.
+        for entry in snapshot.folder.read_dir().into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.ends_with(".json") && read_json::<IgnoredAny>(&entry.path()).is_err() {
+                // If this fails too, whoever needs the file says what is wrong with it.
+                let _ = snapshot.download(&name);
+            }
+        }
+        Ok(snapshot)
     }
 
     pub fn folder(&self) -> &Path {
@@ -64,6 +74,24 @@ impl Snapshot {
     }
 }
 
+/// Fetches one file, unless the cache has it and it is not `damaged`.
+pub fn file(id: &str, revision: Option<&str>, name: &str, damaged: bool) -> Result<PathBuf, ModelError> {
+    let repository = repository(id)?;
+    let fetch = |offline: bool| {
+        let bar = (!offline).then(|| DownloadBar(progress_bar(format!("Fetching {name}"), 0)));
+        let download = repository.download_file().filename(name).maybe_revision(revision).maybe_progress(bar);
+        download.local_files_only(offline).force_download(damaged && !offline).send()
+    };
+    fetch(is_offline()).or_else(|error| fetch(true).map_err(|_| explain(id, &error)))
+}
+
+fn repository(id: &str) -> Result<HFRepositorySync<RepoTypeModel>, ModelError> {
+    let (owner, name) = hf_hub::split_id(id);
+    let client =
+        HFClient::builder().retry_max_attempts(2).build_sync().map_err(|error| explain(id, &error))?;
+    Ok(client.model(owner, name))
+}
+
 fn is_offline() -> bool {
     std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
@@ -74,8 +102,13 @@ fn explain(id: &str, error: &HFError) -> ModelError {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
             "check the name, and for a private or gated model set HF_TOKEN to a token that may read it"
         }
+        // With a token, this is also the answer for a repository that does not exist.
+        HFError::RevisionNotFound { .. } => {
+            "check the name and any --revision, and for a private or gated model set HF_TOKEN to a token that may \
+             read it"
+        }
         HFError::EntryNotFound { .. } => {
-            "Pavio reads safetensors weights, so choose a repository that has them"
+            "Pavio reads safetensors weights, never pickled ones, or a GGUF file named as OWNER/NAME/FILE.gguf"
         }
         HFError::LocalEntryNotFound { .. } => "unset HF_HUB_OFFLINE, or pass a folder",
         HFError::Io(_) => "check that the cache (HF_HOME) is writable and has room",

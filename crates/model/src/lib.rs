@@ -5,14 +5,16 @@
 //! | module | job |
 //! |---|---|
 //! | `catalog` | short names and defaults |
-//! | `source`, `hub` | from a name to a folder, downloading if need be |
-//! | `config` | `config.json` as the decoder's parameters |
+//! | `source`, `hub` | from a name to a folder or a GGUF file, downloading if need be |
+//! | `config` | `config.json` or GGUF metadata as the decoder's parameters; each family's description |
 //! | `plan` | dividing memory between weights and the KV cache |
-//! | `checkpoint` | reading safetensors files |
+//! | `checkpoint` | reading safetensors and GGUF files; the cache of quantized weights |
 //! | `fingerprint` | naming a model by its bytes |
 //! | `decoder` | the forward pass of every supported family |
+//! | `adapter` | PEFT adapters: reading them, and what they change in a pass |
 //! | `embedding` | the BERT encoder behind /v1/embeddings |
 
+mod adapter;
 mod catalog;
 mod checkpoint;
 mod config;
@@ -24,10 +26,11 @@ mod hub;
 mod plan;
 mod source;
 
+pub use adapter::{Adapter, AdapterConfig, AdapterWeights};
 pub use catalog::{Catalog, CatalogEntry};
 pub use checkpoint::Checkpoint;
 pub use config::ModelConfig;
-pub use decoder::{Decoder, KvCache};
+pub use decoder::{AdapterRows, Decoder, KvCache};
 pub use error::ModelError;
 pub use plan::{MemoryPlan, MemoryRequest, PlanError};
 pub use source::Source;

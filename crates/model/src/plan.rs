@@ -62,37 +62,43 @@ pub enum PlanError {
 impl MemoryPlan {
     pub fn new(config: &ModelConfig, request: MemoryRequest) -> Result<Self, PlanError> {
         let MemoryRequest { is_gpu, free_bytes, precision, .. } = request;
-        let max_positions = config.max_positions;
+        let ModelConfig { max_positions, natural_context, .. } = *config;
         if let Some(context) = request.max_context.filter(|&context| context > max_positions) {
             return Err(PlanError::ContextTooLong { context, max_positions });
         }
         // A CPU reaches its peak with few rows, and a longer step would only delay the streams that are running.
         let (max_tokens, max_sequences) = if is_gpu { (2048, 128) } else { (256, 64) };
-        let mut limits = StepLimits { max_tokens, max_sequences, max_context: max_positions };
+        let mut limits = StepLimits {
+            max_tokens,
+            max_sequences,
+            max_context: natural_context.max(request.max_context.unwrap_or(0)),
+        };
         let (weight_bytes, working_bytes) =
             (config.weight_bytes(precision), working_bytes(config, is_gpu, limits));
         let block_bytes = config.num_layers as u64 * config.heads.block_bytes(precision);
         let bytes_for = |context: usize| context.div_ceil(BLOCK_SIZE) as u64 * block_bytes;
 
         let least_default = if request.kv_bytes.is_some() { BLOCK_SIZE } else { MIN_DEFAULT_CONTEXT };
-        let least_context = request.max_context.unwrap_or(least_default.min(max_positions));
+        let least_context = request.max_context.unwrap_or(least_default.min(natural_context));
         let least_kv = request.kv_bytes.unwrap_or(bytes_for(least_context));
         let spare = free_bytes.saturating_sub(weight_bytes + working_bytes);
         if least_kv > spare {
             let fitting_context = (spare / block_bytes) as usize * BLOCK_SIZE;
-            let quantized = Precision { quantization: Some(Quantization::Q8_0), ..precision };
+            let fitting_format = [Quantization::Q8_0, Quantization::Q4K]
+                .map(|it| Precision { quantization: Some(it), ..precision })
+                .into_iter()
+                .find(|&it| config.weight_bytes(it) + working_bytes + bytes_for(least_context) <= free_bytes);
             let remedy = if request.kv_bytes.is_some() && fitting_context >= least_context {
                 format!("pass --kv-memory {}MiB or less", spare >> 20)
             } else if fitting_context >= BLOCK_SIZE {
                 format!("pass --max-context {fitting_context} or less")
-            } else if config.weight_bytes(quantized) + working_bytes + bytes_for(least_context) <= free_bytes
-            {
+            } else if let Some(quantized) = fitting_format {
                 format!(
-                    "pass --quantize q8_0, which leaves {} of weights",
+                    "pass --quantize {quantized}, which leaves {} of weights",
                     ByteSize(config.weight_bytes(quantized))
                 )
             } else {
-                "it does not fit with --quantize q8_0 either, so free some memory or choose a smaller model"
+                "it does not fit with --quantize q4_k either, so free some memory or choose a smaller model"
                     .to_owned()
             };
             return Err(PlanError::DoesNotFit {
@@ -111,7 +117,7 @@ impl MemoryPlan {
             return Err(PlanError::PoolTooSmall { context: least_context, needed, pool });
         }
         let num_blocks = ((pool / block_bytes) as usize).min(u32::MAX as usize / BLOCK_SIZE);
-        limits.max_context = request.max_context.unwrap_or(max_positions.min(num_blocks * BLOCK_SIZE));
+        limits.max_context = request.max_context.unwrap_or(natural_context.min(num_blocks * BLOCK_SIZE));
         let kv_bytes = num_blocks as u64 * block_bytes;
         Ok(Self { num_blocks, limits, free_bytes, weight_bytes, working_bytes, kv_bytes })
     }
@@ -121,7 +127,7 @@ impl MemoryPlan {
 fn working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
     let row = 3 * config.intermediate_size + 4 * config.hidden_size + 2 * config.heads.qkv_width();
     let logits = 2 * limits.max_sequences * config.vocab_size;
-    let rope = limits.max_context * config.heads.dim;
+    let rope = config.ropes.len() * limits.max_context * config.heads.dim;
     // On a GPU: cuBLAS, the kernels' code and the graphs. On a CPU: the program and its tokenizer.
     let fixed = if is_gpu { 1 << 30 } else { 128 << 20 };
     fixed + ((limits.max_tokens * row + logits + rope) * size_of::<f32>()) as u64

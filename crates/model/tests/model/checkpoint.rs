@@ -1,10 +1,10 @@
 use std::{fs, path::Path, process::Command};
 
-use pavio_kernels::{Backend, DeviceChoice};
+use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization};
 use pavio_model::{Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig, ModelError};
 use serde_json::json;
 
-use crate::{BF16, assert_refused, model};
+use crate::{BF16, assert_refused, edit_tensors, model};
 
 fn load(folder: &Path) -> Result<Decoder, ModelError> {
     let (backend, config) = (Backend::open(DeviceChoice::Cpu, Some(1)).unwrap(), ModelConfig::read(folder)?);
@@ -61,6 +61,7 @@ fn weights_and_config_must_agree() {
     assert_refused(load("tiny-llama", json!({"num_hidden_layers": 3})), &["model.layers.2.", "missing"]);
     assert_refused(load("tiny-llama", json!({"num_hidden_layers": 1})), &["model.layers.1.", "no place"]);
     assert_refused(load("tiny-llama", json!({"vocab_size": 201})), &["embed_tokens", "[200, 64]"]);
+    assert_refused(load("tiny-llama", json!({"attention_bias": true})), &["q_proj.bias is missing"]);
     assert_refused(load("tiny-qwen3", json!({"model_type": "llama"})), &["k_norm"]);
     assert_refused(load("tiny-qwen3", json!({"tie_word_embeddings": false})), &["lm_head.weight is missing"]);
     assert!(
@@ -82,4 +83,59 @@ fn the_fingerprint_is_what_sha256sum_gives() {
     assert_eq!([ours(), ours()], [before.as_str(); 2]);
     fs::write(folder.path().join("config.json"), "{}").unwrap();
     assert!(ours() == theirs() && ours() != before);
+}
+
+#[test]
+fn a_tied_model_may_have_saved_only_its_head() {
+    let folder = model("tiny-qwen3", json!({}));
+    edit_tensors(&folder.path().join("model.safetensors"), |tensors| {
+        let table = tensors.remove("model.embed_tokens.weight").unwrap();
+        tensors.insert("lm_head.weight".to_owned(), table);
+    });
+    assert!(load(folder.path()).is_ok());
+}
+
+#[test]
+fn nans_and_infinities_are_found() {
+    let folder = model("tiny-qwen3", json!({}));
+    let non_finite = || Checkpoint::open(folder.path()).unwrap().non_finite().unwrap();
+    assert!(non_finite().is_empty());
+    let spoilt = ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"];
+    edit_tensors(&folder.path().join("model.safetensors"), |tensors| {
+        for (name, by) in spoilt.into_iter().zip([f64::NAN, f64::INFINITY]) {
+            tensors.insert(name.to_owned(), (&tensors[name] + by).unwrap());
+        }
+    });
+    assert_eq!(non_finite(), spoilt);
+}
+
+#[test]
+fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
+    let (folder, cache) = (model("tiny-qwen3", json!({})), tempfile::tempdir().unwrap());
+    let (config, path) = (ModelConfig::read(folder.path()).unwrap(), folder.path().join("model.safetensors"));
+    let precision = Precision { quantization: Some(Quantization::Q4K), ..BF16 };
+    let quantize =
+        |cache: &Path| Checkpoint::open(folder.path()).unwrap().quantized(&config, precision, cache);
+    let cached = || {
+        assert!(quantize(cache.path()).unwrap().mismatches(&config).is_empty());
+        let [file] = &cache.path().read_dir().unwrap().flatten().collect::<Vec<_>>()[..] else { panic!() };
+        (file.path(), file.metadata().unwrap().modified().unwrap(), fs::read(file.path()).unwrap())
+    };
+    let first = cached();
+    let header_len = 8 + u64::from_le_bytes(first.2[..8].try_into().unwrap());
+    assert_eq!(first.2.len() as u64 - header_len, config.weight_bytes(precision));
+    assert!(cached() == first);
+
+    fs::write(&first.0, &first.2[..first.2.len() / 2]).unwrap();
+    assert!(cached().2 == first.2, "a file that was cut short is written again");
+
+    // The same size and the same time, as in a container's image.
+    let resave = |change: f64| {
+        let name = "model.layers.0.mlp.up_proj.weight";
+        edit_tensors(&path, |all| drop(all.insert(name.to_owned(), (&all[name] + change).unwrap())));
+        fs::File::options().write(true).open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        cached().2
+    };
+    assert!(resave(0.0) != resave(0.5));
+    assert_refused(quantize(&path), &["cannot keep the quantized weights"]);
 }

@@ -35,19 +35,58 @@ fn a_byte_order_mark_changes_nothing() {
 
 #[test]
 fn what_would_change_the_answers_is_refused() {
-    assert_refused(read(json!({"model_type": "mamba"})), &["mamba", "llama", "qwen3"]);
+    assert_refused(read(json!({"model_type": "mamba"})), &["mamba", "llama", "qwen3", "phi3", "gemma3"]);
     assert_refused(read(json!({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}})), &["novel"]);
     assert_refused(read(json!({"rope_parameters": {"rope_theta": "big"}})), &["rope_theta"]);
-    assert_refused(read(json!({"attention_bias": true})), &["attention_bias"]);
+    assert_refused(read(json!({"model_type": "novel", "auto_map": {}})), &["never runs a model's own code"]);
+    assert_refused(read(json!({"final_logit_softcapping": 30.0})), &["final_logit_softcapping"]);
+    assert_refused(read(json!({"partial_rotary_factor": 0.5})), &["partial_rotary_factor"]);
+    let short_list = json!({"rope_type": "longrope", "short_factor": [1.0], "long_factor": [1.0]});
+    assert_refused(read(json!({"rope_parameters": short_list})), &["short_factor must list 32"]);
+    assert_refused(read(json!({"model_type": "mistral", "layer_types": ["full_attention"]})), &["layer 1"]);
+    assert_refused(read(json!({"num_hidden_layers": 4_000_000_000u32})), &["num_hidden_layers"]);
     assert_refused(read(json!({"hidden_act": "gelu"})), &["gelu"]);
-    assert_refused(read(json!({"quantization_config": {"quant_method": "awq"}})), &["--quantize"]);
+    assert_refused(read(json!({"quantization_config": {"quant_method": "awq"}})), &["awq", "--quantize"]);
     assert_refused(read(json!({"num_attention_heads": 0})), &["num_attention_heads"]);
     assert_refused(read(json!({"num_key_value_heads": 3})), &["3 KV heads"]);
 }
 
 #[test]
+fn scalings_set_the_context() {
+    let context =
+        |rope| read(json!({"rope_parameters": rope})).map(|it| (it.natural_context, it.max_positions));
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 200});
+    assert_eq!(context(yarn).unwrap(), (800, 800));
+    let longrope = json!({"rope_type": "longrope", "short_factor": vec![1.0; 32], "long_factor": vec![2.0; 32],
+        "original_max_position_embeddings": 64});
+    assert_eq!(context(longrope).unwrap(), (64, 256));
+}
+
+/// Gemma 3 4B's own file, which leaves most of the text model to transformers' defaults.
+#[test]
+fn a_multimodal_config_is_filled_in() {
+    let folder = tempfile::tempdir().unwrap();
+    let json = json!({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": {"model_type": "gemma3_text",
+        "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34, "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0}}});
+    std::fs::write(folder.path().join("config.json"), json.to_string()).unwrap();
+    let config = ModelConfig::read(folder.path()).unwrap();
+    assert_eq!((config.num_weights() / 10_000_000, config.sliding_window()), (388, Some((1024, 29))));
+}
+
+#[test]
+fn a_trainers_output_folder_points_to_its_last_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["checkpoint-900", "checkpoint-1000"] {
+        std::fs::create_dir(folder.path().join(name)).unwrap();
+        std::fs::write(folder.path().join(name).join("config.json"), "{}").unwrap();
+    }
+    assert_refused(Source::find(folder.path().to_str().unwrap()).unwrap().config(), &["checkpoint-1000"]);
+}
+
+#[test]
 fn a_mistyped_name_lists_the_catalog() {
-    for name in ["smollm", "./missing/folder", "/missing", ""] {
+    for name in ["smollm", "./missing/folder", "/missing", "", "missing/file.gguf", "a/b/../c.gguf"] {
         assert_refused(Source::find(name), &["smollm2-135m"]);
     }
 }

@@ -45,7 +45,8 @@ fn a_refusal_names_a_flag_that_does_help() {
     );
     let precision = Precision { quantization: Some(Quantization::Q8_0), ..BF16 };
     assert!(plan(MemoryRequest { precision, ..request(true, 12) }).is_ok());
-    assert_refused(plan(request(true, 8)), &["smaller model"]);
+    assert_refused(plan(request(true, 8)), &["pass --quantize q4_k"]);
+    assert_refused(plan(request(true, 5)), &["smaller model"]);
 
     let long = MemoryRequest { max_context: Some(40_000), ..request(true, 20) };
     assert!(
@@ -65,4 +66,19 @@ fn a_refusal_names_a_flag_that_does_help() {
         plan(MemoryRequest { max_context: Some(50_000), ..request(true, 80) }),
         &["--max-context 40960"],
     );
+}
+
+#[test]
+fn quantizing_fits_14b_and_32b_models_in_24_gb() {
+    for (hidden, inner, num_layers, num_heads, quantization) in
+        [(5120, 17_408, 40, 40, Quantization::Q8_0), (5120, 25_600, 64, 64, Quantization::Q4K)]
+    {
+        let shape = json!({"vocab_size": 151_936, "hidden_size": hidden, "intermediate_size": inner,
+            "num_hidden_layers": num_layers, "num_attention_heads": num_heads, "num_key_value_heads": 8,
+            "max_position_embeddings": 40_960, "tie_word_embeddings": false});
+        let config = ModelConfig::read(model("tiny-qwen3", shape).path()).unwrap();
+        let precision = Precision { quantization: Some(quantization), ..BF16 };
+        let plan = MemoryPlan::new(&config, MemoryRequest { precision, ..request(true, 23) }).unwrap();
+        assert!(plan.limits.max_context > 8192, "{plan}");
+    }
 }

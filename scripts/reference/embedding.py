@@ -1,7 +1,7 @@
 """Writes the vectors that tests/server/test_embeddings.py expects, from sentence-transformers.
 
 pip install sentence-transformers
-python scripts/embedding_reference.py
+python scripts/reference/embedding.py
 """
 
 import json
@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-OUTPUT = Path(__file__).parent.parent / "tests/server/embeddings.json"
+OUTPUT = Path(__file__).resolve().parents[2] / "tests/server/embeddings.json"
 TEXTS = [
     "The cat sleeps.",
     "A ação do coração não é óbvia 🙂",

@@ -1,0 +1,160 @@
+//! A model's weights on disk, under transformers' names whatever the files' format.
+
+mod gguf;
+mod quantized;
+mod safetensors;
+mod stored;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use crate::{ModelConfig, ModelError, config::Module, hub::progress_bar};
+pub(crate) use {
+    gguf::Gguf,
+    safetensors::{Shard, file_names},
+    stored::{Encoding, Stored, is_finite},
+};
+
+const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// Clones share the open files.
+#[derive(Clone)]
+pub struct Checkpoint {
+    /// Those that make the model what it is.
+    files: Vec<PathBuf>,
+    tensors: BTreeMap<String, Stored>,
+    /// Whether Gemma's 1 has been added to the norms' weights already.
+    pub(crate) has_offset_norms: bool,
+}
+
+/// A tensor's name in a text model, or `None` if it only serves images. transformers has nested the text part of a
+/// multimodal model in two ways.
+pub(crate) fn text_name(name: &str) -> Option<String> {
+    let bare = name.strip_prefix("model.").unwrap_or(name);
+    if ["vision_tower.", "multi_modal_projector."].iter().any(|part| bare.starts_with(part)) {
+        return None;
+    }
+    let name = bare.strip_prefix("language_model.").unwrap_or(name);
+    let lacks_prefix = ["layers.", "embed_tokens.", "norm."].iter().any(|part| name.starts_with(part));
+    Some(if lacks_prefix { format!("model.{name}") } else { name.to_owned() })
+}
+
+impl Checkpoint {
+    /// Opens a folder's safetensors files.
+    pub fn open(folder: &Path) -> Result<Self, ModelError> {
+        let paths: Vec<_> = file_names(folder)?.iter().map(|name| folder.join(name)).collect();
+        let has_pickle =
+            ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|it| folder.join(it).exists());
+        let shards = match paths.iter().map(|path| Shard::open(path)).collect::<Result<Vec<_>, _>>() {
+            Err(ModelError::Unreadable { .. }) if has_pickle => {
+                return Err(ModelError::Unsupported(format!(
+                    "{} holds pickled weights, which can run code when read; load them with transformers and save \
+                     them as safetensors with save_pretrained",
+                    folder.display()
+                )));
+            }
+            shards => shards?,
+        };
+        let tensors = shards.into_iter().flat_map(|shard| shard.tensors);
+        let mut tensors: BTreeMap<_, _> =
+            tensors.filter_map(|(name, tensor)| Some((text_name(&name)?, tensor))).collect();
+        // Of two tied tensors, some trainers save the head.
+        if !tensors.contains_key(EMBEDDING)
+            && let Some(head) = tensors.remove(HEAD)
+        {
+            tensors.insert(EMBEDDING.to_owned(), head);
+        }
+        let files = [folder.join("config.json")].into_iter().chain(paths).collect();
+        Ok(Self { files, tensors, has_offset_norms: false })
+    }
+
+    /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF file. `memo` is a file that
+    /// spares the next start from reading them again.
+    pub fn fingerprint(&self, memo: &Path) -> Result<String, ModelError> {
+        crate::fingerprint::of_files(self.files.iter().cloned(), memo)
+    }
+
+    pub fn num_tensors(&self) -> usize {
+        self.tensors.len()
+    }
+
+    /// Every tensor that is missing, misshapen, unreadable or unused. One that takes no part would make the model
+    /// answer differently from how it was trained.
+    pub fn mismatches(&self, config: &ModelConfig) -> Vec<String> {
+        let mut expected = Vec::new();
+        for module in config.modules() {
+            expected.push((module.weight(), module.shape.clone()));
+            expected.extend(module.bias().map(|name| (name, vec![module.shape[0]])));
+        }
+        let mut found: Vec<_> =
+            expected.iter().filter_map(|(name, shape)| self.mismatch(name, shape)).collect();
+        let expected: BTreeSet<_> = expected.iter().map(|(name, _)| name).collect();
+        let is_redundant = |name: &str| name == HEAD || name.ends_with("rotary_emb.inv_freq");
+        let unused = self.tensors.keys().filter(|name| !expected.contains(name) && !is_redundant(name));
+        found.extend(unused.map(|name| format!("{name} has no place in this {} model", config.family)));
+        found
+    }
+
+    fn mismatch(&self, name: &str, shape: &[usize]) -> Option<String> {
+        match self.tensors.get(name) {
+            None => Some(format!("{name} is missing")),
+            Some(Stored { encoding: Encoding::Other(kind), .. }) => {
+                Some(format!("{name} is stored as {kind}, not as bf16, f16 or f32"))
+            }
+            Some(tensor) => (tensor.shape != shape)
+                .then(|| format!("{name} has the shape {:?}, not {shape:?}", tensor.shape)),
+        }
+    }
+
+    /// Refuses weights that have any of the [`mismatches`](Self::mismatches).
+    pub(crate) fn verify(&self, config: &ModelConfig) -> Result<(), ModelError> {
+        match &self.mismatches(config)[..] {
+            [] => Ok(()),
+            [only] => Err(ModelError::Mismatch(only.clone())),
+            [first, rest @ ..] => {
+                Err(ModelError::Mismatch(format!("{first} (`pavio check` lists {} more)", rest.len())))
+            }
+        }
+    }
+
+    /// Reads every weight, and names the tensors that hold a NaN or an infinity.
+    pub fn non_finite(&self) -> Result<Vec<String>, ModelError> {
+        let readable = || self.tensors.iter().filter(|(_, it)| !matches!(it.encoding, Encoding::Other(_)));
+        let num_bytes = readable().map(|(_, it)| (it.shape[0] * it.row_bytes()) as u64).sum();
+        let (bar, mut names) = (progress_bar("Reading the weights".to_owned(), num_bytes), Vec::new());
+        for (name, tensor) in readable() {
+            for rows in tensor.chunks() {
+                bar.inc((rows.len() * tensor.row_bytes()) as u64);
+                if !is_finite(&tensor.read(rows)?)? {
+                    names.push(name.clone());
+                    break;
+                }
+            }
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn has_distinct_head(&self) -> Result<bool, ModelError> {
+        match self.tensors.get(HEAD).zip(self.tensors.get(EMBEDDING)) {
+            Some((head, embedding)) => Ok(!head.equals(embedding)?),
+            None => Ok(false),
+        }
+    }
+
+    pub(crate) fn tensors(&self) -> &BTreeMap<String, Stored> {
+        &self.tensors
+    }
+
+    /// A tensor that [`verify`](Self::verify) has seen.
+    pub(crate) fn get(&self, name: &str) -> Result<&Stored, ModelError> {
+        self.tensors.get(name).ok_or_else(|| ModelError::Mismatch(format!("{name} is missing")))
+    }
+
+    pub(crate) fn weight(&self, module: &Module) -> Result<&Stored, ModelError> {
+        self.get(&module.weight())
+    }
+}

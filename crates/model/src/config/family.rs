@@ -1,0 +1,124 @@
+//! What sets each family apart from Llama, as transformers defines it.
+
+use serde_json::{Value, json};
+
+/// Which layers have a sliding window, where `layer_types` does not say.
+#[derive(Clone, Copy, Debug)]
+pub enum Windows {
+    Never,
+    /// All of them, if there is a `sliding_window`.
+    Everywhere,
+    /// With `use_sliding_window`, those from `max_window_layers` on.
+    Upper,
+    /// With `use_sliding_window`, those without RoPE.
+    WithoutRope,
+    /// All but the last of every `sliding_window_pattern` layers. They have a RoPE of their own.
+    Patterned,
+}
+
+/// Which projections have a bias.
+#[derive(Clone, Copy, Debug)]
+pub enum Biases {
+    Never,
+    /// Queries, keys and values.
+    Qkv,
+    /// All four of attention, with `attention_bias`.
+    Attention,
+    /// Those, and the MLP's with `mlp_bias`.
+    AttentionAndMlp,
+}
+
+#[derive(Debug)]
+pub struct Family {
+    pub model_type: &'static str,
+    pub windows: Windows,
+    pub biases: Biases,
+    pub has_qk_norm: bool,
+    /// The checkpoint has `qkv_proj` and `gate_up_proj`.
+    pub is_fused: bool,
+    /// Norms also follow attention and the MLP, each norm multiplies by 1 + its weight, and embeddings are scaled.
+    pub is_gemma: bool,
+    /// What transformers assumes for a key that `config.json` leaves out.
+    pub defaults: fn() -> Value,
+}
+
+const LLAMA: Family = Family {
+    model_type: "llama",
+    windows: Windows::Never,
+    biases: Biases::AttentionAndMlp,
+    has_qk_norm: false,
+    is_fused: false,
+    is_gemma: false,
+    defaults: || json!({"max_position_embeddings": 2048}),
+};
+
+pub static FAMILIES: [Family; 7] = [
+    LLAMA,
+    Family {
+        model_type: "qwen2",
+        windows: Windows::Upper,
+        biases: Biases::Qkv,
+        defaults: || json!({"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28}),
+        ..LLAMA
+    },
+    Family {
+        model_type: "qwen3",
+        windows: Windows::Upper,
+        biases: Biases::Attention,
+        has_qk_norm: true,
+        defaults: || {
+            json!({"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28,
+                "head_dim": 128})
+        },
+        ..LLAMA
+    },
+    Family {
+        model_type: "mistral",
+        windows: Windows::Everywhere,
+        biases: Biases::Never,
+        defaults: || json!({"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8}),
+        ..LLAMA
+    },
+    Family {
+        model_type: "phi3",
+        windows: Windows::Everywhere,
+        biases: Biases::Never,
+        is_fused: true,
+        defaults: || json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
+        ..LLAMA
+    },
+    // A multimodal checkpoint's `text_config` lists only what differs from these.
+    Family {
+        model_type: "gemma3_text",
+        windows: Windows::Patterned,
+        biases: Biases::Attention,
+        has_qk_norm: true,
+        is_gemma: true,
+        defaults: || {
+            json!({"vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+                "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+                "max_position_embeddings": 131_072, "query_pre_attn_scalar": 256, "sliding_window": 4096,
+                "sliding_window_pattern": 6, "tie_word_embeddings": true})
+        },
+        ..LLAMA
+    },
+    Family {
+        model_type: "smollm3",
+        windows: Windows::WithoutRope,
+        defaults: || {
+            json!({"max_position_embeddings": 32_768, "num_key_value_heads": 4, "no_rope_layer_interval": 4,
+                "tie_word_embeddings": true})
+        },
+        ..LLAMA
+    },
+];
+
+impl Family {
+    pub fn default_theta(&self, is_sliding: bool) -> f64 {
+        match self.model_type {
+            "smollm3" => 2e6,
+            "gemma3_text" if !is_sliding => 1e6,
+            _ => 1e4,
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! A GGUF file's metadata, as the `config.json` that llama.cpp's converter made it from.
+
+use candle_core::DType;
+use serde_json::{Value, json};
+
+use super::ModelConfig;
+use crate::{
+    ModelError,
+    checkpoint::{Encoding, Gguf},
+};
+
+/// Keys of `config.json`, and theirs under the architecture's prefix.
+const KEYS: [(&str, &str); 13] = [
+    ("hidden_size", "embedding_length"),
+    ("intermediate_size", "feed_forward_length"),
+    ("num_hidden_layers", "block_count"),
+    ("num_attention_heads", "attention.head_count"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("max_position_embeddings", "context_length"),
+    ("original_max_position_embeddings", "rope.scaling.original_context_length"),
+    ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
+    ("sliding_window", "attention.sliding_window"),
+    ("rope_theta", "rope.freq_base"),
+    ("rope_local_base_freq", "rope.freq_base_swa"),
+    ("final_logit_softcapping", "final_logit_softcapping"),
+];
+
+impl ModelConfig {
+    pub(crate) fn from_gguf(file: &Gguf) -> Result<Self, ModelError> {
+        let architecture = file.architecture();
+        let mut json = json!({
+            "model_type": if architecture == "gemma3" { "gemma3_text" } else { architecture },
+            "vocab_size": file.tensors.get("token_embd.weight").map(|table| table.shape[0]),
+            "tie_word_embeddings": !file.tensors.contains_key("output.weight"),
+            "attention_bias": file.tensors.contains_key("blk.0.attn_output.bias"),
+            "mlp_bias": file.tensors.contains_key("blk.0.ffn_down.bias"),
+            "is_causal": file.get("attention.causal"),
+            "sliding_window": null,
+            "rope_scaling": rope_scaling(file)?,
+        });
+        for (ours, theirs) in KEYS.into_iter().filter(|(_, theirs)| !file.get(theirs).is_null()) {
+            json[ours] = file.get(theirs).clone();
+        }
+        let number = |key| file.get(key).as_f64();
+        let divided =
+            number("embedding_length").zip(number("attention.head_count")).map(|(all, by)| all / by);
+        let head_dim = number("attention.key_length").or(divided);
+        if let Some((rotated, whole)) = number("rope.dimension_count").zip(head_dim).filter(|(a, b)| a != b) {
+            // The half keeps the product with the head's size from rounding down.
+            json["partial_rotary_factor"] = ((rotated + 0.5) / whole).into();
+        }
+        if let Some(layers) = file.get("attention.rope_pattern").as_array() {
+            json["no_rope_layers"] = layers.iter().map(|has_rope| u8::from(has_rope == true)).collect();
+        }
+        match file.get("attention.sliding_window_pattern") {
+            Value::Array(layers) => {
+                let kind =
+                    |slides: &Value| if slides == true { "sliding_attention" } else { "full_attention" };
+                json["layer_types"] = layers.iter().map(kind).collect();
+            }
+            period @ Value::Number(_) => json["sliding_window_pattern"] = period.clone(),
+            _ => {}
+        }
+        // The file does not say. Only Gemma 3 27B differs, and llama.cpp too knows it by its depth.
+        json["query_pre_attn_scalar"] =
+            if json["num_hidden_layers"] == 62 { divided } else { head_dim }.into();
+        if file.tensors.values().any(|tensor| tensor.encoding == Encoding::Floats(DType::F16)) {
+            json["dtype"] = "float16".into();
+        }
+
+        let mut config = Self::parse(&file.path, &json)?;
+        for (name, tensor) in file.checkpoint().tensors() {
+            if let (Some(module), Encoding::Blocks(format)) = (name.strip_suffix(".weight"), &tensor.encoding)
+            {
+                config.stored_formats.insert(module.to_owned(), *format);
+            }
+        }
+        Ok(config)
+    }
+}
+
+fn rope_scaling(file: &Gguf) -> Result<Value, ModelError> {
+    let factors = |name: &str| {
+        file.tensors
+            .get(name)
+            .map(|it| Ok::<_, ModelError>(it.read_all()?.flatten_all()?.to_vec1::<f32>()?))
+            .transpose()
+    };
+    let magnitude = file.get("rope.scaling.attn_factor").as_f64().unwrap_or(1.0);
+    // llama3 scaling arrives as a factor for each pair, which is longrope with one list for every length.
+    let fixed = factors("rope_freqs.weight")?;
+    let short = factors("rope_factors_short.weight")?.or(fixed.clone());
+    if let Some((short, long)) = short.zip(factors("rope_factors_long.weight")?.or(fixed)) {
+        return Ok(
+            json!({"rope_type": "longrope", "short_factor": short, "long_factor": long, "attention_factor": magnitude}),
+        );
+    }
+    let factor = ["rope.scaling.factor", "rope.scale_linear"].iter().find_map(|key| file.get(key).as_f64());
+    Ok(match (file.get("rope.scaling.type").as_str(), factor.filter(|&factor| factor != 0.0)) {
+        (Some("none"), _) | (None | Some("linear"), None) => Value::Null,
+        (kind, factor) => json!({
+            "rope_type": kind.unwrap_or("linear"),
+            "factor": factor,
+            "attention_factor": file.get("rope.scaling.yarn_attn_factor"),
+            "beta_fast": file.get("rope.scaling.yarn_beta_fast"),
+            "beta_slow": file.get("rope.scaling.yarn_beta_slow"),
+            "truncate": file.get("rope.scaling.yarn_truncate"),
+        }),
+    })
+}

@@ -1,0 +1,149 @@
+//! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
+//! adapters all work from this one list.
+
+use pavio_kernels::{GgmlDType, Precision, Quantization};
+
+use super::ModelConfig;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Embedding,
+    AttentionNorm,
+    Qkv,
+    QueryNorm,
+    KeyNorm,
+    AttentionOutput,
+    PostAttentionNorm,
+    MlpNorm,
+    GateUp,
+    Down,
+    PostMlpNorm,
+    FinalNorm,
+    Head,
+}
+
+/// One matrix or norm of the decoder: its layer (0 outside the layers) and its role.
+pub type Slot = (usize, Role);
+
+#[derive(Clone, Debug)]
+pub struct Module {
+    pub name: String,
+    pub slot: Slot,
+    /// Modules that read the same input are stacked, so that one product serves all. This one's first row there.
+    pub first_output: usize,
+    /// `[outputs, inputs]`, or a norm's `[width]`.
+    pub shape: Vec<usize>,
+    pub has_bias: bool,
+}
+
+impl Module {
+    pub fn is_norm(&self) -> bool {
+        self.shape.len() == 1
+    }
+
+    /// Whether it has a row for each token.
+    pub fn is_table(&self) -> bool {
+        matches!(self.slot.1, Role::Embedding | Role::Head)
+    }
+
+    pub fn weight(&self) -> String {
+        format!("{}.weight", self.name)
+    }
+
+    pub fn bias(&self) -> Option<String> {
+        self.has_bias.then(|| format!("{}.bias", self.name))
+    }
+
+    /// The blocks that `precision` converts it to. The tables keep more bits, since they lose the most from few.
+    pub fn block_format(&self, precision: Precision) -> Option<GgmlDType> {
+        let format = precision.block_format(*self.shape.get(1)?)?;
+        Some(match (precision.quantization, format) {
+            (Some(Quantization::Q4K), GgmlDType::Q4K) if self.is_table() => GgmlDType::Q6K,
+            _ if self.is_table() => GgmlDType::Q8_0,
+            _ => format,
+        })
+    }
+}
+
+impl ModelConfig {
+    /// Every module that has weights of its own, so not a tied head.
+    pub(crate) fn modules(&self) -> Vec<Module> {
+        let (hidden, inner, heads) = (self.hidden_size, self.intermediate_size, self.heads);
+        let (query, kv) = (heads.num_query * heads.dim, heads.num_kv * heads.dim);
+        let mut layer = vec![("input_layernorm", Role::AttentionNorm, vec![hidden], false)];
+        let mut linear =
+            |name, role, outputs, inputs, has_bias| layer.push((name, role, vec![outputs, inputs], has_bias));
+        if self.kind.is_fused {
+            linear("self_attn.qkv_proj", Role::Qkv, query + 2 * kv, hidden, false);
+            linear("mlp.gate_up_proj", Role::GateUp, 2 * inner, hidden, false);
+        } else {
+            linear("self_attn.q_proj", Role::Qkv, query, hidden, self.has_qkv_bias);
+            linear("self_attn.k_proj", Role::Qkv, kv, hidden, self.has_qkv_bias);
+            linear("self_attn.v_proj", Role::Qkv, kv, hidden, self.has_qkv_bias);
+            linear("mlp.gate_proj", Role::GateUp, inner, hidden, self.has_mlp_bias);
+            linear("mlp.up_proj", Role::GateUp, inner, hidden, self.has_mlp_bias);
+        }
+        linear("self_attn.o_proj", Role::AttentionOutput, hidden, query, self.has_output_bias);
+        linear("mlp.down_proj", Role::Down, hidden, inner, self.has_mlp_bias);
+        let mut norm = |name, role, width| layer.push((name, role, vec![width], false));
+        if self.kind.has_qk_norm {
+            norm("self_attn.q_norm", Role::QueryNorm, heads.dim);
+            norm("self_attn.k_norm", Role::KeyNorm, heads.dim);
+        }
+        if self.kind.is_gemma {
+            norm("post_attention_layernorm", Role::PostAttentionNorm, hidden);
+            norm("pre_feedforward_layernorm", Role::MlpNorm, hidden);
+            norm("post_feedforward_layernorm", Role::PostMlpNorm, hidden);
+        } else {
+            norm("post_attention_layernorm", Role::MlpNorm, hidden);
+        }
+
+        let mut modules = vec![outer("model.embed_tokens", Role::Embedding, vec![self.vocab_size, hidden])];
+        for index in 0..self.num_layers {
+            for (name, role, shape, has_bias) in layer.iter().cloned() {
+                let (name, slot) = (format!("model.layers.{index}.{name}"), (index, role));
+                let above = modules.last().filter(|last| last.slot == slot);
+                let first_output = above.map_or(0, |above| above.first_output + above.shape[0]);
+                modules.push(Module { name, slot, first_output, shape, has_bias });
+            }
+        }
+        modules.push(outer("model.norm", Role::FinalNorm, vec![hidden]));
+        modules.extend((!self.has_tied_embeddings).then(|| self.head()));
+        modules
+    }
+
+    pub(crate) fn head(&self) -> Module {
+        outer("lm_head", Role::Head, vec![self.vocab_size, self.hidden_size])
+    }
+
+    pub fn num_weights(&self) -> u64 {
+        self.modules().iter().map(|module| module.shape.iter().product::<usize>() as u64).sum()
+    }
+
+    /// The memory that the loaded weights take, but for the few bytes of norms and biases.
+    pub fn weight_bytes(&self, precision: Precision) -> u64 {
+        self.modules().iter().filter(|it| !it.is_norm()).map(|it| self.matrix_bytes(it, precision)).sum()
+    }
+
+    pub(crate) fn matrix_bytes(&self, module: &Module, precision: Precision) -> u64 {
+        let num_weights = module.shape.iter().product::<usize>();
+        match self.stored_formats.get(&module.name).copied().or_else(|| module.block_format(precision)) {
+            Some(format) => (num_weights / format.block_size() * format.type_size()) as u64,
+            None => (num_weights * precision.dtype.size_in_bytes()) as u64,
+        }
+    }
+
+    /// How the matrices are held, such as `bf16` or `q4_k and q6_k`.
+    pub fn describe_weights(&self, precision: Precision) -> String {
+        let name = |format| format!("{format:?}").replace('K', "_K").to_lowercase();
+        let names: std::collections::BTreeSet<_> = self.stored_formats.values().map(name).collect();
+        match names.is_empty() {
+            true => precision.to_string(),
+            false => Vec::from_iter(names).join(" and "),
+        }
+    }
+}
+
+fn outer(name: &str, role: Role, shape: Vec<usize>) -> Module {
+    Module { name: name.to_owned(), slot: (0, role), first_output: 0, shape, has_bias: false }
+}

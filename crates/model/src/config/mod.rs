@@ -1,0 +1,295 @@
+//! `config.json`, as the parameters of the one decoder. Whatever would change the model's answers and is not
+//! implemented is refused.
+
+mod family;
+mod gguf;
+mod layout;
+mod rope;
+
+use std::{collections::BTreeMap, num::NonZeroU32, path::Path};
+
+use candle_core::DType;
+use pavio_kernels::{Activation, GgmlDType, Heads};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{Checkpoint, ModelError, error::read_json};
+use family::{Biases, FAMILIES, Family, Windows};
+pub(crate) use layout::{Module, Role, Slot};
+use rope::RopeConfig;
+
+/// Far above any real model's, and low enough that no product of sizes overflows.
+const MAX_WIDTH: u32 = 1 << 24;
+const MAX_COUNT: u32 = 1 << 12;
+
+#[derive(Deserialize)]
+struct Written {
+    vocab_size: Size<MAX_WIDTH>,
+    hidden_size: Size<MAX_WIDTH>,
+    intermediate_size: Size<MAX_WIDTH>,
+    num_hidden_layers: Size<MAX_COUNT>,
+    num_attention_heads: Size<MAX_COUNT>,
+    num_key_value_heads: Option<Size<MAX_COUNT>>,
+    head_dim: Option<Size<MAX_COUNT>>,
+    max_position_embeddings: Size<{ u32::MAX }>,
+    rms_norm_eps: f32,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    query_pre_attn_scalar: Option<f32>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    sliding_window_pattern: Option<Size<MAX_COUNT>>,
+    layer_types: Option<Vec<LayerType>>,
+    /// Despite the name, 1 for a layer with RoPE.
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: Option<Size<MAX_COUNT>>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "NonZeroU32")]
+struct Size<const MAX: u32>(usize);
+
+impl<const MAX: u32> TryFrom<NonZeroU32> for Size<MAX> {
+    type Error = String;
+
+    fn try_from(size: NonZeroU32) -> Result<Self, String> {
+        (size.get() <= MAX)
+            .then_some(Self(size.get() as usize))
+            .ok_or_else(|| format!("{size} is above {MAX}"))
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LayerConfig {
+    /// A token sees this many of the last, itself included.
+    pub window: Option<usize>,
+    /// An index into [`ModelConfig::ropes`].
+    pub rope: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    /// The `model_type`.
+    pub family: &'static str,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_layers: usize,
+    pub heads: Heads,
+    pub max_positions: usize,
+    /// The longest context to serve unasked. It is shorter than `max_positions` under longrope, where a longer one
+    /// changes the answers to short prompts too.
+    pub natural_context: usize,
+    /// What `--dtype auto` means: `f16` for a model saved in it, else `bf16`.
+    pub natural_dtype: DType,
+    /// Assumptions that the user should know of.
+    pub notes: Vec<String>,
+    pub(crate) kind: &'static Family,
+    pub(crate) norm_eps: f32,
+    pub(crate) activation: Activation,
+    pub(crate) attention_scale: f32,
+    pub(crate) has_tied_embeddings: bool,
+    pub(crate) layers: Vec<LayerConfig>,
+    pub(crate) ropes: Vec<RopeConfig>,
+    has_qkv_bias: bool,
+    has_output_bias: bool,
+    has_mlp_bias: bool,
+    /// The matrices that a GGUF file already holds as blocks, by module.
+    stored_formats: BTreeMap<String, GgmlDType>,
+}
+
+impl ModelConfig {
+    pub fn read(folder: &Path) -> Result<Self, ModelError> {
+        let path = folder.join("config.json");
+        Self::parse(&path, &read_json(&path)?)
+    }
+
+    /// `path` is for messages.
+    fn parse(path: &Path, outer: &Value) -> Result<Self, ModelError> {
+        let (family, json) = text_model(outer)?;
+        refuse_unimplemented(&json)?;
+        let written: Written =
+            serde_path_to_error::deserialize(&json).map_err(|error| ModelError::unreadable(path, error))?;
+        let (hidden_size, num_query) = (written.hidden_size.0, written.num_attention_heads.0);
+        let heads = Heads {
+            num_query,
+            num_kv: written.num_key_value_heads.map_or(num_query, |size| size.0),
+            dim: written.head_dim.map_or(hidden_size / num_query, |size| size.0),
+        };
+        if !num_query.is_multiple_of(heads.num_kv) || !heads.dim.is_multiple_of(2) || heads.dim == 0 {
+            let cause =
+                format!("{num_query} heads of size {} cannot share {} KV heads", heads.dim, heads.num_kv);
+            return Err(ModelError::unreadable(path, cause));
+        }
+
+        let mut notes = Vec::new();
+        if outer["auto_map"].is_object() {
+            let name = family.model_type;
+            notes.push(format!("the code that auto_map names is not run: this is transformers' own {name}"));
+        }
+        let (mut layers, mut ropes) = (Vec::new(), Vec::new());
+        for index in 0..written.num_hidden_layers.0 {
+            let (window, has_rope) = written.layer(family, index).ok_or_else(|| {
+                ModelError::unreadable(path, format!("its list of layers has no entry for layer {index}"))
+            })?;
+            let is_local = window.is_some() && matches!(family.windows, Windows::Patterned);
+            let rope = match has_rope {
+                true => RopeConfig::read(&json, family, is_local, heads.dim, &mut notes)?,
+                false => RopeConfig::none(heads.dim),
+            };
+            let rope = ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
+                ropes.push(rope);
+                ropes.len() - 1
+            });
+            layers.push(LayerConfig { window, rope });
+        }
+        notes.dedup();
+        let stretched = ropes.iter().map(|rope| rope.stretched_context.min(MAX_WIDTH as usize));
+        let max_positions = stretched.fold(written.max_position_embeddings.0, usize::max);
+        let originals = ropes.iter().filter_map(|rope| Some(rope.long.as_ref()?.0));
+
+        let attention_bias = written.attention_bias == Some(true);
+        let (has_qkv_bias, has_output_bias, has_mlp_bias) = match family.biases {
+            Biases::Never => (false, false, false),
+            Biases::Qkv => (true, false, false),
+            Biases::Attention => (attention_bias, attention_bias, false),
+            Biases::AttentionAndMlp => (attention_bias, attention_bias, written.mlp_bias == Some(true)),
+        };
+        // Gemma's activations overflow f16.
+        let is_f16 = ["dtype", "torch_dtype"].iter().any(|key| outer[key] == "float16") && !family.is_gemma;
+        let scaled_by = written.query_pre_attn_scalar.filter(|_| family.is_gemma).unwrap_or(heads.dim as f32);
+        Ok(Self {
+            family: family.model_type,
+            vocab_size: written.vocab_size.0,
+            hidden_size,
+            intermediate_size: written.intermediate_size.0,
+            num_layers: layers.len(),
+            heads,
+            max_positions,
+            natural_context: originals.fold(max_positions, usize::min),
+            natural_dtype: if is_f16 { DType::F16 } else { DType::BF16 },
+            notes,
+            kind: family,
+            norm_eps: written.rms_norm_eps,
+            activation: activation(&json, family)?,
+            attention_scale: scaled_by.sqrt().recip(),
+            has_tied_embeddings: written.tie_word_embeddings == Some(true),
+            layers,
+            ropes,
+            has_qkv_bias,
+            has_output_bias,
+            has_mlp_bias,
+            stored_formats: BTreeMap::new(),
+        })
+    }
+
+    /// Lets the weights overrule `tie_word_embeddings`, as transformers does. Merging an adapter that trained the head
+    /// of a tied model leaves such a checkpoint.
+    pub fn fitted_to(mut self, checkpoint: &Checkpoint) -> Result<Self, ModelError> {
+        if self.has_tied_embeddings && checkpoint.has_distinct_head()? {
+            self.has_tied_embeddings = false;
+            self.notes
+                .push("lm_head differs from the embedding, so it is used despite tie_word_embeddings".into());
+        }
+        Ok(self)
+    }
+
+    /// The window of the layers that have one, and how many do.
+    pub fn sliding_window(&self) -> Option<(usize, usize)> {
+        let mut windows = self.layers.iter().filter_map(|layer| layer.window);
+        Some((windows.next()?, 1 + windows.count()))
+    }
+}
+
+impl Written {
+    /// A layer's window, and whether it has RoPE. `None` if a list of layers is too short.
+    fn layer(&self, family: &Family, index: usize) -> Option<(Option<usize>, bool)> {
+        let ends_period = |period: Option<Size<MAX_COUNT>>| period.is_some_and(|it| (index + 1) % it.0 == 0);
+        let has_rope = match (family.windows, &self.no_rope_layers) {
+            (Windows::WithoutRope, Some(listed)) => *listed.get(index)? != 0,
+            (Windows::WithoutRope, None) => !ends_period(self.no_rope_layer_interval),
+            _ => true,
+        };
+        let is_asked = self.use_sliding_window == Some(true);
+        let (is_allowed, by_default) = match family.windows {
+            Windows::Never => (false, false),
+            Windows::Everywhere => (true, true),
+            Windows::Upper => (is_asked, self.max_window_layers.is_some_and(|first| index >= first)),
+            Windows::WithoutRope => (is_asked, !has_rope),
+            Windows::Patterned => (true, !ends_period(self.sliding_window_pattern)),
+        };
+        let slides = match &self.layer_types {
+            Some(types) if is_allowed => *types.get(index)? == LayerType::SlidingAttention,
+            _ => is_allowed && by_default,
+        };
+        Some((self.sliding_window.filter(|&window| slides && window > 0), has_rope))
+    }
+}
+
+/// The family, and the settings of the model's text part over the family's defaults.
+fn text_model(outer: &Value) -> Result<(&'static Family, Value), ModelError> {
+    if let Some(settings) =
+        [outer, &outer["text_config"]].iter().find_map(|it| it["quantization_config"].as_object())
+    {
+        let method = settings.get("quant_method").and_then(Value::as_str).unwrap_or("bitsandbytes");
+        return Err(ModelError::Unsupported(format!(
+            "the model's weights are quantized with {method}, which Pavio cannot read; serve the unquantized model \
+             with --quantize q8_0 or q4_k, or a GGUF file"
+        )));
+    }
+    let (model_type, written) = match outer["model_type"].as_str() {
+        Some("gemma3") => (Some("gemma3_text"), &outer["text_config"]),
+        model_type => (model_type, outer),
+    };
+    let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) else {
+        let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+        let code = if outer["auto_map"].is_object() { ", and never runs a model's own code" } else { "" };
+        return Err(ModelError::Unsupported(format!(
+            "the model's architecture is {}; Pavio runs {} and gemma3{code}",
+            outer["model_type"],
+            known.join(", ")
+        )));
+    };
+    let mut json = json!({"rms_norm_eps": 1e-6});
+    for (key, value) in [&(family.defaults)(), written].into_iter().filter_map(Value::as_object).flatten() {
+        json[key] = value.clone();
+    }
+    if let Some(is_tied) = outer.get("tie_word_embeddings") {
+        json["tie_word_embeddings"] = is_tied.clone();
+    }
+    Ok((family, json))
+}
+
+fn refuse_unimplemented(json: &Value) -> Result<(), ModelError> {
+    let is_set = |key: &&str| !json[key].is_null() && json[key] != false;
+    let unimplemented = ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"];
+    let key = unimplemented.into_iter().find(is_set).or((json["is_causal"] == false).then_some("is_causal"));
+    match key {
+        Some(key) => Err(ModelError::Unsupported(format!(
+            "the model sets {key} to {}, which Pavio cannot run",
+            json[key]
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn activation(json: &Value, family: &Family) -> Result<Activation, ModelError> {
+    let (key, default) =
+        if family.is_gemma { ("hidden_activation", "gelu_pytorch_tanh") } else { ("hidden_act", "silu") };
+    match json[key].as_str().unwrap_or(default) {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+        other => Err(ModelError::Unsupported(format!(
+            "the model's {key} is {other}; Pavio has silu and gelu_pytorch_tanh"
+        ))),
+    }
+}

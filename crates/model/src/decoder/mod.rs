@@ -1,0 +1,128 @@
+//! The one decoder: pre-norm blocks of grouped-query attention and a gated MLP.
+
+mod load;
+mod pass;
+
+use candle_core::{Result, Tensor};
+use pavio_kernels::{Backend, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope, StagedBatch, gated};
+
+use crate::{ModelConfig, config::Role};
+pub(crate) use load::stack;
+pub use pass::AdapterRows;
+use pass::Pass;
+pub(crate) use pass::widen;
+
+struct Layer {
+    attention_norm: RmsNorm,
+    qkv: Matrix,
+    qk_norm: Option<QkNorm>,
+    attention_output: Matrix,
+    post_attention_norm: Option<RmsNorm>,
+    mlp_norm: RmsNorm,
+    gate_up: Matrix,
+    down: Matrix,
+    post_mlp_norm: Option<RmsNorm>,
+}
+
+/// Immutable weights on a device.
+pub struct Decoder {
+    backend: Backend,
+    precision: Precision,
+    config: ModelConfig,
+    /// One for each of the configuration's.
+    ropes: Vec<Rope>,
+    embedding: Matrix,
+    embedding_scale: Option<f64>,
+    layers: Vec<Layer>,
+    final_norm: RmsNorm,
+    /// `None` if it is the embedding.
+    head: Option<Matrix>,
+}
+
+/// The blocks of every layer of one [`Decoder`].
+pub struct KvCache(Vec<KvLayer>);
+
+impl KvCache {
+    /// Overwrites blocks with zeros.
+    pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
+        self.0.iter_mut().try_for_each(|layer| layer.wipe(blocks))
+    }
+}
+
+impl Decoder {
+    pub fn backend(&self) -> &Backend {
+        &self.backend
+    }
+
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    pub fn new_cache(&self, num_blocks: usize) -> Result<KvCache> {
+        let layers = self.config.layers.iter().map(|layer| {
+            let blocks = KvLayer::new(&self.backend, self.precision, self.config.heads, num_blocks)?;
+            Ok(blocks.with_window(layer.window).with_scale(self.config.attention_scale))
+        });
+        layers.collect::<Result<_>>().map(KvCache)
+    }
+
+    /// [`forward_adapted`](Self::forward_adapted) for a batch of the base model alone.
+    pub fn forward(&self, batch: &StagedBatch, cache: &mut KvCache) -> Result<Option<Tensor>> {
+        self.forward_adapted(batch, &[], cache)
+    }
+
+    /// Writes the batch's keys and values, and gives `f32` `[logit rows, vocabulary]` if it asks for any. It never
+    /// reads from the device.
+    ///
+    /// `adapters` ascend, and a batch that has any must stay out of CUDA graphs. The logits are as wide as the largest
+    /// vocabulary among the base and them, and are -inf past a row's own.
+    pub fn forward_adapted(
+        &self,
+        batch: &StagedBatch,
+        adapters: &[AdapterRows],
+        cache: &mut KvCache,
+    ) -> Result<Option<Tensor>> {
+        let mut pass = Pass::new(adapters);
+        let mut hidden = pass.embed(&self.embedding, self.config.vocab_size, batch)?;
+        if let Some(scale) = self.embedding_scale {
+            hidden = hidden.affine(scale, 0.0)?;
+        }
+        let mut delta = None;
+        for (index, (layer, kv)) in self.layers.iter().zip(&mut cache.0).enumerate() {
+            let at = |role| (index, role);
+            let normed = pass.add_and_norm(
+                at(Role::AttentionNorm),
+                &layer.attention_norm,
+                &mut hidden,
+                delta.as_ref(),
+            )?;
+            let qkv = pass.project(at(Role::Qkv), &layer.qkv, &normed)?;
+            let (qkv, qk_norm) = pass.norm_heads(index, layer.qk_norm.as_ref(), self.config.heads, qkv)?;
+            let rope = &self.ropes[self.config.layers[index].rope];
+            let mut attended = kv.write_and_attend(&qkv, rope, qk_norm, batch)?;
+            // Past the last keys and values, only the rows that give logits matter.
+            if index + 1 == self.layers.len() {
+                if !batch.wants_logits() {
+                    return Ok(None);
+                }
+                (hidden, attended) = (batch.keep_logit_rows(&hidden)?, batch.keep_logit_rows(&attended)?);
+                pass = Pass::of_logit_rows(adapters);
+            }
+            let output = pass.project(at(Role::AttentionOutput), &layer.attention_output, &attended)?;
+            let output =
+                pass.norm(at(Role::PostAttentionNorm), layer.post_attention_norm.as_ref(), output, 1)?;
+            let normed = pass.add_and_norm(at(Role::MlpNorm), &layer.mlp_norm, &mut hidden, Some(&output))?;
+            let gate_up = pass.project(at(Role::GateUp), &layer.gate_up, &normed)?;
+            let inner = gated(&self.backend, self.config.activation, &gate_up)?;
+            let output = pass.project(at(Role::Down), &layer.down, &inner)?;
+            delta = Some(pass.norm(at(Role::PostMlpNorm), layer.post_mlp_norm.as_ref(), output, 1)?);
+        }
+        let normed =
+            pass.add_and_norm((0, Role::FinalNorm), &self.final_norm, &mut hidden, delta.as_ref())?;
+        pass.logits(self.head.as_ref().unwrap_or(&self.embedding), &normed).map(Some)
+    }
+}

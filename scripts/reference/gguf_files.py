@@ -1,0 +1,121 @@
+"""Writes small random GGUF files with llama.cpp's converter and quantizer, and transformers' logprobs for them.
+
+usage: python scripts/reference/gguf_files.py LLAMA_CPP   (needs torch and transformers)
+
+LLAMA_CPP is a checkout with build/bin/llama-quantize. The files have no tokenizer, which keeps them small.
+"""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from decoder import FIXTURES
+from families import SMALL, VOCABULARY, WINDOW, load, longrope, prompts, randomise, save_random, write_cases
+from peft import LoraConfig, get_peft_model
+
+LLAMA_CPP = Path(sys.argv[1])
+sys.path[:0] = [str(LLAMA_CPP), str(LLAMA_CPP / "gguf-py")]
+gguf: Any = importlib.import_module("gguf")
+conversion: Any = importlib.import_module("conversion")
+
+FILES = FIXTURES / "gguf"
+TINY = SMALL | {"hidden_size": 16, "intermediate_size": 16, "head_dim": 16}
+# Every block format. The K-quants need 256 columns, so o_proj and down_proj take the others.
+FORMATS = {
+    "blk.0.attn_q": "q2_k",
+    "blk.0.attn_k": "q3_k",
+    "blk.0.attn_v": "q6_k",
+    "blk.0.attn_output": "q4_0",
+    "blk.0.ffn_gate": "q4_k",
+    "blk.0.ffn_up": "q5_k",
+    "blk.0.ffn_down": "q4_1",
+    "blk.1.attn_q": "q8_0",
+    "blk.1.attn_output": "q5_0",
+    "blk.1.ffn_down": "q5_1",
+}
+
+
+def convert(folder: Path, path: Path, file_type: str) -> None:
+    # Gemma's converter counts the tokens here.
+    tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    converter.set_vocab = converter._set_vocab_none
+    converter(folder, gguf.LlamaFileType[file_type], path, model_name=path.stem).write()
+
+
+def floats(name: str, model_type: str, shortest_prompt: int = 1, **settings: Any) -> None:
+    dtype, file_type = (torch.float16, "MOSTLY_F16") if name == "qwen2" else (torch.bfloat16, "MOSTLY_BF16")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        save_random(folder, dtype, model_type, **settings)
+        inputs = prompts(lengths=(shortest_prompt, 23, 60))
+        write_cases(FILES / f"{name}.json", load(folder), inputs, model=f"gguf/{name}.gguf")
+        convert(folder, FILES / f"{name}.gguf", file_type)
+
+
+def blocks() -> None:
+    """The expected values come from the weights as llama.cpp's Python package dequantizes them."""
+    path = FILES / "blocks.gguf"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        save_random(folder, torch.bfloat16, "qwen2", std=0.08, **SMALL | {"hidden_size": 256, "head_dim": 16})
+        convert(folder, folder / "whole.gguf", "MOSTLY_BF16")
+        choices = [word for it in FORMATS.items() for word in ("--tensor-type", "{}.weight={}".format(*it))]
+        quantizer = LLAMA_CPP / "build/bin/llama-quantize"
+        subprocess.run([quantizer, *choices, folder / "whole.gguf", path, "Q4_K_M", "1"], check=True)
+        model = load(folder)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    assert all(tensors[f"{name}.weight"].tensor_type.name.lower() == kind for name, kind in FORMATS.items())
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, SMALL["num_hidden_layers"])
+    for name, parameter in model.named_parameters():
+        tensor = tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))]
+        parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    write_cases(FILES / "blocks.json", model, prompts(), model="gguf/blocks.gguf")
+
+    model.name_or_path = model.config.name_or_path = ""
+    settings = LoraConfig(r=2, lora_alpha=3, target_modules=["k_proj", "o_proj", "up_proj"], use_dora=True)
+    trained = get_peft_model(model, settings).eval()
+    randomise(((key, it) for key, it in trained.named_parameters() if "lora_B" in key), std=1.0)
+    trained.save_pretrained(FILES / "blocks-dora")
+    (FILES / "blocks-dora/README.md").unlink(missing_ok=True)
+    write_cases(FILES / "blocks-dora.json", trained, prompts(), model="gguf/blocks.gguf")
+
+
+def main() -> None:
+    shutil.rmtree(FILES, ignore_errors=True)
+    FILES.mkdir()
+    original = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | original
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    floats("llama3", "llama", **TINY | heads, rope_parameters=llama3, attention_bias=True)
+    floats("qwen2", "qwen2", **TINY, rope_parameters={"rope_type": "yarn", "factor": 4.0} | original)
+    floats("qwen3", "qwen3", **TINY, tie_word_embeddings=True)
+    floats("smollm3", "smollm3", **TINY | {"num_hidden_layers": 4})
+
+    phi = {key: value for key, value in TINY.items() if key != "head_dim"} | {"hidden_size": 32}
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "partial_rotary_factor": 0.75} | longrope(6)
+    floats("phi3", "phi3", 17, **phi, sliding_window=WINDOW, original_max_position_embeddings=16, rope_parameters=rope)
+
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+    gemma = TINY | {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": WINDOW}
+    floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
+    if quantizer_exists():
+        blocks()
+
+
+def quantizer_exists() -> bool:
+    return (LLAMA_CPP / "build/bin/llama-quantize").exists()
+
+
+if __name__ == "__main__":
+    main()
