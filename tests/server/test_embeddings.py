@@ -1,4 +1,4 @@
-"""embeddings.json comes from sentence-transformers, through scripts/embedding_reference.py."""
+"""embeddings.json comes from sentence-transformers, through scripts/reference/embedding.py."""
 
 import base64
 import json

@@ -30,4 +30,7 @@ pub struct Model {
     /// The most tokens that a request may hold, its reply included. An extension of open-weight servers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_model_len: Option<u64>,
+    /// `embedding` for a model that cannot chat. An extension.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
 }
