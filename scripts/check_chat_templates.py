@@ -1,5 +1,6 @@
 """Compares Pavio's chat templating with transformers', byte for byte. Needs transformers and jinja2.
 
+    cargo build --examples -p pavio-chat
     python scripts/check_chat_templates.py FOLDER    checks every *.jinja file in FOLDER
     python scripts/check_chat_templates.py --record  writes the prompts that the chat crate's tests expect
 
@@ -90,7 +91,7 @@ def holds_all(text: str | None, variables: Json) -> bool:
     return text is not None and all(f"Kept{word}" in text for word in words if f"Kept{word}" in given)
 
 
-def check(tokenizer: Any, template: Path) -> bool:
+def check(program: Path, tokenizer: Any, template: Path) -> bool:
     cases = conversations()
     common = {
         "add_generation_prompt": True,
@@ -98,20 +99,9 @@ def check(tokenizer: Any, template: Path) -> bool:
         "eos_token": tokenizer.eos_token,
     }
     folder = Path(hf_hub_download(MODEL, "tokenizer.json")).parent
-    command = [
-        "cargo",
-        "run",
-        "-q",
-        "-p",
-        "pavio-chat",
-        "--example",
-        "render",
-        "--",
-        str(folder),
-        str(template),
-    ]
+    command = [program, folder, template]
     stdin = json.dumps([variables | common for variables in cases.values()])
-    run = subprocess.run(command, input=stdin, stdout=subprocess.PIPE, text=True, cwd=ROOT, check=True)
+    run = subprocess.run(command, input=stdin, stdout=subprocess.PIPE, text=True, check=True)
     ours = json.loads(run.stdout)
 
     faults = []
@@ -151,12 +141,14 @@ def main() -> None:
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("folder", nargs="?", type=Path)
     task.add_argument("--record", action="store_true")
+    parser.add_argument("--program", type=Path, default=ROOT / "target/debug/examples/render")
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     if arguments.record:
         record(tokenizer)
         return
-    verdicts = [check(tokenizer, template) for template in sorted(arguments.folder.resolve().glob("*.jinja"))]
+    templates = sorted(arguments.folder.glob("*.jinja"))
+    verdicts = [check(arguments.program, tokenizer, template) for template in templates]
     if not verdicts:
         sys.exit(f"{arguments.folder} holds no *.jinja file")
     sys.exit(not all(verdicts))

@@ -133,6 +133,11 @@ def test_ignore_eos_runs_past_the_end_of_the_turn(server, chat):
     assert (endless.usage.completion_tokens, endless.choices[0].finish_reason) == (10, "length")
 
 
+def test_ignore_eos_goes_on_after_a_finished_schema(chat):
+    reply = chat(response_format=json_schema({"const": "a"}), extra_body={"ignore_eos": True})
+    assert (text(reply), reply.usage.completion_tokens) == ('"a"', 10)
+
+
 def test_logprobs_spell_the_answer(chat):
     reply = chat(logprobs=True, top_logprobs=3)
     tokens = reply.choices[0].logprobs.content

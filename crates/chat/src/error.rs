@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::TokenId;
+
 /// A model's tokenizer or template cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -9,6 +11,12 @@ pub enum LoadError {
     File { path: PathBuf, reason: String },
     #[error("the chat template does not work: {0}; pass another with --chat-template FILE")]
     Template(String),
+    #[error(
+        "the adapter in {} was trained on another model: token {id} is {adapter:?} in its tokenizer, but {base:?} in \
+         the base's; serve it on the base that its adapter_config.json names",
+        folder.display()
+    )]
+    OtherBase { folder: PathBuf, id: TokenId, base: String, adapter: String },
 }
 
 impl LoadError {

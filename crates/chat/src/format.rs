@@ -14,6 +14,8 @@ pub enum ToolFormat {
     QwenXml,
     Llama3,
     Mistral,
+    /// Mistral's since 2025, where the name stands outside the JSON.
+    MistralArgs,
     SmolLm2,
     /// Hermes' syntax under a prompt of our own, for a template that knows no tools.
     Generic,
@@ -101,6 +103,16 @@ const MISTRAL: Syntax = Syntax {
     ..HERMES
 };
 
+const MISTRAL_ARGS: Syntax = Syntax {
+    open: &[""],
+    before_name: "[TOOL_CALLS]",
+    after_name: "[ARGS]",
+    after_arguments: "",
+    separator: Some(""),
+    close: "",
+    ..MISTRAL
+};
+
 const SMOLLM2: Syntax = Syntax {
     open: &["<tool_call>[~"],
     before_name: "{\"name\": \"",
@@ -138,8 +150,15 @@ Answer the user in plain words from the results of the calls made so far. \
 Call a tool again only if something is still missing.";
 
 impl ToolFormat {
-    pub const ALL: [Self; 6] =
-        [Self::Hermes, Self::QwenXml, Self::Llama3, Self::Mistral, Self::SmolLm2, Self::Generic];
+    pub const ALL: [Self; 7] = [
+        Self::Hermes,
+        Self::QwenXml,
+        Self::Llama3,
+        Self::Mistral,
+        Self::MistralArgs,
+        Self::SmolLm2,
+        Self::Generic,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -147,6 +166,7 @@ impl ToolFormat {
             Self::QwenXml => "qwen-xml",
             Self::Llama3 => "llama3",
             Self::Mistral => "mistral",
+            Self::MistralArgs => "mistral-args",
             Self::SmolLm2 => "smollm2",
             Self::Generic => "generic",
         }
@@ -158,6 +178,7 @@ impl ToolFormat {
             Self::QwenXml => &QWEN_XML,
             Self::Llama3 => &LLAMA3,
             Self::Mistral => &MISTRAL,
+            Self::MistralArgs => &MISTRAL_ARGS,
             Self::SmolLm2 => &SMOLLM2,
         }
     }

@@ -6,6 +6,9 @@
 //! | module | job |
 //! |---|---|
 //! | `files` | reads a model folder's configuration and templates |
+//! | `gguf` | rebuilds the same from a GGUF file's metadata |
+//! | `check` | whether tokenizer, template and stop tokens agree |
+//! | `token_cache` | the tokens of turns already seen |
 //! | `vocabulary` | text to tokens and back |
 //! | `guard` | keeps special-token text in users' strings as text |
 //! | `template` | Jinja as transformers runs it, and what a template can show |
@@ -15,21 +18,28 @@
 //! | `grammar` | schemas and formats to llguidance grammars, cached |
 //! | `output` | one state machine that parses the reply and tells the constraint where it is |
 
+mod check;
 mod error;
 mod files;
 mod format;
+mod gguf;
 mod grammar;
 mod guard;
 mod output;
 mod prompt;
 mod request;
 mod template;
+mod token_cache;
 mod validate;
 mod vocabulary;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+pub use check::{Finding, Level};
 pub use error::{ConstraintError, LoadError, RequestError};
 pub use format::ToolFormat;
 pub use output::{Constraint, Delta, Output, Parser, StopCheck};
@@ -37,9 +47,11 @@ pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Role, T
 pub use template::Template;
 
 use files::ModelFiles;
+use gguf::Gguf;
 use grammar::{CallRules, Compiler};
 use output::{Calls, Plan, Reasoning, ThinkTokens};
-use prompt::Prompter;
+use prompt::{Prompter, TurnEnd};
+use token_cache::TokenCache;
 use vocabulary::Vocabulary;
 
 /// An index into the model's vocabulary.
@@ -55,6 +67,8 @@ pub struct Options {
 
 /// A model's tokenizer, template and grammars.
 pub struct Chat {
+    files: ModelFiles,
+    token_cache: TokenCache,
     vocabulary: Arc<Vocabulary>,
     compiler: Compiler,
     /// `None` for a base model.
@@ -71,13 +85,79 @@ pub struct Prepared {
 
 impl Chat {
     pub fn load(folder: &Path, options: &Options) -> Result<Self, LoadError> {
-        let files = ModelFiles::read(folder, options.template.as_deref())?;
-        let mut vocabulary = Vocabulary::load(&folder.join("tokenizer.json"), &files)?;
-        let prompter = Prompter::new(&files, options.tool_format, &mut vocabulary)?;
+        let mut files = ModelFiles::read(folder)?;
+        files.replace_template(options.template.as_deref())?;
+        let vocabulary = read_vocabulary(folder, &files)?;
+        Self::new(files, vocabulary, options.tool_format)
+    }
+
+    /// `metadata` holds the keys and values of the GGUF file at `path`.
+    pub fn from_gguf(
+        path: &Path,
+        metadata: &Map<String, Value>,
+        options: &Options,
+    ) -> Result<Self, LoadError> {
+        let gguf = Gguf::new(metadata).map_err(|reason| LoadError::file(path, reason))?;
+        let mut files = gguf.files();
+        files.replace_template(options.template.as_deref())?;
+        let tokenizer = gguf.tokenizer_json().map_err(|reason| LoadError::file(path, reason))?;
+        let vocabulary = Vocabulary::new(tokenizer, &files).map_err(|error| LoadError::file(path, error))?;
+        Self::new(files, vocabulary, options.tool_format)
+    }
+
+    /// For the adapter in `folder`, whose own files come before those of this model. `None` if they change nothing.
+    pub fn for_adapter(&self, folder: &Path, options: &Options) -> Result<Option<Self>, LoadError> {
+        let mut files = ModelFiles::read(folder)?;
+        files.replace_template(options.template.as_deref())?;
+        files.fall_back_on(&self.files);
+        let vocabulary = if folder.join("tokenizer.json").exists() {
+            read_vocabulary(folder, &files)?
+        } else {
+            let vocabulary =
+                self.vocabulary.adapted(&files).map_err(|error| LoadError::file(folder, error))?;
+            if let Some(fault) = vocabulary.misplaced(&files).next() {
+                return Err(LoadError::file(folder, fault));
+            }
+            vocabulary
+        };
+        if let Some(id) = self.vocabulary.first_difference(&vocabulary) {
+            let [base, adapter] = [&self.vocabulary, &vocabulary]
+                .map(|tokens| String::from_utf8_lossy(tokens.bytes(id)).into_owned());
+            return Err(LoadError::OtherBase { folder: folder.to_owned(), id, base, adapter });
+        }
+
+        let renders_alike = files.rendering() == self.files.rendering();
+        let format = options.tool_format.or(self.tool_format().filter(|_| renders_alike));
+        let chat = Self::new(files, vocabulary, format)?;
+        let is_same = renders_alike
+            && chat.tool_format() == self.tool_format()
+            && chat.vocabulary.is_same(&self.vocabulary);
+        Ok((!is_same).then_some(chat))
+    }
+
+    fn new(
+        files: ModelFiles,
+        mut vocabulary: Vocabulary,
+        format: Option<ToolFormat>,
+    ) -> Result<Self, LoadError> {
+        let prompter = Prompter::new(&files, format, &mut vocabulary)?;
         let reasons = prompter.as_ref().is_some_and(|prompter| prompter.reasons(&vocabulary));
         let think_tokens = reasons.then(|| Arc::new(ThinkTokens::new(&vocabulary)));
         let vocabulary = Arc::new(vocabulary);
-        Ok(Self { compiler: Compiler::new(vocabulary.clone()), vocabulary, prompter, think_tokens })
+        let compiler = Compiler::new(vocabulary.clone());
+        Ok(Self { files, token_cache: TokenCache::new(), vocabulary, compiler, prompter, think_tokens })
+    }
+
+    /// The SHA-256, in hexadecimal, of the templates and the tool format. `None` for a model without a template.
+    pub fn template_fingerprint(&self) -> Option<String> {
+        let described = json!([self.files.rendering(), self.tool_format()?.to_string()]);
+        Some(Sha256::digest(described.to_string()).iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// Forgets all that requests have left here: their tokenized turns and their compiled schemas.
+    pub fn clear_cache(&self) {
+        self.token_cache.clear();
+        self.compiler.clear_cache();
     }
 
     /// The tokenizer's size. The model's may be larger.
@@ -128,13 +208,20 @@ impl Chat {
             return Err(RequestError::new("no_chat_template", "messages", message));
         };
         validate::request(request)?;
-        let stop = validate::stop_strings(&request.stop)?;
+        let mut stop = validate::stop_strings(&request.stop)?;
+        if let TurnEnd::Text(marker) = prompter.turn_end() {
+            stop.push(marker.clone());
+        }
         let text = prompter.render(request)?;
         validate::prompt_size(text.len(), "messages")?;
 
         let calls = self.calls(request, prompter.format())?;
         let must_call = calls.as_ref().is_some_and(|calls| calls.required);
-        let answer = if must_call { None } else { self.compiler.answer(&request.response_format)? };
+        let answer = if must_call {
+            None
+        } else {
+            self.compiler.answer(&request.response_format, &request.cache_scope)?
+        };
         let reasoning = self.think_tokens.as_ref().and_then(|tokens| Reasoning::after(&text, tokens));
         let plan =
             Plan { vocabulary: self.vocabulary.clone(), is_chat: true, stop, reasoning, answer, calls };
@@ -142,18 +229,45 @@ impl Chat {
         if let Some(max_tokens) = request.max_tokens {
             output.fit_reasoning(max_tokens);
         }
-        Ok(Prepared { prompt: prompter.encode(&text, &self.vocabulary)?, output })
+        Ok(Prepared { prompt: self.encode_turns(prompter, &text, &request.cache_scope)?, output })
+    }
+
+    /// Tokenizes only the turns that `scope` has not sent before.
+    fn encode_turns(
+        &self,
+        prompter: &Prompter,
+        text: &str,
+        scope: &[u8],
+    ) -> Result<Vec<TokenId>, RequestError> {
+        let cuts =
+            self.vocabulary.turn_boundary().into_iter().flat_map(|boundary| text.match_indices(boundary));
+        let (mut prompt, mut start) = (Vec::new(), 0);
+        for end in cuts.map(|(at, _)| at).chain([text.len()]) {
+            let turn = &text[start..end];
+            self.token_cache.extend(&mut prompt, scope, turn, || prompter.encode(turn, &self.vocabulary))?;
+            start = end;
+        }
+        Ok(prompt)
+    }
+
+    pub fn plain_output(&self, stop: &[String], format: &ResponseFormat) -> Result<Output, RequestError> {
+        self.raw_output(stop, format, &[])
     }
 
     /// The output of a raw prompt: text and stop strings, with neither reasoning nor calls.
     /// Blocking, unless the format is `Text`.
-    pub fn plain_output(&self, stop: &[String], format: &ResponseFormat) -> Result<Output, RequestError> {
+    pub fn raw_output(
+        &self,
+        stop: &[String],
+        format: &ResponseFormat,
+        cache_scope: &[u8],
+    ) -> Result<Output, RequestError> {
         let plan = Plan {
             vocabulary: self.vocabulary.clone(),
             is_chat: false,
             stop: validate::stop_strings(stop)?,
             reasoning: None,
-            answer: self.compiler.answer(format)?,
+            answer: self.compiler.answer(format, cache_scope)?,
             calls: None,
         };
         Ok(Output::new(plan, None))
@@ -176,6 +290,14 @@ impl Chat {
                 && !matches!(choice, ToolChoice::Function(_)),
             beside_answer,
         };
-        Ok(Some(Calls { grammar: self.compiler.calls(&rules)?, required: rules.required }))
+        Ok(Some(Calls {
+            grammar: self.compiler.calls(&rules, &request.cache_scope)?,
+            required: rules.required,
+        }))
     }
+}
+
+fn read_vocabulary(folder: &Path, files: &ModelFiles) -> Result<Vocabulary, LoadError> {
+    Vocabulary::new(files::read_tokenizer(folder)?, files)
+        .map_err(|error| LoadError::file(&folder.join("tokenizer.json"), error))
 }

@@ -2,7 +2,9 @@
 //! plain messages, so that nothing is dropped.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -16,11 +18,39 @@ use crate::{
     ToolCall, ToolChoice, ToolFormat,
 };
 
+/// Text that looks like a special token of one of the usual templates.
+pub(crate) static MARKER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"<[|｜][^\s<>]+[|｜]>|<(start|end)_of_turn>|</?s>").expect("a valid pattern")
+});
+
+/// What a template writes after an assistant's reply.
+#[derive(PartialEq, Eq)]
+pub(crate) enum TurnEnd {
+    Token(TokenId),
+    /// A marker that the tokenizer splits, so that only a stop string can find it.
+    Text(String),
+    Unmarked,
+}
+
+impl TurnEnd {
+    fn of(abilities: &Abilities, vocabulary: &Vocabulary) -> Self {
+        let after_reply = abilities.after_reply.trim_start();
+        match vocabulary.added_tokens().filter(|(text, _)| after_reply.starts_with(text)).max() {
+            Some((_, id)) => Self::Token(id),
+            None => match MARKER.find(after_reply).filter(|marker| marker.start() == 0) {
+                Some(marker) => Self::Text(marker.as_str().to_owned()),
+                None => Self::Unmarked,
+            },
+        }
+    }
+}
+
 pub(crate) struct Prompter {
     /// The default template, then the one for tools if the model has two.
     templates: Vec<(Template, Abilities)>,
     format: ToolFormat,
     guard: Guard,
+    turn_end: TurnEnd,
 }
 
 impl Prompter {
@@ -31,14 +61,24 @@ impl Prompter {
         vocabulary: &mut Vocabulary,
     ) -> Result<Option<Self>, LoadError> {
         let mut templates = Vec::new();
+        let mut turn_end = TurnEnd::Unmarked;
         for source in files.template.iter().chain(&files.tool_template) {
             let template = Template::new(source, &files.named_tokens)?;
             let abilities = Abilities::of(&template);
-            let after_reply = abilities.after_reply.trim_start();
-            let turn_end = vocabulary.added_tokens().filter(|(text, _)| after_reply.starts_with(text)).max();
-            if let Some((_, id)) = turn_end {
-                vocabulary.add_stop_token(id);
+            turn_end = TurnEnd::of(&abilities, vocabulary);
+            if let TurnEnd::Token(id) = turn_end {
+                vocabulary.set_turn_end(id);
             }
+            // A fine-tune may add its turns' markers as ordinary tokens, which a message could then forge.
+            let is_marker =
+                |(text, _): &(&str, _)| text.starts_with(['<', '[']) && abilities.sample.contains(text);
+            let markers: Vec<_> = vocabulary
+                .added_tokens()
+                .filter(is_marker)
+                .filter(|(text, _)| ![THINK_OPEN, THINK_CLOSE].contains(text))
+                .map(|(_, id)| id)
+                .collect();
+            markers.into_iter().for_each(|id| vocabulary.make_special(id));
             templates.push((template, abilities));
         }
         let Some((template, abilities)) = templates.last() else { return Ok(None) };
@@ -49,11 +89,25 @@ impl Prompter {
         vocabulary.add_markup(&format.syntax().write(&[("f", json!({"key": "value"}))]));
         vocabulary.add_markup(&[THINK_OPEN, THINK_CLOSE].concat());
         let guard = Guard::new(vocabulary, templates.iter().map(|(template, _)| template.source()));
-        Ok(Some(Self { templates, format, guard }))
+        Ok(Some(Self { templates, format, guard, turn_end }))
     }
 
     pub fn format(&self) -> ToolFormat {
         self.format
+    }
+
+    pub fn turn_end(&self) -> &TurnEnd {
+        &self.turn_end
+    }
+
+    /// A short conversation, as the default template renders it.
+    pub fn sample(&self) -> &str {
+        &self.templates[0].1.sample
+    }
+
+    /// Why a template cannot show even a question.
+    pub fn fault(&self) -> Option<&str> {
+        self.templates.iter().find_map(|(_, abilities)| abilities.fault.as_deref())
     }
 
     /// Whether the model may think before it answers.
@@ -114,7 +168,7 @@ impl Prompter {
         template.render(variables)
     }
 
-    /// Tokenizes what `render` gave. As in transformers, the template alone decides whether there is a BOS.
+    /// Tokenizes what `render` gave, or some turns of it. As in transformers, the template alone decides whether there is a BOS.
     pub fn encode(&self, text: &str, vocabulary: &Vocabulary) -> Result<Vec<TokenId>, RequestError> {
         vocabulary.encode_restoring(text, |c| self.guard.restore(c)).map_err(|error| {
             RequestError::invalid("messages", format!("cannot tokenize the prompt: {error}"))
@@ -124,7 +178,8 @@ impl Prompter {
     /// Guards all but the calls' arguments, which are guarded once parsed, and names each result after its call.
     fn guarded(&self, messages: &[Message]) -> Vec<Message> {
         let text = |text: &str| self.guard.text(text);
-        let id = |id: &str| if self.format == ToolFormat::Mistral { mistral_id(id) } else { text(id) };
+        let is_mistral = matches!(self.format, ToolFormat::Mistral | ToolFormat::MistralArgs);
+        let id = |id: &str| if is_mistral { mistral_id(id) } else { text(id) };
         let mut names = HashMap::new();
         let mut guarded = Vec::with_capacity(messages.len());
         for message in messages {

@@ -51,14 +51,18 @@ impl CallRules<'_> {
         let first: Vec<_> =
             syntax.open.iter().map(|open| terminal(&[open, syntax.before_name].concat())).collect();
         let mut lark = format!("FIRST: {}\n", first.join(" | "));
-        lark += &format!("LAST: {}\n", terminal(&[syntax.after_arguments, syntax.close].concat()));
-        let mut start = "FIRST call LAST".to_owned();
+        let mut start = "FIRST call".to_owned();
         if let Some(separator) = syntax.separator.filter(|_| self.parallel) {
             lark += &format!(
                 "NEXT: {}\n",
                 terminal(&[syntax.after_arguments, separator, syntax.before_name].concat())
             );
-            start = "FIRST call (NEXT call)* LAST".to_owned();
+            start += " (NEXT call)*";
+        }
+        let last = [syntax.after_arguments, syntax.close].concat();
+        if !last.is_empty() {
+            lark += &format!("LAST: {}\n", terminal(&last));
+            start += " LAST";
         }
         if syntax.may_be_empty && !self.required && !self.beside_answer {
             lark += &format!("EMPTY: {}\n", terminal(&[syntax.open[0], syntax.close].concat()));

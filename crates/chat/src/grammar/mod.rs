@@ -6,23 +6,23 @@ mod tagged;
 mod trie;
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::{Matcher, ParserFactory};
 use lru::LruCache;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 pub(crate) use calls::{CallGrammar, CallRules};
 use schema::{Schema, Spacing};
 pub(crate) use tagged::ValueKind;
 
+use crate::token_cache::scoped_key;
 use crate::vocabulary::Vocabulary;
 use crate::{RequestError, ResponseFormat, validate};
 
-const CACHE_ENTRIES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const CACHE_ENTRIES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 const MAX_GRAMMAR_BYTES: usize = 8 << 20;
 /// No further attempt at a request's grammar starts after this long. llguidance's fuel bounds each one.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
@@ -53,17 +53,20 @@ impl Compiler {
     }
 
     /// The grammar of an answer in `format`, or `None` for free text.
-    pub fn answer(&self, format: &ResponseFormat) -> Result<Option<Arc<Grammar>>, RequestError> {
+    pub fn answer(
+        &self,
+        format: &ResponseFormat,
+        scope: &[u8],
+    ) -> Result<Option<Arc<Grammar>>, RequestError> {
         validate::response_format(format)?;
-        let (value, strict) = match format {
+        let (value, strict, spacing) = match format {
             ResponseFormat::Text => return Ok(None),
-            ResponseFormat::JsonObject => (&json!({"type": "object"}), false),
-            ResponseFormat::JsonSchema { schema, strict } => (schema, *strict),
+            ResponseFormat::JsonObject => (&json!({"type": "object"}), false, Spacing::Free),
+            ResponseFormat::JsonSchema { schema, strict } => (schema, *strict, Spacing::OneLine),
         };
         let compile = || {
             self.job("response_format", |job| {
-                let lark =
-                    |schema: &Value| format!("start: {}\n", schema::rule(schema, strict, Spacing::Free));
+                let lark = |schema: &Value| format!("start: {}\n", schema::rule(schema, strict, spacing));
                 let schema = Schema::new(value, strict, "response_format".into())?;
                 job.compile(lark(schema.whole())).or_else(|_| {
                     let relaxed = schema.relax(|schema| job.compile(lark(schema)).map(drop))?;
@@ -71,12 +74,20 @@ impl Compiler {
                 })
             })
         };
-        self.answers.get_or_insert(&json!([value, strict]), compile).map(Some)
+        self.answers
+            .get_or_insert(scope, &json!([value, strict, spacing == Spacing::Free]), compile)
+            .map(Some)
     }
 
-    pub fn calls(&self, rules: &CallRules) -> Result<Arc<CallGrammar>, RequestError> {
-        self.calls
-            .get_or_insert(&rules.cache_key(), || self.job("tools", |job| CallGrammar::compile(rules, job)))
+    pub fn calls(&self, rules: &CallRules, scope: &[u8]) -> Result<Arc<CallGrammar>, RequestError> {
+        self.calls.get_or_insert(scope, &rules.cache_key(), || {
+            self.job("tools", |job| CallGrammar::compile(rules, job))
+        })
+    }
+
+    pub fn clear_cache(&self) {
+        self.answers.lock().clear();
+        self.calls.lock().clear();
     }
 
     fn job<T: Send>(
@@ -139,19 +150,23 @@ impl<T> Cache<T> {
         Self(Mutex::new(LruCache::new(CACHE_ENTRIES)))
     }
 
+    fn lock(&self) -> MutexGuard<'_, LruCache<[u8; 32], Arc<T>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The lock is not held while `make` runs, so a slow schema delays no other request.
     fn get_or_insert(
         &self,
+        scope: &[u8],
         key: &Value,
         make: impl FnOnce() -> Result<T, RequestError>,
     ) -> Result<Arc<T>, RequestError> {
-        let key: [u8; 32] = Sha256::digest(key.to_string()).into();
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(found) = lock().get(&key) {
+        let key = scoped_key(scope, &key.to_string());
+        if let Some(found) = self.lock().get(&key) {
             return Ok(found.clone());
         }
         let made = Arc::new(make()?);
-        lock().put(key, made.clone());
+        self.lock().put(key, made.clone());
         Ok(made)
     }
 }

@@ -56,11 +56,12 @@ const IGNORED: &[&str] =
 pub(super) const COMBINATORS: [&str; 4] = ["allOf", "anyOf", "oneOf", "$ref"];
 
 /// The whitespace between JSON's tokens. It is always bounded, or a model could write nothing else.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Spacing {
     /// A space, or a line break and its indentation.
     Free,
-    /// A space after a comma or colon.
+    /// A space after each comma and colon, as `json.dumps` writes it. With no choice of layout, all that lies between
+    /// two values is forced, and costs no step of the model.
     OneLine,
 }
 
@@ -69,7 +70,7 @@ pub(super) fn rule(schema: &Value, strict: bool, spacing: Spacing) -> String {
     let mut options = match spacing {
         Spacing::Free => json!({"whitespace_pattern": r" |\n{1,2}[ \t]{0,40}"}),
         Spacing::OneLine => {
-            json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"})
+            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
         }
     };
     options["lenient"] = (!strict).into();

@@ -48,12 +48,12 @@ impl TokenizerEnv for Environment {
             let spells_text = |ids: &Vec<TokenId>| {
                 ids.iter().flat_map(|&id| self.vocabulary.reply_bytes(id)).eq(text.as_bytes())
             };
-            let usual = self.vocabulary.encode(text, false).ok().filter(spells_text);
+            let usual = self.vocabulary.encode_continuation(text).ok().filter(spells_text);
             usual.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }
 
     fn tokenize_is_canonical(&self) -> bool {
-        !self.vocabulary.adds_space()
+        true
     }
 }

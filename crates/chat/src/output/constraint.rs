@@ -22,8 +22,10 @@ pub struct Constraint {
     reasoning_budget: usize,
     /// The tokens that would open the reasoning, less those already written.
     opening: VecDeque<TokenId>,
-    /// The tokens that close reasoning which has spent its budget.
-    closing: VecDeque<TokenId>,
+    /// The tokens that must come next.
+    forced: VecDeque<TokenId>,
+    /// Whether they close reasoning which has spent its budget.
+    is_closing: bool,
     /// Whether a line break may come before the grammars start.
     after_reasoning: bool,
 }
@@ -38,7 +40,8 @@ impl Constraint {
             calls: None,
             reasoning_budget,
             opening: closed.map(|reasoning| reasoning.tokens.open.clone().into()).unwrap_or_default(),
-            closing: VecDeque::new(),
+            forced: VecDeque::new(),
+            is_closing: false,
             after_reasoning: false,
             plan,
         };
@@ -47,10 +50,37 @@ impl Constraint {
         constraint
     }
 
+    /// The tokens that must come next, which [`allowed`](Self::allowed) would allow one by one. It consumes nothing and
+    /// computes no mask. A finished grammar forces the token that ends the turn.
+    pub fn forced(&mut self) -> Vec<TokenId> {
+        self.find_forced();
+        self.forced.iter().copied().collect()
+    }
+
+    fn find_forced(&mut self) {
+        let is_in_grammar = self.is_bound && self.parser.phase() != Phase::Reasoning;
+        if !self.forced.is_empty() || !is_in_grammar || !self.opening.is_empty() || self.after_reasoning {
+            return;
+        }
+        if let (Some(matcher), None) | (None, Some(matcher)) = (&mut self.answer, &mut self.calls) {
+            if !matcher.is_stopped() {
+                self.forced.extend(matcher.compute_ff_tokens());
+            } else if !matcher.is_error() {
+                self.forced.extend(self.plan.vocabulary.turn_end());
+            }
+        }
+    }
+
+    /// Whether the reply has begun a call, so that its conversation will come back with the result.
+    pub fn has_called(&self) -> bool {
+        self.parser.num_calls() > 0
+    }
+
     /// The allowed tokens, bit `id % 32` of word `id / 32`, or `None` if all are.
     pub fn allowed(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
         let mut mask = Mask(vec![0; self.plan.vocabulary.len().div_ceil(32)]);
-        if let Some(&token) = self.closing.front() {
+        self.find_forced();
+        if let Some(&token) = self.forced.front() {
             mask.set([token], true);
             return Ok(Some(mask.0));
         }
@@ -71,12 +101,19 @@ impl Constraint {
         Ok(Some(mask.0))
     }
 
-    /// Records the token that was drawn, unless it is a stop token.
+    /// Records the token that was drawn. A stop token, which only `ignore_eos` brings here, changes nothing.
     pub fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        if self.is_bound && self.plan.vocabulary.stop_tokens().contains(&token) {
+            return Ok(());
+        }
         let before = self.parser.phase();
         let held = self.parser.held().to_owned();
         let is_line_break = self.line_breaks().contains(&token);
-        let is_closing = self.closing.pop_front().is_some();
+        let is_closing = self.is_closing;
+        if self.forced.pop_front() != Some(token) {
+            self.forced.clear();
+        }
+        self.is_closing &= !self.forced.is_empty();
         let is_opening = self.opening.pop_front() == Some(token);
         if !is_opening {
             self.opening.clear();
@@ -144,9 +181,9 @@ impl Constraint {
         if let Some(reasoning) = &self.plan.reasoning
             && self.parser.phase() == Phase::Reasoning
             && self.parser.num_reasoning_tokens() >= self.reasoning_budget
-            && self.closing.is_empty()
+            && !self.is_closing
         {
-            self.closing = reasoning.tokens.close.clone().into();
+            (self.forced, self.is_closing) = (reasoning.tokens.close.clone().into(), true);
         }
     }
 

@@ -83,11 +83,10 @@ pub(crate) struct ThinkTokens {
 
 impl ThinkTokens {
     pub fn new(vocabulary: &Vocabulary) -> Self {
-        let encode = |text: &str| vocabulary.encode(text, false).unwrap_or_default();
         let is_line_break = |&id: &TokenId| matches!(vocabulary.reply_bytes(id), b"\n" | b"\n\n");
         Self {
-            open: encode(THINK_OPEN),
-            close: encode(&format!("\n{THINK_CLOSE}\n\n")),
+            open: vocabulary.encode(THINK_OPEN, false).unwrap_or_default(),
+            close: vocabulary.encode_continuation(&format!("\n{THINK_CLOSE}\n\n")).unwrap_or_default(),
             line_breaks: (0..vocabulary.len() as TokenId).filter(is_line_break).collect(),
             overruns: Crossings::new(&[THINK_CLOSE], vocabulary, |text| {
                 text.trim_ascii_end().len() > THINK_CLOSE.len()

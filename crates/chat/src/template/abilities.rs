@@ -26,19 +26,24 @@ pub(crate) struct Abilities {
     pub format: Option<ToolFormat>,
     /// What it writes after an assistant's text.
     pub after_reply: String,
+    /// A short conversation without tools.
+    pub sample: String,
+    /// Why it cannot show even a question.
+    pub fault: Option<String>,
 }
 
 impl Abilities {
     pub fn of(template: &Template) -> Self {
         let say = |role: &str, content: &str| json!({"role": role, "content": content});
         let (user, reply) = (say("user", "a"), say("assistant", "b"));
-        let render = |messages: Value, tools_variable: Option<&str>| {
+        let try_render = |messages: Value, tools_variable: Option<&str>| {
             let mut variables = Map::new();
             variables.insert("messages".into(), messages);
             variables.insert("add_generation_prompt".into(), true.into());
             variables.extend(tools_variable.map(|name| (name.into(), json!([tool()]))));
-            template.render(variables).unwrap_or_default()
+            template.render(variables)
         };
+        let render = |messages, tools_variable| try_render(messages, tools_variable).unwrap_or_default();
 
         // SmolLM3 reads its tools from `xml_tools`.
         let tools_variable =
@@ -61,7 +66,13 @@ impl Abilities {
         let asks_for_hermes = !calls && exchange.contains("<tool_call>\n{");
 
         let turn = render(json!([user, say("assistant", "probe_text"), user]), usual_tools);
+        let fault = match try_render(json!([say("user", "probe_text")]), usual_tools) {
+            Ok(text) if text.contains("probe_text") => None,
+            Ok(_) => Some("leaves the user's message out of the prompt".to_owned()),
+            Err(error) => Some(error.message),
+        };
         Self {
+            fault,
             system: shows(json!([say("system", "probe_text"), user])),
             late_system: shows(json!([say("system", "c"), user, reply, say("system", "probe_text"), user])),
             repeated_role: shows(json!([user, say("user", "probe_text")])),
@@ -69,9 +80,11 @@ impl Abilities {
             calls,
             parallel_calls: parallel.matches("probe_argument").count() == 2,
             results: exchange.contains("probe_result"),
-            format: ToolFormat::of_call(&exchange, FUNCTION)
+            // Some of Mistral's templates show an id within a call, which the model need not write.
+            format: ToolFormat::of_call(&exchange.replace(&format!("[CALL_ID]{CALL_ID}"), ""), FUNCTION)
                 .or(asks_for_hermes.then_some(ToolFormat::Hermes)),
             after_reply: turn.split_once("probe_text").map_or("", |(_, after)| after).to_owned(),
+            sample: turn,
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Every format's grammar and parser, against calls as its models write them and against each other.
 
-use pavio_chat::{ChatRequest, ResponseFormat, Tool, ToolChoice, ToolFormat};
+use pavio_chat::{ChatRequest, ResponseFormat, Template, Tool, ToolChoice, ToolFormat};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::model::*;
 
@@ -16,18 +16,22 @@ fn request() -> ChatRequest {
     ChatRequest { tools: vec![find, Tool { name: "find_all".into(), ..Tool::default() }], ..ask("Hi") }
 }
 
+fn tojson(value: &Value) -> String {
+    let template = Template::new("{{ value | tojson }}", &Map::new()).unwrap();
+    template.render(Map::from_iter([("value".into(), value.clone())])).unwrap()
+}
+
 /// Calls as each family's own template writes them.
 fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
     let each = |write: &dyn Fn(&str, &Value) -> String, separator: &str| {
         calls.iter().map(|(name, arguments)| write(name, arguments)).collect::<Vec<_>>().join(separator)
     };
-    let object = |name: &str, arguments: &Value| format!(r#"{{"name": "{name}", "arguments": {arguments}}}"#);
+    let object = |name: &str, arguments: &Value| {
+        format!(r#"{{"name": "{name}", "arguments": {}}}"#, tojson(arguments))
+    };
     let tags = |name: &str, arguments: &Value| {
         let tag = |(key, value): (&String, &Value)| {
-            format!(
-                "<parameter={key}>\n{}\n</parameter>\n",
-                value.as_str().map_or(value.to_string(), Into::into)
-            )
+            format!("<parameter={key}>\n{}\n</parameter>\n", value.as_str().map_or(tojson(value), Into::into))
         };
         let tags: String = arguments.as_object().unwrap().iter().map(tag).collect();
         format!("<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>")
@@ -41,6 +45,9 @@ fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
             each(&|name, arguments| object(name, arguments).replace("arguments", "parameters"), "\n")
         }
         ToolFormat::Mistral => format!("[TOOL_CALLS][{}]", each(&object, ", ")),
+        ToolFormat::MistralArgs => {
+            each(&|name, arguments| format!("[TOOL_CALLS]{name}[ARGS]{}", tojson(arguments)), "")
+        }
         ToolFormat::SmolLm2 => format!("<tool_call>[{}]</tool_call>", each(&object, ", ")),
     }
 }
@@ -229,7 +236,7 @@ fn whatever_the_grammar_allows_parses_to_valid_calls() {
         // Left one character short, so that the token which ends the trigger is random too.
         let almost_trigger = match format {
             ToolFormat::Llama3 => "{\"name\":",
-            ToolFormat::Mistral => "[TOOL_CALLS",
+            ToolFormat::Mistral | ToolFormat::MistralArgs => "[TOOL_CALLS",
             _ => "<tool_call",
         };
         let mut num_calls = 0;

@@ -75,6 +75,21 @@ fn a_sentencepiece_reply_loses_its_leading_space() {
 }
 
 #[test]
+fn added_runs_of_spaces_are_written_as_spaces() {
+    let chat = load(&[], |tokenizer| {
+        let mut spaces = tokenizer["added_tokens"][0].clone();
+        (spaces["id"], spaces["content"], spaces["special"]) = (1.into(), "▁▁".into(), false.into());
+        let replace = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
+        *tokenizer = json!({
+            "added_tokens": [spaces],
+            "decoder": {"type": "Sequence", "decoders": [replace, {"type": "ByteFallback"}]},
+            "model": {"type": "BPE", "vocab": {"a": 0, "▁▁": 1}, "merges": []},
+        });
+    });
+    assert_eq!(chat.unwrap().token_bytes(1), b"  ");
+}
+
+#[test]
 fn a_base_model_completes_but_does_not_chat() {
     let chat = load(&[], |_| ()).unwrap();
     assert_eq!(chat.decode(&chat.encode("Olá", true).unwrap()).unwrap(), "Olá");

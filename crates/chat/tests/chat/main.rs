@@ -2,6 +2,9 @@
 
 mod calls;
 mod cases;
+mod fine_tunes;
+mod forced;
+mod gguf;
 mod loading;
 mod model;
 mod prompts;

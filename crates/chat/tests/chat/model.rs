@@ -27,12 +27,13 @@ pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
 pub static SMOLLM2: LazyLock<Chat> = LazyLock::new(|| Chat::load(&FOLDER, &Options::default()).unwrap());
 
 /// Each fixture template, with the format that it is written in.
-pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 6]> = LazyLock::new(|| {
+pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 7]> = LazyLock::new(|| {
     let templates = [
         ("hermes", ToolFormat::Hermes),
         ("tagged", ToolFormat::QwenXml),
         ("single_call", ToolFormat::Llama3),
         ("short_ids", ToolFormat::Mistral),
+        ("named_calls", ToolFormat::MistralArgs),
         ("alternating", ToolFormat::Generic),
         ("python", ToolFormat::Generic),
     ];
@@ -55,15 +56,26 @@ pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-/// Loads a folder of `files` and the real tokenizer, after `edit` has changed it.
-pub fn load(files: &[(&str, &str)], edit: impl FnOnce(&mut Value)) -> Result<Chat, LoadError> {
-    let folder = tempfile::tempdir().unwrap();
+/// The real `tokenizer.json`, after `edit` has changed it.
+pub fn tokenizer(edit: impl FnOnce(&mut Value)) -> String {
     let mut tokenizer =
         serde_json::from_slice(&std::fs::read(FOLDER.join("tokenizer.json")).unwrap()).unwrap();
     edit(&mut tokenizer);
-    for (name, text) in [("tokenizer.json", tokenizer.to_string().as_str())].iter().chain(files) {
+    tokenizer.to_string()
+}
+
+pub fn folder(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in files {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
+    folder
+}
+
+/// Loads a folder of `files` and the real tokenizer, after `edit` has changed it.
+pub fn load(files: &[(&str, &str)], edit: impl FnOnce(&mut Value)) -> Result<Chat, LoadError> {
+    let tokenizer = tokenizer(edit);
+    let folder = folder(&[&[("tokenizer.json", tokenizer.as_str())], files].concat());
     Chat::load(folder.path(), &Options::default())
 }
 
@@ -121,6 +133,10 @@ pub fn is_allowed(mask: &Option<Vec<u32>>, token: TokenId) -> bool {
     mask.as_ref().is_none_or(|words| words[token as usize / 32] >> (token % 32) & 1 == 1)
 }
 
+fn may_end(chat: &Chat, mask: &Option<Vec<u32>>) -> bool {
+    chat.stop_tokens().iter().any(|&token| is_allowed(mask, token))
+}
+
 /// The ordinary tokens that `text` begins with, longest first.
 pub fn prefixes(chat: &Chat, text: &[u8]) -> Vec<TokenId> {
     static BY_FIRST_BYTE: LazyLock<Vec<Vec<TokenId>>> = LazyLock::new(|| {
@@ -149,7 +165,7 @@ pub fn write(chat: &Chat, request: &ChatRequest, text: &str) -> Result<Reply, St
         rest = &rest[chat.token_bytes(token).len()..];
         tokens.push(token);
     }
-    if !is_allowed(&constraint.allowed().unwrap(), IM_END) {
+    if !may_end(chat, &constraint.allowed().unwrap()) {
         return Err(String::new());
     }
     Ok(Reply::parse(&output, &[&tokens[..], &[IM_END]].concat()))
@@ -172,7 +188,7 @@ pub fn ramble(chat: &Chat, request: &ChatRequest, start: &str, seed: u64) -> Rep
     let num_given = planned.len();
     for _ in 0..4000 {
         let mask = constraint.allowed().unwrap();
-        if tokens.len() > num_given && is_allowed(&mask, IM_END) && random.random_bool(0.6) {
+        if tokens.len() > num_given && may_end(chat, &mask) && random.random_bool(0.6) {
             return Reply::parse(&output, &tokens);
         }
         let allowed = |id: &TokenId| is_allowed(&mask, *id);
@@ -187,7 +203,7 @@ pub fn ramble(chat: &Chat, request: &ChatRequest, start: &str, seed: u64) -> Rep
             planned = planned.choose(&mut random).copied().into_iter().collect();
         }
         if planned.is_empty() {
-            assert!(is_allowed(&mask, IM_END), "a dead end after {:?}", chat.decode(&tokens));
+            assert!(may_end(chat, &mask), "a dead end after {:?}", chat.decode(&tokens));
             return Reply::parse(&output, &tokens);
         }
         let token = planned.remove(0);
