@@ -24,7 +24,6 @@ impl BlockHash {
     }
 
     /// The root of the same scope under other weights.
-    #[cfg(test)]
     pub fn adapted(self, adapter: [u8; 32]) -> Self {
         Self(Sha256::new().chain_update([2]).chain_update(self.0).chain_update(adapter).finalize().into())
     }

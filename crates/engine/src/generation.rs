@@ -7,6 +7,7 @@ use std::{
 };
 
 use pavio_kernels::{Adjustment, Draw};
+use pavio_model::Adapter;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::{
@@ -24,12 +25,19 @@ pub struct Common {
     pub stop_tokens: Vec<TokenId>,
     pub logprobs: Option<usize>,
     pub prompt_logprobs: bool,
+    pub adapter: Option<Arc<Adapter>>,
     pub scope: BlockHash,
     /// What the request's blocks and earlier outputs are found by: its scope and its weights.
     pub root: BlockHash,
     /// Ids from here on only pad the vocabulary.
     pub num_tokens: usize,
     pub speculates: bool,
+}
+
+impl Common {
+    pub fn adapter_hash(&self) -> Option<[u8; 32]> {
+        self.adapter.as_deref().map(Adapter::hash)
+    }
 }
 
 pub struct Generation {
@@ -164,14 +172,21 @@ impl Generation {
         self.prompt_logprobs.push(logprobs);
     }
 
-    /// How to draw the next token from `row`, or `None` if the choice has failed.
-    pub fn next_draw(&mut self, row: usize) -> Option<Draw> {
+    /// How to draw the next token from the first `num_columns` of `row`, or `None` if the choice has failed.
+    pub fn next_draw(&mut self, row: usize, num_columns: usize) -> Option<Draw> {
         let mask = match (self.forced().front().copied(), &mut self.choice.constraint) {
             (Some(token), _) => Ok(Some([vec![0; token as usize / 32], vec![1 << (token % 32)]].concat())),
             (None, Some(constraint)) => contain(|| constraint.allowed()),
             (None, None) => Ok(None),
         };
-        let mask = mask.map_err(|message| self.fail(message)).ok()?;
+        let mut mask = mask.map_err(|message| self.fail(message)).ok()?;
+        // Another request's adapter may have made tokens of ids that are padding to this one.
+        let num_tokens = self.request.num_tokens;
+        if num_tokens < num_columns {
+            let mask = mask.get_or_insert_with(|| vec![u32::MAX; num_tokens.div_ceil(32)]);
+            mask.resize(num_tokens / 32 + 1, 0);
+            mask[num_tokens / 32] &= (1 << (num_tokens % 32)) - 1;
+        }
         let sampling = &self.request.sampling;
         Some(Draw {
             row,

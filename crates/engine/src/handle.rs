@@ -6,14 +6,14 @@ use std::{
 };
 
 use pavio_kernels::{Backend, StepLimits};
-use pavio_model::Decoder;
+use pavio_model::{Adapter, AdapterWeights, Decoder};
 use tokio::sync::{
     mpsc::{UnboundedReceiver, unbounded_channel},
     watch,
 };
 
 use crate::{
-    Event, Request, SubmitError,
+    AdapterError, Event, Request, SubmitError,
     block_pool::BlockHash,
     generation::{Common, Generation},
     queue::Queue,
@@ -72,6 +72,9 @@ pub struct Stats {
     pub num_forced_tokens: u64,
     /// Steps that ran as a CUDA graph.
     pub num_graph_replays: u64,
+    /// The [hashes](Adapter::hash) of the adapters that sequences use, each once.
+    pub running_adapters: Vec<[u8; 32]>,
+    pub waiting_adapters: Vec<[u8; 32]>,
 }
 
 /// A handle on the engine thread, which ends with the last clone.
@@ -129,10 +132,19 @@ impl Engine {
         Self { speculates: false, ..self }
     }
 
+    /// Puts an adapter on the device between two steps, and blocks until it is there. Once nothing else holds it,
+    /// the engine frees it before its next step or load.
+    pub fn load_adapter(&self, weights: AdapterWeights) -> Result<Arc<Adapter>, AdapterError> {
+        let (reply, loaded) = mpsc::channel();
+        self.queue.send(Message::LoadAdapter(Box::new(weights), reply)).map_err(|_| AdapterError::Stopped)?;
+        Ok(loaded.recv().map_err(|_| AdapterError::Stopped)??)
+    }
+
     /// Queues a request. The channel closes when all its choices have ended, and dropping the receiver cancels
     /// them. It is unbounded so that a slow reader never stalls a step; `max_tokens` bounds what it can hold.
     pub fn submit(&self, request: Request) -> Result<UnboundedReceiver<Event>, SubmitError> {
-        self.check(&request)?;
+        let vocab_size = request.adapter.as_deref().map_or(self.vocab_size, Adapter::vocab_size);
+        self.check(&request, vocab_size)?;
         let scope = BlockHash::root(&request.cache_scope);
         let place =
             self.places.enter(scope).ok_or(SubmitError::QueueFull { max_queue: self.options.max_queue })?;
@@ -145,8 +157,9 @@ impl Engine {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
             scope,
-            root: scope,
-            num_tokens: self.options.num_tokens.min(self.vocab_size),
+            root: request.adapter.as_ref().map_or(scope, |adapter| scope.adapted(adapter.hash())),
+            adapter: request.adapter,
+            num_tokens: request.num_tokens.unwrap_or(self.options.num_tokens).min(vocab_size),
             speculates: self.speculates,
         });
         let (events, receiver) = unbounded_channel();
@@ -157,9 +170,8 @@ impl Engine {
         Ok(receiver)
     }
 
-    fn check(&self, request: &Request) -> Result<(), SubmitError> {
-        let (prompt_tokens, max_context, vocab_size) =
-            (request.prompt.len(), self.max_context(), self.vocab_size);
+    fn check(&self, request: &Request, vocab_size: usize) -> Result<(), SubmitError> {
+        let (prompt_tokens, max_context) = (request.prompt.len(), self.max_context());
         let is_unknown = |&id: &u32| id as usize >= vocab_size;
         if !self.is_alive() {
             Err(SubmitError::Stopped)

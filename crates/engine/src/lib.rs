@@ -24,4 +24,5 @@ mod worker;
 
 pub use handle::{Engine, EngineOptions, Pace, Stats};
 pub use pavio_kernels::BLOCK_SIZE;
+pub use pavio_model::Adapter;
 pub use request::*;

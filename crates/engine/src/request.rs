@@ -1,5 +1,9 @@
 //! What a caller asks of the engine, and what comes back. Everything here is token ids: the engine knows no text.
 
+use std::sync::Arc;
+
+use pavio_model::Adapter;
+
 /// An index into the model's vocabulary.
 pub type TokenId = u32;
 
@@ -90,6 +94,10 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// Who asks. Cached blocks and earlier outputs serve only the same scope, and scopes share the engine equally.
     pub cache_scope: Vec<u8>,
+    /// From this engine's [`load_adapter`](crate::Engine::load_adapter). `None` is the base model.
+    pub adapter: Option<Arc<Adapter>>,
+    /// The size of the adapter's own tokenizer, in place of [`EngineOptions::num_tokens`](crate::EngineOptions).
+    pub num_tokens: Option<usize>,
 }
 
 /// Log-probabilities under the model's own distribution, before any bias, penalty, mask or temperature.
@@ -148,5 +156,14 @@ pub enum SubmitError {
     #[error("{max_queue} requests are already waiting; try again shortly")]
     QueueFull { max_queue: usize },
     #[error("the engine has stopped after a device error; restart the server")]
+    Stopped,
+}
+
+/// Why an adapter was not loaded. The engine serves on as before.
+#[derive(Debug, thiserror::Error)]
+pub enum AdapterError {
+    #[error(transparent)]
+    Model(#[from] pavio_model::ModelError),
+    #[error("{}", SubmitError::Stopped)]
     Stopped,
 }

@@ -3,17 +3,17 @@
 mod step;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, PoisonError,
-        mpsc::{Receiver, TryRecvError},
+        mpsc::{Receiver, Sender, TryRecvError},
     },
 };
 
 use candle_core::Result;
 use pavio_kernels::Runner;
-use pavio_model::{Decoder, KvCache};
+use pavio_model::{Adapter, AdapterWeights, Decoder, KvCache, ModelError};
 use tokio::sync::watch;
 
 use self::step::Prediction;
@@ -27,11 +27,14 @@ use crate::{
 pub enum Message {
     /// A request's choices.
     Request(Vec<Generation>),
+    LoadAdapter(Box<AdapterWeights>, Sender<std::result::Result<Arc<Adapter>, ModelError>>),
     ClearCache,
 }
 
 pub struct Worker {
     decoder: Decoder,
+    /// Each is held here so that it is freed on this thread: from another, that would break a graph's capture.
+    adapters: Vec<Arc<Adapter>>,
     cache: KvCache,
     runner: Runner,
     scheduler: Scheduler,
@@ -49,6 +52,7 @@ impl Worker {
     pub fn new(decoder: Decoder, options: &EngineOptions, pace: Pace) -> Result<Self> {
         let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
         Ok(Self {
+            adapters: Vec::new(),
             cache: decoder.new_cache(options.num_blocks)?,
             runner: Runner::new(decoder.backend(), options.limits)?,
             scheduler: Scheduler::new(options.num_blocks, options.limits, pace.cheap_rows),
@@ -86,6 +90,7 @@ impl Worker {
 
     fn serve(&mut self, queue: &Receiver<Message>) -> Result<()> {
         loop {
+            self.free_unused_adapters();
             self.publish();
             if self.generations.is_empty() && self.unread.is_empty() {
                 let Ok(message) = queue.recv() else { return Ok(()) };
@@ -110,12 +115,31 @@ impl Worker {
     fn receive(&mut self, message: Message) {
         match message {
             Message::Request(choices) => choices.into_iter().for_each(|generation| self.add(generation)),
+            Message::LoadAdapter(weights, reply) => {
+                self.free_unused_adapters();
+                let loaded = self.decoder.load_adapter(*weights).map(Arc::new);
+                self.adapters.extend(loaded.as_ref().ok().cloned());
+                // The caller blocks until it has the reply.
+                let _ = reply.send(loaded);
+            }
             Message::ClearCache => {
                 self.scheduler.clear_cache();
                 self.history = History::default();
                 self.generations.values_mut().for_each(Generation::stay_out_of_history);
             }
         }
+    }
+
+    fn free_unused_adapters(&mut self) {
+        self.adapters.retain(|adapter| Arc::strong_count(adapter) > 1);
+    }
+
+    fn adapters_of(&self, ids: impl Iterator<Item = SequenceId>) -> Vec<[u8; 32]> {
+        if self.adapters.is_empty() {
+            return Vec::new();
+        }
+        let hashes = ids.filter_map(|id| self.generations[&id].request().adapter_hash());
+        hashes.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn add(&mut self, generation: Generation) {
@@ -136,10 +160,12 @@ impl Worker {
 
     fn publish(&mut self) {
         self.stats.num_running = self.scheduler.running().len();
-        self.stats.num_waiting = self.scheduler.waiting().count();
+        self.stats.num_waiting = self.generations.len() - self.stats.num_running;
         self.stats.num_used_blocks = self.scheduler.num_held_blocks();
         self.stats.num_preemptions = self.scheduler.num_preemptions();
         self.stats.num_graph_replays = self.runner.num_graph_replays();
+        self.stats.running_adapters = self.adapters_of(self.scheduler.running());
+        self.stats.waiting_adapters = self.adapters_of(self.scheduler.waiting());
         self.published.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&self.stats);
     }
 }

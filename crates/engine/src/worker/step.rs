@@ -6,10 +6,11 @@
 //! When steps overlap, a step's tokens are read only after the next step has been launched, which takes them from
 //! the device. Stop checks, events and masks are then computed while the device works.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use candle_core::{Result, Tensor};
 use pavio_kernels::Batch;
+use pavio_model::{Adapter, AdapterRows};
 
 use super::Worker;
 use crate::{
@@ -48,20 +49,32 @@ struct PromptRows {
     predicted: Range<usize>,
 }
 
+/// An [`AdapterRows`] that owns its adapter.
+struct Adapted {
+    adapter: Arc<Adapter>,
+    rows: Range<usize>,
+    logit_rows: Range<usize>,
+}
+
 #[derive(Default)]
 struct Step {
     batch: Batch,
+    adapted: Vec<Adapted>,
     prompt_rows: Vec<PromptRows>,
     predictions: Vec<Prediction>,
 }
 
 impl Worker {
     pub(super) fn step(&mut self) -> Result<()> {
-        let Some(Step { batch, prompt_rows, mut predictions }) = self.schedule() else {
+        // An adapter may bring its own embeddings, which are looked up by the host's copy of a batch's tokens.
+        if self.generations.values().any(|generation| generation.request().adapter.is_some()) {
+            self.read_unread()?;
+        }
+        let Some(Step { batch, adapted, prompt_rows, mut predictions }) = self.schedule() else {
             return self.read_unread();
         };
         self.publish();
-        let logits = self.runner.run(&batch, &mut |batch| self.decoder.forward(batch, &mut self.cache))?;
+        let logits = self.execute(&batch, &adapted)?;
         self.read_unread()?;
         let Some(logits) = logits else { return Ok(()) };
 
@@ -87,8 +100,18 @@ impl Worker {
         Ok(())
     }
 
+    fn execute(&mut self, batch: &Batch, adapted: &[Adapted]) -> Result<Option<Tensor>> {
+        let rows = adapted.iter().map(|Adapted { adapter, rows, logit_rows }| AdapterRows {
+            adapter,
+            rows: rows.clone(),
+            logit_rows: logit_rows.clone(),
+        });
+        let rows: Vec<_> = rows.collect();
+        self.runner.run(batch, &mut |batch| self.decoder.forward_adapted(batch, &rows, &mut self.cache))
+    }
+
     fn schedule(&mut self) -> Option<Step> {
-        let sequences = self.scheduler.schedule(|id| {
+        let mut sequences = self.scheduler.schedule(|id| {
             let mut guesses = generation(&mut self.generations, id).guesses(&self.history);
             guesses.retain(|guess| guess.chance >= MIN_CHANCE);
             guesses
@@ -96,9 +119,11 @@ impl Worker {
         if sequences.is_empty() {
             return None;
         }
+        // One product then serves all of an adapter's rows.
+        sequences.sort_by_cached_key(|sequence| self.generations[&sequence.id].request().adapter_hash());
         self.stats.num_steps += 1;
         let draws: HashMap<_, _> = self.unread.iter().enumerate().map(|(index, it)| (it.id, index)).collect();
-        let mut step = Step::default();
+        let (mut step, mut num_rows) = (Step::default(), 0);
         for sequence in sequences {
             let (id, Range { start, end }) = (sequence.id, sequence.positions.clone());
             let generation = generation(&mut self.generations, id);
@@ -114,6 +139,12 @@ impl Worker {
             } else {
                 let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
                 step.batch.push(&tokens, start, &sequence.blocks, num_logits);
+            }
+            let rows = num_rows..num_rows + (end - start) + sequence.draft.len();
+            num_rows = rows.end;
+            if let Some(adapter) = generation.request().adapter.clone() {
+                step.batch.forbid_graph();
+                step.adapted.push(Adapted { adapter, rows, logit_rows: first_row..first_row + num_logits });
             }
             let num_known = num_logits - sequence.draft.len() - usize::from(sequence.reaches_end());
             if num_known > 0 {
@@ -151,11 +182,12 @@ impl Worker {
     /// Queues a draw for each prediction whose constraint does not fail, and says whether there is any.
     fn draw(&mut self, logits: &Tensor, predictions: &mut Vec<Prediction>) -> Result<bool> {
         // A GPU is still computing the logits while the constraints compute their first masks here.
-        let (mut draws, mut num_tokens) = (Vec::new(), 0);
+        let sizes = predictions.iter().map(|it| self.generations[&it.id].request().num_tokens);
+        let (num_tokens, mut draws) = (sizes.max().unwrap_or(0), Vec::new());
         predictions.retain(|prediction| {
             let generation = generation(&mut self.generations, prediction.id);
-            num_tokens = num_tokens.max(generation.request().num_tokens);
-            let Some(draw) = generation.next_draw(prediction.next_row().expect("it is on its draft")) else {
+            let row = prediction.next_row().expect("it is on its draft");
+            let Some(draw) = generation.next_draw(row, num_tokens) else {
                 self.settle(prediction);
                 self.end(prediction.id);
                 return false;

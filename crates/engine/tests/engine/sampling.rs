@@ -66,6 +66,18 @@ fn ids_that_only_pad_the_vocabulary_are_never_drawn() {
     assert!(reply.tokens.len() == 20 && reply.tokens.iter().chain(listed).all(|&id| id < 10));
 }
 
+#[test]
+fn requests_with_tokenizers_of_other_sizes_share_a_step() {
+    let (engine, case) = (exact("tiny-llama", OPTIONS), cases("tiny-llama").remove(1));
+    let sizes = [10, 32, 45, 200];
+    let request =
+        |size| Request { num_tokens: Some(size), ..with(&case, |sampling| sampling.temperature = 2.0) };
+    for (size, reply) in sizes.into_iter().zip(run_together(&engine, sizes.map(request))) {
+        assert!(reply.tokens.iter().all(|&id| (id as usize) < size));
+        assert_eq!(reply.tokens, run(&engine, request(size)).tokens);
+    }
+}
+
 /// Allows only these tokens in turn, and panics past their end.
 struct Script(Vec<TokenId>);
 
