@@ -107,7 +107,7 @@ impl Worker {
             logit_rows: logit_rows.clone(),
         });
         let rows: Vec<_> = rows.collect();
-        self.runner.run(batch, &mut |batch| self.decoder.forward_adapted(batch, &rows, &mut self.cache))
+        self.runner.run(batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))
     }
 
     fn schedule(&mut self) -> Option<Step> {

@@ -4,7 +4,7 @@ mod load;
 mod pass;
 
 use candle_core::{Result, Tensor};
-use pavio_kernels::{Backend, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope, StagedBatch, gated};
+use pavio_kernels::{Backend, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope, StagedBatch};
 
 use crate::{ModelConfig, config::Role};
 pub(crate) use load::stack;
@@ -70,17 +70,12 @@ impl Decoder {
         layers.collect::<Result<_>>().map(KvCache)
     }
 
-    /// [`forward_adapted`](Self::forward_adapted) for a batch of the base model alone.
-    pub fn forward(&self, batch: &StagedBatch, cache: &mut KvCache) -> Result<Option<Tensor>> {
-        self.forward_adapted(batch, &[], cache)
-    }
-
     /// Writes the batch's keys and values, and gives `f32` `[logit rows, vocabulary]` if it asks for any. It never
     /// reads from the device.
     ///
     /// `adapters` ascend, and a batch that has any must stay out of CUDA graphs. The logits are as wide as the largest
     /// vocabulary among the base and them, and are -inf past a row's own.
-    pub fn forward_adapted(
+    pub fn forward(
         &self,
         batch: &StagedBatch,
         adapters: &[AdapterRows],
@@ -116,8 +111,7 @@ impl Decoder {
             let output =
                 pass.norm(at(Role::PostAttentionNorm), layer.post_attention_norm.as_ref(), output, 1)?;
             let normed = pass.add_and_norm(at(Role::MlpNorm), &layer.mlp_norm, &mut hidden, Some(&output))?;
-            let gate_up = pass.project(at(Role::GateUp), &layer.gate_up, &normed)?;
-            let inner = gated(&self.backend, self.config.activation, &gate_up)?;
+            let inner = pass.project_gated(at(Role::GateUp), &layer.gate_up, &normed, self)?;
             let output = pass.project(at(Role::Down), &layer.down, &inner)?;
             delta = Some(pass.norm(at(Role::PostMlpNorm), layer.post_mlp_norm.as_ref(), output, 1)?);
         }

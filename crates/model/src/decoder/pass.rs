@@ -4,10 +4,10 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use pavio_kernels::{Heads, Matrix, QkNorm, RmsNorm, StagedBatch};
+use pavio_kernels::{Heads, LowRank, Matrix, QkNorm, RmsNorm, StagedBatch, gated};
 
 use crate::{
-    Adapter,
+    Adapter, Decoder,
     config::{Role, Slot},
 };
 
@@ -69,9 +69,28 @@ impl<'a> Pass<'a> {
         Ok(hidden)
     }
 
+    fn updates(&self, slot: Slot) -> Vec<(Range<usize>, &'a LowRank)> {
+        self.having(|adapter| adapter.linears.get(&slot)?.low_rank.as_ref()).collect()
+    }
+
+    /// The MLP's gated product.
+    pub fn project_gated(
+        &self,
+        slot: Slot,
+        matrix: &Matrix,
+        x: &Tensor,
+        decoder: &Decoder,
+    ) -> Result<Tensor> {
+        let (backend, activation) = (decoder.backend(), decoder.config().activation);
+        let mut linears = self.having(|adapter| adapter.linears.get(&slot));
+        if linears.all(|(_, linear)| linear.replacements.is_empty() && linear.shifts.is_empty()) {
+            return matrix.project_gated(backend, activation, x, &self.updates(slot));
+        }
+        gated(backend, activation, &self.project(slot, matrix, x)?)
+    }
+
     pub fn project(&self, slot: Slot, matrix: &Matrix, x: &Tensor) -> Result<Tensor> {
-        let updates: Vec<_> = self.having(|adapter| adapter.linears.get(&slot)?.low_rank.as_ref()).collect();
-        let y = if updates.is_empty() { matrix.project(x)? } else { matrix.project_adapted(x, &updates)? };
+        let y = matrix.project_adapted(x, &self.updates(slot))?;
         for (rows, linear) in self.having(|adapter| adapter.linears.get(&slot)) {
             for (first_output, replacement) in &linear.replacements {
                 let own = replacement.project(&copy_rows(x, &rows)?)?;

@@ -1,0 +1,152 @@
+//! What `families.py`, `adapters.py` and `gguf_files.py` in `scripts/reference` wrote, on any device.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use pavio_engine::{Engine, Request};
+use pavio_kernels::{Backend, DType, DeviceChoice, Precision};
+use pavio_model::{
+    Adapter, AdapterConfig, AdapterWeights, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
+    Source,
+};
+use serde::Deserialize;
+
+use crate::support::{Case, OPTIONS, Reply, greedy, largest_error, run_together};
+
+pub const EXACT: Precision = Precision { dtype: DType::F32, quantization: None, has_int8_cache: false };
+
+/// The promise is 0.005.
+const BOUND: f32 = 1e-3;
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+}
+
+#[derive(Deserialize)]
+pub struct Fixture {
+    /// An adapter's folder has the same.
+    #[serde(skip)]
+    pub name: String,
+    /// The checkpoint, which for an adapter is its base.
+    model: String,
+    /// In place of the checkpoint's own.
+    config: Option<serde_json::Value>,
+    pub cases: Vec<Case>,
+}
+
+pub struct Model {
+    pub engine: Engine,
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+}
+
+impl Fixture {
+    pub fn read(name: &str) -> Self {
+        let fixture = serde_json::from_slice(&fs::read(root().join(format!("{name}.json"))).unwrap());
+        Self { name: name.to_owned(), ..fixture.unwrap() }
+    }
+
+    pub fn all_in(folder: &str) -> Vec<Self> {
+        let names = root().join(folder).read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+        let names =
+            names.filter_map(|name| Some(format!("{folder}/{}", name.to_str()?.strip_suffix(".json")?)));
+        let mut names: Vec<_> = names.collect();
+        names.sort();
+        names.iter().map(|name| Self::read(name)).collect()
+    }
+
+    pub fn start(&self, device: DeviceChoice, precision: Precision) -> Model {
+        let source = Source::find(root().join(&self.model).to_str().unwrap()).unwrap();
+        let config = match &self.config {
+            None => source.config(),
+            Some(json) => {
+                let folder =
+                    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{device:?}")).join(&self.name);
+                fs::create_dir_all(&folder).unwrap();
+                fs::write(folder.join("config.json"), json.to_string()).unwrap();
+                ModelConfig::read(&folder)
+            }
+        };
+        let checkpoint = source.checkpoint().unwrap();
+        let config = config.unwrap().fitted_to(&checkpoint).unwrap();
+        let backend = Backend::open(device, Some(1)).unwrap();
+        let (is_gpu, max_context) = (backend.is_gpu(), Some(OPTIONS.limits.max_context));
+        let request = MemoryRequest { is_gpu, free_bytes: 8 << 30, precision, kv_bytes: None, max_context };
+        let plan = MemoryPlan::new(&config, request).unwrap();
+        let decoder = Decoder::load(&backend, precision, &config, &checkpoint, &plan).unwrap();
+        Model { engine: Engine::start(decoder, OPTIONS).unwrap(), config, checkpoint }
+    }
+
+    /// How far the logprobs of the cases' whole texts are from the reference's.
+    pub fn mean_error(&self, engine: &Engine, adapter: Option<Arc<Adapter>>) -> f32 {
+        let score = |case: &Case| Request {
+            prompt: [&case.prompt[..], &case.tokens].concat(),
+            prompt_logprobs: true,
+            max_tokens: 0,
+            adapter: adapter.clone(),
+            ..greedy(case)
+        };
+        let got =
+            run_together(engine, self.cases.iter().map(score)).into_iter().flat_map(|it| it.prompt_logprobs);
+        let expected: Vec<_> =
+            self.cases.iter().flat_map(|it| it.prompt_logprobs.iter().chain(&it.logprobs)).collect();
+        let errors: Vec<_> = got.zip(&expected).map(|(got, &it)| (got.logprob - it).abs()).collect();
+        assert_eq!(errors.len(), expected.len());
+        errors.iter().sum::<f32>() / errors.len() as f32
+    }
+}
+
+impl Model {
+    pub fn adapter(&self, fixture: &Fixture) -> Arc<Adapter> {
+        let settings = AdapterConfig::read(&root().join(&fixture.name)).unwrap();
+        let weights = AdapterWeights::read(&settings, &self.config, &self.checkpoint);
+        self.engine.load_adapter(weights.unwrap_or_else(|error| panic!("{}: {error}", fixture.name))).unwrap()
+    }
+}
+
+/// Runs every case alone, and then all in one batch.
+fn assert_matches(engine: &Engine, fixtures: &[(&Fixture, Option<Arc<Adapter>>)]) {
+    // Case by case, so that neighbours in the batch have different adapters.
+    let cases =
+        (0..3).flat_map(|index| fixtures.iter().filter_map(move |it| Some((it, it.0.cases.get(index)?))));
+    let cases: Vec<_> = cases.collect();
+    let requests = || {
+        let requests =
+            cases.iter().map(|((_, adapter), case)| Request { adapter: adapter.clone(), ..greedy(case) });
+        requests.map(|request| Request { prompt_logprobs: true, ..request })
+    };
+    let alone: Vec<Reply> = requests().flat_map(|request| run_together(engine, [request])).collect();
+    for replies in [alone, run_together(engine, requests())] {
+        assert_eq!(replies.len(), cases.len());
+        for (((fixture, _), case), reply) in cases.iter().zip(replies) {
+            let error = largest_error(&reply.prompt_logprobs, &case.prompt_logprobs);
+            assert!(error < BOUND, "{}: a prompt's logprob is off by {error}", fixture.name);
+            assert_eq!(reply.tokens, case.tokens, "{}", fixture.name);
+            let error = largest_error(&reply.logprobs, &case.logprobs);
+            assert!(error < BOUND, "{}: a logprob is off by {error}", fixture.name);
+        }
+    }
+}
+
+pub fn assert_family(fixture: &Fixture, device: DeviceChoice) {
+    assert_matches(&fixture.start(device, EXACT).engine, &[(fixture, None)]);
+}
+
+/// Serves each base with all its adapters. Gives their number.
+pub fn assert_adapters(device: DeviceChoice) -> usize {
+    let (adapters, mut count) = (Fixture::all_in("adapters"), 0);
+    for base in
+        ["qwen2", "mistral", "phi3", "gemma3-vision"].map(|it| Fixture::read(&format!("families/{it}")))
+    {
+        let model = base.start(device, EXACT);
+        let own = adapters.iter().filter(|adapter| adapter.model == base.model);
+        let mut served: Vec<_> = own.map(|fixture| (fixture, Some(model.adapter(fixture)))).collect();
+        count += served.len();
+        served.insert(1, (&base, None));
+        assert_matches(&model.engine, &served);
+    }
+    count
+}
