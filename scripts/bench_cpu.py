@@ -1,4 +1,4 @@
-"""Measures Pavio beside stock candle-transformers and the processor's own limits, in turns, on an idle machine.
+"""Measures Pavio beside stock candle-transformers and the processor's own limits, on an idle machine.
 
 usage: python3 scripts/bench_cpu.py [--model NAME] [--rounds N] [--no-build]
 
@@ -53,7 +53,8 @@ def report(weights: str, ours: list[dict[str, Any]], theirs: list[dict[str, Any]
         goal = GOAL_RATIOS[weights] * baseline
         goal = GOAL_SHARE_OF_LIMIT * limit if goal > limit else goal
         all_met &= speed >= goal
-        cells = f"{speed:.1f} | {baseline:.1f} | {speed / baseline:.2f} | {limit:.1f} | {speed / limit:.0%} | {goal:.1f}"
+        cells = f"{speed:.1f} | {baseline:.1f} | {speed / baseline:.2f}"
+        cells += f" | {limit:.1f} | {speed / limit:.0%} | {goal:.1f}"
         print(f"| {phase} | {cells} | {'yes' if speed >= goal else 'NO'} |")
     extra = max(
         it["resident"] - model["weight_bytes"] - it["kv_tokens"] * model["kv_bytes_per_token"] for it in ours

@@ -2,9 +2,9 @@
 
 usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N]
 
-FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, speculation and growth;
-the default is all. It prints Markdown, and exits with 1 if a goal is missed. growth needs matplotlib, and draws
-docs/growth.svg. Build first: cargo build --release --workspace --bin pavio --example limits
+FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, speculation and
+growth; the default is all. It prints Markdown, and exits with 1 if a goal is missed. growth needs matplotlib,
+and draws docs/growth.svg. Build first: cargo build --release --workspace --bin pavio --example limits
 """
 
 import argparse
