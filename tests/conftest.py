@@ -27,12 +27,19 @@ class Server:
     base_url: str
     process: subprocess.Popen
     log: Path
+    data_dir: Path
+    api_key: str
 
     def __post_init__(self):
         self.root = self.base_url.removesuffix("/v1")
-        self.http = httpx.Client(base_url=self.root, timeout=REQUEST_TIMEOUT_S, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.root,
+            headers={"authorization": f"Bearer {self.api_key}"},
+            timeout=REQUEST_TIMEOUT_S,
+            trust_env=False,
+        )
         self.client = openai.OpenAI(
-            base_url=self.base_url, api_key="unused", max_retries=0, timeout=REQUEST_TIMEOUT_S
+            base_url=self.base_url, api_key=self.api_key, max_retries=0, timeout=REQUEST_TIMEOUT_S
         )
         self.model = self.client.models.list().data[0].id
 
@@ -43,20 +50,31 @@ class Server:
         return self.http.get("/health").raise_for_status().json()
 
 
+def own_environment():
+    """Without the developer's own settings."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
+
+
 @contextlib.contextmanager
-def running_server(*args, env=None):
-    """Runs `pavio serve ARGS` on a free port, away from the developer's own settings."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
+def running_server(*args, env=None, data_dir=None, api_key="unused"):
+    """Runs `pavio serve ARGS` on a free port, with a temporary data folder unless it is given one."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "stderr")).open("w") as output:
-        command = [BINARY, "serve", *map(str, args), "--port", "0"]
-        process = subprocess.Popen(command, stderr=output, cwd=folder, env=environment | (env or {}))
+        data_dir = Path(data_dir or Path(folder, "data"))
+        process = subprocess.Popen(
+            [BINARY, "serve", *map(str, args), "--port", "0"],
+            stderr=output,
+            cwd=folder,
+            env=own_environment() | {"PAVIO_DATA_DIR": str(data_dir)} | (env or {}),
+            # SIGXFSZ stays ignored, as Python has it, so that a limit on file size acts as a full disk does.
+            restore_signals=False,
+        )
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
             while not (ready := re.search(r"base URL\s+(\S+)\s", log.read_text())):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"the server did not start:\n{log.read_text()}")
                 time.sleep(0.05)
-            server = Server(ready[1], process, log)
+            server = Server(ready[1], process, log, data_dir, api_key)
             with server.http, server.client:
                 yield server
             assert "panicked" not in server.stderr(), server.stderr()

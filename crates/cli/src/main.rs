@@ -5,33 +5,43 @@
 mod agent;
 mod bench;
 mod config;
+mod ledger;
 mod serve;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tracing_subscriber::EnvFilter;
+use tracing::Level;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, filter, fmt};
 
 /// Serve open weights behind the OpenAI API, and run agents against them.
 #[derive(Parser)]
 #[command(name = "pavio", version)]
-#[command(after_help = "A flag beats its PAVIO_* variable, which beats pavio.toml. PAVIO_LOG sets what is logged.")]
+#[command(
+    after_help = "A flag beats its PAVIO_* variable, which beats pavio.toml. PAVIO_LOG sets what is logged."
+)]
 enum Cli {
     /// Serve a model behind the OpenAI API
     Serve(Box<serve::Args>),
     /// Run agents against any OpenAI-compatible server
     #[command(subcommand)]
     Agent(Box<agent::Command>),
+    /// Make, change and revoke API keys
+    #[command(subcommand)]
+    Keys(Box<ledger::keys::Command>),
+    /// Read, verify and erase the audit trail
+    #[command(subcommand)]
+    Audit(Box<ledger::audit::Command>),
+    /// Show tokens and cost by day, key and model, and compare with a hosted API
+    Usage(Box<ledger::usage::Args>),
     /// Measure any OpenAI-compatible server
     Bench(Box<bench::Args>),
 }
 
 fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_env("PAVIO_LOG").unwrap_or_else(|_| EnvFilter::new("warn,rmcp=off,pavio=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_ansi(io::stderr().is_terminal()).with_writer(io::stderr).init();
-
+    start_logging();
     run().unwrap_or_else(|error| {
         // The reader has what it wanted, as with `pavio agent runs | head`.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
@@ -42,11 +52,24 @@ fn main() -> ExitCode {
     })
 }
 
+fn start_logging() {
+    let wanted =
+        EnvFilter::try_from_env("PAVIO_LOG").unwrap_or_else(|_| EnvFilter::new("warn,rmcp=off,pavio=info"));
+    // The tokenizer and the HTTP libraries quote what they handle at their finer levels.
+    let safe = filter::filter_fn(|site| site.target().starts_with("pavio") || *site.level() <= Level::INFO);
+    let logs = fmt::layer().with_target(false).with_ansi(io::stderr().is_terminal()).with_writer(io::stderr);
+    // Reporting that a log on a full disk cannot be written would panic.
+    tracing_subscriber::registry().with(wanted).with(safe).with(logs.log_internal_errors(false)).init();
+}
+
 fn run() -> anyhow::Result<ExitCode> {
     let (matches, config) = config::parse(Cli::command())?;
     match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Cli::Serve(args) => serve::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Agent(command) => agent::run(*command, &config),
+        Cli::Keys(command) => ledger::keys::run(*command).map(|()| ExitCode::SUCCESS),
+        Cli::Audit(command) => ledger::audit::run(*command),
+        Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Bench(args) => bench::run(*args).map(|()| ExitCode::SUCCESS),
     }
 }

@@ -7,10 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::AssertSqlSafe;
 
+use crate::database::timestamp;
+use crate::trail::start_of;
 use crate::{Checkpoint, Entry, Error, Ledger, Subjects};
 
 /// Rows emptied in one transaction. Requests wait for no more than that.
@@ -23,6 +26,13 @@ pub enum Erasure {
 }
 
 impl Erasure {
+    /// All from before `day` began, in UTC.
+    pub fn before_day(day: Date) -> Result<Self, Error> {
+        timestamp(start_of(day))
+            .map(Self::Before)
+            .map_err(|_| Error::Invalid(format!("{day} is out of range")))
+    }
+
     pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
         match self {
             Self::Subject(subject) => subjects.contains(subject),

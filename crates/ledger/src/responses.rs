@@ -42,6 +42,14 @@ impl Ledger {
         let row = select.bind(id).bind(key).fetch_optional(&self.readers).await?;
         let Some((time, subjects, input, response)) = row else { return Ok(None) };
         let (time, subjects) = (timestamp(time)?, Subjects::from_stored(subjects));
+        // An erasure that is under way has not emptied the row yet, and a new turn would copy it.
+        if !subjects.is_empty() {
+            let select = sqlx::query_scalar("SELECT subject FROM notices WHERE subject IS NOT NULL");
+            let erased: Vec<String> = select.fetch_all(&self.readers).await?;
+            if erased.iter().any(|subject| subjects.contains(subject)) {
+                return Ok(None);
+            }
+        }
         Ok(Some(StoredResponse { id: id.to_owned(), key: key.to_owned(), time, subjects, input, response }))
     }
 

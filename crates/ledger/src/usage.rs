@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::civil::Date;
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sqlx::Row as _;
 
 use crate::database::{Connection, Row, now};
@@ -16,7 +16,8 @@ use crate::{Entry, Error, Ledger, Price, Request};
 const HOUR_MS: i64 = 3_600_000;
 
 /// Days are in UTC, and both are included.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct UsageFilter {
     pub key: Option<String>,
     pub model: Option<String>,

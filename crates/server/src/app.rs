@@ -1,26 +1,22 @@
 //! The state that all requests share.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use pavio_chat::Chat;
+use axum::http::StatusCode;
 use pavio_engine::Engine;
-use pavio_model::embedding::Embedder;
+use pavio_ledger::{Fingerprints, Price};
 use tokio::sync::Semaphore;
 
 use crate::Config;
 use crate::error::ApiError;
-use crate::limits::MAX_STORED_BYTES;
-use crate::routes::ResponseStore;
+use crate::governance::{Call, Governance};
+use crate::served::{Models, ServedModel};
 
 pub struct App {
-    pub names: Vec<String>,
-    pub chat: Chat,
+    pub models: Models,
     pub engine: Engine,
-    pub embedder: Option<Arc<Embedder>>,
-    pub embedding_name: Option<String>,
-    pub responses: ResponseStore,
+    pub governance: Governance,
     pub started_at: u64,
     /// For parsing, templating, tokenizing and compiling grammars.
     pub text_workers: Workers,
@@ -29,16 +25,13 @@ pub struct App {
 }
 
 impl App {
-    pub fn new(config: Config) -> Self {
-        let (embedding_name, embedder) = config.embedding.map(|e| (e.name, Arc::new(e.embedder))).unzip();
+    pub fn new(config: Config, governance: Governance) -> Self {
+        let Config { names, chat, engine, fingerprint, precision, embedding } = config;
         let num_cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            names: config.names,
-            chat: config.chat,
-            engine: config.engine,
-            embedder,
-            embedding_name,
-            responses: ResponseStore::new(MAX_STORED_BYTES),
+            models: Models::new(names, chat, fingerprint, precision, embedding),
+            engine,
+            governance,
             started_at: unix_time(),
             text_workers: Workers::new(num_cores.clamp(4, 16)),
             // One batch already runs on every core.
@@ -46,31 +39,73 @@ impl App {
         }
     }
 
-    /// Checks that `model` names the model that generates text.
-    pub fn check_model(&self, model: &str) -> Result<(), ApiError> {
-        if self.names.iter().any(|name| name == model) {
-            Ok(())
-        } else if self.is_embedding_model(model) {
-            let remedy = format!("it only makes embeddings; for text use {}", self.names.join(", "));
-            Err(ApiError::unsupported("model", remedy))
-        } else {
-            Err(self.unknown_model(model))
+    /// The model that generates text under `name`, if the caller may use it.
+    pub fn resolve(&self, call: &Call, name: &str) -> Result<Arc<ServedModel>, ApiError> {
+        match self.models.text(name) {
+            Some(model) => self.allow(call, name, model.fingerprints.clone()).map(|()| model),
+            None if self.models.is_embedding(name) => {
+                let others = self.names_for(call).into_iter().filter(|name| !self.models.is_embedding(name));
+                let remedy =
+                    format!("it only makes embeddings; for text use {}", Vec::from_iter(others).join(", "));
+                Err(ApiError::unsupported("model", remedy))
+            }
+            None => Err(self.unknown_model(call, name)),
         }
     }
 
-    pub fn is_embedding_model(&self, model: &str) -> bool {
-        self.embedding_name.as_ref().is_some_and(|name| {
-            name == model || Path::new(name).file_name().is_some_and(|last| last == model)
-        })
+    /// Puts a model that is served here on record, and refuses it if the key may not use it.
+    pub fn allow(&self, call: &Call, name: &str, fingerprints: Fingerprints) -> Result<(), ApiError> {
+        call.note(|record| (record.model, record.fingerprints) = (Some(name.to_owned()), Some(fingerprints)));
+        if self.may_use(call, name) {
+            return Ok(());
+        }
+        let message = format!("this key may not use `{name}`; it may use: {}", call.key().models.join(", "));
+        Err(ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", message).with_param("model"))
     }
 
-    pub fn unknown_model(&self, model: &str) -> ApiError {
-        let served: Vec<_> = self.names.iter().chain(&self.embedding_name).map(String::as_str).collect();
+    pub fn may_use(&self, call: &Call, name: &str) -> bool {
+        let is_same =
+            |own: &String| own == name || self.models.is_embedding(own) && self.models.is_embedding(name);
+        call.key().models.is_empty() || call.key().models.iter().any(is_same)
+    }
+
+    /// An adapter's name may be a customer's, so a key learns only of those that it may use.
+    pub fn names_for(&self, call: &Call) -> Vec<String> {
+        self.models.names().into_iter().filter(|name| self.may_use(call, name)).collect()
+    }
+
+    pub fn unknown_model(&self, call: &Call, name: &str) -> ApiError {
         let message = format!(
-            "the model `{model:.200}` is not served here; use one of: {}, or restart the server with --name",
-            served.join(", ")
+            "the model `{name:.200}` is not served here; use one of: {}, or restart the server with --name",
+            self.names_for(call).join(", ")
         );
         ApiError::not_found("model_not_found", message).with_param("model")
+    }
+
+    /// A name without a price takes that of its kin, or a second name would be a way around a budget.
+    pub fn price(&self, name: &str) -> Option<Price> {
+        let prices = &self.governance.policy.prices;
+        self.models
+            .kin(name)
+            .into_iter()
+            .find_map(|name| prices.by_name.get(name).copied())
+            .or(prices.default)
+    }
+
+    pub fn check_prices(&self) -> Result<(), pavio_ledger::Error> {
+        match self.governance.policy.prices.by_name.keys().find(|name| !self.models.has(name)) {
+            Some(name) => Err(pavio_ledger::Error::Invalid(format!(
+                "--price names `{name}`, but the models here are: {}",
+                self.models.names().join(", ")
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// These cannot tell one person's text from another's, so an erasure empties them.
+    pub fn clear_caches(&self) {
+        self.engine.clear_cache();
+        self.models.clear_caches();
     }
 }
 

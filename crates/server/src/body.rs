@@ -6,39 +6,59 @@ use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use futures::StreamExt;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::governance::Call;
 use crate::limits::MAX_BODY_BYTES;
 
-/// How much of an oversized body is read and dropped. Most clients read no reply until they have sent it all.
+/// How much of an unwanted body is read and dropped. Most clients read no reply until they have sent it all.
 const MAX_DRAINED_BYTES: usize = 16 * MAX_BODY_BYTES;
 
-/// A JSON object without its null fields, since null means "not set" in every dialect.
+/// A JSON object without its null fields, since null means "not set" in every dialect. Reading one puts its subject
+/// on record, and its content if that is logged.
 pub struct Body(Value);
 
 impl FromRequest<Arc<App>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
-        let mut chunks = request.into_body().into_data_stream();
-        let (mut bytes, mut num_bytes) = (Vec::new(), 0);
-        while num_bytes <= MAX_DRAINED_BYTES
-            && let Some(chunk) = chunks.next().await
-        {
-            let chunk = chunk.map_err(|error| invalid_json(format!("the body cannot be read: {error}")))?;
-            num_bytes += chunk.len();
-            if num_bytes <= MAX_BODY_BYTES {
-                bytes.extend_from_slice(&chunk);
-            }
+        let call = Call::of(request.extensions());
+        let bytes = receive(request, MAX_BODY_BYTES).await?;
+        let work = move || {
+            let body = Self::parse(&bytes)?;
+            call.note_body(&body.0).map(|()| body)
+        };
+        app.text_workers.run(work).await
+    }
+}
+
+/// Reads a whole body, but keeps none of one that passes `limit`.
+pub async fn receive(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
+    let mut chunks = request.into_body().into_data_stream();
+    let (mut bytes, mut num_bytes) = (Vec::new(), 0);
+    while num_bytes <= MAX_DRAINED_BYTES
+        && let Some(chunk) = chunks.next().await
+    {
+        let chunk = chunk.map_err(|error| invalid_json(format!("the body cannot be read: {error}")))?;
+        num_bytes += chunk.len();
+        if num_bytes <= limit {
+            bytes.extend_from_slice(&chunk);
         }
-        if num_bytes > MAX_BODY_BYTES {
-            let message =
-                format!("the body is larger than {} MiB; send less at a time", MAX_BODY_BYTES >> 20);
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
-        }
-        app.text_workers.run(move || Self::parse(&bytes)).await
+    }
+    if num_bytes > limit {
+        let message = format!("the body is larger than {} MiB; send less at a time", limit >> 20);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+    }
+    Ok(bytes)
+}
+
+pub fn object(bytes: &[u8]) -> Result<Map<String, Value>, ApiError> {
+    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
+        Ok(Value::Object(fields)) => Ok(fields),
+        Ok(_) => Err(invalid_json("the body must be a JSON object")),
+        Err(error) => Err(invalid_json(format!("the body is not valid JSON in UTF-8: {error}"))),
     }
 }
 
@@ -48,15 +68,9 @@ fn invalid_json(message: impl Into<String>) -> ApiError {
 
 impl Body {
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        match serde_json::from_slice(bytes) {
-            Ok(Value::Object(mut fields)) => {
-                fields.retain(|_, value| !value.is_null());
-                Ok(Self(fields.into()))
-            }
-            Ok(_) => Err(invalid_json("the body must be a JSON object")),
-            Err(error) => Err(invalid_json(format!("the body is not valid JSON in UTF-8: {error}"))),
-        }
+        let mut fields = object(bytes)?;
+        fields.retain(|_, value| !value.is_null());
+        Ok(Self(fields.into()))
     }
 
     pub fn get(&self, field: &str) -> Option<&Value> {

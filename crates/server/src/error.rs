@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
-use axum::Json;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use pavio_api::ErrorResponse;
 use pavio_chat::RequestError;
 use pavio_engine::SubmitError;
@@ -16,11 +16,28 @@ pub struct ApiError {
     pub code: &'static str,
     pub param: Option<String>,
     pub message: String,
+    /// In seconds.
+    retry_after: Option<u64>,
 }
+
+/// Goes with an error's response, for the audit record.
+#[derive(Clone, Copy)]
+pub struct ErrorCode(pub &'static str);
+
+const INSUFFICIENT_QUOTA: &str = "insufficient_quota";
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into() }
+        Self { status, code, param: None, message: message.into(), retry_after: None }
+    }
+
+    /// A refusal that waiting mends.
+    pub fn retry_later(code: &'static str, seconds: u64, message: impl Into<String>) -> Self {
+        Self { retry_after: Some(seconds), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
+    }
+
+    pub fn insufficient_quota(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, INSUFFICIENT_QUOTA, message)
     }
 
     pub fn with_param(self, param: impl Into<String>) -> Self {
@@ -69,7 +86,7 @@ impl ApiError {
                 Self::bad_request("invalid_value", prompt_param, message)
             }
             SubmitError::UnknownBiasToken { .. } => Self::bad_request("invalid_value", "logit_bias", message),
-            SubmitError::QueueFull { .. } => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message),
+            SubmitError::QueueFull { .. } => Self::retry_later("queue_full", 1, message),
             SubmitError::Stopped => Self::engine_stopped(),
         }
     }
@@ -81,6 +98,7 @@ impl ApiError {
     pub fn into_body(self) -> ErrorResponse {
         let mut body = ErrorResponse::default();
         body.error.kind = match self.status {
+            _ if self.code == INSUFFICIENT_QUOTA => INSUFFICIENT_QUOTA,
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
@@ -99,12 +117,40 @@ impl From<RequestError> for ApiError {
     }
 }
 
+impl From<pavio_ledger::Error> for ApiError {
+    fn from(error: pavio_ledger::Error) -> Self {
+        use pavio_ledger::Error;
+        let message = error.to_string();
+        match error {
+            Error::Invalid(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", message),
+            Error::KeyExists(_) => Self::new(StatusCode::CONFLICT, "key_exists", message),
+            Error::UnknownKey(_) => Self::not_found("key_not_found", message),
+            Error::UnknownRecord(_) => Self::not_found("record_not_found", message),
+            _ => Self::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "ledger_unavailable",
+                format!(
+                    "{message}. No request is answered without its audit record; the operator should check the data folder's disk"
+                ),
+            ),
+        }
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.into_body())).into_response();
-        if response.status() == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        response
+        let header = match self.retry_after {
+            Some(seconds) => Some((header::RETRY_AFTER, seconds.into())),
+            // OpenAI's clients retry every 429 unless this tells them not to.
+            None if self.code == INSUFFICIENT_QUOTA => {
+                Some((HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false")))
+            }
+            None if self.status == StatusCode::UNAUTHORIZED => {
+                Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+            }
+            None => None,
+        };
+        let (status, code) = (self.status, Extension(ErrorCode(self.code)));
+        (status, HeaderMap::from_iter(header), code, Json(self.into_body())).into_response()
     }
 }

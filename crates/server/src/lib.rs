@@ -1,30 +1,40 @@
 //! Internal to Pavio: the HTTP server that speaks the OpenAI API.
 //!
-//! Each file in `routes` converts its dialect to one [`generation::Job`], and writes its reply from the one stream of
-//! [`generation::Event`]s that `generation::start` returns. `body` reads requests, `sampling` reads the fields that all
-//! dialects share, `sse` writes streams, and `limits` bounds all that a request controls.
+//! `governance` stands before every route: it admits a request and gives it a `Call`, which becomes its audit record.
+//! Each file in `routes` converts its dialect to one `generation::Job`, and writes its reply from the one stream of
+//! `generation::Event`s that `generation::start` returns. `served` maps names to models, `body` reads requests,
+//! `sampling` reads the fields that all dialects share, `sse` writes streams, and `limits` bounds all that a request
+//! controls.
 
 mod app;
 mod body;
 mod error;
 mod generation;
+mod governance;
 mod limits;
 mod routes;
 mod sampling;
+mod served;
 mod sse;
 
 use std::sync::Arc;
 
 use pavio_chat::Chat;
 use pavio_engine::Engine;
+use pavio_ledger::Ledger;
 use pavio_model::embedding::Embedder;
+
+pub use crate::governance::{Policy, Prices};
 
 /// What a server serves.
 pub struct Config {
     /// The names that it answers to.
     pub names: Vec<String>,
-    pub chat: Chat,
+    pub chat: Arc<Chat>,
     pub engine: Engine,
+    /// Of the weights. It and the precision go in each audit record.
+    pub fingerprint: String,
+    pub precision: String,
     pub embedding: Option<Embedding>,
 }
 
@@ -33,9 +43,24 @@ pub struct Embedding {
     /// A repository id or a folder. The server also answers to its last component.
     pub name: String,
     pub embedder: Embedder,
+    pub fingerprint: String,
 }
 
-/// All routes of the server.
-pub fn router(config: Config) -> axum::Router {
-    routes::all().with_state(Arc::new(app::App::new(config)))
+/// Joins the ledger as the server that commands on this machine reach at `url`, and returns all its routes.
+pub async fn start(
+    config: Config,
+    policy: Policy,
+    ledger: Ledger,
+    url: &str,
+) -> Result<axum::Router, pavio_ledger::Error> {
+    let governance = governance::Governance::start(policy, ledger, url).await?;
+    let app = Arc::new(app::App::new(config, governance));
+    app.check_prices()?;
+    governance::keep_up(&app);
+    Ok(routes::all(app))
+}
+
+/// A Chat Completions request as the server reads it.
+pub fn read_conversation(request: pavio_api::ChatRequest) -> Result<pavio_chat::ChatRequest, String> {
+    routes::conversation::convert(request).map_err(|error| error.message)
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use axum::http::StatusCode;
 pub use axum::response::sse::Event as Frame;
 use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -25,14 +26,24 @@ pub trait Framing: Send + 'static {
 
 /// The response's body owns the generation, so a client that leaves cancels it.
 pub fn respond(generation: Generation, mut framing: impl Framing) -> Response {
+    generation.call.begin_stream();
     let opening = framing.open();
     let rest = stream::unfold(Some((generation, framing)), async |state| {
         let (mut generation, mut framing) = state?;
-        Some(match generation.next().await {
-            Ok(Some(event)) => (framing.write(event), Some((generation, framing))),
-            Ok(None) => (framing.close(Ok(generation.usage())), None),
-            Err(error) => (framing.close(Err(error)), None),
-        })
+        let (mut frames, outcome) = match generation.next().await {
+            Ok(Some(event)) if !generation.is_over() => {
+                return Some((framing.write(event), Some((generation, framing))));
+            }
+            // Some clients stop reading at the last `finish_reason`, so that too waits for the record.
+            Ok(last) => (last.map(|event| framing.write(event)).unwrap_or_default(), Ok(generation.usage())),
+            Err(error) => (Vec::new(), Err(error)),
+        };
+        let (call, error) = (generation.call.clone(), outcome.as_ref().err().map(|error| error.code));
+        drop(generation);
+        frames.extend(framing.close(outcome));
+        // In every dialect, OpenAI's clients raise on a frame that has `error`.
+        let recorded = call.finish(StatusCode::OK, error).await;
+        Some((recorded.map_or_else(|error| done(Err::<Option<()>, _>(error)), |()| frames), None))
     });
     let frames = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
     // Comments keep a proxy from timing out during a long prefill, and the header keeps nginx from buffering.

@@ -62,14 +62,20 @@ pub fn load(args: &Args) -> Result<Config> {
     let embedding =
         args.embedding_model.as_deref().map(load_embedding).transpose().context("--embedding-model")?;
 
-    let decoder = Decoder::load(&backend, precision, &config, &source.checkpoint()?, &plan)?;
+    let checkpoint = source.checkpoint()?;
+    let fingerprint = checkpoint.fingerprint(&fingerprint_memo())?;
+    let decoder = Decoder::load(&backend, precision, &config, &checkpoint, &plan)?;
     let (num_tokens, max_queue) = (chat.vocab_size(), args.max_queue);
     let options = EngineOptions { num_blocks: plan.num_blocks, limits: plan.limits, num_tokens, max_queue };
     let engine =
         Engine::start(decoder, options).context("cannot start the engine; try a smaller --kv-memory")?;
     let engine = if args.no_speculation { engine.without_speculation() } else { engine };
     let names = if args.name.is_empty() { vec![model.clone()] } else { args.name.clone() };
-    Ok(Config { names, chat, engine, embedding })
+    Ok(Config { names, chat: chat.into(), engine, fingerprint, precision: precision.to_string(), embedding })
+}
+
+fn fingerprint_memo() -> std::path::PathBuf {
+    dirs::cache_dir().unwrap_or_default().join("pavio-fingerprints.json")
 }
 
 fn precision(args: &Args, config: &ModelConfig) -> Precision {
@@ -88,8 +94,8 @@ fn precision(args: &Args, config: &ModelConfig) -> Precision {
 
 fn load_embedding(name: &str) -> Result<Embedding> {
     let source = Source::find(name)?;
-    source.checkpoint()?;
+    let fingerprint = source.checkpoint()?.fingerprint(&fingerprint_memo())?;
     let embedder = Embedder::load(source.folder())?;
     report("embeddings", name);
-    Ok(Embedding { name: name.to_owned(), embedder })
+    Ok(Embedding { name: name.to_owned(), embedder, fingerprint })
 }

@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 
-use pavio_chat::{ChatRequest, Constraint, Output, ResponseFormat, StopCheck};
+use pavio_chat::{Chat, ChatRequest, Constraint, Output, ResponseFormat, StopCheck, ToolChoice};
 use pavio_engine::{self as engine, SubmitError, TokenId};
+use serde_json::{Map, Value, json};
 
 use super::choice::{Choice, Echo};
-use crate::app::App;
 use crate::error::ApiError;
 use crate::sampling::Sampling;
+use crate::served::ServedModel;
+
+/// The hosted API's default for a raw prompt. A conversation runs to the end of the context.
+const RAW_MAX_TOKENS: usize = 16;
 
 pub struct Job {
     pub model: String,
     pub input: Input,
     pub sampling: Sampling,
-    /// `None` runs to the end of the context.
+    /// `None` if the client left it open.
     pub max_tokens: Option<usize>,
     /// Report log-probabilities, with this many alternatives.
     pub logprobs: Option<usize>,
@@ -41,6 +45,15 @@ pub enum Prompt {
     Tokens(Vec<TokenId>),
 }
 
+/// One prompt as tokens, which is enough to price it. A budget may yet shorten its reply.
+pub struct Draft {
+    pub prompt: Vec<TokenId>,
+    pub max_tokens: usize,
+    pub seed: u64,
+    output: Output,
+    echo: Option<Arc<Echo>>,
+}
+
 /// One prompt, ready for the engine, and what will read its choices.
 pub struct Prepared {
     pub request: engine::Request,
@@ -49,82 +62,132 @@ pub struct Prepared {
 
 impl Job {
     /// Blocking: renders, tokenizes and compiles the grammar.
-    pub(super) fn prepare(self, app: &App) -> Result<Vec<Prepared>, ApiError> {
+    pub(super) fn draft(
+        &self,
+        chat: &Chat,
+        max_context: usize,
+        cache_scope: &str,
+    ) -> Result<Vec<Draft>, ApiError> {
+        let draft = |prompt: Vec<TokenId>, output, limit: usize| {
+            // The engine checks this too, but only once the budget has been asked and other prompts queued.
+            if prompt.len() + limit.min(1) > max_context {
+                let error = SubmitError::PromptTooLong { prompt_tokens: prompt.len(), max_context };
+                return Err(ApiError::from_engine(error, self.input.param()));
+            }
+            let (max_tokens, seed) = (limit.min(max_context - prompt.len()), self.sampling.params().seed);
+            Ok(Draft { prompt, max_tokens, seed, output, echo: None })
+        };
         match &self.input {
             Input::Chat(request) => {
-                let pavio_chat::Prepared { prompt, mut output } = app.chat.prepare(request)?;
-                output.fit_reasoning(self.max_tokens_after(app, &prompt));
-                Ok(vec![self.for_engine(app, prompt, &output, None)])
+                let pavio_chat::Prepared { prompt, output } = chat.prepare(request)?;
+                Ok(vec![draft(prompt, output, self.max_tokens.unwrap_or(usize::MAX))?])
             }
             Input::Raw { prompts, stop, format, echo } => {
-                let output = app.chat.plain_output(stop, format)?;
-                prompts.iter().map(|prompt| self.prepare_raw(app, prompt, &output, *echo)).collect()
+                let output = chat.raw_output(stop, format, cache_scope.as_bytes())?;
+                let one = |prompt: &Prompt| {
+                    let tokens = match prompt {
+                        Prompt::Text(text) => chat.encode(text, true)?,
+                        Prompt::Tokens(tokens) => tokens.clone(),
+                    };
+                    let draft = draft(tokens, output.clone(), self.max_tokens.unwrap_or(RAW_MAX_TOKENS))?;
+                    Ok(Draft { echo: self.echo(chat, prompt, &draft.prompt, *echo)?, ..draft })
+                };
+                prompts.iter().map(one).collect()
             }
         }
     }
 
-    fn prepare_raw(
+    /// The offsets that come with log-probabilities count from the start of the prompt, echoed or not.
+    fn echo(
         &self,
-        app: &App,
+        chat: &Chat,
         prompt: &Prompt,
-        output: &Output,
-        echo: bool,
-    ) -> Result<Prepared, ApiError> {
-        let tokens = match prompt {
-            Prompt::Text(text) => app.chat.encode(text, true)?,
-            Prompt::Tokens(tokens) => tokens.clone(),
-        };
-        // The engine checks this too, but only once the list's other prompts have been tokenized and queued.
-        let max_context = app.engine.max_context();
-        if tokens.len() > max_context {
-            let error = SubmitError::PromptTooLong { prompt_tokens: tokens.len(), max_context };
-            return Err(ApiError::from_engine(error, "prompt"));
+        tokens: &[TokenId],
+        is_echoed: bool,
+    ) -> Result<Option<Arc<Echo>>, ApiError> {
+        if !is_echoed && self.logprobs.is_none() {
+            return Ok(None);
         }
-        // The offsets that come with log-probabilities count from the start of the prompt, echoed or not.
-        let echo = if echo || self.logprobs.is_some() {
-            let text = match prompt {
-                Prompt::Text(text) => text.clone(),
-                Prompt::Tokens(tokens) => {
-                    app.chat.decode(tokens).map_err(|error| ApiError::from(error).with_param("prompt"))?
-                }
-            };
-            let scored = if echo && self.logprobs.is_some() { tokens.clone() } else { Vec::new() };
-            Some(Arc::new(Echo { text, tokens: scored }))
-        } else {
-            None
+        let text = match prompt {
+            Prompt::Text(text) => text.clone(),
+            Prompt::Tokens(_) => {
+                chat.decode(tokens).map_err(|error| ApiError::from(error).with_param("prompt"))?
+            }
         };
-        Ok(self.for_engine(app, tokens, output, echo))
+        let scored = if is_echoed && self.logprobs.is_some() { tokens.to_vec() } else { Vec::new() };
+        Ok(Some(Arc::new(Echo { text, tokens: scored })))
     }
 
-    fn max_tokens_after(&self, app: &App, prompt: &[TokenId]) -> usize {
-        // At least 1, so that the engine refuses a prompt that fills the context and does not just read it.
-        let room = app.engine.max_context().saturating_sub(prompt.len()).max(1);
-        self.max_tokens.map_or(room, |limit| limit.min(room))
-    }
-
-    fn for_engine(
-        &self,
-        app: &App,
-        prompt: Vec<TokenId>,
-        output: &Output,
-        echo: Option<Arc<Echo>>,
-    ) -> Prepared {
+    /// Blocking: each choice gets a copy of the grammar.
+    pub(super) fn prepare(&self, model: &ServedModel, draft: Draft, cache_scope: &str) -> Prepared {
+        let Draft { prompt, max_tokens, seed, mut output, echo } = draft;
+        output.fit_reasoning(max_tokens);
         let engine_choice = |_| engine::Choice {
             constraint: output.constraint().map(|constraint| Box::new(ForEngine(constraint)) as _),
             stop_check: output.stop_check().map(|check| Box::new(ForEngine(check)) as _),
         };
         let request = engine::Request {
-            max_tokens: self.max_tokens_after(app, &prompt),
             prompt,
             choices: (0..self.sampling.n).map(engine_choice).collect(),
-            sampling: self.sampling.params(),
-            stop_tokens: if self.sampling.ignore_eos { Vec::new() } else { app.chat.stop_tokens().to_vec() },
+            sampling: engine::SamplingParams { seed, ..self.sampling.params() },
+            max_tokens,
+            stop_tokens: if self.sampling.ignore_eos {
+                Vec::new()
+            } else {
+                model.chat.stop_tokens().to_vec()
+            },
             logprobs: self.logprobs,
             prompt_logprobs: echo.as_ref().is_some_and(|echo| !echo.tokens.is_empty()),
+            cache_scope: cache_scope.into(),
             ..engine::Request::default()
         };
         let choices = (0..self.sampling.n).map(|_| Choice::new(output.parser(), echo.clone())).collect();
         Prepared { request, choices }
+    }
+
+    /// For the part of the audit record that is never erased: numbers, and words of our own.
+    pub(super) fn parameters(&self, drafts: &[Draft]) -> Map<String, Value> {
+        // Widening alone would turn 0.7 into 0.699999988.
+        let number = |value: f32| value.to_string().parse::<f64>().ok();
+        let (params, seeds) = (self.sampling.params(), drafts.iter().map(|draft| draft.seed.cast_signed()));
+        let (format, stop, chat) = match &self.input {
+            Input::Chat(chat) => (&chat.response_format, &chat.stop, Some(chat)),
+            Input::Raw { format, stop, .. } => (format, stop, None),
+        };
+        let with_tools = chat.filter(|chat| !chat.tools.is_empty());
+        let count = |count: usize| (count > 0).then_some(count);
+        let Value::Object(mut fields) = json!({
+            "seed": seeds.clone().next(),
+            "seeds": (drafts.len() > 1).then(|| Vec::from_iter(seeds)),
+            "max_tokens": drafts.iter().map(|draft| draft.max_tokens).max(),
+            "n": self.sampling.n,
+            "temperature": number(params.temperature),
+            "top_p": number(params.top_p),
+            "top_k": count(params.top_k),
+            "min_p": number(params.min_p).filter(|&value| value != 0.0),
+            "frequency_penalty": number(params.frequency_penalty).filter(|&value| value != 0.0),
+            "presence_penalty": number(params.presence_penalty).filter(|&value| value != 0.0),
+            "repetition_penalty": number(params.repetition_penalty).filter(|&value| value != 1.0),
+            "ignore_eos": self.sampling.ignore_eos.then_some(true),
+            "logprobs": self.logprobs,
+            "num_logit_biases": count(params.logit_bias.len()),
+            "num_stop_strings": count(stop.len()),
+            "num_tools": with_tools.map(|chat| chat.tools.len()),
+            "tool_choice": with_tools.map(|chat| match chat.tool_choice {
+                ToolChoice::None => "none",
+                ToolChoice::Auto | ToolChoice::Allowed { required: false, .. } => "auto",
+                _ => "required",
+            }),
+            "response_format": match format {
+                ResponseFormat::Text => None,
+                ResponseFormat::JsonObject => Some("json_object"),
+                ResponseFormat::JsonSchema { .. } => Some("json_schema"),
+            },
+        }) else {
+            unreachable!("it is written as an object")
+        };
+        fields.retain(|_, value| !value.is_null());
+        fields
     }
 }
 
@@ -138,6 +201,14 @@ impl engine::TokenConstraint for ForEngine<Constraint> {
 
     fn accept(&mut self, token: TokenId) -> Result<(), String> {
         self.0.accept(token).map_err(|error| error.to_string())
+    }
+
+    fn forced(&mut self) -> Result<Vec<TokenId>, String> {
+        Ok(self.0.forced())
+    }
+
+    fn awaits_result(&self) -> bool {
+        self.0.has_called()
     }
 }
 

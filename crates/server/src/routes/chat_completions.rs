@@ -15,6 +15,7 @@ use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
 use crate::generation::{self, Answer, Event, Identity, Input, Job, Piece, ScoredToken};
+use crate::governance::Call;
 use crate::limits::MAX_TOP_LOGPROBS;
 use crate::sampling::{Sampling, token_limit, within};
 use crate::sse::{self, Frame, Framing};
@@ -28,16 +29,15 @@ const REFUSED: &[(&str, &str)] = &[
     ("continue_final_message", "use /v1/completions to continue a text"),
 ];
 
-pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let request: ChatRequest = body.read()?;
     let stream = request.stream.unwrap_or(false);
     let include_usage = request.stream_options.as_ref().is_some_and(|options| options.include_usage);
     let job = job(body, request)?;
     let has_logprobs = job.logprobs.is_some();
 
-    let generation = generation::start(&app, job).await?;
-    let mut identity = generation.identity.clone();
-    identity.id.insert_str(0, "chatcmpl-");
+    let generation = generation::start(&app, &call, job).await?;
+    let identity = generation.identity.clone();
     if stream {
         return Ok(sse::respond(generation, Chunks { identity, include_usage }));
     }
@@ -50,7 +50,7 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     Ok(Json(reply).into_response())
 }
 
-fn job(body: Body, request: ChatRequest) -> Result<Job, ApiError> {
+pub fn job(body: Body, request: ChatRequest) -> Result<Job, ApiError> {
     body.refuse(REFUSED)?;
     if body.get("modalities").and_then(Value::as_array).is_some_and(|kinds| kinds.iter().any(|k| k != "text"))
     {

@@ -14,15 +14,13 @@ use crate::app::App;
 use crate::body::{Body, read_at};
 use crate::error::ApiError;
 use crate::generation::{self, Answer, EchoedPrompt, Event, Identity, Input, Job, Prompt, ScoredToken};
+use crate::governance::Call;
 use crate::limits::{MAX_CHOICES, MAX_TOP_LOGPROBS};
 use crate::sampling::{Sampling, within};
 use crate::sse::{self, Frame, Framing};
 
-/// The hosted API's default, for this route alone.
-const DEFAULT_MAX_TOKENS: usize = 16;
-
 #[derive(Deserialize)]
-struct Request {
+pub struct Request {
     model: String,
     max_tokens: Option<usize>,
     logprobs: Option<usize>,
@@ -36,10 +34,10 @@ struct Request {
     stream_options: StreamOptions,
 }
 
-pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let request: Request = body.read()?;
     let job = job(body, &request)?;
-    let generation = generation::start(&app, job).await?;
+    let generation = generation::start(&app, &call, job).await?;
     let mut writer = Writer {
         identity: generation.identity.clone(),
         echo: request.echo,
@@ -47,7 +45,6 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
         include_usage: request.stream_options.include_usage,
         text_offsets: [0; MAX_CHOICES],
     };
-    writer.identity.id.insert_str(0, "cmpl-");
     if request.stream {
         return Ok(sse::respond(generation, writer));
     }
@@ -57,7 +54,7 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     Ok(Json(writer.completion(choices, Some(usage))).into_response())
 }
 
-fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
+pub fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
     body.refuse(&[("suffix", "this server only continues a prompt at its end")])?;
     let sampling = Sampling::read(&body)?;
     if request.best_of.is_some_and(|best_of| best_of > sampling.n) {
@@ -77,7 +74,7 @@ fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
         model: request.model.clone(),
         input: Input::Raw { prompts, stop, format, echo: request.echo },
         sampling,
-        max_tokens: Some(request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS)),
+        max_tokens: request.max_tokens,
         logprobs: request
             .logprobs
             .map(|count| within("logprobs", count, 0..=MAX_TOP_LOGPROBS))

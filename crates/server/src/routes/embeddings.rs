@@ -6,13 +6,16 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use pavio_ledger::Fingerprints;
 use pavio_model::embedding::{Embedder, EmbeddingError, Encoded};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::Embedding;
 use crate::app::App;
 use crate::body::{Body, read_at};
 use crate::error::ApiError;
+use crate::governance::Call;
 use crate::limits::{MAX_EMBEDDING_INPUT_BYTES, MAX_EMBEDDING_INPUTS};
 
 #[derive(Deserialize)]
@@ -54,22 +57,26 @@ enum Vector {
     Base64(String),
 }
 
-pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
+pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let request: Request = body.read()?;
-    let embedder = embedder(&app, &request)?;
+    let model = model(&app, &call, &request)?;
     let inputs = app.text_workers.run({
-        let embedder = embedder.clone();
-        move || encode(&embedder, &body)
+        let model = model.clone();
+        move || encode(&model.embedder, &body)
     });
     let inputs = inputs.await?;
-    let num_tokens: usize = inputs.iter().map(Encoded::num_tokens).sum();
+    let lengths: Vec<_> = inputs.iter().map(|input| input.num_tokens() as u64).collect();
+    let num_tokens = lengths.iter().sum();
+    call.reserve(&request.model, num_tokens, Vec::new(), false).await?;
 
     // One batch at a time, so that other requests take turns with a large one, and a client that leaves stops it.
     let mut data = Vec::with_capacity(inputs.len());
     for batch in Embedder::batches(inputs) {
-        let embedder = embedder.clone();
-        let work = move || embedder.embed(&batch).map_err(|error| ApiError::internal(error.to_string()));
+        let model = model.clone();
+        let work =
+            move || model.embedder.embed(&batch).map_err(|error| ApiError::internal(error.to_string()));
         for (index, vector) in app.embedding_workers.run(work).await? {
+            call.note(|record| record.tokens.input += lengths[index]);
             let embedding = match request.encoding_format {
                 Encoding::Float => Vector::Floats(vector),
                 Encoding::Base64 => {
@@ -81,25 +88,27 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
         }
     }
     data.sort_by_key(|item| item.index);
-    tracing::info!(model = %request.model, inputs = data.len(), prompt_tokens = num_tokens, "embeddings finished");
     let usage = json!({"prompt_tokens": num_tokens, "total_tokens": num_tokens});
     app.text_workers.run(move || Ok(Json(Reply { data, model: request.model, usage }).into_response())).await
 }
 
 /// The server's `--name`s reach the embedding model too, so that one of them can be a hosted embedding model's.
-fn embedder(app: &App, request: &Request) -> Result<Arc<Embedder>, ApiError> {
-    let Some(embedder) = app.embedder.clone() else {
+fn model(app: &App, call: &Call, request: &Request) -> Result<Arc<Embedding>, ApiError> {
+    let Some(model) = app.models.embedding.clone() else {
         let message = "this server has no embedding model; restart it with --embedding-model MODEL";
         return Err(ApiError::not_found("model_not_found", message).with_param("model"));
     };
-    if !app.is_embedding_model(&request.model) {
-        app.check_model(&request.model)?;
+    if !app.models.has(&request.model) {
+        return Err(app.unknown_model(call, &request.model));
     }
+    let (weights, precision) = (model.fingerprint.clone(), "f32".to_owned());
+    app.allow(call, &request.model, Fingerprints { weights, precision, ..Fingerprints::default() })?;
+    let embedder = &model.embedder;
     if request.dimensions.is_some_and(|dimensions| dimensions != embedder.dimensions()) {
         let reason = format!("this model's vectors have {} dimensions; leave it out", embedder.dimensions());
         return Err(ApiError::unsupported("dimensions", reason));
     }
-    Ok(embedder)
+    Ok(model)
 }
 
 fn encode(embedder: &Embedder, body: &Body) -> Result<Vec<Encoded>, ApiError> {

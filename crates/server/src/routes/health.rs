@@ -13,6 +13,7 @@ pub async fn check(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError>
     if !app.engine.is_alive() {
         return Err(ApiError::engine_stopped());
     }
+    app.governance.recorder.check()?;
     let stats = app.engine.stats();
     Ok(Json(json!({
         "status": "ok",

@@ -1,8 +1,9 @@
 //! The table of routes. Each has a file.
 
+mod admin;
 mod chat_completions;
 mod completions;
-mod conversation;
+pub mod conversation;
 mod embeddings;
 mod health;
 mod models;
@@ -11,19 +12,23 @@ mod tokenize;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
+use axum::{Router, middleware};
 
-pub use self::responses::ResponseStore;
 use crate::app::App;
 use crate::error::ApiError;
+use crate::governance;
 
-pub fn all() -> Router<Arc<App>> {
-    Router::new()
-        .route("/v1/chat/completions", post(chat_completions::create))
-        .route("/v1/completions", post(completions::create))
-        .route("/v1/responses", post(responses::create))
+const CHAT_COMPLETIONS: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+
+pub fn all(app: Arc<App>) -> Router {
+    let governed = Router::new()
+        .route(CHAT_COMPLETIONS, post(chat_completions::create))
+        .route(COMPLETIONS, post(completions::create))
+        .route(RESPONSES, post(responses::create))
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/embeddings", post(embeddings::create))
         .route("/v1/models", get(models::list))
@@ -31,9 +36,23 @@ pub fn all() -> Router<Arc<App>> {
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
-        .route("/health", get(health::check))
+        .merge(admin::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(app.clone(), governance::gate));
+    // These need no key and leave no record.
+    let open = Router::new().route("/health", get(health::check)).method_not_allowed_fallback(wrong_method);
+    governed.merge(open).with_state(app)
+}
+
+/// How the id of a reply starts, and so that of its audit record.
+pub fn id_prefix(route: &str) -> &'static str {
+    match route {
+        CHAT_COMPLETIONS => "chatcmpl-",
+        COMPLETIONS => "cmpl-",
+        RESPONSES => "resp_",
+        _ => "req_",
+    }
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {

@@ -5,34 +5,41 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use pavio_api::{Model, ModelList};
+use pavio_api::Model;
+use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::governance::Call;
 
-pub async fn list(State(app): State<Arc<App>>) -> Json<ModelList> {
-    let mut list = ModelList::default();
-    list.data = app.names.iter().chain(&app.embedding_name).filter_map(|name| describe(&app, name)).collect();
-    Json(list)
+pub async fn list(State(app): State<Arc<App>>, call: Call) -> Json<Value> {
+    let data: Vec<_> = app.names_for(&call).iter().map(|name| describe(&app, name)).collect();
+    Json(json!({"object": "list", "data": data}))
 }
 
 pub async fn retrieve(
     State(app): State<Arc<App>>,
+    call: Call,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Model>, ApiError> {
+) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("model", error))?;
-    describe(&app, &id).map(Json).ok_or_else(|| app.unknown_model(&id))
+    let is_known = app.models.has(&id) && app.may_use(&call, &id);
+    is_known.then(|| Json(describe(&app, &id))).ok_or_else(|| app.unknown_model(&call, &id))
 }
 
-fn describe(app: &App, name: &str) -> Option<Model> {
-    let max_tokens = match app.check_model(name) {
-        Ok(()) => app.engine.max_context(),
-        Err(_) => app.embedder.as_ref().filter(|_| app.is_embedding_model(name))?.max_tokens(),
-    };
+fn describe(app: &App, name: &str) -> Value {
+    let embedding = app.models.embedding.as_ref().filter(|_| app.models.text(name).is_none());
+    let max_tokens = embedding.map_or(app.engine.max_context(), |embedding| embedding.embedder.max_tokens());
     let mut model = Model::default();
     model.id = name.to_owned();
     model.created = app.started_at;
     model.owned_by = "pavio".to_owned();
     model.max_model_len = Some(max_tokens as u64);
-    Some(model)
+    model.kind = embedding.map(|_| "embedding".to_owned());
+    let mut model = json!(model);
+    if let Some(price) = app.price(name) {
+        let currency = &app.governance.policy.prices.currency;
+        model["pricing"] = json!({"input": price.input, "output": price.output, "currency": currency});
+    }
+    model
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use pavio_chat::Chat;
 use pavio_engine::TokenId;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,7 +13,15 @@ use super::conversation;
 use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
+use crate::governance::Call;
 use crate::limits::MAX_DETOKENIZED_TOKENS;
+
+/// Without a name, that of the first model that the key may use.
+fn chat(app: &App, call: &Call, name: Option<String>) -> Result<Arc<Chat>, ApiError> {
+    let name =
+        name.or_else(|| app.names_for(call).into_iter().next()).ok_or_else(|| ApiError::missing("model"))?;
+    Ok(app.resolve(call, &name)?.chat.clone())
+}
 
 #[derive(Deserialize)]
 struct Tokenize {
@@ -22,22 +31,27 @@ struct Tokenize {
 }
 
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
-pub async fn tokenize(State(app): State<Arc<App>>, mut body: Body) -> Result<Json<Value>, ApiError> {
+pub async fn tokenize(
+    State(app): State<Arc<App>>,
+    call: Call,
+    mut body: Body,
+) -> Result<Json<Value>, ApiError> {
     let request: Tokenize = body.read()?;
-    request.model.map_or(Ok(()), |model| app.check_model(&model))?;
-    let shared = app.clone();
+    let (chat, max_context) = (chat(&app, &call, request.model)?, app.engine.max_context());
     let work = move || {
         let tokens = match (request.prompt, body.get("messages")) {
-            (Some(prompt), None) => app.chat.encode(&prompt, request.add_special_tokens.unwrap_or(true))?,
+            (Some(prompt), None) => chat.encode(&prompt, request.add_special_tokens.unwrap_or(true))?,
             (None, Some(_)) => {
                 body.set_default("model", "");
-                app.chat.prepare(&conversation::convert(body.read()?)?)?.prompt
+                let mut conversation = conversation::convert(body.read()?)?;
+                conversation.cache_scope = call.scope().into();
+                chat.prepare(&conversation)?.prompt
             }
             _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
         };
-        Ok(Json(json!({"count": tokens.len(), "max_model_len": app.engine.max_context(), "tokens": tokens})))
+        Ok(Json(json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens})))
     };
-    shared.text_workers.run(work).await
+    app.text_workers.run(work).await
 }
 
 #[derive(Deserialize)]
@@ -46,13 +60,16 @@ struct Detokenize {
     tokens: Vec<TokenId>,
 }
 
-pub async fn detokenize(State(app): State<Arc<App>>, body: Body) -> Result<Json<Value>, ApiError> {
+pub async fn detokenize(
+    State(app): State<Arc<App>>,
+    call: Call,
+    body: Body,
+) -> Result<Json<Value>, ApiError> {
     let request: Detokenize = body.read()?;
-    request.model.map_or(Ok(()), |model| app.check_model(&model))?;
+    let chat = chat(&app, &call, request.model)?;
     if request.tokens.len() > MAX_DETOKENIZED_TOKENS {
         let reason = format!("there are {}, and the limit is {MAX_DETOKENIZED_TOKENS}", request.tokens.len());
         return Err(ApiError::invalid("tokens", reason));
     }
-    let shared = app.clone();
-    shared.text_workers.run(move || Ok(Json(json!({"prompt": app.chat.decode(&request.tokens)?})))).await
+    app.text_workers.run(move || Ok(Json(json!({"prompt": chat.decode(&request.tokens)?})))).await
 }

@@ -30,7 +30,7 @@ pub fn items(input: Option<&Value>, store: &ResponseStore) -> Result<Vec<Value>,
         let is_reference =
             item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
         let Some(id) = item["id"].as_str().filter(|_| is_reference) else { return Ok(item.clone()) };
-        let item = store.item(id).ok_or_else(|| {
+        let item = store.item(id)?.ok_or_else(|| {
             ApiError::bad_request("item_not_found", format!("input[{index}].id"), store::not_found(id))
         })?;
         num_referenced_bytes += item.to_string().len();

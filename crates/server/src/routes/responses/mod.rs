@@ -1,7 +1,7 @@
 //! `POST /v1/responses`, and `GET` and `DELETE /v1/responses/{id}`
 //!
 //! `request` reads the options, `input` and `tools` read what they are named after, `output` builds the reply and its
-//! events, and `store` keeps it for later turns.
+//! events, and `store` reads earlier turns.
 
 mod input;
 mod output;
@@ -14,22 +14,27 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, RawQuery, State};
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use self::output::Writer;
-pub use self::store::ResponseStore;
+use self::request::Options;
+use self::store::ResponseStore;
 use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
-use crate::{generation, sse};
+use crate::generation::{self, Job};
+use crate::governance::Call;
+use crate::sse;
 
-pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response, ApiError> {
-    let shared = app.clone();
-    let (job, options) = app.text_workers.run(move || request::read(&shared.responses, &body)).await?;
-    let mut generation = generation::start(&app, job).await.map_err(|error| options.rename_param(error))?;
+pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
+    let store = ResponseStore::new(&call, call.scope());
+    let (job, options) = read(&app, store.clone(), body).await?;
+    let generation = generation::start(&app, &call, job).await;
+    let mut generation = generation.map_err(|error| options.rename_param(error))?;
     let stream = options.stream;
-    let mut writer = Writer::new(app, &generation.identity, options);
+    let mut writer = Writer::new(store, &generation.identity, options);
     if stream {
         return Ok(sse::respond(generation, writer));
     }
@@ -39,25 +44,30 @@ pub async fn create(State(app): State<Arc<App>>, body: Body) -> Result<Response,
     Ok(Json(writer.finish(generation.usage())).into_response())
 }
 
+async fn read(app: &App, store: ResponseStore, body: Body) -> Result<(Job, Options), ApiError> {
+    app.text_workers.run(move || request::read(&store, &body)).await
+}
+
+/// The job of a request that `key` made.
+pub async fn job(app: &App, call: &Call, key: &str, body: Body) -> Result<Job, ApiError> {
+    Ok(read(app, ResponseStore::new(call, key), body).await?.0)
+}
+
 type Id = Result<Path<String>, PathRejection>;
 
-pub async fn retrieve(
-    State(app): State<Arc<App>>,
-    id: Id,
-    RawQuery(query): RawQuery,
-) -> Result<Json<Value>, ApiError> {
+pub async fn retrieve(call: Call, id: Id, RawQuery(query): RawQuery) -> Result<Response, ApiError> {
     if query.is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
         return Err(ApiError::unsupported("stream", "a stored response can only be read whole"));
     }
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    app.responses.response(&id).map(Json).ok_or_else(|| not_found(&id))
+    let stored = call.stored_response(call.scope(), &id).await?.ok_or_else(|| not_found(&id))?;
+    Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
 }
 
-pub async fn delete(State(app): State<Arc<App>>, id: Id) -> Result<Json<Value>, ApiError> {
+pub async fn delete(State(app): State<Arc<App>>, call: Call, id: Id) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    if !app.responses.remove(&id) {
-        return Err(not_found(&id));
-    }
+    call.stored_response(call.scope(), &id).await?.ok_or_else(|| not_found(&id))?;
+    app.governance.delete_response(call.scope(), &id).await?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 

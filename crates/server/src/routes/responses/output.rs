@@ -1,13 +1,11 @@
 //! Builds a response from a generation's pieces, and the events that tell a stream's reader of each step.
 
-use std::sync::Arc;
-
 use pavio_api::{FinishReason, TokenLogprob, Usage};
 use serde_json::{Value, json};
 
 use super::request::Options;
-use super::store::item_id;
-use crate::app::{App, unix_time};
+use super::store::{ResponseStore, item_id};
+use crate::app::unix_time;
 use crate::error::ApiError;
 use crate::generation::{Event, Identity, Piece};
 use crate::sse::{self, Frame, Framing};
@@ -167,7 +165,7 @@ impl Output {
 }
 
 pub struct Writer {
-    app: Arc<App>,
+    store: ResponseStore,
     options: Options,
     /// The response as it stands before any output.
     response: Value,
@@ -177,8 +175,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(app: Arc<App>, identity: &Identity, mut options: Options) -> Self {
-        let response_id = format!("resp_{}", identity.id);
+    pub fn new(store: ResponseStore, identity: &Identity, mut options: Options) -> Self {
+        let response_id = identity.id.clone();
         let response = json!({
             "id": response_id,
             "object": "response",
@@ -192,7 +190,7 @@ impl Writer {
         });
         let response = merge(response, options.repeated.take());
         let output = Output { response_id, events: options.stream.then(Vec::new), ..Output::default() };
-        Self { app, options, response, output, is_cut_off: false, num_events: 0 }
+        Self { store, options, response, output, is_cut_off: false, num_events: 0 }
     }
 
     pub fn add(&mut self, piece: Piece) {
@@ -243,7 +241,7 @@ impl Writer {
         });
         let response = self.conclude(status, merge(ending, json!({"usage": usage})));
         if let Some(input) = self.options.input_to_store.take() {
-            self.app.responses.insert(self.output.response_id.clone(), input, &response);
+            self.store.insert(input, &response);
         }
         response
     }

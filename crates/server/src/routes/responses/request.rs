@@ -125,7 +125,7 @@ fn history(
     request: &Request,
 ) -> Result<(Vec<Message>, String), ApiError> {
     let mut items = match &request.previous_response_id {
-        Some(id) => store.conversation(id).ok_or_else(|| {
+        Some(id) => store.conversation(id)?.ok_or_else(|| {
             ApiError::bad_request("previous_response_not_found", "previous_response_id", store::not_found(id))
         })?,
         None if body.get("input").is_none() => return Err(ApiError::missing("input")),

@@ -1,0 +1,233 @@
+//! `pavio audit …`
+
+use std::path::PathBuf;
+use std::pin::pin;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use jiff::civil::Date;
+use pavio_ledger::{AgentFiles, COMMAND_LINE, Checkpoint, Erasure, Filter, Format, Ledger, Record};
+use serde_json::{Value, json};
+
+use super::{agent_files, print_json, replay, with_ledger};
+use crate::agent::terminal::{note, print, table};
+use crate::config::DataDir;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the latest records, without their content
+    List {
+        #[command(flatten)]
+        selection: Selection,
+        /// How many
+        #[arg(long, hide_env = true, value_name = "N", default_value_t = 20)]
+        last: u32,
+        /// Print JSON Lines
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Print one record with its content. The reading goes on record
+    Show {
+        /// A reply's id, or its x-request-id header
+        #[arg(hide_env = true)]
+        id: String,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Print records with their content, oldest first. The export goes on record
+    Export {
+        #[command(flatten)]
+        selection: Selection,
+        /// jsonl or csv
+        #[arg(long, hide_env = true, default_value = "jsonl")]
+        format: Format,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Print the trail's signed head, to keep on another machine
+    Checkpoint {
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Check that no record was changed or removed. Exits with 1 if one was
+    Verify {
+        /// A file of one or more checkpoints that the trail must still agree with
+        #[arg(long, value_name = "FILE")]
+        checkpoint: Option<PathBuf>,
+        /// Print the verdict as JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Remove a person's identifier and content from disk and from running servers, and print a receipt
+    Erase {
+        #[command(flatten)]
+        whose: Whose,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Run a fully logged request again on the running server. Exits with 3 if the output differs
+    Replay {
+        /// The reply's id
+        #[arg(hide_env = true)]
+        id: String,
+        /// Print the comparison as JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// Only records about this person
+    #[arg(long, hide_env = true)]
+    subject: Option<String>,
+    /// Only records of the key with this name
+    #[arg(long, hide_env = true, value_name = "NAME")]
+    key: Option<String>,
+    /// Only records of this agent run
+    #[arg(long, hide_env = true)]
+    run: Option<String>,
+    /// Only from this day on, in UTC
+    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
+    since: Option<Date>,
+    /// Only up to and including this day, in UTC
+    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
+    until: Option<Date>,
+}
+
+impl From<Selection> for Filter {
+    fn from(Selection { subject, key, run, since, until }: Selection) -> Self {
+        Self { id: None, subject, key, run, since, until }
+    }
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Whose {
+    /// The person, exactly as requests gave `user` or `safety_identifier`
+    #[arg(long, hide_env = true)]
+    subject: Option<String>,
+    /// Everyone's, from before this day in UTC
+    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
+    before: Option<Date>,
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    let (Command::List { data_dir, .. }
+    | Command::Show { data_dir, .. }
+    | Command::Export { data_dir, .. }
+    | Command::Checkpoint { data_dir }
+    | Command::Verify { data_dir, .. }
+    | Command::Erase { data_dir, .. }
+    | Command::Replay { data_dir, .. }) = &command;
+    let data_dir = data_dir.path()?;
+    // Agents may have written here although no server has, and their erasure needs a trail to go in.
+    let may_create = matches!(command, Command::Erase { .. }) && data_dir.join("agent").is_dir();
+    let open = async {
+        if may_create { Ledger::open(&data_dir).await } else { Ledger::open_existing(&data_dir).await }
+    };
+
+    with_ledger(open, async |ledger| {
+        match command {
+            Command::List { selection, last, json, .. } => {
+                let mut records = ledger.list(&selection.into(), None, last).await?;
+                records.reverse();
+                if json { records.iter().try_for_each(print_json)? } else { show_table(&records)? }
+            }
+            Command::Show { id, .. } => print_json(&ledger.read(&id, "content_read", COMMAND_LINE).await?)?,
+            Command::Export { selection, format, .. } => {
+                let mut pages = pin!(ledger.export(selection.into(), format, COMMAND_LINE).await?);
+                while let Some(page) = pages.try_next().await? {
+                    print(str::from_utf8(&page)?)?;
+                }
+            }
+            Command::Checkpoint { .. } => print_json(&ledger.checkpoint().await?)?,
+            Command::Verify { checkpoint, json, .. } => return verify(ledger, checkpoint, json).await,
+            Command::Erase { whose, .. } => return erase(ledger, whose, &agent_files(&data_dir)).await,
+            Command::Replay { id, json, .. } => return replay::run(ledger, &id, json).await,
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn show_table(records: &[Record]) -> Result<()> {
+    let row = |record: &Record| {
+        let fields = json!(record);
+        // A field of a request, or else the one that says most of an event.
+        let cell = |places: &[&str]| match places.iter().find_map(|place| fields.pointer(place)) {
+            None | Some(Value::Null) => "-".to_owned(),
+            Some(Value::String(text)) => text.clone(),
+            Some(other) => other.to_string(),
+        };
+        vec![
+            record.seq.to_string(),
+            record.time.strftime("%F %T").to_string(),
+            record.id.clone(),
+            cell(&["/key"]),
+            if record.erased { "(erased)".into() } else { cell(&["/subject"]) },
+            cell(&["/route", "/kind"]),
+            cell(&["/model", "/name", "/record"]),
+            cell(&["/error", "/outcome"]),
+            cell(&["/tokens/input"]),
+            cell(&["/tokens/output"]),
+            cell(&["/cost"]),
+        ]
+    };
+    let header =
+        ["seq", "time (UTC)", "id", "key", "subject", "what", "on", "outcome", "input", "output", "cost"];
+    let rows = std::iter::once(header.map(String::from).into()).chain(records.iter().map(row));
+    Ok(print(&table(rows.collect(), 8..usize::MAX))?)
+}
+
+async fn verify(ledger: &Ledger, file: Option<PathBuf>, as_json: bool) -> Result<ExitCode> {
+    let read = |file: PathBuf| {
+        let text =
+            std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        Checkpoint::parse_all(&text).with_context(|| file.display().to_string())
+    };
+    let checkpoints = file.map(read).transpose()?.unwrap_or_default();
+    let verdict = ledger.verify(&checkpoints).await?;
+    let line = match &verdict.fault {
+        _ if as_json => serde_json::to_string(&verdict)?,
+        Some(fault) => format!("FAILED: {}", fault.message),
+        None => format!("ok: {} records are intact, {} of them erased", verdict.records, verdict.erased),
+    };
+    // A reader that has left must not turn a failure into a success.
+    let printed = print(&(line + "\n"));
+    if !verdict.ok {
+        return Ok(ExitCode::FAILURE);
+    }
+    printed?;
+    if checkpoints.is_empty() {
+        note("without --checkpoint, a trail that was rewritten or rolled back as a whole would pass too");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn erase(ledger: &Ledger, whose: Whose, files: &AgentFiles) -> Result<ExitCode> {
+    let erasure = match whose.before {
+        Some(day) => Erasure::before_day(day)?,
+        None => Erasure::Subject(whose.subject.unwrap_or_default()),
+    };
+    let receipt = ledger.erase(&erasure, COMMAND_LINE, files).await?;
+    if receipt.records + receipt.stored_responses + receipt.files.agent_runs + receipt.files.agent_sessions
+        == 0
+    {
+        note("nothing on disk matched. A subject must match exactly, letter case included");
+    }
+    if receipt.servers_silent > 0 {
+        note(
+            "a server that ran a moment ago did not answer. If it still runs, it clears its memory when it can",
+        );
+    }
+    let printed = print(&(serde_json::to_string_pretty(&receipt)? + "\n"));
+    anyhow::ensure!(receipt.complete, "not all was erased: {}. Run this again", receipt.problems.join("; "));
+    Ok(printed.map(|()| ExitCode::SUCCESS)?)
+}

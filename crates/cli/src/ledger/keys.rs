@@ -1,0 +1,185 @@
+//! `pavio keys …`
+
+use std::num::NonZeroU32;
+
+use anyhow::{Context, Result, ensure};
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use pavio_ledger::{COMMAND_LINE, Decimal, Key, KeySettings, Ledger, LogContent, Timestamp, amount};
+use serde_json::{Map, Value, json};
+
+use super::{period, print_json, with_ledger};
+use crate::agent::terminal::{note, print, table};
+use crate::config::DataDir;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a key and print it, once. From the first key on, every request needs one
+    Create {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Show each key's settings and what it has spent
+    List {
+        /// Print JSON Lines
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        data_dir: DataDir,
+    },
+    /// Change a key's settings, and keep the rest
+    Update {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        settings: Settings,
+        /// Put a setting back to its default; repeat it for more
+        #[arg(long, hide_env = true, value_name = "SETTING", value_parser = SETTINGS)]
+        unset: Vec<String>,
+    },
+    /// Refuse a key from now on, for good
+    Revoke(Target),
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The name by which the audit trail knows the key
+    #[arg(hide_env = true)]
+    name: String,
+    #[command(flatten)]
+    data_dir: DataDir,
+}
+
+const SETTINGS: [&str; 7] = ["admin", "expires", "model", "rate-limit", "budget", "monthly", "log-content"];
+
+// None comes from the environment, where PAVIO_MODEL or PAVIO_LOG_CONTENT is meant for the server.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Let it use the admin routes
+    #[arg(long, hide_env = true)]
+    admin: bool,
+    /// Its last day in UTC (2030-12-31), a time (2030-12-31T18:00-03), or a period from now (90d)
+    #[arg(long, hide_env = true, value_name = "WHEN", value_parser = expiry)]
+    expires: Option<Timestamp>,
+    /// A model that it may use; repeat it for more [default: all]
+    #[arg(long, hide_env = true)]
+    model: Vec<String>,
+    /// The most requests in any minute
+    #[arg(long, hide_env = true, value_name = "N")]
+    rate_limit: Option<NonZeroU32>,
+    /// The most that it may spend, in the currency of the server's prices
+    #[arg(long, hide_env = true, value_name = "AMOUNT", value_parser = amount)]
+    budget: Option<Decimal>,
+    /// Start the budget anew with each calendar month, in UTC
+    #[arg(long, hide_env = true)]
+    monthly: bool,
+    /// none, redacted or full [default: the server's]
+    #[arg(long, hide_env = true, value_name = "MODE")]
+    log_content: Option<LogContent>,
+}
+
+fn expiry(text: &str) -> Result<Timestamp> {
+    // A date's parser also takes a time, and drops it.
+    let day = text.parse::<Date>().ok().filter(|day| day.to_string() == text);
+    match (text.parse(), day) {
+        (Ok(time), _) => Ok(time),
+        (_, Some(day)) => Ok(TimeZone::UTC.to_timestamp(day.at(23, 59, 59, 0))?),
+        _ => {
+            let period = period(text).ok();
+            let period = period
+                .context("it takes a day (2030-12-31), a time with its offset, or a period (90d, 6mo)")?;
+            Ok(Timestamp::from_second(Timestamp::now().checked_add(period)?.as_second())?)
+        }
+    }
+}
+
+impl Settings {
+    /// Those that were given, by the ledger's names.
+    fn changes(&self) -> Map<String, Value> {
+        let fields = [
+            ("admin", json!(self.admin.then_some(true))),
+            ("expires", json!(self.expires)),
+            ("models", json!(Some(&self.model).filter(|models| !models.is_empty()))),
+            ("rate_limit", json!(self.rate_limit)),
+            ("budget", json!(self.budget)),
+            ("monthly", json!(self.monthly.then_some(true))),
+            ("log_content", json!(self.log_content)),
+        ];
+        fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| (name.into(), value))
+            .collect()
+    }
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Create { target, settings } => {
+            let (data_dir, settings) =
+                (target.data_dir.path()?, KeySettings::default().with(&settings.changes())?);
+            with_ledger(Ledger::open(&data_dir), async |ledger| {
+                let is_first = !ledger.has_keys().await?;
+                print(&(ledger.create_key(&target.name, &settings, COMMAND_LINE).await? + "\n"))?;
+                note("keep the key now: only its hash is stored");
+                if is_first {
+                    note(&format!("a server on {} now needs a key for every request", data_dir.display()));
+                }
+                Ok(())
+            })
+        }
+        Command::List { json, data_dir } => {
+            with_ledger(Ledger::open_existing(&data_dir.path()?), async |ledger| {
+                let keys = ledger.keys().await?;
+                if json { keys.iter().try_for_each(print_json) } else { show(&keys) }
+            })
+        }
+        Command::Update { target, settings, unset } => {
+            let mut changes = settings.changes();
+            for flag in unset {
+                let name = if flag == "model" { "models".into() } else { flag.replace('-', "_") };
+                ensure!(
+                    changes.insert(name, Value::Null).is_none(),
+                    "--{flag} is given twice, or both set and unset"
+                );
+            }
+            ensure!(!changes.is_empty(), "nothing to change; `pavio keys update --help` lists the settings");
+            with_ledger(Ledger::open_existing(&target.data_dir.path()?), async |ledger| {
+                show(&[ledger.update_key(&target.name, &changes, COMMAND_LINE).await?])
+            })
+        }
+        Command::Revoke(target) => {
+            with_ledger(Ledger::open_existing(&target.data_dir.path()?), async |ledger| {
+                show(&[ledger.revoke_key(&target.name, COMMAND_LINE).await?])
+            })
+        }
+    }
+}
+
+fn show(keys: &[Key]) -> Result<()> {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+    let row = |key: &Key| {
+        let KeySettings { admin, expires, models, rate_limit, budget, monthly, log_content } = &key.settings;
+        let state = match (key.revoked, key.is_expired()) {
+            (Some(_), _) => "revoked",
+            (None, true) => "expired",
+            (None, false) => "active",
+        };
+        vec![
+            key.name.clone(),
+            state.into(),
+            if *admin { "admin" } else { "user" }.into(),
+            format!("{} {}", key.spent, key.currency.as_deref().unwrap_or_default()).trim_end().into(),
+            or_dash(budget.map(|budget| format!("{budget}{}", if *monthly { " a month" } else { "" }))),
+            or_dash(rate_limit.map(|limit| format!("{limit} a minute"))),
+            or_dash(expires.map(|time| time.to_string())),
+            or_dash(json!(log_content).as_str().map(Into::into)),
+            if models.is_empty() { "all".into() } else { models.join(", ") },
+        ]
+    };
+    let header = ["name", "state", "role", "spent", "budget", "rate limit", "expires", "content", "models"];
+    let rows = std::iter::once(header.map(String::from).into()).chain(keys.iter().map(row));
+    Ok(print(&table(rows.collect(), 3..6))?)
+}

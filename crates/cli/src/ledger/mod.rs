@@ -1,0 +1,64 @@
+//! `pavio keys`, `audit` and `usage`. They work on the ledger's files, whether a server runs or not.
+
+pub mod audit;
+pub mod keys;
+mod replay;
+pub mod usage;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use jiff::civil::Date;
+use jiff::{SignedDuration, Span};
+use pavio_agent::Store;
+use pavio_ledger::{AgentFiles, AgentFilesErased, Erasure, Ledger};
+use serde::Serialize;
+
+use crate::agent::terminal::print;
+
+/// Runs `work` on the ledger that `open` gives, and closes it.
+fn with_ledger<T>(
+    open: impl Future<Output = Result<Ledger, pavio_ledger::Error>>,
+    work: impl AsyncFnOnce(&Ledger) -> Result<T>,
+) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let ledger = open.await?;
+        let result = work(&ledger).await;
+        ledger.close().await;
+        result
+    })
+}
+
+fn print_json(value: &impl Serialize) -> Result<()> {
+    Ok(print(&(serde_json::to_string(value)? + "\n"))?)
+}
+
+/// Joins the ledger's erasures to the agent's files, as neither crate knows the other.
+pub fn agent_files(data_dir: &Path) -> AgentFiles {
+    let store = Store::new(data_dir);
+    Arc::new(move |erasure| {
+        let erased = match erasure {
+            Erasure::Subject(subject) => store.erase_subject(subject),
+            Erasure::Before(time) => {
+                store.erase_before(UNIX_EPOCH + time.as_duration().max(SignedDuration::ZERO).unsigned_abs())
+            }
+        };
+        let erased = erased.map_err(|error| error.to_string())?;
+        Ok(AgentFilesErased { agent_runs: erased.runs, agent_sessions: erased.sessions })
+    })
+}
+
+/// Reads a length of time, such as `30d`.
+pub fn period(text: &str) -> Result<Duration> {
+    // To the parser it is minutes, and a retention of six minutes for six months cannot be undone.
+    ensure!(
+        !text.to_lowercase().ends_with('m'),
+        "`m` could be two things; write `mo` for months or `min` for minutes"
+    );
+    let span = text.to_lowercase().parse::<Span>().ok().filter(|span| span.is_positive());
+    let span = span.context("it takes a length of time, such as 12h, 30d, 6mo or 5y")?;
+    // Months and years need a day to count from.
+    Ok(span.to_duration(Date::constant(2001, 1, 1))?.unsigned_abs())
+}

@@ -1,0 +1,108 @@
+//! `pavio usage`
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use jiff::civil::Date;
+use pavio_ledger::{Comparison, Decimal, Ledger, Price, UsageFilter, UsageRow, amount};
+
+use super::{print_json, with_ledger};
+use crate::agent::terminal::{print, table};
+use crate::config::DataDir;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the key with this name
+    #[arg(long, hide_env = true, value_name = "NAME")]
+    key: Option<String>,
+    /// Only this model
+    #[arg(long, hide_env = true)]
+    model: Option<String>,
+    /// Only from this day on, in UTC
+    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
+    since: Option<Date>,
+    /// Only up to and including this day, in UTC
+    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
+    until: Option<Date>,
+    /// What the GPU costs an hour, to compare with --api-price
+    #[arg(long, value_name = "AMOUNT", value_parser = amount)]
+    gpu_price: Option<Decimal>,
+    /// A hosted API's price per million tokens, in the same currency
+    #[arg(long, value_name = "INPUT,OUTPUT")]
+    api_price: Option<Price>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    data_dir: DataDir,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    // Not left to clap, for which a value from pavio.toml does not count as given.
+    anyhow::ensure!(
+        args.gpu_price.is_some() == args.api_price.is_some(),
+        "a comparison takes both --gpu-price and --api-price"
+    );
+    let filter = UsageFilter { key: args.key, model: args.model, since: args.since, until: args.until };
+    let data_dir = args.data_dir.path()?;
+    let mut usage =
+        with_ledger(Ledger::open_existing(&data_dir), async |ledger| Ok(ledger.usage(&filter).await?))?;
+    if let Some((gpu_price, api_price)) = args.gpu_price.zip(args.api_price) {
+        usage.compare(gpu_price, api_price);
+    }
+    if args.json {
+        return print_json(&usage);
+    }
+    Ok(print(&(rows(&usage.rows) + &usage.comparison.as_ref().map(describe).unwrap_or_default()))?)
+}
+
+fn rows(rows: &[UsageRow]) -> String {
+    let counts = |row: &UsageRow| [row.requests, row.input_tokens, row.cached_tokens, row.output_tokens];
+    let line = |labels: [&str; 3], counts: [i64; 4], cost: Decimal, currency: &Option<String>| {
+        let cost =
+            currency.as_ref().map_or("-".to_owned(), |currency| format!("{} {currency}", cost.normalize()));
+        labels
+            .map(String::from)
+            .into_iter()
+            .chain(counts.map(|count| count.to_string()))
+            .chain([cost])
+            .collect()
+    };
+    let header = ["day (UTC)", "key", "model", "requests", "input", "cached", "output", "cost"];
+    let mut lines: Vec<Vec<String>> = vec![header.map(String::from).into()];
+    // Amounts in two currencies cannot be added.
+    let mut totals = BTreeMap::<_, ([i64; 4], Decimal)>::new();
+    for row in rows {
+        lines.push(line(
+            [&row.day, row.key.as_deref().unwrap_or("-"), &row.model],
+            counts(row),
+            row.cost,
+            &row.currency,
+        ));
+        let (sums, cost) = totals.entry(&row.currency).or_default();
+        sums.iter_mut().zip(counts(row)).for_each(|(sum, count)| *sum += count);
+        *cost += row.cost;
+    }
+    lines.extend(
+        totals.into_iter().map(|(currency, (sums, cost))| line(["total", "", ""], sums, cost, currency)),
+    );
+    table(lines, 3..usize::MAX)
+}
+
+fn describe(comparison: &Comparison) -> String {
+    let Comparison { hours, output_tokens_per_second, gpu_cost, api_cost, .. } = comparison;
+    let cheaper = if comparison.cheaper == "gpu" { "GPU" } else { "hosted API" };
+    let mut text = format!(
+        "\nOver {hours} h, at {output_tokens_per_second} output tokens/s, the GPU costs {gpu_cost} and the hosted API \
+         {api_cost}: the {cheaper} is cheaper.\n"
+    );
+    if let Some(rate) = comparison.break_even_tokens_per_second {
+        text += &format!(
+            "With this mix of input and output, they break even at {rate:.0} output tokens/s, round the clock.\n"
+        );
+    }
+    if let Some(rate) = comparison.break_even_output_only {
+        text += &format!("Counting output alone, they break even at {rate:.0} tokens/s.\n");
+    }
+    text
+}

@@ -1,0 +1,100 @@
+//! The flags of `pavio serve` that decide who may ask, what it costs, and what is kept.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pavio_ledger::{Ledger, LogContent, Pattern, Price, Redactor};
+use pavio_server::{Policy, Prices};
+
+use super::report;
+use crate::config::DataDir;
+use crate::ledger::{agent_files, period};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Governance")]
+pub struct Governance {
+    #[command(flatten)]
+    data_dir: DataDir,
+    /// The price per million tokens, of every model or of the one named; repeat it for more
+    #[arg(long, value_name = "[MODEL=]INPUT,OUTPUT", value_parser = price)]
+    price: Vec<(Option<String>, Price)>,
+    /// The currency of prices and budgets, such as BRL
+    #[arg(long, value_name = "CODE", default_value = "USD", value_parser = currency)]
+    currency: String,
+    /// What the audit trail keeps of prompts and replies: none, redacted or full. A key may set its own
+    #[arg(long, value_name = "MODE", default_value = "none")]
+    log_content: LogContent,
+    /// A regular expression to redact beside the built-in ones; repeat it for more
+    #[arg(long, value_name = "PATTERN")]
+    redact: Vec<Pattern>,
+    /// Erase subjects, content and agent journals at this age, such as 30d or 6mo [default: never]
+    #[arg(long, value_name = "PERIOD", value_parser = period)]
+    retention: Option<Duration>,
+    /// Keep stored responses on disk, unredacted, even without full logging
+    #[arg(long)]
+    store_responses: bool,
+    /// Serve beyond loopback although no key has been made
+    #[arg(long)]
+    allow_anonymous: bool,
+}
+
+fn price(text: &str) -> Result<(Option<String>, Price)> {
+    Ok(match text.rsplit_once('=') {
+        Some((model, price)) => (Some(model.to_owned()), price.parse()?),
+        None => (None, text.parse()?),
+    })
+}
+
+fn currency(text: &str) -> Result<String> {
+    let is_code = text.len() == 3 && text.chars().all(|c| c.is_ascii_alphabetic());
+    ensure!(is_code, "it takes a code of three letters, such as BRL or USD");
+    Ok(text.to_uppercase())
+}
+
+impl Governance {
+    /// Opens the ledger, and refuses to put a server without keys on a network. Also says whether there are keys.
+    pub async fn open(&self, address: SocketAddr) -> Result<(Ledger, bool)> {
+        let ledger = Ledger::open(&self.data_dir.path()?).await?;
+        let has_keys = ledger.has_keys().await?;
+        ensure!(
+            has_keys || address.ip().is_loopback() || self.allow_anonymous,
+            "no key has been made, so anyone who can reach {} could use the model. Make one with \
+             `pavio keys create NAME` and the same --data-dir, or add --allow-anonymous",
+            address.ip()
+        );
+        Ok((ledger, has_keys))
+    }
+
+    pub fn policy(self) -> Result<Policy> {
+        let data_dir = self.data_dir.path()?;
+        let content = match self.log_content {
+            LogContent::None => "no content",
+            LogContent::Redacted => "redacted content",
+            LogContent::Full => "full content",
+        };
+        report("audit", format_args!("{} ({content})", data_dir.display()));
+
+        let mut prices = Prices { by_name: BTreeMap::new(), default: None, currency: self.currency };
+        for (model, price) in self.price {
+            let earlier = match model {
+                Some(model) => prices.by_name.insert(model, price),
+                None => prices.default.replace(price),
+            };
+            ensure!(
+                earlier.is_none(),
+                "--price gives one model two prices; write MODEL=INPUT,OUTPUT once for each"
+            );
+        }
+        Ok(Policy {
+            prices,
+            log_content: self.log_content,
+            redactor: Redactor { patterns: self.redact },
+            retention: self.retention,
+            store_responses: self.store_responses,
+            allow_anonymous: self.allow_anonymous,
+            agent_files: agent_files(&data_dir),
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! What a server does beside requests: it says that it lives, applies erasures to its memory, and enforces retention.
+
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::time::{Duration, Instant};
+
+use pavio_ledger::{Erasure, Subjects, Timestamp};
+
+use crate::app::App;
+
+const NOTICE_PERIOD: Duration = Duration::from_millis(200);
+/// Well within the silence after which the ledger takes a server for dead.
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(3);
+const RETENTION_ACTOR: &str = "(retention)";
+
+/// A moment between two erasures, which leads to all later ones. A call holds that of its start, so an erased
+/// subject stays in memory only until the calls that were running have ended.
+#[derive(Default)]
+pub struct Epoch(OnceLock<(Option<Erasure>, Arc<Epoch>)>);
+
+/// `None` is an erasure that the server heard of too late to know whose it was.
+fn covers(erasure: Option<&Erasure>, subjects: &Subjects, time: Timestamp) -> bool {
+    erasure.map_or(!subjects.is_empty(), |erasure| erasure.covers(subjects, time))
+}
+
+/// The present epoch.
+#[derive(Default)]
+pub struct Erasures(RwLock<Arc<Epoch>>);
+
+impl Erasures {
+    pub fn now(&self) -> Arc<Epoch> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Tells `write` whether an erasure since `epoch` covers a request, and admits no other erasure until it returns.
+    pub fn since<T>(
+        &self,
+        epoch: &Epoch,
+        subjects: &Subjects,
+        time: Timestamp,
+        write: impl FnOnce(bool) -> T,
+    ) -> T {
+        let _present = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let mut later = std::iter::successors(epoch.0.get(), |(_, next)| next.0.get());
+        write(later.any(|(erasure, _)| covers(erasure.as_ref(), subjects, time)))
+    }
+
+    fn add(&self, erasure: Option<Erasure>) {
+        let (mut present, next) =
+            (self.0.write().unwrap_or_else(PoisonError::into_inner), Arc::<Epoch>::default());
+        let _ = present.0.set((erasure, next.clone()));
+        *present = next;
+    }
+}
+
+pub fn keep_up(app: &Arc<App>) {
+    tokio::spawn(follow_notices(app.clone()));
+    if let Some(retention) = app.governance.policy.retention {
+        tokio::spawn(enforce_retention(app.clone(), retention));
+    }
+}
+
+async fn follow_notices(app: Arc<App>) {
+    let (governance, recorder) = (&app.governance, &app.governance.recorder);
+    let (mut seen, mut last_beat, mut last_cleared) =
+        (recorder.first_notice(), Instant::now(), Timestamp::now());
+    loop {
+        tokio::time::sleep(NOTICE_PERIOD).await;
+        // A ledger that cannot be read cannot be written either, which the recorder reports.
+        let notices = recorder.notices_after(seen).await.unwrap_or_default();
+        let has_news = !notices.is_empty();
+        for notice in notices {
+            let erasure = notice.erasure;
+            governance.erasures.add(erasure.clone());
+            governance.memory().remove_all(|stored| covers(erasure.as_ref(), &stored.subjects, stored.time));
+            // Retention runs often, and the caches hold nothing from before they were last cleared.
+            if !matches!(erasure, Some(Erasure::Before(time)) if time <= last_cleared) {
+                last_cleared = Timestamp::now();
+                app.clear_caches();
+            }
+            seen = notice.seq;
+        }
+        // After a failure, this is also the write that finds out that the disk has room again.
+        if has_news || last_beat.elapsed() >= HEARTBEAT_PERIOD || recorder.check().is_err() {
+            last_beat = Instant::now();
+            let _ = recorder.heartbeat(seen).await;
+        }
+    }
+}
+
+async fn enforce_retention(app: Arc<App>, retention: Duration) {
+    let governance = &app.governance;
+    loop {
+        let erasure =
+            Erasure::Before(Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::UNIX_EPOCH));
+        let receipt =
+            governance.ledger.erase(&erasure, RETENTION_ACTOR, &governance.policy.agent_files).await;
+        for problem in receipt.map_or_else(|error| vec![error.to_string()], |receipt| receipt.problems) {
+            tracing::warn!("retention could not erase all that is due, and will try again: {problem}");
+        }
+        tokio::time::sleep((retention / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600))).await;
+    }
+}

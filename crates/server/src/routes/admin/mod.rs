@@ -1,0 +1,93 @@
+//! The routes under `/admin`, which the gate opens only to an admin key. docs/admin-api.md describes them.
+
+mod audit;
+mod keys;
+mod replay;
+mod usage;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use axum::routing::{get, patch, post};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::app::App;
+use crate::body;
+use crate::error::ApiError;
+use crate::limits::MAX_BODY_BYTES;
+
+pub fn routes() -> Router<Arc<App>> {
+    Router::new()
+        .route("/admin/keys", get(keys::list).post(keys::create))
+        .route("/admin/keys/{name}", patch(keys::update).delete(keys::revoke))
+        .route("/admin/audit/records", get(audit::list))
+        .route("/admin/audit/records/{id}", get(audit::show))
+        .route("/admin/audit/records/{id}/replay", post(replay::run))
+        .route("/admin/audit/export", get(audit::export))
+        .route("/admin/audit/checkpoint", get(audit::checkpoint))
+        .route("/admin/audit/verify", post(audit::verify))
+        .route("/admin/audit/erase", post(audit::erase))
+        .route("/admin/usage", get(usage::report))
+}
+
+/// A JSON object with its nulls, or no body at all. It is never logged: that of an erasure names its subject.
+struct Fields(Map<String, Value>);
+
+impl<S: Sync> FromRequest<S> for Fields {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let bytes = body::receive(request, MAX_BODY_BYTES).await?;
+        Ok(Self(if bytes.is_empty() { Map::new() } else { body::object(&bytes)? }))
+    }
+}
+
+impl Fields {
+    fn read<T: DeserializeOwned>(self) -> Result<T, ApiError> {
+        body::read_at("", &self.0.into())
+    }
+}
+
+/// A query string.
+struct Params(BTreeMap<String, String>);
+
+impl<S: Sync> FromRequestParts<S> for Params {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = Query::try_from_uri(&parts.uri).map_err(|error| ApiError::invalid("query", error))?;
+        Ok(Self(query.0))
+    }
+}
+
+impl Params {
+    fn take<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+        self.0
+            .remove(name)
+            .map(|text| text.parse().map_err(|error| ApiError::invalid(name, error)))
+            .transpose()
+    }
+
+    /// Reads all that has not been taken.
+    fn rest<T: DeserializeOwned>(self) -> Result<T, ApiError> {
+        body::read_at("", &json!(self.0))
+    }
+}
+
+/// The one variable part of a route's path.
+struct Name(String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Name {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = Path::from_request_parts(parts, state).await;
+        Ok(Self(path.map_err(|error| ApiError::invalid("path", error))?.0))
+    }
+}

@@ -1,0 +1,94 @@
+//! `POST /admin/audit/records/{id}/replay`: runs a logged request again, and compares.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use pavio_ledger::{LogContent, Record, Request, Subjects};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::Name;
+use crate::app::App;
+use crate::body::Body;
+use crate::error::ApiError;
+use crate::generation::{self, Event, Job, Transcript};
+use crate::governance::Call;
+use crate::routes::{CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, chat_completions, completions, responses};
+
+#[derive(Deserialize)]
+struct Content<'a> {
+    #[serde(borrow)]
+    request: &'a RawValue,
+    output: Vec<Transcript>,
+}
+
+/// What the server chose for the request, and so its body does not say.
+#[derive(Deserialize)]
+struct Chosen {
+    seed: i64,
+    seeds: Option<Vec<i64>>,
+    max_tokens: usize,
+}
+
+pub(super) async fn run(
+    State(app): State<Arc<App>>,
+    call: Call,
+    Name(id): Name,
+) -> Result<Json<Value>, ApiError> {
+    let record = app.governance.ledger.read(&id, "replay", call.scope()).await?;
+    let (request, content, chosen) = logged(&record).map_err(|reason| {
+        ApiError::new(StatusCode::CONFLICT, "not_replayable", format!("`{id}` cannot be replayed: {reason}"))
+    })?;
+    // An erasure of theirs that comes during the replay must reach it too.
+    for subject in record.subject.iter().chain(&record.other_subjects) {
+        call.note_subjects(&Subjects::one(subject)?);
+    }
+
+    let body = Body::parse(content.request.get().as_bytes())?;
+    let job = match request.route.trim_start_matches("POST ") {
+        CHAT_COMPLETIONS => body.read().and_then(|request| chat_completions::job(body, request))?,
+        COMPLETIONS => body.read().and_then(|request| completions::job(body, &request))?,
+        RESPONSES => responses::job(&app, &call, record.key.as_deref().unwrap_or_default(), body).await?,
+        route => return Err(ApiError::internal(format!("this server cannot replay requests to {route}"))),
+    };
+    let job = Job { max_tokens: Some(chosen.max_tokens), ..job };
+    let seeds: Vec<_> =
+        chosen.seeds.unwrap_or(vec![chosen.seed]).into_iter().map(i64::cast_unsigned).collect();
+    let mut generation = generation::start_with_seeds(&app, &call, job, &seeds).await?;
+
+    let mut replayed = vec![Transcript::default(); content.output.len()];
+    while !replayed.iter().zip(&content.output).all(|(new, old)| new.has_reached(old))
+        && let Some(Event { choice, piece }) = generation.next().await?
+    {
+        replayed.get_mut(choice).into_iter().for_each(|transcript| transcript.add(&piece));
+    }
+    let difference = replayed.iter().zip(&content.output).enumerate().find_map(|(choice, (new, old))| {
+        let mut difference = json!(new.difference(old)?);
+        difference["choice"] = choice.into();
+        Some(difference)
+    });
+    let fingerprints = &generation.model.fingerprints;
+    Ok(Json(json!({
+        "id": id,
+        "fingerprints_match": request.fingerprints.as_ref() == Some(fingerprints),
+        "fingerprints": {"logged": request.fingerprints, "replayed": fingerprints},
+        "output_matches": difference.is_none(),
+        "first_difference": difference,
+    })))
+}
+
+fn logged(record: &Record) -> Result<(Request, Content<'_>, Chosen), &'static str> {
+    const NO_OUTPUT: &str = "it is not a request that generated text";
+    let request =
+        Request::deserialize(&record.details).ok().filter(|_| record.kind == "request").ok_or(NO_OUTPUT)?;
+    let chosen = Chosen::deserialize(&request.parameters).map_err(|_| NO_OUTPUT)?;
+    let content = match (&record.content, request.log_content) {
+        (Some(content), LogContent::Full) => content,
+        (None, LogContent::Full) => return Err("its content was erased"),
+        _ => return Err("its content was not logged in full; that takes --log-content full"),
+    };
+    Ok((request, serde_json::from_str(content.get()).map_err(|_| NO_OUTPUT)?, chosen))
+}
