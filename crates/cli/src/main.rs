@@ -4,6 +4,7 @@
 
 mod agent;
 mod bench;
+mod check;
 mod config;
 mod ledger;
 mod serve;
@@ -36,6 +37,8 @@ enum Cli {
     Audit(Box<ledger::audit::Command>),
     /// Show tokens and cost by day, key and model, and compare with a hosted API
     Usage(Box<ledger::usage::Args>),
+    /// Check that a model and its adapters would be served as they were trained
+    Check(Box<check::Args>),
     /// Measure any OpenAI-compatible server
     Bench(Box<bench::Args>),
 }
@@ -70,6 +73,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Cli::Keys(command) => ledger::keys::run(*command).map(|()| ExitCode::SUCCESS),
         Cli::Audit(command) => ledger::audit::run(*command),
         Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),
+        Cli::Check(args) => check::run(*args),
         Cli::Bench(args) => bench::run(*args).map(|()| ExitCode::SUCCESS),
     }
 }

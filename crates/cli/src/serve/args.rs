@@ -1,15 +1,16 @@
-//! The flags of `pavio serve`.
+//! The flags of `pavio serve` that concern the model, some of which `pavio check` shares.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, str::FromStr};
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::RangedU64ValueParser};
 use pavio_chat::ToolFormat;
-use pavio_kernels::DeviceChoice;
+use pavio_kernels::{DeviceChoice, Tiles};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A catalog name, a Hugging Face id or a folder [default: smollm2-1.7b on a CPU, qwen3-8b on a GPU that holds it]
+    /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: smollm2-1.7b on a
+    /// CPU, qwen3-8b on a GPU that holds it]
     pub model: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -20,39 +21,96 @@ pub struct Args {
     /// A name that requests may give as `model`; repeat it for more [default: MODEL]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Vec<String>,
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceChoice,
-    /// The number format of weights and KV cache; auto is f16 for a model saved in it, else bf16
-    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
-    pub dtype: Dtype,
-    /// Convert the weights as they load: q8_0 halves their memory and speeds up decoding
-    #[arg(long, value_enum, ignore_case = true, default_value = "none")]
-    pub quantize: Quantize,
-    /// The most tokens in a prompt and its reply together [default: the model's own, or what the KV cache holds]
-    #[arg(long, value_name = "TOKENS", value_parser = within(2, 1 << 24))]
-    pub max_context: Option<usize>,
-    /// The size of the KV cache, such as 512MiB or 4GiB [default: the free memory on a GPU, at most 2GiB on a CPU]
-    #[arg(long, value_name = "SIZE")]
-    pub kv_memory: Option<ByteSize>,
-    /// Compute threads on the CPU [default: the physical cores that the process may use]
-    #[arg(long, value_name = "N", value_parser = within(1, 1024))]
-    pub threads: Option<usize>,
+    /// Also serve a PEFT adapter, a folder or a Hugging Face id, as the model NAME; repeat it for more
+    #[arg(long, value_name = "NAME=PATH")]
+    pub lora: Vec<NamedAdapter>,
+    #[command(flatten)]
+    pub settings: Settings,
     /// The most requests that may wait for the engine; more are refused at once
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = within(1, 1 << 20))]
     pub max_queue: usize,
     /// Do not guess tokens from the prompt and earlier replies; this changes only speed
     #[arg(long)]
     pub no_speculation: bool,
-    /// A Jinja file that replaces the model's chat template
-    #[arg(long, value_name = "FILE")]
-    pub chat_template: Option<PathBuf>,
-    /// hermes, qwen-xml, llama3, mistral, smollm2 or generic [default: from the catalog or the template]
-    #[arg(long, value_name = "FORMAT")]
-    pub tool_format: Option<ToolFormat>,
     /// A BERT model for /v1/embeddings, as a Hugging Face id or a folder
     #[arg(long, value_name = "MODEL")]
     pub embedding_model: Option<String>,
+}
+
+/// How MODEL is found and run.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// The branch, tag or commit of a MODEL on Hugging Face [default: main]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub revision: Option<String>,
+    /// The model under a MODEL that is an adapter [default: the one that the adapter names]
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+    /// The number format of weights and KV cache; auto is f16 for a model saved in it, else bf16
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    pub dtype: Dtype,
+    /// Convert the weights as they load: q8_0 takes about a half of their memory, and q4_k a third
+    #[arg(long, value_enum, ignore_case = true, default_value = "none")]
+    pub quantize: Quantize,
+    /// How the KV cache is held: auto is --dtype, and int8 (GPU only) holds nearly twice the tokens
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    pub kv_dtype: KvDtype,
+    /// The most tokens in a prompt and its reply together [default: the model's own, or what the KV cache holds]
+    #[arg(long, value_name = "TOKENS", value_parser = within(2, 1 << 24))]
+    pub max_context: Option<usize>,
+    /// The size of the KV cache, such as 512MiB or 4GiB [default: the free memory on a GPU, at most 2GiB on a CPU]
+    #[arg(long, value_name = "SIZE")]
+    pub kv_memory: Option<ByteSize>,
+    /// Tile sizes for the CUDA kernels, as `pavio gpu-check` prints them
+    #[arg(long, value_name = "TILES")]
+    pub cuda_tiles: Option<Tiles>,
+    /// Compute threads on the CPU [default: the physical cores that the process may use]
+    #[arg(long, value_name = "N", value_parser = within(1, 1024))]
+    pub threads: Option<usize>,
+    /// A Jinja file that replaces the model's chat template
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+    /// hermes, qwen-xml, llama3, mistral, mistral-args, smollm2 or generic [default: from the catalog or the template]
+    #[arg(long, value_name = "FORMAT")]
+    pub tool_format: Option<ToolFormat>,
+    /// Where quantized weights and files' digests are kept [default: `pavio` in the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl Settings {
+    /// `None` for a user who has no cache folder.
+    pub fn cache_dir(&self) -> Option<PathBuf> {
+        self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pavio")))
+    }
+}
+
+#[derive(Clone)]
+pub struct NamedAdapter {
+    pub name: String,
+    pub place: String,
+}
+
+impl FromStr for NamedAdapter {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, place) = text.split_once('=').unwrap_or_default();
+        if name.is_empty() || place.is_empty() {
+            return Err(
+                "give the name that requests will use and the adapter's folder, as in support=./adapter",
+            );
+        }
+        // A shell expands a tilde only at the start of a word.
+        let in_home = place.strip_prefix("~/").zip(dirs::home_dir()).map(|(rest, home)| home.join(rest));
+        Ok(Self {
+            name: name.to_owned(),
+            place: in_home.map_or(place.to_owned(), |it| it.display().to_string()),
+        })
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -68,6 +126,14 @@ pub enum Quantize {
     None,
     #[value(name = "q8_0")]
     Q8_0,
+    #[value(name = "q4_k")]
+    Q4K,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum KvDtype {
+    Auto,
+    Int8,
 }
 
 fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {

@@ -1,57 +1,153 @@
 //! From the flags to a running engine. Whatever can be refused is refused before the weights are downloaded.
 
-use std::path::Path;
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+};
 
-use anyhow::{Context, Result, anyhow};
-use pavio_chat::Chat;
-use pavio_engine::{Engine, EngineOptions};
-use pavio_kernels::{Backend, DType, DeviceChoice, Precision, Quantization};
-use pavio_model::{Catalog, Decoder, MemoryPlan, MemoryRequest, ModelConfig, Source, embedding::Embedder};
-use pavio_server::{Config, Embedding};
+use anyhow::{Context, Result, bail};
+use pavio_chat::{Chat, Level};
+use pavio_engine::Engine;
+use pavio_kernels::{Backend, DeviceChoice};
+use pavio_model::{Adapter, Catalog, Checkpoint, ModelConfig, Source, embedding::Embedder};
+use pavio_server::Embedding;
 
 use super::{
-    args::{Args, Dtype, Quantize},
+    args::{Args, Settings},
+    model::{FoundAdapter, Model, ReadAdapter},
     report,
 };
 
-pub fn load(args: &Args) -> Result<Config> {
-    let backend = Backend::open(args.device, args.threads)?;
+pub struct Loaded {
+    /// The base model's.
+    pub names: Vec<String>,
+    /// MODEL's first name, which is an adapter's if MODEL is one.
+    pub default_name: String,
+    pub chat: Arc<Chat>,
+    pub engine: Engine,
+    pub fingerprint: String,
+    pub precision: String,
+    pub embedding: Option<Embedding>,
+    pub adapters: Vec<(String, LoadedAdapter)>,
+    pub adapter_loader: AdapterLoader,
+}
+
+#[derive(Clone)]
+pub struct LoadedAdapter {
+    pub adapter: Arc<Adapter>,
+    /// `None` if the base's serves.
+    pub chat: Option<Arc<Chat>>,
+}
+
+/// Loads adapters while the server runs.
+pub struct AdapterLoader {
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    chat: Arc<Chat>,
+    engine: Engine,
+}
+
+impl AdapterLoader {
+    /// Blocking.
+    pub fn load(&self, folder: &Path) -> Result<LoadedAdapter> {
+        // An absolute path is never taken for a Hugging Face id.
+        let found = FoundAdapter::find(&std::path::absolute(folder)?.to_string_lossy())?;
+        attach(&self.engine, found.read(&self.config, &self.checkpoint, &self.chat)?)
+    }
+}
+
+fn attach(engine: &Engine, ReadAdapter { weights, chat }: ReadAdapter) -> Result<LoadedAdapter> {
+    Ok(LoadedAdapter { adapter: engine.load_adapter(weights)?, chat: chat.map(Arc::new) })
+}
+
+pub fn open_backend(settings: &Settings) -> Result<Backend> {
+    let backend = Backend::open(settings.device, settings.threads)?;
+    backend.set_tiles(settings.cuda_tiles.unwrap_or_default());
     report("device", &backend);
-    if let (DeviceChoice::Auto, Some(notice)) = (args.device, Backend::unused_gpu_notice(Path::new("/"))) {
+    if let (DeviceChoice::Auto, Some(notice)) = (settings.device, Backend::unused_gpu_notice(Path::new("/")))
+    {
         report("note", notice);
     }
+    Ok(backend)
+}
 
-    let (catalog, is_gpu, free_bytes) = (Catalog::built_in(), backend.is_gpu(), backend.free_memory()?);
-    let model = args.model.as_ref().unwrap_or(&catalog.default_for(is_gpu, free_bytes).name);
-    let source = Source::find(model)?;
-    let config = ModelConfig::read(source.folder())?;
-    let precision = precision(args, &config);
-    report("model", format_args!("{model} ({}, {precision})", config.family));
-    config.notes.iter().for_each(|note| report("note", note));
+pub fn load(args: &Args) -> Result<Loaded> {
+    let settings = &args.settings;
+    let backend = open_backend(settings)?;
+    let (is_gpu, free_bytes) = (backend.is_gpu(), backend.free_memory()?);
+    let typed = args.model.as_ref().unwrap_or(&Catalog::built_in().default_for(is_gpu, free_bytes).name);
+    let (mut model, own_adapter) = Model::open(typed, settings)?;
+    let precision = model.config.describe_weights(model.precision);
+    report("model", format_args!("{} ({}, {precision})", model.name, model.config.family));
+    model.plan(settings, is_gpu, free_bytes)?;
 
-    let kv_bytes = args.kv_memory.map(|size| size.as_u64());
-    let request = MemoryRequest { is_gpu, free_bytes, precision, kv_bytes, max_context: args.max_context };
-    let plan = MemoryPlan::new(&config, request)?;
-    report("memory", plan);
-    let (context, longest) = (plan.limits.max_context, config.max_positions);
-    match args.max_context {
-        None if context < longest => {
-            report(
-                "context",
-                format_args!("{context} tokens: the KV cache holds no more of the model's {longest}"),
-            );
-        }
-        _ => report("context", format_args!("{context} tokens")),
-    }
-
-    let listed_format = catalog.find(model).and_then(|entry| entry.tool_format.as_ref());
-    let listed_format =
-        listed_format.map(|name| name.parse()).transpose().map_err(|error: String| anyhow!(error))?;
-    let options = pavio_chat::Options {
-        template: args.chat_template.clone(),
-        tool_format: args.tool_format.or(listed_format),
+    let own_names = if args.name.is_empty() { vec![typed.clone()] } else { args.name.clone() };
+    let default_name = own_names[0].clone();
+    let (names, mut found) = match own_adapter {
+        Some(adapter) => (vec![model.name.clone()], vec![(own_names, adapter)]),
+        None => (own_names, Vec::new()),
     };
-    let chat = Chat::load(source.folder(), &options)?;
+    for lora in &args.lora {
+        let adapter =
+            FoundAdapter::find(&lora.place).with_context(|| format!("the adapter {}", lora.name))?;
+        found.push((vec![lora.name.clone()], adapter));
+    }
+    let mut taken: BTreeSet<_> = names.iter().chain(&args.embedding_model).collect();
+    if let Some(name) = found.iter().flat_map(|(names, _)| names).find(|name| !taken.insert(name)) {
+        bail!("two models would have the name {name}; give each its own with --name or --lora");
+    }
+    let memo = fingerprint_memo(settings);
+    let embedding = args.embedding_model.as_deref().map(|name| load_embedding(name, &memo));
+    let embedding = embedding.transpose().context("--embedding-model")?;
+
+    let checkpoint = model.checkpoint()?;
+    let checkpoint = model.quantized(checkpoint, settings.cache_dir())?;
+    model.config.notes.iter().for_each(|note| report("note", note));
+    report_chat(&model.chat, model.config.vocab_size);
+    let mut read = Vec::new();
+    for (names, adapter) in found {
+        let adapter = adapter.read(&model.config, &checkpoint, &model.chat);
+        let adapter = adapter.with_context(|| format!("the adapter {}", names[0]))?;
+        report("adapter", format_args!("{} ({})", names[0], adapter.weights.describe()));
+        adapter.weights.notes.iter().for_each(|note| report("note", note));
+        adapter.chat.iter().for_each(|chat| report_chat(chat, adapter.weights.vocab_size()));
+        read.push((names, adapter));
+    }
+    let adapter_bytes: u64 = read.iter().map(|(_, it)| it.weights.device_bytes(model.precision)).sum();
+    let plan = model.plan(settings, is_gpu, free_bytes.saturating_sub(adapter_bytes))?;
+    report("memory", plan);
+    report("context", model.describe_context(settings, &plan));
+
+    let (engine, fingerprint) = thread::scope(|scope| {
+        let fingerprint = scope.spawn(|| checkpoint.fingerprint(&memo));
+        let engine = model.start(&backend, &checkpoint, &plan, args.max_queue);
+        (engine, fingerprint.join().expect("hashing does not panic"))
+    });
+    let engine = if args.no_speculation { engine?.without_speculation() } else { engine? };
+    let mut adapters = Vec::new();
+    for (names, adapter) in read {
+        let adapter = attach(&engine, adapter).with_context(|| format!("the adapter {}", names[0]))?;
+        adapters.extend(names.into_iter().map(|name| (name, adapter.clone())));
+    }
+    let Model { config, chat, .. } = model;
+    let adapter_loader = AdapterLoader { config, checkpoint, chat: chat.clone(), engine: engine.clone() };
+    let fingerprint = fingerprint?;
+    Ok(Loaded {
+        names,
+        default_name,
+        chat,
+        engine,
+        fingerprint,
+        precision,
+        embedding,
+        adapters,
+        adapter_loader,
+    })
+}
+
+fn report_chat(chat: &Chat, vocab_size: usize) {
     match chat.tool_format() {
         Some(format) => report("tools", format_args!("{format} format")),
         None => report(
@@ -59,42 +155,20 @@ pub fn load(args: &Args) -> Result<Config> {
             "the model has no chat template, so it only completes text; --chat-template gives one",
         ),
     }
-    let embedding =
-        args.embedding_model.as_deref().map(load_embedding).transpose().context("--embedding-model")?;
-
-    let checkpoint = source.checkpoint()?;
-    let fingerprint = checkpoint.fingerprint(&fingerprint_memo())?;
-    let decoder = Decoder::load(&backend, precision, &config, &checkpoint, &plan)?;
-    let (num_tokens, max_queue) = (chat.vocab_size(), args.max_queue);
-    let options = EngineOptions { num_blocks: plan.num_blocks, limits: plan.limits, num_tokens, max_queue };
-    let engine =
-        Engine::start(decoder, options).context("cannot start the engine; try a smaller --kv-memory")?;
-    let engine = if args.no_speculation { engine.without_speculation() } else { engine };
-    let names = if args.name.is_empty() { vec![model.clone()] } else { args.name.clone() };
-    Ok(Config { names, chat: chat.into(), engine, fingerprint, precision: precision.to_string(), embedding })
+    for finding in chat.check(vocab_size).iter().filter(|finding| finding.level == Level::Mismatch) {
+        report("warning", format_args!("{}: {}", finding.topic, finding.text));
+    }
 }
 
-fn fingerprint_memo() -> std::path::PathBuf {
-    dirs::cache_dir().unwrap_or_default().join("pavio-fingerprints.json")
+/// It only saves time, so a path that cannot be written will do.
+fn fingerprint_memo(settings: &Settings) -> PathBuf {
+    let folder = settings.cache_dir().filter(|folder| std::fs::create_dir_all(folder).is_ok());
+    folder.map(|folder| folder.join("fingerprints.json")).unwrap_or_default()
 }
 
-fn precision(args: &Args, config: &ModelConfig) -> Precision {
-    let dtype = match args.dtype {
-        Dtype::Auto => config.natural_dtype,
-        Dtype::F32 => DType::F32,
-        Dtype::Bf16 => DType::BF16,
-        Dtype::F16 => DType::F16,
-    };
-    let quantization = match args.quantize {
-        Quantize::None => None,
-        Quantize::Q8_0 => Some(Quantization::Q8_0),
-    };
-    Precision { dtype, quantization, has_int8_cache: false }
-}
-
-fn load_embedding(name: &str) -> Result<Embedding> {
+fn load_embedding(name: &str, memo: &Path) -> Result<Embedding> {
     let source = Source::find(name)?;
-    let fingerprint = source.checkpoint()?.fingerprint(&fingerprint_memo())?;
+    let fingerprint = source.checkpoint()?.fingerprint(memo)?;
     let embedder = Embedder::load(source.folder())?;
     report("embeddings", name);
     Ok(Embedding { name: name.to_owned(), embedder, fingerprint })

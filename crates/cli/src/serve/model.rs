@@ -1,0 +1,211 @@
+//! From MODEL and its settings to the parts that `pavio serve` and `pavio check` both work with.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use pavio_chat::{Chat, Level};
+use pavio_engine::{Engine, EngineOptions};
+use pavio_kernels::{Backend, DType, Precision, Quantization};
+use pavio_model::{
+    AdapterConfig, AdapterWeights, Catalog, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
+    ModelError, Source,
+};
+
+use super::args::{Dtype, KvDtype, Quantize, Settings};
+
+/// A base model, of which only the small files have been read.
+pub struct Model {
+    pub name: String,
+    pub config: ModelConfig,
+    pub precision: Precision,
+    pub chat: Arc<Chat>,
+    source: Source,
+}
+
+impl Model {
+    /// Opens MODEL. If it is an adapter, this gives its base and the adapter.
+    pub fn open(name: &str, settings: &Settings) -> Result<(Self, Option<FoundAdapter>)> {
+        let source = Source::find_at(name, settings.revision.as_deref())?;
+        let Some(config) = source.adapter()? else {
+            ensure!(
+                settings.base.is_none(),
+                "--base is for a MODEL that is an adapter, and {name} is a whole model"
+            );
+            return Ok((Self::open_base(name, source, settings)?, None));
+        };
+        let open_base = |base: &str, revision| {
+            let source = Source::find_at(base, revision)?;
+            ensure!(
+                source.adapter()?.is_none(),
+                "it is an adapter too; merge that one into its own base first"
+            );
+            Self::open_base(base, source, settings)
+        };
+        let model = match (&settings.base, config.base()) {
+            (Some(base), _) => open_base(base, None).with_context(|| format!("--base {base}"))?,
+            (None, Some((base, revision))) => open_base(base, revision).map_err(|error| {
+                anyhow!(
+                    "the adapter was trained on {base}, which cannot be served. Pass --base with the unquantized \
+                     model's Hugging Face id or folder. The cause: {error:#}"
+                )
+            })?,
+            (None, None) => bail!("the adapter does not name its base model; pass it with --base"),
+        };
+        let options = pavio_chat::Options {
+            template: settings.chat_template.clone(),
+            tool_format: settings.tool_format,
+        };
+        Ok((model, Some(FoundAdapter { source, config, options })))
+    }
+
+    fn open_base(name: &str, source: Source, settings: &Settings) -> Result<Self> {
+        let config = source.config()?;
+        let listed_format = Catalog::built_in().find(name).and_then(|entry| entry.tool_format.as_ref());
+        let listed_format =
+            listed_format.map(|name| name.parse()).transpose().map_err(|error: String| anyhow!(error))?;
+        let options = pavio_chat::Options {
+            template: settings.chat_template.clone(),
+            tool_format: settings.tool_format.or(listed_format),
+        };
+        let chat = match source.gguf() {
+            Some((path, metadata)) => Chat::from_gguf(path, metadata, &options)?,
+            None => Chat::load(source.folder(), &options)?,
+        };
+        let precision = precision(settings, &config);
+        Ok(Self { name: name.to_owned(), config, precision, chat: Arc::new(chat), source })
+    }
+
+    /// Whether `name`, as an adapter names its base, is known to mean this model.
+    pub fn is_named(&self, name: &str) -> bool {
+        let repository = Catalog::built_in().find(&self.name).map_or(&self.name, |entry| &entry.repository);
+        let real_path = |name: &str| std::fs::canonicalize(name).ok();
+        name.eq_ignore_ascii_case(repository)
+            || real_path(name).is_some_and(|it| Some(it) == real_path(&self.name))
+    }
+
+    pub fn plan(&self, settings: &Settings, is_gpu: bool, free_bytes: u64) -> Result<MemoryPlan> {
+        ensure!(
+            is_gpu || !self.precision.has_int8_cache,
+            "--kv-dtype int8 needs a GPU; leave it out on a CPU"
+        );
+        let (precision, max_context) = (self.precision, settings.max_context);
+        let kv_bytes = settings.kv_memory.map(|size| size.as_u64());
+        Ok(MemoryPlan::new(
+            &self.config,
+            MemoryRequest { is_gpu, free_bytes, precision, kv_bytes, max_context },
+        )?)
+    }
+
+    /// Opens the weights, after downloading them if need be.
+    pub fn checkpoint(&mut self) -> Result<Checkpoint> {
+        let checkpoint = self.source.checkpoint()?;
+        self.config = self.config.clone().fitted_to(&checkpoint)?;
+        Ok(checkpoint)
+    }
+
+    /// Takes what `--quantize` converts from the disk cache. Without one, it is converted as it loads.
+    pub fn quantized(&self, checkpoint: Checkpoint, cache: Option<PathBuf>) -> Result<Checkpoint> {
+        let Some(cache) = cache.filter(|_| self.precision.quantization.is_some()) else {
+            return Ok(checkpoint);
+        };
+        match checkpoint.quantized(&self.config, self.precision, &cache.join("quantized")) {
+            Err(error @ ModelError::Cache { .. }) => {
+                super::report(
+                    "note",
+                    format_args!("{error}; every start will quantize them (see --cache-dir)"),
+                );
+                Ok(checkpoint)
+            }
+            quantized => Ok(quantized?),
+        }
+    }
+
+    pub fn start(
+        &self,
+        backend: &Backend,
+        weights: &Checkpoint,
+        plan: &MemoryPlan,
+        max_queue: usize,
+    ) -> Result<Engine> {
+        let decoder = Decoder::load(backend, self.precision, &self.config, weights, plan)?;
+        let num_tokens = self.chat.vocab_size();
+        let options =
+            EngineOptions { num_blocks: plan.num_blocks, limits: plan.limits, num_tokens, max_queue };
+        Engine::start(decoder, options).context("cannot start the engine; try a smaller --kv-memory")
+    }
+
+    /// The context that is served, and why it is not the model's longest.
+    pub fn describe_context(&self, settings: &Settings, plan: &MemoryPlan) -> String {
+        let ModelConfig { max_positions, natural_context, .. } = self.config;
+        let context = plan.limits.max_context;
+        let reason = match settings.max_context {
+            _ if context > natural_context => format!(
+                ": with longrope's long factors, which transformers uses only past {natural_context} tokens"
+            ),
+            None if context < natural_context => {
+                format!(": the KV cache holds no more of the model's {max_positions}")
+            }
+            None if context < max_positions => format!(
+                ": --max-context goes up to {max_positions}, but longrope then changes short prompts' answers too"
+            ),
+            _ => String::new(),
+        };
+        format!("{context} tokens{reason}")
+    }
+}
+
+fn precision(settings: &Settings, config: &ModelConfig) -> Precision {
+    let dtype = match settings.dtype {
+        Dtype::Auto => config.natural_dtype,
+        Dtype::F32 => DType::F32,
+        Dtype::Bf16 => DType::BF16,
+        Dtype::F16 => DType::F16,
+    };
+    let quantization = match settings.quantize {
+        Quantize::None => None,
+        Quantize::Q8_0 => Some(Quantization::Q8_0),
+        Quantize::Q4K => Some(Quantization::Q4K),
+    };
+    Precision { dtype, quantization, has_int8_cache: settings.kv_dtype == KvDtype::Int8 }
+}
+
+/// An adapter, of which only the settings have been read.
+pub struct FoundAdapter {
+    source: Source,
+    pub config: AdapterConfig,
+    options: pavio_chat::Options,
+}
+
+/// An adapter that fits its base.
+pub struct ReadAdapter {
+    pub weights: AdapterWeights,
+    /// `None` if the base's serves.
+    pub chat: Option<Chat>,
+}
+
+impl FoundAdapter {
+    /// `place` is a folder or a Hugging Face id.
+    pub fn find(place: &str) -> Result<Self> {
+        let source = match Source::find(place) {
+            Err(ModelError::NotFound { .. }) => bail!("there is no folder {place}"),
+            source => source?,
+        };
+        let Some(config) = source.adapter()? else {
+            bail!(
+                "{place} holds no adapter; pass the folder with adapter_config.json that PEFT's save_pretrained wrote"
+            );
+        };
+        Ok(Self { source, config, options: pavio_chat::Options::default() })
+    }
+
+    pub fn read(&self, config: &ModelConfig, base: &Checkpoint, base_chat: &Chat) -> Result<ReadAdapter> {
+        self.source.fetch_adapter()?;
+        let weights = AdapterWeights::read(&self.config, config, base)?;
+        let chat = base_chat.for_adapter(self.source.folder(), &self.options)?;
+        let mut findings = chat.iter().flat_map(|chat| chat.check(weights.vocab_size()));
+        if let Some(finding) = findings.find(|it| it.topic == "tokenizer" && it.level == Level::Mismatch) {
+            bail!("the adapter's tokenizer does not fit its weights: {}", finding.text);
+        }
+        Ok(ReadAdapter { weights, chat })
+    }
+}
