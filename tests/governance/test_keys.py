@@ -66,6 +66,9 @@ ADMIN_ROUTES = [
     ("POST", "/admin/audit/verify"),
     ("POST", "/admin/audit/erase"),
     ("GET", "/admin/usage"),
+    ("GET", "/admin/adapters"),
+    ("POST", "/admin/adapters"),
+    ("DELETE", "/admin/adapters/a"),
 ]
 ROUTES = [
     *(("POST", f"/v1/{name}") for name in ("chat/completions", "completions", "responses", "embeddings")),

@@ -129,7 +129,12 @@ impl Chain {
 
 impl Ledger {
     /// Writes one event in a transaction of its own.
-    pub(crate) async fn note(&self, entry: &Entry) -> Result<Chain, Error> {
+    pub async fn note(&self, entry: &Entry) -> Result<(), Error> {
+        self.append(entry).await.map(drop)
+    }
+
+    /// The same, and gives the new head.
+    pub(crate) async fn append(&self, entry: &Entry) -> Result<Chain, Error> {
         let mut connection = self.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
         let chain = Chain::append_one(&mut transaction, entry).await?;

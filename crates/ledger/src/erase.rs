@@ -118,7 +118,7 @@ impl Ledger {
                     "agent_sessions": files.agent_sessions,
                 },
             });
-            checkpoint = Some(self.sign(self.note(&Entry::event("erasure", actor, details)).await?));
+            checkpoint = Some(self.sign(self.append(&Entry::event("erasure", actor, details)).await?));
         }
         self.empty("personal SET salt = NULL, subjects = NULL, content = NULL", &records).await?;
         self.empty("responses SET subjects = NULL, input = NULL, response = NULL", &responses).await?;

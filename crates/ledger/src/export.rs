@@ -65,7 +65,7 @@ impl Ledger {
         let details = json!({"format": format, "by": by, "since": filter.since, "until": filter.until});
         let mut entry = Entry::event("export", actor, details);
         entry.subjects = filter.subjects()?;
-        let end = self.note(&entry).await?.seq;
+        let end = self.append(&entry).await?.seq;
 
         let pages =
             stream::try_unfold((self.clone(), filter, 0), move |(ledger, filter, after)| async move {

@@ -8,13 +8,14 @@ use pavio_engine::Engine;
 use pavio_ledger::{Fingerprints, Price};
 use tokio::sync::Semaphore;
 
-use crate::Config;
 use crate::error::ApiError;
 use crate::governance::{Call, Governance};
 use crate::served::{Models, ServedModel};
+use crate::{AdapterFolder, Config};
 
 pub struct App {
     pub models: Models,
+    pub adapter_folder: Option<AdapterFolder>,
     pub engine: Engine,
     pub governance: Governance,
     pub started_at: u64,
@@ -22,20 +23,29 @@ pub struct App {
     pub text_workers: Workers,
     /// Apart from the others, so that a bulk job of embeddings does not hold up chats.
     pub embedding_workers: Workers,
+    /// One, so that adapters are loaded and unloaded in turn, and memory holds one file at a time.
+    pub adapter_workers: Workers,
 }
 
 impl App {
     pub fn new(config: Config, governance: Governance) -> Self {
-        let Config { names, chat, engine, fingerprint, precision, embedding } = config;
+        let Config { names, chat, engine, fingerprint, precision, embedding, adapters, adapter_folder } =
+            config;
+        let models = Models::new(names, chat, fingerprint, precision, embedding);
+        for (name, adapter) in adapters {
+            models.insert_adapter(name, models.on_base(adapter));
+        }
         let num_cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            models: Models::new(names, chat, fingerprint, precision, embedding),
+            models,
+            adapter_folder,
             engine,
             governance,
             started_at: unix_time(),
             text_workers: Workers::new(num_cores.clamp(4, 16)),
             // One batch already runs on every core.
             embedding_workers: Workers::new(1),
+            adapter_workers: Workers::new(1),
         }
     }
 
@@ -85,15 +95,17 @@ impl App {
     /// A name without a price takes that of its kin, or a second name would be a way around a budget.
     pub fn price(&self, name: &str) -> Option<Price> {
         let prices = &self.governance.policy.prices;
-        self.models
-            .kin(name)
-            .into_iter()
-            .find_map(|name| prices.by_name.get(name).copied())
-            .or(prices.default)
+        self.models.kin(name).iter().find_map(|name| prices.by_name.get(name).copied()).or(prices.default)
     }
 
     pub fn check_prices(&self) -> Result<(), pavio_ledger::Error> {
         match self.governance.policy.prices.by_name.keys().find(|name| !self.models.has(name)) {
+            Some(name) if self.adapter_folder.is_some() => {
+                tracing::info!(
+                    "--price names `{name}`, which is not served until an adapter is loaded under it"
+                );
+                Ok(())
+            }
             Some(name) => Err(pavio_ledger::Error::Invalid(format!(
                 "--price names `{name}`, but the models here are: {}",
                 self.models.names().join(", ")

@@ -17,6 +17,7 @@ mod sampling;
 mod served;
 mod sse;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pavio_chat::Chat;
@@ -28,7 +29,7 @@ pub use crate::governance::{Policy, Prices};
 
 /// What a server serves.
 pub struct Config {
-    /// The names that it answers to.
+    /// The base model's names.
     pub names: Vec<String>,
     pub chat: Arc<Chat>,
     pub engine: Engine,
@@ -36,6 +37,26 @@ pub struct Config {
     pub fingerprint: String,
     pub precision: String,
     pub embedding: Option<Embedding>,
+    /// Each with its name.
+    pub adapters: Vec<(String, Adapter)>,
+    /// Without one, the admin routes load no adapter.
+    pub adapter_folder: Option<AdapterFolder>,
+}
+
+/// A fine-tune that the engine runs on top of the base model. It is unloaded when the last request for it ends.
+pub struct Adapter {
+    pub weights: Arc<pavio_engine::Adapter>,
+    /// `None` if the base's tokenizer and template serve.
+    pub chat: Option<Arc<Chat>>,
+}
+
+/// Loads the adapter in a folder, or says why not. It blocks.
+pub type LoadAdapter = Box<dyn Fn(&Path) -> Result<Adapter, String> + Send + Sync>;
+
+/// The only place that the admin routes load adapters from.
+pub struct AdapterFolder {
+    pub path: PathBuf,
+    pub load: LoadAdapter,
 }
 
 /// The model behind `/v1/embeddings`.

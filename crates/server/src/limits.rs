@@ -22,3 +22,6 @@ pub const MAX_RUN_ID_BYTES: usize = 64;
 pub const MAX_SUBJECTS: usize = 256;
 /// In one page of the audit trail.
 pub const MAX_LISTED_RECORDS: u32 = 1000;
+/// Loaded at once.
+pub const MAX_ADAPTERS: usize = 256;
+pub const MAX_ADAPTER_NAME_BYTES: usize = 128;

@@ -1,22 +1,27 @@
 //! The models that a server has, by the names that requests give.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use pavio_chat::Chat;
 use pavio_ledger::Fingerprints;
 
-use crate::Embedding;
+use crate::{Adapter, Embedding};
 
 /// All that a name decides about a request for text. A request resolves its name once, and keeps this to its end.
 pub struct ServedModel {
     pub chat: Arc<Chat>,
+    pub adapter: Option<Arc<pavio_engine::Adapter>>,
     pub fingerprints: Fingerprints,
 }
+
+type Adapters = BTreeMap<String, Arc<ServedModel>>;
 
 pub struct Models {
     base_names: Vec<String>,
     base: Arc<ServedModel>,
+    adapters: RwLock<Adapters>,
     pub embedding: Option<Arc<Embedding>>,
 }
 
@@ -30,21 +35,45 @@ impl Models {
     ) -> Self {
         let fingerprints =
             Fingerprints { weights, adapter: None, template: chat.template_fingerprint(), precision };
-        let base = Arc::new(ServedModel { chat, fingerprints });
-        Self { base_names, base, embedding: embedding.map(Arc::new) }
+        let base = Arc::new(ServedModel { chat, adapter: None, fingerprints });
+        Self { base_names, base, adapters: RwLock::default(), embedding: embedding.map(Arc::new) }
+    }
+
+    pub fn adapters(&self) -> RwLockReadGuard<'_, Adapters> {
+        self.adapters.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn on_base(&self, Adapter { weights, chat }: Adapter) -> ServedModel {
+        let chat = chat.unwrap_or_else(|| self.base.chat.clone());
+        let fingerprints = Fingerprints {
+            adapter: Some(hex::encode(weights.hash())),
+            template: chat.template_fingerprint(),
+            ..self.base.fingerprints.clone()
+        };
+        ServedModel { chat, adapter: Some(weights), fingerprints }
+    }
+
+    /// It takes the place of any adapter of that name.
+    pub fn insert_adapter(&self, name: String, model: ServedModel) {
+        self.adapters.write().unwrap_or_else(PoisonError::into_inner).insert(name, Arc::new(model));
+    }
+
+    pub fn remove_adapter(&self, name: &str) {
+        self.adapters.write().unwrap_or_else(PoisonError::into_inner).remove(name);
+    }
+
+    pub fn is_base(&self, name: &str) -> bool {
+        self.base_names.iter().any(|own| own == name)
     }
 
     pub fn text(&self, name: &str) -> Option<Arc<ServedModel>> {
-        self.base_names.iter().any(|own| own == name).then(|| self.base.clone())
-    }
-
-    pub fn text_names(&self) -> Vec<String> {
-        self.base_names.clone()
+        if self.is_base(name) { Some(self.base.clone()) } else { self.adapters().get(name).cloned() }
     }
 
     /// As `/v1/models` lists them.
     pub fn names(&self) -> Vec<String> {
-        self.text_names().into_iter().chain(self.embedding_names().take(1).map(str::to_owned)).collect()
+        let embedding = self.embedding_names().take(1).map(str::to_owned);
+        self.base_names.iter().chain(self.adapters().keys()).cloned().chain(embedding).collect()
     }
 
     /// Its whole name, then its last component.
@@ -63,17 +92,23 @@ impl Models {
         self.text(name).is_some() || self.is_embedding(name)
     }
 
-    /// `name`, then the other names of the weights that it runs on.
-    pub fn kin<'a>(&'a self, name: &'a str) -> Vec<&'a str> {
-        let others: Vec<_> = match self.is_embedding(name) {
-            true => self.embedding_names().collect(),
-            false => self.base_names.iter().map(String::as_str).collect(),
-        };
-        [vec![name], others].concat()
+    /// `name`, then the other names of its model, then for an adapter those of the base.
+    pub fn kin(&self, name: &str) -> Vec<String> {
+        let mut kin = vec![name.to_owned()];
+        if self.is_embedding(name) {
+            kin.extend(self.embedding_names().map(str::to_owned));
+            return kin;
+        }
+        let adapters = self.adapters();
+        if let Some(own) = adapters.get(name) {
+            let same = adapters.iter().filter(|(_, other)| other.fingerprints == own.fingerprints);
+            kin.extend(same.map(|(name, _)| name.clone()));
+        }
+        [kin, self.base_names.clone()].concat()
     }
 
     /// Compiled grammars hold requests' schemas.
     pub fn clear_caches(&self) {
-        self.base.chat.clear_cache();
+        self.adapters().values().chain([&self.base]).for_each(|model| model.chat.clear_cache());
     }
 }

@@ -3,12 +3,15 @@
 pub(crate) mod args;
 mod governance;
 pub(crate) mod load;
+pub(crate) mod model;
 
 use std::fmt::Display;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::serve::ListenerExt;
+use pavio_server::{Adapter, AdapterFolder, Config};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -16,22 +19,31 @@ use serde_json::json;
 pub struct Args {
     #[command(flatten)]
     model: args::Args,
+    /// The folder from which the admin routes may load adapters while serving
+    #[arg(long, value_name = "DIR")]
+    lora_dir: Option<PathBuf>,
     #[command(flatten)]
     governance: governance::Governance,
 }
 
-pub fn run(Args { model: args, governance }: Args) -> Result<()> {
+pub fn run(Args { model: args, lora_dir, governance }: Args) -> Result<()> {
+    if let Some(folder) = &lora_dir {
+        ensure!(folder.is_dir(), "--lora-dir: there is no folder {}", folder.display());
+    }
     // A port that is taken, or a ledger that cannot be opened, should not cost a whole load. The port is then left
     // closed, so that probes are refused rather than kept waiting.
     let runtime = tokio::runtime::Runtime::new()?;
     let address = bind(&args)?.local_addr()?;
     let (ledger, has_keys) = runtime.block_on(governance.open(address))?;
     let policy = governance.policy()?;
-    let config = load::load(&args)?;
+    let loaded = load::load(&args)?;
     let listener = bind(&args)?;
     listener.set_nonblocking(true)?;
-    let (address, model) = (listener.local_addr()?, config.names[0].clone());
-    let is_chat = config.chat.tool_format().is_some();
+    let (address, model) = (listener.local_addr()?, loaded.default_name.clone());
+    let own_chat =
+        loaded.adapters.iter().find(|(name, _)| *name == model).and_then(|(_, it)| it.chat.as_ref());
+    let is_chat = own_chat.unwrap_or(&loaded.chat).tool_format().is_some();
+    let config = config(loaded, lora_dir);
     keep_text_out_of_panics();
 
     runtime.block_on(async {
@@ -49,6 +61,21 @@ pub fn run(Args { model: args, governance }: Args) -> Result<()> {
         announce(&url, &model, is_chat, has_keys)?;
         Ok(axum::serve(listener, router).await?)
     })
+}
+
+fn config(loaded: load::Loaded, lora_dir: Option<PathBuf>) -> Config {
+    let load::Loaded {
+        names, chat, engine, fingerprint, precision, embedding, adapters, adapter_loader, ..
+    } = loaded;
+    let served = |load::LoadedAdapter { adapter, chat }| Adapter { weights: adapter, chat };
+    let adapters = adapters.into_iter().map(|(name, adapter)| (name, served(adapter))).collect();
+    let adapter_folder = lora_dir.map(|path| AdapterFolder {
+        path,
+        load: Box::new(move |folder| {
+            adapter_loader.load(folder).map(served).map_err(|error| format!("{error:#}"))
+        }),
+    });
+    Config { names, chat, engine, fingerprint, precision, embedding, adapters, adapter_folder }
 }
 
 fn bind(args: &args::Args) -> Result<TcpListener> {

@@ -139,7 +139,8 @@ impl Job {
             logprobs: self.logprobs,
             prompt_logprobs: echo.as_ref().is_some_and(|echo| !echo.tokens.is_empty()),
             cache_scope: cache_scope.into(),
-            ..engine::Request::default()
+            adapter: model.adapter.clone(),
+            num_tokens: Some(model.chat.vocab_size()),
         };
         let choices = (0..self.sampling.n).map(|_| Choice::new(output.parser(), echo.clone())).collect();
         Prepared { request, choices }

@@ -1,5 +1,6 @@
 //! The routes under `/admin`, which the gate opens only to an admin key. docs/admin-api.md describes them.
 
+mod adapters;
 mod audit;
 mod keys;
 mod replay;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
-use axum::routing::{get, patch, post};
+use axum::routing::{delete, get, patch, post};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -33,6 +34,9 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/admin/audit/checkpoint", get(audit::checkpoint))
         .route("/admin/audit/verify", post(audit::verify))
         .route("/admin/audit/erase", post(audit::erase))
+        .route("/admin/adapters", get(adapters::list).post(adapters::load))
+        // That of `pavio serve ADAPTER` may hold a slash.
+        .route("/admin/adapters/{*name}", delete(adapters::unload))
         .route("/admin/usage", get(usage::report))
 }
 
