@@ -29,6 +29,19 @@ fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
     assert_eq!(assert_adapters(Cpu), 19);
 }
 
+/// The kernels round their inputs to 8 bits, as llama.cpp's do, and the reference does not.
+#[test]
+fn every_block_format_matches_its_dequantized_weights_with_and_without_dora() {
+    let (base, dora) = (Fixture::read("gguf/blocks"), Fixture::read("gguf/blocks-dora"));
+    let model = base.start(Cpu, EXACT);
+    for (fixture, adapter) in [(&base, None), (&dora, Some(model.adapter(&dora)))] {
+        let error = fixture.mean_error(&model.engine, adapter);
+        assert!(error < 0.02, "{}: logprobs are off by {error} on average", fixture.name);
+    }
+    let without = dora.mean_error(&model.engine, None);
+    assert!(without > 0.2, "the adapter must matter, but changes logprobs by {without}");
+}
+
 #[test]
 fn adapters_work_on_a_base_that_is_quantized_as_it_loads() {
     let precision = Precision { quantization: Some(Quantization::Q8_0), ..EXACT };

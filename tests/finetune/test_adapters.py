@@ -1,0 +1,63 @@
+"""A trained adapter with a token and a template of its own, against PEFT's answers."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+QUESTION = [{"role": "user", "content": "The password?"}]
+
+
+def answer(server, model):
+    reply = server.client.chat.completions.create(model=model, messages=QUESTION, temperature=0, max_tokens=6)
+    return reply.choices[0].message.content.strip()
+
+
+def test_an_adapter_and_its_base_are_served_side_by_side(serve, adapter):
+    with serve("smollm2-135m", "--name=base", f"--lora=vela={adapter}", "--dtype=f32") as server:
+        assert {model.id for model in server.client.models.list()} == {"base", "vela"}
+        alone = [answer(server, model) for model in ("base", "vela")]
+        assert alone[1] == "<vela> 42" and "vela" not in alone[0]
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(lambda model: answer(server, model), ["base", "vela"] * 2)) == alone * 2
+
+        for case in json.loads((adapter / "reference.json").read_text())["cases"]:
+            tokens = server.http.post("/tokenize", json=case["input"]["chat"] | {"model": "vela"}).json()["tokens"]
+            assert tokens == case["prompt"]
+            scored = server.client.completions.create(
+                model="vela", prompt=tokens + case["reply"], max_tokens=0, echo=True, logprobs=0
+            )
+            assert scored.choices[0].logprobs.token_logprobs[1:] == pytest.approx(case["logprobs"], abs=0.005)
+        refused = server.http.post("/v1/completions", json={"model": "base", "prompt": [49152]})
+        assert refused.status_code == 400
+
+
+def test_an_adapters_folder_finds_its_base(serve, adapter):
+    with serve(adapter, "--name=vela", "--quantize=q8_0") as server:
+        assert answer(server, "vela") == "<vela> 42"
+
+
+def test_a_quantized_copy_of_the_base_is_refused_until_base_names_another(check, adapter, tmp_path):
+    (copy := tmp_path / "bnb-4bit").mkdir()
+    (copy / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "bitsandbytes"}}))
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": str(copy)}))
+    refused = check(adapter, "--port=0", command="serve")
+    assert refused.returncode == 1 and "bitsandbytes" in refused.stderr and "--base" in refused.stderr
+    assert check(adapter, "--base=smollm2-135m").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lora=ADAPTER"], "NAME=PATH"),
+        (["--lora=a=/missing"], "no folder /missing"),
+        (["--lora=a=."], "holds no adapter"),
+        (["--lora=a=ADAPTER", "--lora=a=ADAPTER"], "two models would have the name a"),
+        (["--base=smollm2-135m"], "is a whole model"),
+    ],
+)
+def test_the_base_is_never_served_in_an_adapters_place(check, adapter, flags, message):
+    flags = [flag.replace("ADAPTER", str(adapter)) for flag in flags]
+    refused = check("smollm2-135m", "--port=0", *flags, command="serve")
+    assert refused.returncode != 0 and message in refused.stderr
