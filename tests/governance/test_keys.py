@@ -180,3 +180,7 @@ def test_keys_over_http(governed, shared):
 def test_a_mistake_is_named(fresh, args, words):
     result = fresh.run(*args, status=None)
     assert result.returncode != 0 and words in result.stderr
+
+
+def test_no_adapter_is_loaded_without_a_folder_for_them(governed):
+    assert refusal(governed.http.post("/admin/adapters", json={"name": "a"})) == (403, "no_adapter_folder")
