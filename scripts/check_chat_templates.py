@@ -80,7 +80,7 @@ def reference(tokenizer: Any, template: Path, variables: Json) -> str | None:
         text = tokenizer.apply_chat_template(
             variables["messages"], chat_template=source, add_generation_prompt=True, tokenize=False, **options
         )
-    except jinja2.TemplateError:
+    except (jinja2.TemplateError, TypeError):
         return None
     return str(text)
 
