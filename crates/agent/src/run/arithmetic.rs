@@ -1,4 +1,4 @@
-//! Catching a false equation in an answer: a model that has a calculator still does sums in its head.
+//! Checking the arithmetic in an answer: a model that has a calculator still does sums in its head.
 
 use std::sync::LazyLock;
 
@@ -11,15 +11,49 @@ use crate::tools::evaluate;
 static EQUATION: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"([^\p{L}\n:;=]*)=\s*([^\p{L}\n:;=]*)").expect("a valid pattern"));
 
-/// Says what the first false equation in `text` comes to. One that could be read in two ways is let be.
+/// A request for arithmetic, in English or Portuguese.
+static ASKS_FOR_SUM: LazyLock<Regex> = LazyLock::new(|| {
+    let english = "add|sum|plus|subtract|minus|times|double|triple|halve";
+    let portuguese =
+        r"som(a|ar|ad[oa]s?)|some (\d+|[oa]s?)|adicione|acrescente|subtraia|vezes|dobr[eo]|metade";
+    Regex::new(&format!(r"(?i)\b({english}|{portuguese}|(multipl|divid|calcul)\w+)\b"))
+        .expect("a valid pattern")
+});
+/// Shorter numbers are mostly counts, which a model may well make itself.
+static FIGURE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\d[\d.,]+\d").expect("a valid pattern"));
+/// After any other word, a sum may be the tail of a formula, as in "15% of 200 + 3".
+const BEFORE_A_WHOLE_SUM: [&str; 9] = ["is", "are", "was", "be", "so", "é", "são", "foi", "seja"];
+
+/// Whether `answer` seems to rest on a sum that it does not show: `question` asks for one, or the answer has a figure
+/// that is nowhere in what is `known`.
+pub(super) fn is_unchecked<'a>(
+    answer: &str,
+    question: &'a str,
+    known: impl Iterator<Item = &'a str>,
+) -> bool {
+    let digits = |figure: regex::Match| figure.as_str().replace([',', '.'], "").trim_matches('0').to_owned();
+    let known: Vec<_> = known.chain([question]).flat_map(|text| FIGURE.find_iter(text)).map(digits).collect();
+    let is_asked = ASKS_FOR_SUM.is_match(question) && answer.contains(|c: char| c.is_ascii_digit());
+    let is_new = FIGURE.find_iter(answer).any(|figure| !known.contains(&digits(figure)));
+    (is_asked || is_new) && equations(answer).next().is_none()
+}
+
+/// Says what the first false equation in `text` comes to.
 pub(super) fn false_equation(text: &str) -> Option<String> {
-    EQUATION.captures_iter(text).find_map(|equation| {
+    equations(text).find_map(Result::err)
+}
+
+/// Checks each equation in `text`. One that could be read in two ways is left out.
+fn equations(text: &str) -> impl Iterator<Item = Result<(), String>> {
+    EQUATION.captures_iter(text).filter_map(|equation| {
         let (left, right) = (equation.get(1)?, equation[2].split(". ").next()?.trim().trim_end_matches('.'));
-        // After a word, a sum may be the tail of a formula, as in "15% of 200 + 3". A sentence's start is safe.
-        let starts_clause = left.start() == 0 || text[..left.start()].ends_with(['\n', ':']);
+        let before = &text[..left.start()];
+        let word = before.rsplit(' ').next()?.to_lowercase();
+        let is_whole =
+            before.is_empty() || before.ends_with(['\n', ':']) || BEFORE_A_WHOLE_SUM.contains(&&*word);
         let left = match left.as_str().rsplit_once(". ") {
             Some((_, sentence)) => sentence.trim(),
-            None => starts_clause.then_some(left.as_str().trim())?,
+            None => is_whole.then_some(left.as_str().trim_start_matches(", ").trim())?,
         };
         let has_thousands = |text: &str| {
             text.split('.').skip(1).any(|rest| rest.bytes().take_while(u8::is_ascii_digit).count() == 3)
@@ -32,19 +66,40 @@ pub(super) fn false_equation(text: &str) -> Option<String> {
         let (claimed, result) = (Decimal::from_str_exact(right).ok()?, evaluate(left).ok()?);
         let exact = Decimal::from_str_exact(result.split(' ').next()?).ok()?;
         let last_place = Decimal::new(1, claimed.scale());
-        (exact.checked_sub(claimed)?.abs() >= last_place).then(|| format!("{left} is {result}, not {right}"))
+        let is_true = exact.checked_sub(claimed)?.abs() < last_place;
+        Some(if is_true { Ok(()) } else { Err(format!("{left} is {result}, not {right}")) })
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::false_equation;
+    use super::{false_equation, is_unchecked};
+
+    #[test]
+    fn a_sum_that_is_not_shown_is_doubted() {
+        for (question, answer, is_doubted) in [
+            ("How many chairs? Add 100", "There are 48.", true),
+            ("Quantas cadeiras? Some 100", "São 148.", true),
+            ("What do the chairs cost?", "They cost 59,952.", true),
+            ("How many chairs? Add 100", "There are 48. 48 + 100 = 148.", false),
+            ("Name some chairs", "There are 48.", false),
+            ("What does a chair cost?", "R$ 1.249,00", false),
+            ("Add a chair to the list", "Done.", false),
+        ] {
+            let known = ["chairs: 48, at 1249 each"].into_iter();
+            assert_eq!(is_unchecked(answer, question, known), is_doubted, "{question} {answer}");
+        }
+    }
 
     #[test]
     fn only_a_plainly_false_equation_is_caught() {
-        for text in
-            ["48 * 37 = 1618", "There are 48. 48 * 37 = 1618. That is all.", "Total: 48 * 37 = 1618 chairs"]
-        {
+        for text in [
+            "48 * 37 = 1618",
+            "There are 48. 48 * 37 = 1618. That is all.",
+            "Total: 48 * 37 = 1618 chairs",
+            "The total is 48 * 37 = 1618.",
+            "So, 48 * 37 = 1618",
+        ] {
             assert_eq!(false_equation(text).as_deref(), Some("48 * 37 is 1776, not 1618"), "{text}");
         }
         for text in [

@@ -61,6 +61,7 @@ impl Reading {
             }
             Self::Answer { .. } => "answer".into(),
             Self::Handover { .. } => "hands over to the writer".into(),
+            Self::Missing { .. } => "the writer lacks a fact".into(),
             Self::Fault { .. } => "malformed reply".into(),
             Self::Rewrite { .. } => "answer that needs correcting".into(),
             Self::Cut { .. } => "answer, cut short".into(),
@@ -80,7 +81,7 @@ impl Reading {
                 return calls.iter().map(call).collect::<Vec<_>>().join("\n");
             }
             Self::Answer { text } | Self::Cut { text, .. } => text.clone(),
-            Self::Handover { said } | Self::Silent { said } => said.clone(),
+            Self::Handover { said } | Self::Silent { said } | Self::Missing { need: said } => said.clone(),
             Self::Fault { said, feedback } | Self::Rewrite { said, feedback } => {
                 format!("{said}\n{feedback}")
             }

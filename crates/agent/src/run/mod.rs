@@ -10,6 +10,7 @@ pub(crate) mod read;
 pub(crate) mod record;
 pub(crate) mod step;
 pub(crate) mod unwrap;
+pub(crate) mod writer;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -17,6 +18,7 @@ use serde_json::Value;
 
 use self::memory::{Memory, Remembered};
 use self::step::{Call, Entry, How, Reading, Settings, Spend, Start, Step};
+use self::writer::Writing;
 use crate::tool::Output;
 use crate::{Limits, Outcome, ToolCall};
 
@@ -34,6 +36,8 @@ pub struct Run {
     recap: Option<Option<String>>,
     exchanges: Vec<Exchange>,
     writing: Option<Writing>,
+    /// Whether the writer has asked for a missing fact.
+    has_fetched: bool,
     turns: u32,
     spends: Vec<Spend>,
     in_flight: Option<Spend>,
@@ -62,14 +66,6 @@ pub(crate) struct Progress {
     summary: Option<Option<String>>,
 }
 
-/// The writer step: the answer comes from a fresh prompt with the question and the results, and no tools.
-#[derive(Clone, Debug, Default)]
-struct Writing {
-    after_repeat: bool,
-    /// Earlier attempts, each with what was wrong with it.
-    rewrites: Vec<(String, String)>,
-}
-
 #[derive(Clone, Debug)]
 enum Ending {
     Answer(String),
@@ -83,7 +79,13 @@ enum Ending {
 pub(crate) enum Purpose {
     Decide,
     Write,
-    Summarise { call: String },
+    /// To pick a tool for what the writer lacks.
+    Fetch {
+        need: String,
+    },
+    Summarise {
+        call: String,
+    },
     Recap,
 }
 
@@ -159,6 +161,7 @@ impl Run {
             recap: None,
             exchanges: Vec::new(),
             writing: None,
+            has_fetched: false,
             turns: 0,
             spends: Vec::new(),
             in_flight: None,
@@ -197,6 +200,8 @@ impl Run {
             Purpose::Recap
         } else if let Some(big) = self.calls().find(|call| self.needs_summary(call)) {
             Purpose::Summarise { call: big.call.id.clone() }
+        } else if let Some(need) = self.writing.as_ref().and_then(|writing| writing.need.clone()) {
+            Purpose::Fetch { need }
         } else if self.writing.is_some() || self.settings.tools.is_empty() {
             Purpose::Write
         } else {
@@ -281,8 +286,10 @@ impl Run {
         self.turns += u32::from(reading.is_turn());
         match reading {
             Reading::Calls { said, reasoning, native, calls } => {
-                if calls.iter().all(|call| call.repeated) {
-                    self.writing = Some(Writing { after_repeat: true, rewrites: Vec::new() });
+                if let Some(writing) = &mut self.writing {
+                    writing.need = None;
+                } else if calls.iter().all(|call| call.repeated) {
+                    self.writing = Some(Writing { after_repeat: true, ..Writing::default() });
                 }
                 let calls = calls.into_iter().map(|call| Progress {
                     side_effects: self.settings.has_side_effects(&call.tool),
@@ -306,7 +313,11 @@ impl Run {
                 let (reasoning, feedback) = (String::new(), Some(feedback));
                 self.exchanges.push(Exchange { said, reasoning, native: false, calls: Vec::new(), feedback });
             }
-            Reading::Handover { .. } => self.writing = Some(Writing::default()),
+            Reading::Handover { .. } => self.writing.get_or_insert_default().need = None,
+            Reading::Missing { need } => {
+                self.writing.get_or_insert_default().need = Some(need).filter(|need| !need.is_empty());
+                self.has_fetched = true;
+            }
             Reading::Rewrite { said, feedback } => {
                 self.writing.get_or_insert_default().rewrites.push((said, feedback))
             }
@@ -379,7 +390,7 @@ impl Settings {
 
     pub(crate) fn model_for(&self, purpose: &Purpose) -> &str {
         let special = match purpose {
-            Purpose::Decide => &None,
+            Purpose::Decide | Purpose::Fetch { .. } => &None,
             Purpose::Write => &self.writer_model,
             Purpose::Summarise { .. } | Purpose::Recap => &self.summary_model,
         };

@@ -15,13 +15,6 @@ pub(super) const JSON_FORMAT: &str = "Reply with one JSON object and nothing els
 To call a tool: {\"tool\": \"NAME\", \"arguments\": {...}}\n\
 To give the final answer: {\"answer\": \"TEXT\"}";
 
-/// Without examples, a small model answers only the first part of a question, or describes the results.
-const WRITER_INSTRUCTIONS: &str = "Answer from the results, briefly, in the question's language. \
-Do every step that the question asks for. Two examples, whose facts are invented:\n\n\
-Result of get_weather({\"city\":\"Lima\"}):\n19 degrees, cloudy\n\n\
-Question: How warm is Lima? Subtract 4\nAnswer: Lima is at 19 degrees. 19 - 4 = 15.\n\n\
-Result of get_book({\"id\":7}):\nIracema, by José de Alencar, 1865\n\n\
-Question: Quem escreveu o livro 7?\nAnswer: José de Alencar escreveu o livro 7.";
 /// A question up to this size is said again after each turn's results, which keeps a small model on it.
 const MAX_REPEATED_QUESTION_BYTES: usize = 400;
 
@@ -32,18 +25,24 @@ impl Run {
         request.extra.extend(self.start.subject.iter().map(|subject| ("user".into(), json!(subject))));
         let constrain = |name, schema| ResponseFormat::JsonSchema(JsonSchema::new(name, schema));
         match purpose {
-            Purpose::Decide if native => {
-                request.messages = self.deciding(true);
-                let tool =
-                    |tool: &ToolSpec| Tool::function(&tool.name, &tool.description, tool.parameters.clone());
-                request.tools = self.settings.tools.iter().map(tool).collect();
-            }
-            Purpose::Decide => {
-                request.messages = self.deciding(false);
-                request.response_format = Some(constrain("step", self.step_schema()));
+            Purpose::Decide | Purpose::Fetch { .. } => {
+                request.messages.extend(self.system((!native).then(|| self.json_instructions())));
+                request.messages.extend(match purpose {
+                    // The same tools and system prompt as ever, so that they are found in the server's cache.
+                    Purpose::Fetch { need } => vec![Message::user(need)],
+                    _ => self.history(native),
+                });
+                if native {
+                    let tool = |tool: &ToolSpec| {
+                        Tool::function(&tool.name, &tool.description, tool.parameters.clone())
+                    };
+                    request.tools = self.settings.tools.iter().map(tool).collect();
+                } else {
+                    request.response_format = Some(constrain("step", self.step_schema()));
+                }
             }
             Purpose::Write => {
-                request.messages = self.writing();
+                request.messages = self.writer_prompt();
                 request.response_format =
                     self.settings.answer_schema.clone().map(|schema| constrain("answer", schema));
             }
@@ -53,8 +52,8 @@ impl Run {
         request
     }
 
-    /// The system prompt and the conversation so far. What varies least comes first.
-    fn opening(&self, instructions: Option<String>, answer: impl Fn(&str) -> String) -> Vec<Message> {
+    /// What varies least comes first.
+    pub(super) fn system(&self, instructions: Option<String>) -> Option<Message> {
         let schema = self.settings.answer_schema.as_ref();
         let schema =
             schema.map(|schema| format!("The final answer must be JSON that fits this schema: {schema}"));
@@ -62,20 +61,20 @@ impl Run {
             self.memory.summary.as_ref().map(|text| format!("Summary of the earlier conversation:\n{text}"));
         let parts: Vec<_> =
             [self.settings.system.clone(), instructions, schema, summary].into_iter().flatten().collect();
-
-        let mut messages = Vec::from_iter((!parts.is_empty()).then(|| Message::system(parts.join("\n\n"))));
-        for earlier in &self.memory.recent {
-            messages.extend([Message::user(&earlier.question), Message::assistant(answer(&earlier.answer))]);
-        }
-        messages
+        (!parts.is_empty()).then(|| Message::system(parts.join("\n\n")))
     }
 
-    fn deciding(&self, native: bool) -> Vec<Message> {
-        let mut messages = if native {
-            self.opening(None, str::to_owned)
-        } else {
-            self.opening(Some(self.json_instructions()), |answer| json!({"answer": answer}).to_string())
-        };
+    /// The session's earlier questions and answers.
+    pub(super) fn remembered(&self, answer: impl Fn(&str) -> String) -> Vec<Message> {
+        let earlier = self.memory.recent.iter();
+        earlier
+            .flat_map(|run| [Message::user(&run.question), Message::assistant(answer(&run.answer))])
+            .collect()
+    }
+
+    fn history(&self, native: bool) -> Vec<Message> {
+        let mut messages = self
+            .remembered(|answer| if native { answer.into() } else { json!({"answer": answer}).to_string() });
         messages.push(Message::user(&self.start.question));
         let dropped = self.settings.keep_last.map_or(0, |kept| self.exchanges.len().saturating_sub(kept));
         let question =
@@ -117,25 +116,6 @@ impl Run {
         let answer = self.settings.answer_schema.as_ref().map(|schema| schema::embedded(schema, &place));
         choices.push(object(json!({"answer": answer.unwrap_or_else(|| json!({"type": "string"}))})));
         json!({"anyOf": choices})
-    }
-
-    fn writing(&self) -> Vec<Message> {
-        let question = &self.start.question;
-        // Rejected calls only distract, unless they are all that there is to explain.
-        let any_made = self.calls().any(|call| call.result.is_some());
-        let shown =
-            self.calls().filter(|call| if any_made { call.result.is_some() } else { !call.call.repeated });
-        let results: Vec<_> = shown.map(|call| call.labelled(&call.call.label())).collect();
-        let is_prose = !results.is_empty() && self.settings.answer_schema.is_none();
-        let mut messages = self.opening(is_prose.then(|| WRITER_INSTRUCTIONS.into()), str::to_owned);
-        messages.push(Message::user(match results.join("\n\n") {
-            none if none.is_empty() => question.clone(),
-            results => format!("{results}\n\nQuestion: {question}"),
-        }));
-        for (said, feedback) in self.writing.iter().flat_map(|writing| &writing.rewrites) {
-            messages.extend([Message::assistant(said), Message::user(feedback)]);
-        }
-        messages
     }
 
     fn summarising(&self, id: &str) -> Vec<Message> {
@@ -200,7 +180,7 @@ impl Exchange {
 }
 
 impl Progress {
-    fn labelled(&self, label: &str) -> String {
+    pub(super) fn labelled(&self, label: &str) -> String {
         match (&self.result, &self.summary) {
             (None, _) => {
                 format!("Error from {label}: {}", self.call.rejected.as_deref().unwrap_or("No result."))

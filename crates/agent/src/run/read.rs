@@ -5,15 +5,15 @@ use serde_json::{Map, Value, json};
 
 use super::memory::MAX_RECAP_LINES;
 use super::step::{Call, How, Reading};
-use super::{Purpose, Run, arithmetic, prompt, unwrap};
+use super::{Purpose, Run, prompt, unwrap};
 use crate::client::Reply;
 use crate::text::{excerpt, head};
 use crate::tool::is_name_char;
-use crate::{Outcome, schema, tools};
+use crate::{Outcome, schema};
 
 const MAX_CALLS_A_TURN: usize = 32;
 /// How much of a broken reply goes back to the model.
-const MAX_ECHO_CHARS: usize = 1000;
+pub(super) const MAX_ECHO_CHARS: usize = 1000;
 const CUT_OFF: &str = "The reply was cut off by the length limit, so nothing was called. Write less.";
 
 /// How a reply was asked for.
@@ -33,6 +33,7 @@ impl Run {
             Purpose::Decide if asked.native => self.read_native_text(asked, reply, text),
             Purpose::Decide => self.read_json(reply, text),
             Purpose::Write => self.read_written(asked, reply, text),
+            Purpose::Fetch { .. } => self.read_fetch(reply, text),
             Purpose::Summarise { call } => {
                 let text = usable.filter(|_| !reply.is_cut()).map(Into::into);
                 Reading::Summary { call: call.clone(), text }
@@ -67,7 +68,7 @@ impl Run {
     }
 
     /// A model that is tuned for the JSON protocol uses it even when it is not asked to.
-    fn unwrapped(&self, text: &str) -> String {
+    pub(super) fn unwrapped(&self, text: &str) -> String {
         let is_prose = !self.settings.tools.is_empty() && self.settings.answer_schema.is_none();
         let object = unwrap::json(text).ok().filter(|_| is_prose && unwrap::may_be_markup(text));
         let object = object.filter(|object| object.as_object().is_some_and(|fields| fields.len() == 1));
@@ -97,76 +98,26 @@ impl Run {
         fault(text, &format!("{problem}\n{}", prompt::JSON_FORMAT))
     }
 
-    /// The tool-picking model's own answer stands, unless the writer is wanted or needed.
-    fn read_draft(&self, text: &str) -> Reading {
-        let is_poor = self.has_spare_turn() && (self.narrates(text) || self.miscalculation(text).is_some());
-        let answer = self.typed(text).map_or_else(|| (!is_poor).then(|| text.into()), Result::ok);
-        match answer {
-            Some(text) if !text.is_empty() && self.settings.writer_model.is_none() => {
-                Reading::Answer { text }
-            }
-            _ => Reading::Handover { said: text.into() },
-        }
-    }
-
-    /// Whether a turn is left after the one that is being read.
-    fn has_spare_turn(&self) -> bool {
-        self.turns + 1 < self.settings.limits.max_turns
-    }
-
-    /// A small model often tells of its call ("The function search_files found…") in place of answering.
-    fn narrates(&self, text: &str) -> bool {
-        let text = text.replace(['"', '`', '\''], "");
-        let mut made = self.calls().filter(|call| call.result.is_some()).map(|call| &call.call.tool);
-        made.any(|tool| ["function", "função"].iter().any(|word| text.contains(&format!("{word} {tool}"))))
-    }
-
-    /// Only an agent with the calculator is held to it, and it is corrected once.
-    fn miscalculation(&self, text: &str) -> Option<String> {
-        let is_first_try = self.writing.as_ref().is_none_or(|writing| writing.rewrites.is_empty());
-        let is_checked = self.is_tool(tools::CALCULATE) && is_first_try && self.has_spare_turn();
-        is_checked.then(|| arithmetic::false_equation(text)).flatten()
-    }
-
-    fn read_written(&self, asked: &Asked, reply: &Reply, text: &str) -> Reading {
-        let has_tools = !self.settings.tools.is_empty();
-        let is_call = has_tools && (text.starts_with(unwrap::CALL_TAG) || !self.calls_in(text).is_empty());
-        if reply.is_cut() && !is_call {
-            return Reading::Cut { text: text.into(), limit: asked.bound_by };
-        }
-        if text.is_empty() || is_call || !reply.calls.is_empty() {
-            return if has_tools && !self.is_looping() {
-                fault(text, "The reply held no answer. Call a tool, or answer the question.")
-            } else {
-                Reading::Silent { said: text.into() }
-            };
-        }
-        match self.typed(text) {
-            Some(Ok(text)) => Reading::Answer { text },
-            Some(Err(fault)) => Reading::Rewrite {
-                said: head(text, MAX_ECHO_CHARS).into(),
-                feedback: format!(
-                    "Error: the answer does not fit the schema: {fault}. Reply with the JSON alone."
-                ),
-            },
-            None => {
-                if let Some(fault) = self.miscalculation(text) {
-                    let feedback = format!("{fault}. Answer the question again, with the right number.");
-                    return Reading::Rewrite { said: head(text, MAX_ECHO_CHARS).into(), feedback };
-                }
-                Reading::Answer { text: self.unwrapped(text) }
-            }
+    /// The pick saw only what the writer lacks, and not the question. So it may read, and do nothing else.
+    fn read_fetch(&self, reply: &Reply, text: &str) -> Reading {
+        let native = !reply.calls.is_empty();
+        let mut calls = if native { reply.calls.clone() } else { self.calls_in(text) };
+        calls.retain(|call| !self.settings.has_side_effects(call.function.name.trim()));
+        if calls.is_empty() {
+            Reading::Handover { said: text.into() }
+        } else {
+            self.read_calls(reply, text, &calls, native)
         }
     }
 
     /// `text` as compact JSON that fits the answer schema. `None` if there is no such schema.
-    fn typed(&self, text: &str) -> Option<Result<String, String>> {
+    pub(super) fn typed(&self, text: &str) -> Option<Result<String, String>> {
         let schema = self.settings.answer_schema.as_ref()?;
         let value = unwrap::json(text).map_err(|error| format!("it is not JSON ({error})"));
         Some(value.and_then(|value| schema::check(schema, &value).map(|()| value.to_string())))
     }
 
-    fn is_tool(&self, name: &str) -> bool {
+    pub(super) fn is_tool(&self, name: &str) -> bool {
         self.settings.tools.iter().any(|tool| tool.name == name)
     }
 
@@ -176,7 +127,7 @@ impl Run {
     }
 
     /// The calls that `text` consists of. JSON that names no tool, or that follows prose, is an answer.
-    fn calls_in(&self, text: &str) -> Vec<ToolCall> {
+    pub(super) fn calls_in(&self, text: &str) -> Vec<ToolCall> {
         let objects = match unwrap::json(text) {
             _ if !unwrap::may_be_markup(text) => return Vec::new(),
             Ok(Value::Array(objects)) => objects,
@@ -276,6 +227,6 @@ fn parse_arguments(text: &str) -> Result<Value, String> {
     Err(format!("Bad arguments: they are {problem}: {}", excerpt(text, 200)))
 }
 
-fn fault(said: &str, feedback: &str) -> Reading {
+pub(super) fn fault(said: &str, feedback: &str) -> Reading {
     Reading::Fault { said: head(said, MAX_ECHO_CHARS).into(), feedback: format!("Error: {feedback}") }
 }

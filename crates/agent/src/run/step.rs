@@ -128,6 +128,10 @@ pub(crate) enum Reading {
     Handover {
         said: String,
     },
+    /// The writer lacks a fact, and a tool is to be picked for it.
+    Missing {
+        need: String,
+    },
     /// A reply that broke the protocol, and what the model is told of it.
     Fault {
         said: String,

@@ -25,7 +25,7 @@ struct Arguments {
 pub fn calculate() -> Tool {
     Tool::new(
         NAME,
-        "Compute arithmetic: add, subtract, multiply, divide, power, percent. Call it for any math.",
+        "Compute an arithmetic expression. Call it only when you know every number.",
         |arguments: Arguments| {
             std::future::ready(evaluate(&arguments.expression).map_err(|fault| format!("{fault}.").into()))
         },

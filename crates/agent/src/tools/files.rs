@@ -16,6 +16,8 @@ use crate::{Error, Tool, ToolError};
 const MAX_READ_CHARS: usize = 8000;
 const MAX_LISTED: usize = 100;
 const MAX_MATCHES: usize = 50;
+/// Of one match.
+const MAX_SHOWN_CHARS: usize = 240;
 /// Entries that one listing or search visits.
 const MAX_WALKED: usize = 20_000;
 /// A listing counts lines only in files up to this size.
@@ -67,19 +69,20 @@ impl Root {
 
     /// `read_file(path, start_line?, end_line?)`: up to 8,000 characters, with the full size when cut.
     pub fn read_file(&self) -> Tool {
-        self.tool("read_file", "Read a file. Call it when the question names a file.", Self::read)
+        self.tool("read_file", "Read a file. Call it first whenever the question names a file.", Self::read)
     }
 
     /// `list_files()`: the 100 biggest files at any depth, with their sizes and line counts.
     pub fn list_files(&self) -> Tool {
-        let description = "List all files, with their sizes and line counts. Call it for questions on which files \
-                           exist, or the biggest or smallest.";
+        let description = "List the files (arquivos), with their sizes and line counts. Call it to count files or \
+                           lines, or to find the biggest or smallest file.";
         self.tool("list_files", description, Self::list)
     }
 
     /// `search_files(word)`: the first 50 lines and file names that hold a word or phrase, in any letter case.
     pub fn search_files(&self) -> Tool {
-        let description = "Find which files hold a word. Call it when no file is named.";
+        let description = "Search for a word inside all files. Call it only when asked to search, or which file \
+                           mentions a word.";
         self.tool("search_files", description, Self::search)
     }
 
@@ -237,13 +240,11 @@ impl Root {
         let (files, notice) = self.files();
         let (mut lines, mut total, mut skipped) = (Vec::new(), 0, 0);
         for file in &files {
-            if pattern.is_match(&self.name_of(file)) {
-                total += 1;
-                lines.extend(
-                    (total <= MAX_MATCHES).then(|| format!("{}: its name matches", self.name_of(file))),
-                );
-            }
+            let (is_named, mut beginning) = (pattern.is_match(&self.name_of(file)), String::new());
             let searched = each_line(file, |number, line| {
+                if is_named && beginning.len() < MAX_SHOWN_CHARS {
+                    beginning.extend(["\n    ", head(line, MAX_SHOWN_CHARS)]);
+                }
                 let Some(found) = pattern.find(line) else { return };
                 total += 1;
                 if lines.len() < MAX_MATCHES {
@@ -251,10 +252,17 @@ impl Root {
                     lines.push(format!(
                         "{}, line {number}: {}",
                         self.name_of(file),
-                        excerpt(&line[from..], 240)
+                        excerpt(&line[from..], MAX_SHOWN_CHARS)
                     ));
                 }
             });
+            // Whoever searches for a file's name wants its text, and a few lines of it often save a turn.
+            if is_named {
+                total += 1;
+                let begins = if beginning.is_empty() { "" } else { ". It begins:" };
+                let line = format!("{}: its name matches{begins}{beginning}", self.name_of(file));
+                lines.extend((total <= MAX_MATCHES).then_some(line));
+            }
             skipped += usize::from(searched.is_err());
         }
         if total == 0 {

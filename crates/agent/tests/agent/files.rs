@@ -77,6 +77,8 @@ async fn files_are_read_listed_and_searched_as_people_save_them() {
         root.search_files().call(json!({"word": "EMPTY"})).await.unwrap(),
         "a/empty: its name matches",
     );
+    let named = root.search_files().call(json!({"word": "win.txt"})).await.unwrap();
+    assert_has(named, "win.txt: its name matches. It begins:\n    um\n    PREÇO: 5");
     assert_eq!(
         root.search_files().call(json!({"word": "preço"})).await.unwrap(),
         "win.txt, line 2: PREÇO: 5\n[Skipped 1 file that could not be read as text.]"

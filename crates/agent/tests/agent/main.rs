@@ -9,3 +9,4 @@ mod memory;
 mod protocols;
 mod recovery;
 mod server;
+mod writer;
