@@ -66,10 +66,6 @@ struct Step {
 
 impl Worker {
     pub(super) fn step(&mut self) -> Result<()> {
-        // An adapter may bring its own embeddings, which are looked up by the host's copy of a batch's tokens.
-        if self.generations.values().any(|generation| generation.request().adapter.is_some()) {
-            self.read_unread()?;
-        }
         let Some(Step { batch, adapted, prompt_rows, mut predictions }) = self.schedule() else {
             return self.read_unread();
         };

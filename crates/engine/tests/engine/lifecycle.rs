@@ -39,9 +39,17 @@ async fn a_device_error_fails_every_request_and_is_reported() {
 }
 
 /// Holds the engine thread at each token until the test lets it go on.
-struct Gate {
+pub struct Gate {
     reached: Sender<()>,
     go_on: Receiver<()>,
+}
+
+impl Gate {
+    /// With the ends that tell of each token, and let it pass.
+    pub fn new() -> (Box<Self>, Receiver<()>, Sender<()>) {
+        let ((reached, at_gate), (open, go_on)) = (channel(), channel());
+        (Box::new(Self { reached, go_on }), at_gate, open)
+    }
 }
 
 impl StopCheck for Gate {
@@ -57,8 +65,8 @@ fn leaving_stops_the_work_whether_queued_in_prefill_or_in_decode() {
     // So that the gate stops each step.
     let engine = exact("tiny-llama", EngineOptions { limits, max_queue: 3, ..OPTIONS }).without_speculation();
     let cases = cases("tiny-llama");
-    let ((reached, at_gate), (open, go_on)) = (channel(), channel());
-    let choices = vec![Choice { constraint: None, stop_check: Some(Box::new(Gate { reached, go_on })) }];
+    let (gate, at_gate, open) = Gate::new();
+    let choices = vec![Choice { constraint: None, stop_check: Some(gate) }];
     let gated = engine.submit(Request { choices, ..greedy(&cases[0]) }).unwrap();
     let step = || {
         open.send(()).unwrap();

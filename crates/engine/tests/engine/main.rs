@@ -1,5 +1,6 @@
 //! The engine on the CPU, with real and with small random checkpoints.
 
+mod adapters;
 mod lifecycle;
 mod parity;
 mod sampling;

@@ -129,7 +129,7 @@ fn outputs_are_those_of_one_token_a_step() {
     }
 }
 
-fn num_steps(engine: &Engine, request: Request) -> u64 {
+pub fn num_steps(engine: &Engine, request: Request) -> u64 {
     let before = engine.stats().num_steps;
     run(engine, request);
     engine.stats().num_steps - before

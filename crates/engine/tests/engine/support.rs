@@ -19,7 +19,7 @@ pub struct Case {
     pub logprobs: Vec<f32>,
 }
 
-fn fixtures() -> PathBuf {
+pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
 }
 
