@@ -6,6 +6,7 @@ mod agent;
 mod bench;
 mod check;
 mod config;
+mod gpu_check;
 mod ledger;
 mod serve;
 
@@ -41,6 +42,8 @@ enum Cli {
     Check(Box<check::Args>),
     /// Measure any OpenAI-compatible server
     Bench(Box<bench::Args>),
+    /// Check a GPU's results and measure its speed
+    GpuCheck(Box<gpu_check::Args>),
 }
 
 fn main() -> ExitCode {
@@ -74,6 +77,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Cli::Audit(command) => ledger::audit::run(*command),
         Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Check(args) => check::run(*args),
+        Cli::GpuCheck(args) => gpu_check::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Bench(args) => bench::run(*args).map(|()| ExitCode::SUCCESS),
     }
 }

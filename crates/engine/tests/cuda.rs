@@ -1,87 +1,170 @@
-//! Whole models on CUDA against transformers in f32. These tests need a card, or a simulator of one.
+//! Whole models on CUDA, against the references that the CPU is held to: transformers and PEFT in f32. These tests
+//! need a card, or a simulator of one.
 
+#[allow(dead_code)]
+#[path = "families/fixtures.rs"]
+mod fixtures;
 #[allow(dead_code)]
 #[path = "engine/support.rs"]
 mod support;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::DType;
-use pavio_engine::{Choice, Request, TokenConstraint, TokenId};
+use fixtures::{EXACT, Fixture, assert_adapters, assert_family};
+use pavio_engine::{Choice, Engine, Request, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{DeviceChoice, Precision, Quantization};
-use support::{Case, OPTIONS, Reply, cases, greedy, largest_error, run_together, start};
+use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, start};
 
-const BF16: Precision = Precision { dtype: DType::BF16, quantization: None, has_int8_cache: false };
+const CARD: DeviceChoice = DeviceChoice::Cuda(0);
+const BF16: Precision = Precision { dtype: DType::BF16, ..EXACT };
+const F16: Precision = Precision { dtype: DType::F16, ..EXACT };
+const Q8_0: Precision = Precision { quantization: Some(Quantization::Q8_0), ..BF16 };
 
-/// Allows only transformers' tokens, so that a near tie cannot send the two texts apart. Logprobs ignore a mask.
-struct Follow(std::vec::IntoIter<TokenId>);
+/// Opening the card synchronises the device, which would break another test's capture.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Allows only the reference's tokens, so that a near tie cannot send the two texts apart. Logprobs ignore a mask.
+struct Follow(Vec<TokenId>);
 
 impl TokenConstraint for Follow {
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
-        let token = self.0.next().ok_or("past the reference's last token")?;
-        let mut mask = vec![0; token as usize / 32];
+        let token = self.0.first().ok_or("past the reference's last token")?;
+        let mut mask = vec![0; *token as usize / 32];
         mask.push(1 << (token % 32));
         Ok(Some(mask))
     }
 
     fn accept(&mut self, _: TokenId) -> Result<(), String> {
+        self.0.remove(0);
         Ok(())
     }
 }
 
 fn following(case: &Case) -> Request {
-    let choice =
-        Choice { constraint: Some(Box::new(Follow(case.tokens.clone().into_iter()))), stop_check: None };
+    let choice = Choice { constraint: Some(Box::new(Follow(case.tokens.clone()))), stop_check: None };
     Request { choices: vec![choice], ..greedy(case) }
 }
 
-/// Runs the requests together, and checks that they decoded through graphs.
-fn run(model: &str, precision: Precision, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
-    // Opening the card synchronises the device, which would break another test's capture.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let engine = start(model, DeviceChoice::Cuda(0), precision, OPTIONS);
-    let replies = run_together(&engine, requests);
-    // Every case has 20 tokens or more, and only a few steps hold a prompt or are the first of their bucket.
-    assert!(engine.stats().num_graph_replays >= 10, "{:?}", engine.stats());
-    replies
+/// Runs the requests together, and gives the largest error in the logprobs of their cases' replies.
+fn error_of<'a>(engine: &Engine, requests: impl IntoIterator<Item = (&'a Case, Request)>) -> f32 {
+    let (cases, requests): (Vec<_>, Vec<_>) = requests.into_iter().unzip();
+    let errors = cases.into_iter().zip(run_together(engine, requests)).map(|(case, reply)| {
+        assert_eq!(reply.tokens, case.tokens, "{:?}", reply.end);
+        largest_error(&reply.logprobs, &case.logprobs)
+    });
+    errors.map(f32::abs).max_by(f32::total_cmp).unwrap()
 }
 
-fn assert_within(bound: f32, model: &str, precision: Precision) {
-    let cases = cases(model);
-    let mut largest = 0.0_f32;
-    for (case, reply) in cases.iter().zip(run(model, precision, cases.iter().map(following))) {
-        assert_eq!(reply.tokens, case.tokens, "{:?}", reply.end);
-        let error = largest_error(&reply.logprobs, &case.logprobs);
-        assert!(error <= bound, "{model} in {precision} is off by {error}");
-        largest = largest.max(error);
-    }
-    println!("{model} in {precision}: logprobs are off by at most {largest}");
+fn assert_within(bound: f32, name: &str, engine: Engine, cases: &[Case]) {
+    let engine = engine.without_speculation();
+    let error = error_of(&engine, cases.iter().map(|case| (case, following(case))));
+    println!("{name}: logprobs are off by at most {error}");
+    assert!(error <= bound, "{name} is off by {error}");
+    // Only a few steps hold a prompt or are the first of their bucket.
+    assert!(engine.stats().num_graph_replays as usize >= cases[0].tokens.len() / 2, "{:?}", engine.stats());
 }
 
 #[test]
 fn smollm2_in_bf16_stays_close_to_transformers() {
-    assert_within(0.15, "smollm2-135m", BF16);
+    let (_turn, model) = (take_turn(), "smollm2-135m");
+    assert_within(0.15, "SmolLM2-135M in bf16", start(model, CARD, BF16, OPTIONS), &cases(model));
 }
 
 #[test]
-fn both_families_stay_close_in_16_and_8_bits() {
+fn quantized_weights_and_an_8_bit_cache_stay_close() {
+    let _turn = take_turn();
     for model in ["tiny-llama", "tiny-qwen3"] {
-        assert_within(0.15, model, BF16);
-        assert_within(0.02, model, Precision { dtype: DType::F16, ..BF16 });
-        assert_within(0.15, model, Precision { quantization: Some(Quantization::Q8_0), ..BF16 });
-    }
-}
-
-#[test]
-fn f32_gives_the_greedy_tokens_and_prompt_logprobs_of_transformers() {
-    for model in ["tiny-llama", "tiny-qwen3"] {
-        let cases = cases(model);
-        let requests = cases.iter().map(|case| Request { prompt_logprobs: true, ..greedy(case) });
-        for (case, reply) in cases.iter().zip(run(model, Precision { dtype: DType::F32, ..BF16 }, requests)) {
-            assert_eq!(reply.tokens, case.tokens, "{model}");
-            assert!(largest_error(&reply.logprobs, &case.logprobs) <= 1e-4, "{model}");
-            assert!(largest_error(&reply.prompt_logprobs, &case.prompt_logprobs) <= 1e-4, "{model}");
+        for (name, precision) in
+            [("in Q8_0", Q8_0), ("with an 8-bit cache", Precision { has_int8_cache: true, ..BF16 })]
+        {
+            assert_within(
+                0.15,
+                &format!("{model} {name}"),
+                start(model, CARD, precision, OPTIONS),
+                &cases(model),
+            );
         }
     }
+}
+
+fn families() -> impl Iterator<Item = Fixture> {
+    let (families, files) = (Fixture::all_in("families"), Fixture::all_in("gguf"));
+    assert!(families.len() > 20 && files.len() > 5);
+    ["tiny-llama", "tiny-qwen3"].map(Fixture::read).into_iter().chain(families).chain(files)
+}
+
+#[test]
+fn every_family_and_gguf_file_is_exact_in_f32() {
+    let _turn = take_turn();
+    families().for_each(|fixture| assert_family(&fixture, CARD));
+}
+
+/// Only these formats use the tensor cores.
+#[test]
+fn every_family_and_gguf_file_stays_close_in_16_bits() {
+    let _turn = take_turn();
+    for fixture in families() {
+        for (bound, precision) in [(0.15, BF16), (0.02, F16)] {
+            let name = format!("{} in {precision}", fixture.name);
+            assert_within(bound, &name, fixture.start(CARD, precision).engine, &fixture.cases);
+        }
+    }
+}
+
+#[test]
+fn every_adapter_is_exact_in_f32() {
+    let _turn = take_turn();
+    assert_eq!(assert_adapters(CARD), Fixture::all_in("adapters").len());
+}
+
+/// Each base serves all its adapters in one batch.
+#[test]
+fn every_adapter_stays_close_in_16_and_8_bits() {
+    let (_turn, adapters) = (take_turn(), Fixture::all_in("adapters"));
+    let mut bases: Vec<_> = adapters.iter().map(|adapter| &adapter.model).collect();
+    bases.sort();
+    bases.dedup();
+    for base in bases {
+        let own: Vec<_> = adapters.iter().filter(|adapter| adapter.model == *base).collect();
+        for (bound, precision) in [(0.15, BF16), (0.02, F16), (0.3, Q8_0)] {
+            let model = own[0].start(CARD, precision);
+            let requests = own.iter().flat_map(|fixture| {
+                let adapter = Some(model.adapter(fixture));
+                fixture
+                    .cases
+                    .iter()
+                    .map(move |case| (case, Request { adapter: adapter.clone(), ..following(case) }))
+            });
+            let error = error_of(&model.engine, requests);
+            println!("{} adapters of {base} in {precision}: logprobs are off by at most {error}", own.len());
+            assert!(error <= bound, "an adapter of {base} in {precision} is off by {error}");
+        }
+    }
+}
+
+/// Without logprobs the steps overlap. The second time, each reply is drafted from the first.
+#[test]
+fn overlapped_steps_and_drafts_give_the_tokens_of_the_cpu() {
+    let (_turn, model) = (take_turn(), "tiny-qwen3");
+    let cases = cases(model);
+    let generate = |engine: &Engine| {
+        let requests = cases.iter().zip(0..).map(|(case, seed)| {
+            let temperature = if seed == 0 { 0.0 } else { 0.8 };
+            let sampling = SamplingParams { temperature, frequency_penalty: 0.3, seed, ..Default::default() };
+            Request { sampling, logprobs: None, max_tokens: 60 - 5 * seed as usize, ..greedy(case) }
+        });
+        run_together(engine, requests).into_iter().map(|reply| reply.tokens).collect::<Vec<_>>()
+    };
+    let expected = generate(&start(model, DeviceChoice::Cpu, EXACT, OPTIONS).without_speculation());
+    let engine = start(model, CARD, EXACT, OPTIONS);
+    assert_eq!(generate(&engine), expected);
+    let first = engine.stats();
+    assert_eq!(generate(&engine), expected);
+    let both = engine.stats();
+    assert!(first.num_graph_replays > 30 && both.num_accepted_draft_tokens > 100, "{first:?}, {both:?}");
+    assert!(both.num_graph_replays > first.num_graph_replays, "{first:?}, {both:?}");
 }

@@ -31,7 +31,7 @@ pub struct Fixture {
     #[serde(skip)]
     pub name: String,
     /// The checkpoint, which for an adapter is its base.
-    model: String,
+    pub model: String,
     /// In place of the checkpoint's own.
     config: Option<serde_json::Value>,
     pub cases: Vec<Case>,
