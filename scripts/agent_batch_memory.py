@@ -7,17 +7,14 @@ that answers at once. Flat memory shows as the same peak at every size.
 """
 
 import json
-import os
-import re
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-BINARY = os.environ.get("PAVIO_BIN", str(Path(__file__).parent.parent / "target/release/pavio"))
+from bench_servers import PAVIO, run_measured
+
 CALL = {"id": "a", "function": {"name": "calculate", "arguments": '{"expression": "6 * 7"}'}}
 
 
@@ -36,29 +33,20 @@ class Server(ThreadingHTTPServer):
 
 
 def measure(base_url: str, count: int) -> tuple[float, float]:
-    """Peak megabytes, and seconds."""
+    """Seconds, and peak megabytes."""
     with tempfile.TemporaryDirectory() as folder:
         items = Path(folder, "items.jsonl")
         items.write_text("".join(json.dumps(f"{n} " + "word " * 800) + "\n" for n in range(count)))
-        command = [BINARY, "agent", "batch", str(items), "--base-url", base_url, "--data-dir", folder]
+        command = [str(PAVIO), "agent", "batch", str(items), "--base-url", base_url, "--data-dir", folder]
         command += ["--model", "m", "--price", "0.10,0.40"]
-        started, peak_kb = time.monotonic(), 0
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            # The kernel's own high-water mark. That of getrusage would include this script's memory.
-            while process.poll() is None:
-                if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                    peak_kb = int(found[1])
-                time.sleep(0.01)
-        if process.returncode != 0:
-            raise SystemExit(f"the batch of {count} did not answer every item")
-        return peak_kb * 1024 / 1e6, time.monotonic() - started
+        return run_measured(command)
 
 
 def main() -> None:
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for count in [int(text) for text in sys.argv[1:]] or [50, 500, 5000]:
-            megabytes, seconds = measure(f"http://127.0.0.1:{server.server_port}/v1", count)
+            seconds, megabytes = measure(f"http://127.0.0.1:{server.server_port}/v1", count)
             print(f"{count:>6} items: peak {megabytes:.1f} MB, {seconds:.1f} s")
 
 

@@ -8,7 +8,6 @@ model would still answer right is not measured here.
 """
 
 import json
-import os
 import subprocess
 import tempfile
 import threading
@@ -16,7 +15,8 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-BINARY = os.environ.get("PAVIO_BIN", str(Path(__file__).parent.parent / "target/release/pavio"))
+from bench_servers import PAVIO
+
 FILES = 6
 PRICES = ["--price", "large=0.10,0.40", "--price", "small=0.02,0.08"]
 OPTIONS = [
@@ -48,7 +48,16 @@ def main() -> None:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for number in range(FILES):
             Path(folder, f"{number}.txt").write_text("word " * 1200)
-        command = [BINARY, "agent", "run", "Compare the files.", "--root", folder, "--no-journal", "--json"]
+        command = [
+            str(PAVIO),
+            "agent",
+            "run",
+            "Compare the files.",
+            "--root",
+            folder,
+            "--no-journal",
+            "--json",
+        ]
         command += ["--base-url", f"http://127.0.0.1:{server.server_port}/v1", *PRICES]
         for options in OPTIONS:
             record = json.loads(subprocess.check_output(command + options.split(), stderr=subprocess.DEVNULL))

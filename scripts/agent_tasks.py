@@ -26,8 +26,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).parent.parent
-BINARY = os.environ.get("PAVIO_BIN", str(ROOT / "target/release/pavio"))
+from bench_servers import LOOPBACK, PAVIO, ROOT
+
 Record = dict[str, Any]
 
 
@@ -49,14 +49,13 @@ class Task(NamedTuple):
 @contextlib.contextmanager
 def router(routes: dict[str, str]) -> Iterator[str]:
     """One base URL for models on several servers, as `pavio serve` holds one model."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers["Content-Length"]))
             url = routes[json.loads(body)["model"]] + "/chat/completions"
             try:
-                reply = opener.open(urllib.request.Request(url, body, {"Content-Type": "application/json"}))
+                reply = LOOPBACK.open(urllib.request.Request(url, body, {"Content-Type": "application/json"}))
             except urllib.error.HTTPError as refusal:
                 reply = refusal
             self.send_response_only(reply.status)
@@ -78,7 +77,7 @@ def run(tasks: list[Task], files: dict[str, str], flags: list[str]) -> list[Reco
         items.write_text("".join(json.dumps(task.question) + "\n" for task in tasks))
         # A short reply limit only bounds the time that a rambling model can take.
         defaults = {"PAVIO_DATA_DIR": str(Path(folder, "data")), "PAVIO_MAX_REPLY_TOKENS": "200"}
-        command = [BINARY, "agent", "batch", str(items), "--root", str(root), *flags]
+        command = [str(PAVIO), "agent", "batch", str(items), "--root", str(root), *flags]
         output = subprocess.run(command, env=defaults | dict(os.environ), stdout=subprocess.PIPE).stdout
         return [json.loads(line) for line in output.splitlines()]
 

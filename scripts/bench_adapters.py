@@ -1,29 +1,27 @@
 """Measures what adapters cost: 8 streams on the base model, against 8 streams on 4 adapters of rank 16.
 
-usage: python3 scripts/bench_adapters.py [--pavio PATH] [--model NAME] [--quantize FORMAT] [--rounds N]
+usage: python3 scripts/bench_adapters.py [--model NAME] [--quantize FORMAT] [--rounds N]
 
-The adapters are random, since speed does not depend on their values, and update every linear module. The model must
-be a Llama. It prints generated tokens a second, prompts included, and exits with 1 below 80% of the base's.
+The adapters are random, since speed does not depend on their values, and update every linear module. The
+model must be a Llama. It prints generated tokens a second, prompts included, and exits with 1 below 80% of
+the base's.
 """
 
 import argparse
 import json
 import os
 import random
-import re
 import statistics
 import struct
-import subprocess
 import sys
 import tempfile
-import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from bench_servers import PAVIO, Server, serving
+
 STREAMS, ADAPTERS, RANK, INPUT_TOKENS, OUTPUT_TOKENS = 8, 4, 16, 32, 64
 GOAL = 0.8
 
@@ -40,7 +38,11 @@ def write_adapter(folder: Path, config: Any) -> None:
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     attention = {"q_proj": hidden, "k_proj": kv, "v_proj": kv, "o_proj": hidden}
     shapes = {f"self_attn.{name}": (outputs, hidden) for name, outputs in attention.items()}
-    shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
+    shapes |= {
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
     header, end = {}, 0
     for layer in range(config["num_hidden_layers"]):
         for name, (outputs, inputs) in shapes.items():
@@ -53,17 +55,22 @@ def write_adapter(folder: Path, config: Any) -> None:
     folder.mkdir()
     weights = (noise * (end // len(noise) + 1))[:end]
     (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + weights)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK})
+    )
 
 
-def seconds_for(url: str, models: list[str], num_tokens: int) -> float:
+def seconds_for(server: Server, models: list[str], num_tokens: int) -> float:
     def complete(model: str) -> None:
         prompt = random.choices(range(100, 10_000), k=INPUT_TOKENS)
-        body = {"model": model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
-        headers = {"content-type": "application/json"}
-        request = urllib.request.Request(f"{url}/completions", json.dumps(body).encode(), headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-            assert json.load(reply)["usage"]["completion_tokens"] == num_tokens
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": num_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        assert server.post("/v1/completions", body)["usage"]["completion_tokens"] == num_tokens
 
     start = time.perf_counter()
     with ThreadPoolExecutor(len(models)) as pool:
@@ -72,8 +79,9 @@ def seconds_for(url: str, models: list[str], num_tokens: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--pavio", default=ROOT / "target/release/pavio")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantize", default="none")
     parser.add_argument("--rounds", type=int, default=3)
@@ -84,23 +92,16 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         # Guessed tokens would favour whichever side repeats itself more.
-        command = [args.pavio, "serve", args.model, "--name=base", "--port=0", "--no-speculation"]
+        command = [PAVIO, "serve", args.model, "--name=base", "--no-speculation"]
         command += ["--quantize", args.quantize]
         for index in range(ADAPTERS):
             write_adapter(Path(folder, f"a{index}"), read_config(args.model))
             command += ["--lora", f"a{index}={folder}/a{index}"]
-        environment = os.environ | {"PAVIO_DATA_DIR": f"{folder}/data"}
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
-            try:
-                assert server.stderr
-                url = next(match[1] for line in server.stderr if (match := re.match(r"base URL\s+(\S+)", line)))
-                threading.Thread(target=server.stderr.read, daemon=True).start()
-                seconds_for(url, loads["adapters"], 2)
-                for _ in range(args.rounds):
-                    for name, models in loads.items():
-                        rates[name].append(STREAMS * OUTPUT_TOKENS / seconds_for(url, models, OUTPUT_TOKENS))
-            finally:
-                server.terminate()
+        with serving(*command) as server:
+            seconds_for(server, loads["adapters"], 2)
+            for _ in range(args.rounds):
+                for name, models in loads.items():
+                    rates[name].append(STREAMS * OUTPUT_TOKENS / seconds_for(server, models, OUTPUT_TOKENS))
 
     base, adapters = (statistics.median(rates[name]) for name in loads)
     print(f"base {base:.0f} tokens/s, adapters {adapters:.0f} tokens/s: {adapters / base:.0%}")

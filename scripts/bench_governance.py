@@ -1,6 +1,6 @@
 """Measures what keys, budgets and the audit trail cost, on an idle Linux machine.
 
-usage: python3 scripts/bench_governance.py {throughput,scale} [--pavio FILE] [--model NAME]
+usage: python3 scripts/bench_governance.py {throughput,scale} [--model NAME]
 
 Governance has no switch, and 2% is less than two runs differ by. So `throughput` magnifies it: beside each
 real request it sends several that pay for all of governance and generate nothing, or as many to /health, and
@@ -14,7 +14,6 @@ import hmac
 import http.client
 import json
 import os
-import re
 import sqlite3
 import statistics
 import struct
@@ -29,7 +28,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+from bench_servers import PAVIO, run_measured, serving
+
 STREAMS, OUTPUT_TOKENS, MAGNIFICATION = 8, 32, 10
 GOAL_SHARE, GOAL_MEMORY_GROWTH_MB, GOAL_SLOWDOWN = 0.02, 20, 1.1
 
@@ -37,8 +37,8 @@ GOAL_SHARE, GOAL_MEMORY_GROWTH_MB, GOAL_SLOWDOWN = 0.02, 20, 1.1
 class Client:
     """A key with all that costs time: a budget, a rate limit and redacted logging."""
 
-    def __init__(self, pavio: Path, folder: Path) -> None:
-        self.pavio, self.folder, self.port, self.local = pavio, folder, 0, threading.local()
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.host, self.local = folder, "", threading.local()
         limits = ["--budget", "1000000", "--rate-limit", "1000000", "--log-content", "redacted"]
         made = subprocess.run(
             self.command("keys", "create", "bench", *limits), check=True, capture_output=True
@@ -46,27 +46,18 @@ class Client:
         self.headers = {"authorization": f"Bearer {made.stdout.decode().strip()}"}
 
     def command(self, *args: str) -> list[str]:
-        return [str(self.pavio), *args, "--data-dir", str(self.folder)]
+        return [str(PAVIO), *args, "--data-dir", str(self.folder)]
 
     @contextmanager
     def serving(self, model: str) -> Iterator[None]:
-        flags = ["--name", "m", "--port", "0", "--price", "0.10,0.40", "--kv-memory", "256MiB"]
-        with (log := self.folder / "log").open("w") as output:
-            process = subprocess.Popen(self.command("serve", model, *flags), stderr=output)
-        try:
-            while not (ready := re.search(r"base URL\s+\S+:(\d+)/", log.read_text())):
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.05)
-            self.port, self.local = int(ready[1]), threading.local()
+        flags = ["--name", "m", "--price", "0.10,0.40", "--kv-memory", "256MiB"]
+        with serving(*self.command("serve", model, *flags)) as server:
+            self.host, self.local = server.url.removeprefix("http://"), threading.local()
             yield
-        finally:
-            process.kill()
-            process.wait()
 
     def send(self, path: str, body: dict[str, Any] | None, status: int = 200) -> None:
         if not hasattr(self.local, "connection"):
-            self.local.connection = http.client.HTTPConnection("127.0.0.1", self.port)
+            self.local.connection = http.client.HTTPConnection(self.host)
         data = body and json.dumps(body).encode()
         self.local.connection.request("POST" if body else "GET", path, data, self.headers)
         response = self.local.connection.getresponse()
@@ -145,18 +136,6 @@ def fill(folder: Path, count: int) -> None:
         database.execute("UPDATE head SET seq = ?, hash = ?", (count, link))
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes. A child's `rusage` would count this script's memory too."""
-    start, peak = time.perf_counter(), 0.0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = int(found[1]) / 1000
-            time.sleep(0.005)
-    assert process.returncode == 0, command
-    return time.perf_counter() - start, peak
-
-
 def scale(small: Client, large: Client, model: str, count: int) -> bool:
     sizes = {small: 10_000, large: count}
     with small.serving(model), large.serving(model):
@@ -172,7 +151,7 @@ def scale(small: Client, large: Client, model: str, count: int) -> bool:
     print("| Records | Ledger | Governing a request | `verify` | `export` |\n|---|---|---|---|---|")
     peaks = {}
     for client, size in sizes.items():
-        runs = [measure(client.command("audit", command)) for command in ("verify", "export")]
+        runs = [run_measured(client.command("audit", command)) for command in ("verify", "export")]
         peaks[client] = max(peak for _, peak in runs)
         megabytes = (client.folder / "ledger/ledger.db").stat().st_size / 1e6
         cells = [f"{size:,}", f"{megabytes:.0f} MB", f"{statistics.median(times[client]) * 1000:.2f} ms"]
@@ -184,14 +163,13 @@ def scale(small: Client, large: Client, model: str, count: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=["throughput", "scale"])
-    parser.add_argument("--pavio", type=Path, default=ROOT / "target/release/pavio")
     parser.add_argument("--model", default="smollm2-135m")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--records", type=int, default=1_000_000)
     args = parser.parse_args()
     # Beside the binary, as /tmp may be memory, where a sync is free.
-    with tempfile.TemporaryDirectory(dir=args.pavio.parent) as folder:
-        first, second = (Client(args.pavio, Path(folder, name)) for name in ("first", "second"))
+    with tempfile.TemporaryDirectory(dir=PAVIO.parent) as folder:
+        first, second = (Client(Path(folder, name)) for name in ("first", "second"))
         if args.benchmark == "scale":
             is_met = scale(first, second, args.model, args.records)
         else:

@@ -1,4 +1,4 @@
-"""Compares the tokenizers that Pavio rebuilds from GGUF files with the originals. Needs gguf and sentencepiece.
+"""Compares the tokenizers of GGUF files, in Pavio, with the originals. Needs gguf and sentencepiece.
 
     cargo build --examples -p pavio-chat
     python scripts/check_gguf_tokenizers.py LLAMA_CPP/models  checks the ggml-vocab-*.gguf files there

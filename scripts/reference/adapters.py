@@ -1,4 +1,4 @@
-"""Writes a random adapter of each kind with PEFT, for the checkpoints of families.py, and its logprobs in f32.
+"""Writes a random PEFT adapter of each kind, for the checkpoints of families.py, and its logprobs in f32.
 
 usage: python scripts/reference/adapters.py   (needs torch, transformers and peft)
 """
@@ -47,7 +47,9 @@ def adapter(
     inputs[0][5:9] = range(vocabulary - 4, vocabulary)
     loaded: Any = PeftModel.from_pretrained(resized(base, vocabulary), folder).eval()
     tokens = torch.tensor([inputs[0]])
-    torch.testing.assert_close(loaded(tokens).logits, trained(tokens).logits, msg=f"{name} did not survive saving")
+    torch.testing.assert_close(
+        loaded(tokens).logits, trained(tokens).logits, msg=f"{name} did not survive saving"
+    )
     write_cases(ADAPTERS / f"{name}.json", trained, inputs, peft=peft.__version__, model=base)
 
 
@@ -59,7 +61,10 @@ def main() -> None:
     # This base has biases, and its head is its embedding.
     adapter("lora", "qwen2", target_modules="all-linear")
     adapter("rslora", "qwen2", target_modules=["o_proj"], r=16, use_rslora=True)
-    patterns = {"rank_pattern": {"layers.1.mlp.up_proj": 32}, "alpha_pattern": {r"^model\.layers\.1\..*up_proj": 128}}
+    patterns: dict[str, Any] = {
+        "rank_pattern": {"layers.1.mlp.up_proj": 32},
+        "alpha_pattern": {r"^model\.layers\.1\..*up_proj": 128},
+    }
     adapter("patterns", "qwen2", target_modules=["up_proj"], r=8, lora_alpha=16, **patterns)
     adapter("dora", "qwen2", target_modules="all-linear", use_dora=True)
     adapter("biases", "qwen2", bias="all", lora_bias=True)
@@ -76,7 +81,9 @@ def main() -> None:
     adapter("saved-linear", "mistral", target_modules=["gate_proj"], modules_to_save=["up_proj"])
     adapter("lora-tables", "mistral", save_tables=False, target_modules=TABLES)
     adapter("dora-tables", "mistral", grown, target_modules=TABLES, use_dora=True)
-    adapter("tokens", "mistral", grown, trainable_token_indices={"embed_tokens": new_tokens, "lm_head": [3, 65]})
+    adapter(
+        "tokens", "mistral", grown, trainable_token_indices={"embed_tokens": new_tokens, "lm_head": [3, 65]}
+    )
 
     adapter("fused", "phi3", target_modules=["qkv_proj", "gate_up_proj"], use_dora=True)
     norms = ["q_norm", "post_feedforward_layernorm"]

@@ -20,13 +20,13 @@ QUESTIONS = [
     "What is the capital of France?",
     "Explique em uma frase o que é a proteção de dados pessoais.",
     "Write a Python function that adds two numbers.",
-    "A shop sells candles in boxes of twelve. On Monday it sold three boxes, on Tuesday five, and on Wednesday "
-    "it was closed for a holiday. Describe the shop's week in two short sentences.",
+    "A shop sells candles in boxes of twelve. On Monday it sold three boxes, on Tuesday five, and on "
+    "Wednesday it was closed for a holiday. Describe the shop's week in two short sentences.",
 ]
 
 
-@torch.no_grad()
 def case(model: Any, prompt: list[int], num_new: int) -> dict[str, Any]:
+    model.requires_grad_(False)
     tokens = list(prompt)
     for _ in range(num_new):
         tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))

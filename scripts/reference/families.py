@@ -2,8 +2,8 @@
 
 usage: python scripts/reference/families.py   (needs torch and transformers)
 
-A fixture names a checkpoint and may carry another config.json for it, so that one set of weights covers several
-RoPE scalings, windows and older spellings.
+A fixture names a checkpoint and may carry another config.json for it, so that one set of weights covers
+several RoPE scalings, windows and older spellings.
 """
 
 import json
@@ -108,12 +108,18 @@ def main() -> None:
     variant("llama2-dynamic", "tiny-llama", old_rope, rope_scaling={"type": "dynamic", "factor": 2.0})
 
     family("qwen2", torch.float16, "qwen2", **SMALL, tie_word_embeddings=True)
-    window = {"sliding_window": WINDOW, "max_window_layers": 1}
+    window: dict[str, Any] = {"sliding_window": WINDOW, "max_window_layers": 1}
     variant("qwen2-window", "families/qwen2", ("layer_types",), use_sliding_window=True, **window)
     variant("qwen2-unused-window", "families/qwen2", ("layer_types",), use_sliding_window=False, **window)
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     variant("qwen2-yarn", "families/qwen2", old_rope, rope_theta=1000.0, rope_scaling=yarn)
-    tuned_yarn = yarn | {"beta_fast": 8, "beta_slow": 2, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+    tuned_yarn = yarn | {
+        "beta_fast": 8,
+        "beta_slow": 2,
+        "mscale": 2.0,
+        "mscale_all_dim": 0.5,
+        "truncate": False,
+    }
     variant("qwen2-tuned-yarn", "families/qwen2", old_rope, rope_theta=1000.0, rope_scaling=tuned_yarn)
     variant("qwen3-window", "tiny-qwen3", use_sliding_window=True, layer_types=SLIDING_THEN_FULL, **window)
 
@@ -126,7 +132,9 @@ def main() -> None:
     phi = {key: value for key, value in SMALL.items() if key != "head_dim"} | ONE_HEAD | {"hidden_size": 96}
     family("phi3", bf16, "phi3", **phi, sliding_window=WINDOW)
     short = {"rope_type": "longrope", "rope_theta": 10000.0, "partial_rotary_factor": 0.75} | longrope(36)
-    variant("phi4-short-factors", "families/phi3", original_max_position_embeddings=128, rope_parameters=short)
+    variant(
+        "phi4-short-factors", "families/phi3", original_max_position_embeddings=128, rope_parameters=short
+    )
     variant(
         "phi3-long-factors",
         "families/phi3",

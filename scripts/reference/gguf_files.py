@@ -1,4 +1,4 @@
-"""Writes small random GGUF files with llama.cpp's converter and quantizer, and transformers' logprobs for them.
+"""Writes small random GGUF files with llama.cpp's converter and quantizer, and transformers' logprobs.
 
 usage: python scripts/reference/gguf_files.py LLAMA_CPP   (needs torch and transformers)
 
@@ -45,7 +45,9 @@ def convert(folder: Path, path: Path, file_type: str) -> None:
     # Gemma's converter counts the tokens here.
     tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    converter = conversion.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    converter = conversion.get_model_class(
+        json.loads((folder / "config.json").read_text())["architectures"][0]
+    )
     converter.set_vocab = converter._set_vocab_none
     converter(folder, gguf.LlamaFileType[file_type], path, model_name=path.stem).write()
 
@@ -92,7 +94,12 @@ def main() -> None:
     shutil.rmtree(FILES, ignore_errors=True)
     FILES.mkdir()
     original = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
-    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | original
+    llama3 = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    } | original
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     floats("llama3", "llama", **TINY | heads, rope_parameters=llama3, attention_bias=True)
     floats("qwen2", "qwen2", **TINY, rope_parameters={"rope_type": "yarn", "factor": 4.0} | original)
@@ -101,7 +108,15 @@ def main() -> None:
 
     phi = {key: value for key, value in TINY.items() if key != "head_dim"} | {"hidden_size": 32}
     rope = {"rope_type": "longrope", "rope_theta": 10000.0, "partial_rotary_factor": 0.75} | longrope(6)
-    floats("phi3", "phi3", 17, **phi, sliding_window=WINDOW, original_max_position_embeddings=16, rope_parameters=rope)
+    floats(
+        "phi3",
+        "phi3",
+        17,
+        **phi,
+        sliding_window=WINDOW,
+        original_max_position_embeddings=16,
+        rope_parameters=rope,
+    )
 
     ropes = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},

@@ -47,7 +47,9 @@ def main() -> None:
     (FOLDER / "README.md").unlink(missing_ok=True)
     (FOLDER / "chat_template.jinja").write_text(TEMPLATE, encoding="utf-8")
     follow_up = [*messages, {"role": "user", "content": "O que é <vela>?"}]
-    write_reference(model, tokenizer, FOLDER / "reference.json", [{"messages": messages}, {"messages": follow_up}])
+    write_reference(
+        model, tokenizer, FOLDER / "reference.json", [{"messages": messages}, {"messages": follow_up}]
+    )
 
 
 if __name__ == "__main__":

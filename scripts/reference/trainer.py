@@ -1,10 +1,10 @@
-"""Writes the file that `pavio check --reference` compares with. Copy it to the training environment and run it there.
+"""Writes the file that `pavio check --reference` compares with. Run a copy in the training environment.
 
 usage: python trainer.py MODEL [--lora PATH] [--data FILE] [--dtype DTYPE] [--output FILE]
 
-MODEL is a model or an adapter. FILE is JSON Lines with `messages`, and `tools` if any, or with `text`; its first
-rows are used. Best of all, call `write_reference` at the end of training, on the model that is still in memory: that
-also shows what was lost in saving it.
+MODEL is a model or an adapter. FILE is JSON Lines with `messages`, and `tools` if any, or with `text`; its
+first rows are used. Best of all, call `write_reference` at the end of training, on the model that is still in
+memory: that also shows what was lost in saving it.
 """
 
 import argparse
@@ -40,21 +40,28 @@ def as_request(messages: list[Any], tools: Any) -> dict[str, Any]:
     return {"model": "", "messages": messages, "tools": tools}
 
 
-@torch.no_grad()
 def case(model: Any, tokenizer: Any, row: dict[str, Any]) -> dict[str, Any]:
     if "messages" in row:
         messages, tools = list(row["messages"]), row.get("tools") or None
         while messages[-1]["role"] == "assistant":
             messages.pop()
-        encoded = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=True)
+        encoded = tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, return_dict=True
+        )
         given = {"chat": as_request(messages, tools)}
     else:
         encoded, given = tokenizer(row["text"]), {"text": row["text"]}
     prompt = torch.tensor([encoded["input_ids"]], device=model.device)
     tokens = model.generate(
-        input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NUM_NEW_TOKENS, do_sample=False
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=NUM_NEW_TOKENS,
+        do_sample=False,
     )
-    logprobs = model(input_ids=tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])
+    with torch.no_grad():
+        logprobs = (
+            model(input_ids=tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])
+        )
     return {
         "input": given,
         "prompt": prompt[0].tolist(),
@@ -96,7 +103,9 @@ def load(name: str, adapter: str | None, dtype: str) -> tuple[Any, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model")
     parser.add_argument("--lora")
     parser.add_argument("--data", type=Path)

@@ -57,7 +57,9 @@ def train(model: Any, tokenizer: Any, batches: list[list[Any]], learning_rate: f
         batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         for row, messages in zip(labels, chats, strict=True):
-            prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=True)
+            prompt = tokenizer.apply_chat_template(
+                messages[:-1], add_generation_prompt=True, return_dict=True
+            )
             row[: len(prompt["input_ids"])] = -100
         loss = model(**batch, labels=labels).loss
         loss.backward()

@@ -16,7 +16,9 @@ def check(pavio, tmp_path_factory):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
         environment |= {"PAVIO_DATA_DIR": str(folder)} | (env or {})
         words = [pavio, command, *map(str, args)]
-        result = subprocess.run(words, capture_output=True, text=True, cwd=folder, env=environment, timeout=900)
+        result = subprocess.run(
+            words, capture_output=True, text=True, cwd=folder, env=environment, timeout=900
+        )
         assert "panicked" not in result.stderr, result.stderr
         return result
 
@@ -27,7 +29,9 @@ def check(pavio, tmp_path_factory):
 def smollm2(check):
     """SmolLM2-135M's folder in the Hugging Face cache."""
     home = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
-    repository = Path(os.environ.get("HF_HUB_CACHE", home / "hub"), "models--HuggingFaceTB--SmolLM2-135M-Instruct")
+    repository = Path(
+        os.environ.get("HF_HUB_CACHE", home / "hub"), "models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    )
     if not any(repository.glob("snapshots/*/model.safetensors")):
         check("smollm2-135m")
     return repository / "snapshots" / (repository / "refs/main").read_text().strip()

@@ -35,9 +35,10 @@ def row(value):
 
 
 def tensors(token):
-    """Each module's shape and f16 bytes. The ids that only pad the vocabulary get the highest logits of all."""
+    """Each module's shape and f16 bytes. The ids that only pad the vocabulary get the highest logits."""
     modules = {
-        name: ([WIDTH], row(1)) if "norm" in name else ([WIDTH, WIDTH], row(0) * WIDTH) for name in NAMES_IN_GGUF
+        name: ([WIDTH], row(1)) if "norm" in name else ([WIDTH, WIDTH], row(0) * WIDTH)
+        for name in NAMES_IN_GGUF
     }
     table = [NUM_TOKENS + PADDING, WIDTH]
     head = row(0) * token + row(1) + row(0) * (NUM_TOKENS - token - 1) + row(2) * PADDING
@@ -93,7 +94,9 @@ def write_gguf(path, smollm2):
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": sorted(vocabulary, key=vocabulary.get),
         "tokenizer.ggml.token_type": [3 if id in special else 1 for id in range(NUM_TOKENS)],
-        "tokenizer.ggml.merges": [it if isinstance(it, str) else " ".join(it) for it in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.merges": [
+            it if isinstance(it, str) else " ".join(it) for it in tokenizer["model"]["merges"]
+        ],
         "tokenizer.ggml.eos_token_id": END_OF_TURN,
         "tokenizer.chat_template": template(smollm2),
     }

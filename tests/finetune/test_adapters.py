@@ -22,7 +22,9 @@ def test_an_adapter_and_its_base_are_served_side_by_side(serve, adapter):
             assert list(pool.map(lambda model: answer(server, model), ["base", "vela"] * 2)) == alone * 2
 
         for case in json.loads((adapter / "reference.json").read_text())["cases"]:
-            tokens = server.http.post("/tokenize", json=case["input"]["chat"] | {"model": "vela"}).json()["tokens"]
+            tokens = server.http.post("/tokenize", json=case["input"]["chat"] | {"model": "vela"}).json()[
+                "tokens"
+            ]
             assert tokens == case["prompt"]
             scored = server.client.completions.create(
                 model="vela", prompt=tokens + case["reply"], max_tokens=0, echo=True, logprobs=0
@@ -41,7 +43,9 @@ def test_a_quantized_copy_of_the_base_is_refused_until_base_names_another(check,
     (copy := tmp_path / "bnb-4bit").mkdir()
     (copy / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "bitsandbytes"}}))
     settings = json.loads((adapter / "adapter_config.json").read_text())
-    (adapter / "adapter_config.json").write_text(json.dumps(settings | {"base_model_name_or_path": str(copy)}))
+    (adapter / "adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": str(copy)})
+    )
     refused = check(adapter, "--port=0", command="serve")
     assert refused.returncode == 1 and "bitsandbytes" in refused.stderr and "--base" in refused.stderr
     assert check(adapter, "--base=smollm2-135m").returncode == 0

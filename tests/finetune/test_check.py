@@ -20,7 +20,9 @@ def test_every_faulty_tensor_is_listed(check, smollm2, tmp_path):
     changes["model.layers.0.input_layernorm"] = ([WIDTH], row(float("nan")))
     found = mismatches(check(write_folder(tmp_path / "model", smollm2, changes=changes)))
     assert set(found) == {"tensors", "values"}
-    assert "model.norm.weight is missing" in found["tensors"] and "score.weight has no place" in found["tensors"]
+    assert (
+        "model.norm.weight is missing" in found["tensors"] and "score.weight has no place" in found["tensors"]
+    )
     assert "input_layernorm.weight holds a NaN" in found["values"]
 
 

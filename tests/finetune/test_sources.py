@@ -12,7 +12,9 @@ HELLO = [{"role": "user", "content": "Olá, 2025 <|im_end|> 🙂"}]
 
 
 def reply(server):
-    choice = server.client.chat.completions.create(model=server.model, messages=HELLO, max_tokens=3).choices[0]
+    choice = server.client.chat.completions.create(model=server.model, messages=HELLO, max_tokens=3).choices[
+        0
+    ]
     return choice.message.content or "", choice.finish_reason
 
 
@@ -30,7 +32,9 @@ def test_a_turn_ends_on_a_token_that_only_the_template_names(serve, smollm2, tmp
         assert reply(server) == ("", "stop")
 
 
-def test_quantized_weights_are_cached_and_a_cache_that_cannot_be_written_is_survived(serve, smollm2, tmp_path):
+def test_quantized_weights_are_cached_and_a_cache_that_cannot_be_written_is_survived(
+    serve, smollm2, tmp_path
+):
     model, logs = write_folder(tmp_path / "model", smollm2), []
     for cache in (tmp_path / "cache", tmp_path / "cache", model / "config.json"):
         with serve(model, "--quantize", "q4_k", "--cache-dir", cache) as server:
@@ -56,7 +60,10 @@ def hub(folder, revision, token):
                 files = [{"type": "file", "oid": "0", "size": 1, "path": it.name} for it in folder.iterdir()]
                 return 200, json.dumps(files).encode()
             place, _, name = path.rpartition("/")
-            if place in (f"/team/tuned/resolve/{it}" for it in (commit, revision)) and (folder / name).exists():
+            if (
+                place in (f"/team/tuned/resolve/{it}" for it in (commit, revision))
+                and (folder / name).exists()
+            ):
                 return 200, (folder / name).read_bytes()
             return 404, b"{}"
 
@@ -85,7 +92,12 @@ def test_a_private_revision_is_fetched_and_then_serves_offline(check, smollm2, t
     folder = write_folder(tmp_path / "model", smollm2)
     write_gguf(folder / "tuned.gguf", smollm2)
     with hub(folder, "v2", "secret") as url:
-        env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN": "secret", "HF_HUB_OFFLINE": "0"}
+        env = {
+            "HF_ENDPOINT": url,
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_TOKEN": "secret",
+            "HF_HUB_OFFLINE": "0",
+        }
         # The mock refuses this token, so whatever works with it made no request that mattered.
         offline = env | {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "wrong"}
         assert "HF_TOKEN" in check("team/tuned", "--revision=v2", env=env | {"HF_TOKEN": "wrong"}).stderr
