@@ -14,7 +14,7 @@ use candle_core::DType;
 use fixtures::{EXACT, Fixture, assert_adapters, assert_family};
 use pavio_engine::{Choice, Engine, Request, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{DeviceChoice, Precision, Quantization};
-use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, start};
+use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
 
 const CARD: DeviceChoice = DeviceChoice::Cuda(0);
 const BF16: Precision = Precision { dtype: DType::BF16, ..EXACT };
@@ -72,6 +72,20 @@ fn assert_within(bound: f32, name: &str, engine: Engine, cases: &[Case]) {
 fn smollm2_in_bf16_stays_close_to_transformers() {
     let (_turn, model) = (take_turn(), "smollm2-135m");
     assert_within(0.15, "SmolLM2-135M in bf16", start(model, CARD, BF16, OPTIONS), &cases(model));
+}
+
+#[test]
+fn smollm2_keeps_its_perplexity_with_an_8_bit_cache() {
+    let (_turn, cases) = (take_turn(), cases("smollm2-135m"));
+    let perplexity = |logprobs: Vec<f32>| (-logprobs.iter().sum::<f32>() / logprobs.len() as f32).exp();
+    let texts = cases.iter().flat_map(|case| case.prompt_logprobs.iter().chain(&case.logprobs));
+    let expected = perplexity(texts.copied().collect());
+    let engine = start("smollm2-135m", CARD, Precision { has_int8_cache: true, ..BF16 }, OPTIONS);
+    let replies = run_together(&engine, cases.iter().map(scoring));
+    let logprobs: Vec<_> = replies.iter().flat_map(|it| &it.prompt_logprobs).map(|it| it.logprob).collect();
+    let (count, got) = (logprobs.len(), perplexity(logprobs));
+    println!("With an 8-bit cache the perplexity of {count} tokens is {got}; transformers' is {expected}");
+    assert!((got / expected - 1.0).abs() < 0.01);
 }
 
 #[test]

@@ -78,11 +78,7 @@ fn each_precision_scores_a_text_like_transformers() {
     ] {
         let precision = Precision { dtype, quantization, has_int8_cache: false };
         let engine = start("smollm2-135m", DeviceChoice::Cpu, precision, OPTIONS);
-        let score = |case: &Case| {
-            let prompt = [&case.prompt[..], &case.tokens].concat();
-            Request { prompt, prompt_logprobs: true, max_tokens: 0, ..greedy(case) }
-        };
-        for (reply, case) in run_together(&engine, cases.iter().map(score)).iter().zip(&cases) {
+        for (reply, case) in run_together(&engine, cases.iter().map(scoring)).iter().zip(&cases) {
             let expected = [&case.prompt_logprobs[..], &case.logprobs].concat();
             let largest = largest_error(&reply.prompt_logprobs, &expected);
             let errors =

@@ -65,6 +65,12 @@ pub fn greedy(case: &Case) -> Request {
     }
 }
 
+/// Asks for the logprobs of the case's whole text, and for no new token.
+pub fn scoring(case: &Case) -> Request {
+    let prompt = [&case.prompt[..], &case.tokens].concat();
+    Request { prompt, prompt_logprobs: true, max_tokens: 0, ..greedy(case) }
+}
+
 /// One choice's events.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {
