@@ -124,12 +124,7 @@ def main() -> None:
     }
     gemma = TINY | {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": WINDOW}
     floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
-    if quantizer_exists():
-        blocks()
-
-
-def quantizer_exists() -> bool:
-    return (LLAMA_CPP / "build/bin/llama-quantize").exists()
+    blocks()
 
 
 if __name__ == "__main__":

@@ -113,16 +113,16 @@ def test_a_context_past_the_free_memory_is_refused(refusal, tiny):
 
 
 def test_weights_past_the_free_memory_are_refused_with_quantizing_only_if_it_would_help(refusal, tiny):
-    def refuse(weight_bytes):
-        edit_config(tiny, hidden_size=4096, intermediate_size=4096)
-        edit_config(tiny, num_hidden_layers=int(weight_bytes / (2 * 4096 * (3 * 4096 + 4 * 128))))
+    def refuse(weight_bytes, width):
+        edit_config(tiny, hidden_size=width, intermediate_size=width)
+        edit_config(tiny, num_hidden_layers=int(weight_bytes / (2 * width * (3 * width + 4 * 128))))
         error = refusal(tiny)
         assert figures(error)[0] == pytest.approx(weight_bytes, rel=0.1)
         return error
 
-    error = refuse(100 * 2**40)
+    error = refuse(100 * 2**40, 2**17)
     assert "smaller model" in error and "pass --quantize" not in error
-    assert "pass --quantize q8_0" in refuse(1.3 * figures(error)[2])
+    assert "pass --quantize q8_0" in refuse(1.3 * figures(error)[2], 4096)
 
 
 def test_a_port_that_is_taken_is_refused(refusal, tiny):

@@ -1,7 +1,7 @@
 //! The same tokens and logprobs as transformers, however a request is scheduled.
 
 use pavio_engine::{EngineOptions, Request};
-use pavio_kernels::{DType, DeviceChoice, Precision, Quantization};
+use pavio_kernels::{DType, DeviceChoice, Precision, Quantization, cpu::Isa};
 
 use crate::{exact, run, support::*};
 
@@ -70,11 +70,15 @@ fn generated_blocks_serve_the_next_turn_until_the_cache_is_cleared() {
 #[test]
 fn each_precision_scores_a_text_like_transformers() {
     let cases = cases("smollm2-135m");
+    // BF16 instructions round each product's inputs too. transformers does that in bf16, and is then off by 0.377 at
+    // most and 0.044 on average (`scripts/reference/rounding.py`). We must stay within half of that.
+    let (bf16_most, bf16_mean) = if Isa::best().rounds_to_bf16() { (0.15, 0.022) } else { (0.05, 0.005) };
     for (dtype, quantization, most, mean) in [
         (DType::F32, None, 5e-4, 1e-4),
-        (DType::BF16, None, 0.05, 0.005),
+        (DType::BF16, None, bf16_most, bf16_mean),
         (DType::F16, None, 0.05, 0.005),
-        (DType::BF16, Some(Quantization::Q8_0), 0.6, 0.06),
+        // What the same script gives with weights and inputs rounded by llama.cpp's package.
+        (DType::BF16, Some(Quantization::Q8_0), 1.053, 0.11),
     ] {
         let precision = Precision { dtype, quantization, has_int8_cache: false };
         let engine = start("smollm2-135m", DeviceChoice::Cpu, precision, OPTIONS);
