@@ -40,11 +40,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub fn new(backend: &Backend, inverse_frequencies: &[f32], num_positions: usize) -> Result<Self> {
-        Self::scaled(backend, inverse_frequencies, 1.0, num_positions)
-    }
-
-    /// A rotation that also multiplies by `magnitude`, as YaRN and longrope do.
+    /// The rotation also multiplies by `magnitude`, which is 1 but for YaRN and longrope.
     pub fn scaled(
         backend: &Backend,
         inverse_frequencies: &[f32],

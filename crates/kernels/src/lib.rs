@@ -45,7 +45,7 @@ pub use batch::{BLOCK_SIZE, Batch, Span, StagedBatch};
 pub use candle_core::{DType, quantized::GgmlDType};
 pub use low_rank::{LowRank, LowRankPart};
 pub use matrix::Matrix;
-pub use pointwise::{Activation, RmsNorm, gated, swiglu};
+pub use pointwise::{Activation, RmsNorm, gated};
 pub use runner::{Runner, StepLimits};
 pub use sampling::{Adjustment, Draw, sample};
 pub use source::{BLOCK_FORMATS, Part, Rows, dequantize, quantize};

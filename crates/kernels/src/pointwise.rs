@@ -58,7 +58,3 @@ pub fn gated(backend: &Backend, activation: Activation, gate_up: &Tensor) -> Res
     }
     cpu::gated(&backend.cpu, activation, gate_up)
 }
-
-pub fn swiglu(backend: &Backend, gate_up: &Tensor) -> Result<Tensor> {
-    gated(backend, Activation::Silu, gate_up)
-}

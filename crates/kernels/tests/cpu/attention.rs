@@ -16,7 +16,7 @@ const STEPS: [&[(usize, usize, usize)]; 4] = [
 
 fn rope(backend: &pavio_kernels::Backend, dim: usize) -> Rope {
     let frequencies: Vec<f32> = (0..dim / 2).map(|at| 1e4_f32.powf(-2.0 * at as f32 / dim as f32)).collect();
-    Rope::new(backend, &frequencies, 80).unwrap()
+    Rope::scaled(backend, &frequencies, 1.0, 80).unwrap()
 }
 
 #[test]
