@@ -217,3 +217,14 @@ def test_prompts_stay_out_of_the_log(server, chat):
     server.http.post("/v1/chat/completions", json={"model": server.model, "messages": "flamingo-9731"})
     assert reply.id.removeprefix("chatcmpl-") in server.stderr()
     assert "flamingo" not in server.stderr()
+
+
+def test_a_formats_description_reaches_the_prompt(server):
+    described = {"name": "a", "description": "An invoice.", "schema": {"description": "In reais."}}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "response_format": {"type": "json_schema", "json_schema": described},
+    }
+    tokens = server.http.post("/tokenize", json=body).json()["tokens"]
+    prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert r'{"description": "An invoice.\nIn reais."}' in prompt

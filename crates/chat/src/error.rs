@@ -1,5 +1,6 @@
 //! What can go wrong while loading a model's text files, preparing a request and constraining its output.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use crate::TokenId;
@@ -38,6 +39,15 @@ pub struct RequestError {
 impl RequestError {
     pub(crate) fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
         Self { param: param.into(), code, message: message.into() }
+    }
+
+    /// Agent frameworks match these words to decide that they should shorten the history.
+    pub fn too_long(param: &str, max_context: usize, num_tokens: impl Display) -> Self {
+        let message = format!(
+            "This model's maximum context length is {max_context} tokens, the reply included, but the prompt has \
+             {num_tokens} tokens. Shorten it. The server's start-up summary says what bounds its context."
+        );
+        Self::new("context_length_exceeded", param, message)
     }
 
     pub(crate) fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {

@@ -15,6 +15,7 @@
 //! | `prompt` | fits a conversation to what its template can show |
 //! | `format` | one description of each tool-call format |
 //! | `validate` | the limits on a request |
+//! | `overlong` | refuses a huge prompt before it is tokenized whole |
 //! | `grammar` | schemas and formats to llguidance grammars, cached |
 //! | `output` | one state machine that parses the reply and tells the constraint where it is |
 
@@ -26,6 +27,7 @@ mod gguf;
 mod grammar;
 mod guard;
 mod output;
+mod overlong;
 mod prompt;
 mod request;
 mod template;
@@ -184,6 +186,17 @@ impl Chat {
             .map_err(|error| RequestError::invalid("prompt", format!("cannot tokenize the prompt: {error}")))
     }
 
+    /// As [`encode`](Self::encode), but gives up early on a text that is far past `max_context` tokens.
+    pub fn encode_within(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        max_context: usize,
+    ) -> Result<Vec<TokenId>, RequestError> {
+        overlong::refuse(text, 0, max_context, "prompt", |piece| self.encode(piece, false))?;
+        self.encode(text, add_special_tokens)
+    }
+
     /// The text of `tokens`, special ones included.
     pub fn decode(&self, tokens: &[TokenId]) -> Result<String, RequestError> {
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= self.vocab_size()) {
@@ -229,22 +242,29 @@ impl Chat {
         if let Some(max_tokens) = request.max_tokens {
             output.fit_reasoning(max_tokens);
         }
-        Ok(Prepared { prompt: self.encode_turns(prompter, &text, &request.cache_scope)?, output })
+        Ok(Prepared { prompt: self.encode_turns(prompter, &text, request)?, output })
     }
 
-    /// Tokenizes only the turns that `scope` has not sent before.
+    /// Tokenizes only the turns that the request's scope has not sent before.
     fn encode_turns(
         &self,
         prompter: &Prompter,
         text: &str,
-        scope: &[u8],
+        request: &ChatRequest,
     ) -> Result<Vec<TokenId>, RequestError> {
+        let encode = |text: &str| prompter.encode(text, &self.vocabulary);
+        let max_context = request.max_context.unwrap_or(usize::MAX);
         let cuts =
             self.vocabulary.turn_boundary().into_iter().flat_map(|boundary| text.match_indices(boundary));
         let (mut prompt, mut start) = (Vec::new(), 0);
         for end in cuts.map(|(at, _)| at).chain([text.len()]) {
-            let turn = &text[start..end];
-            self.token_cache.extend(&mut prompt, scope, turn, || prompter.encode(turn, &self.vocabulary))?;
+            let (turn, num_before) = (&text[start..end], prompt.len());
+            self.token_cache.extend(&mut prompt, &request.cache_scope, turn, || {
+                // Past the context, what is left counts as one text, however short its turns are.
+                let counted = if num_before > max_context { &text[start..] } else { turn };
+                overlong::refuse(counted, num_before, max_context, "messages", encode)?;
+                encode(turn)
+            })?;
             start = end;
         }
         Ok(prompt)

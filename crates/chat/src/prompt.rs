@@ -340,7 +340,7 @@ fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
     rewritten
 }
 
-/// Moves system text to where the template takes it, and joins neighbours if it demands that roles alternate.
+/// Moves system text to where the template takes it, and makes roles alternate if it demands that.
 fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
     let mut fitted: Vec<Message> = Vec::with_capacity(messages.len());
     let mut after_moved_system = false;
@@ -350,6 +350,9 @@ fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
             message.role == Role::System && !(abilities.system && (is_opening || abilities.late_system));
         if is_moved {
             message.role = Role::User;
+        }
+        if is_opening && message.role == Role::Assistant && !abilities.opening_reply {
+            fitted.push(Message::new(Role::User, ""));
         }
         let must_join = match message.role {
             Role::System => !abilities.late_system,

@@ -19,6 +19,8 @@ pub struct ChatRequest {
     pub stop: Vec<String>,
     /// The request's limit on output, if it set one. Reasoning gets a share of it, so that an answer fits.
     pub max_tokens: Option<usize>,
+    /// A prompt far past this many tokens is refused before it is tokenized whole. The caller checks the rest.
+    pub max_context: Option<usize>,
     /// Tokenized turns and compiled grammars are shared only between requests with the same scope.
     pub cache_scope: Vec<u8>,
 }

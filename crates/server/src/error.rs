@@ -73,15 +73,9 @@ impl ApiError {
     pub fn from_engine(error: SubmitError, prompt_param: &str) -> Self {
         let message = error.to_string();
         match error {
-            // Agent frameworks match these words to decide that they should shorten the history.
-            SubmitError::PromptTooLong { prompt_tokens, max_context } => Self::bad_request(
-                "context_length_exceeded",
-                prompt_param,
-                format!(
-                    "This model's maximum context length is {max_context} tokens, the reply included, but the prompt \
-                     has {prompt_tokens} tokens. Shorten it, or restart the server with a larger --max-context."
-                ),
-            ),
+            SubmitError::PromptTooLong { prompt_tokens, max_context } => {
+                pavio_chat::RequestError::too_long(prompt_param, max_context, prompt_tokens).into()
+            }
             SubmitError::EmptyPrompt | SubmitError::UnknownPromptToken { .. } => {
                 Self::bad_request("invalid_value", prompt_param, message)
             }

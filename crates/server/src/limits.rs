@@ -25,3 +25,6 @@ pub const MAX_LISTED_RECORDS: u32 = 1000;
 /// Loaded at once.
 pub const MAX_ADAPTERS: usize = 256;
 pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
+
+/// What `/tokenize` counts of a text that is longer than the context.
+pub const MAX_COUNTED_TOKENS: usize = 1 << 18;

@@ -170,8 +170,8 @@ impl Schema {
 
     pub fn cannot_enforce(&self, keyword: &str) -> RequestError {
         let message = format!(
-            "the schema's `{keyword}` cannot be enforced while generating; remove it, or set strict to false to \
-             have it relaxed"
+            "the schema's `{keyword}` cannot be enforced while generating, or contradicts another keyword; \
+             remove it, or set strict to false to have it relaxed"
         );
         RequestError::new("unsupported_schema_keyword", &self.param, message)
     }

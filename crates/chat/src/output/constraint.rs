@@ -11,6 +11,9 @@ use super::parser::{Parser, Phase};
 use crate::grammar::reason;
 use crate::{ConstraintError, TokenId};
 
+/// A grammar would let a number's digits run on for ever. A 128-bit integer has 39.
+const MAX_DIGITS: usize = 40;
+
 /// Holds one choice to its request. It ends the choice by allowing only stop tokens.
 pub struct Constraint {
     plan: Arc<Plan>,
@@ -28,6 +31,8 @@ pub struct Constraint {
     is_closing: bool,
     /// Whether a line break may come before the grammars start.
     after_reasoning: bool,
+    /// The digits with which the reply ends.
+    num_digits: usize,
 }
 
 impl Constraint {
@@ -43,6 +48,7 @@ impl Constraint {
             forced: VecDeque::new(),
             is_closing: false,
             after_reasoning: false,
+            num_digits: 0,
             plan,
         };
         constraint.start_grammars();
@@ -90,6 +96,9 @@ impl Constraint {
                 let allowed = matcher.compute_mask_or_eos().map_err(failed)?;
                 mask.0.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word |= allowed);
             }
+            if self.num_digits >= MAX_DIGITS {
+                self.end_number(&mut mask);
+            }
             mask.set(self.opening.front().copied(), true);
             mask.set(self.line_breaks().iter().copied(), true);
         } else if banned.is_empty() {
@@ -101,10 +110,24 @@ impl Constraint {
         Ok(Some(mask.0))
     }
 
+    /// Bans more digits, unless they lie in a string, which could take a letter or end with a quote, or are demanded.
+    fn end_number(&self, mask: &mut Mask) {
+        let first_byte = |token: TokenId| self.plan.vocabulary.bytes(token).first().copied().unwrap_or(0);
+        let allowed = (0..self.plan.vocabulary.len() as TokenId).filter(|&token| mask.has(token));
+        let (digits, others): (Vec<_>, Vec<_>) =
+            allowed.partition(|&token| first_byte(token).is_ascii_digit());
+        if !others.is_empty() && !others.iter().any(|&token| b"\"x".contains(&first_byte(token))) {
+            mask.set(digits, false);
+        }
+    }
+
     /// Records the token that was drawn. A stop token, which only `ignore_eos` brings here, changes nothing.
     pub fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
         if self.is_bound && self.plan.vocabulary.stop_tokens().contains(&token) {
             return Ok(());
+        }
+        for byte in self.plan.vocabulary.bytes(token) {
+            self.num_digits = if byte.is_ascii_digit() { self.num_digits + 1 } else { 0 };
         }
         let before = self.parser.phase();
         let held = self.parser.held().to_owned();
@@ -220,6 +243,10 @@ fn failed(error: impl ToString) -> ConstraintError {
 struct Mask(Vec<u32>);
 
 impl Mask {
+    fn has(&self, token: TokenId) -> bool {
+        self.0[token as usize / 32] >> (token % 32) & 1 == 1
+    }
+
     fn allow_first(&mut self, count: usize) {
         self.0[..count / 32].fill(u32::MAX);
         self.set((count - count % 32..count).map(|id| id as TokenId), true);

@@ -16,6 +16,8 @@ pub(crate) struct Abilities {
     pub late_system: bool,
     /// Two user messages in a row.
     pub repeated_role: bool,
+    /// An assistant's message before any user's, such as a greeting.
+    pub opening_reply: bool,
     /// The variable from which it lists tools.
     pub tools_variable: Option<&'static str>,
     pub calls: bool,
@@ -76,6 +78,7 @@ impl Abilities {
             system: shows(json!([say("system", "probe_text"), user])),
             late_system: shows(json!([say("system", "c"), user, reply, say("system", "probe_text"), user])),
             repeated_role: shows(json!([user, say("user", "probe_text")])),
+            opening_reply: shows(json!([say("assistant", "probe_text"), user])),
             tools_variable,
             calls,
             parallel_calls: parallel.matches("probe_argument").count() == 2,

@@ -158,9 +158,40 @@ fn long_call_ids_map_consistently_to_nine_characters() {
 
 #[test]
 fn a_conversation_that_cannot_be_served_says_why() {
-    let opens_with_reply = ChatRequest { messages: vec![Message::new(Role::Assistant, "secret")], ..ask("") };
-    let error = model("alternating").prepare(&opens_with_reply).err().unwrap();
-    assert!(error.message.contains("roles must alternate") && !error.message.contains("secret"), "{error}");
+    let template = "{% if messages | length > 1 %}{{ raise_exception('one at a time') }}{% endif %}{{ messages[0].content }}";
+    let chat = load(&[("chat_template.jinja", template)], |_| {}).unwrap();
+    let mut request = ask("secret");
+    request.messages.push(Message::new(Role::Assistant, "secret"));
+    let error = chat.prepare(&request).err().unwrap();
+    assert!(error.message.contains("one at a time") && !error.message.contains("secret"), "{error}");
     assert_eq!(SMOLLM2.prepare(&ChatRequest::default()).err().unwrap().code, "empty_array");
     assert_eq!(SMOLLM2.prepare(&ask(&"a".repeat(5 << 20))).err().unwrap().code, "context_length_exceeded");
+}
+
+#[test]
+fn a_greeting_may_come_first_though_roles_must_alternate() {
+    let mut request = ask("Hi");
+    request.messages.insert(0, Message::new(Role::Assistant, "Welcome."));
+    let text = prompt(model("alternating"), &request);
+    let turns: Vec<_> = text.split("<|im_end|>\n<|im_start|>").collect();
+    assert_eq!(turns, ["<|im_start|>user: ", "assistant: Welcome.", "user: Hi", "assistant:"]);
+}
+
+#[test]
+fn a_huge_prompt_is_refused_from_its_start_and_one_that_fits_keeps_its_tokens() {
+    let text = "ação 12, 3. ".repeat(12_000);
+    let turns = (0..120).map(|number| Message::new(Role::User, format!("{number} {}", &text[..1400])));
+    let many_turns = ChatRequest { messages: turns.collect(), ..ask("") };
+    for (request, scope) in [ask(&text), many_turns].into_iter().zip(0..) {
+        let within = |max_context| {
+            let cache_scope = format!("{scope} {max_context:?}").into();
+            SMOLLM2.prepare(&ChatRequest { max_context, cache_scope, ..request.clone() }).map(|it| it.prompt)
+        };
+        let whole = within(None).unwrap();
+        assert!(within(Some(whole.len())).unwrap() == whole);
+        let message = within(Some(100)).map(drop).unwrap_err().message;
+        let counted = message.split_once("at least ").unwrap().1.split_once(' ').unwrap().0;
+        assert!((101..whole.len() / 2).contains(&counted.parse().unwrap()), "{message}");
+    }
+    assert_eq!(SMOLLM2.encode_within(&text, true, 100).unwrap_err().code, "context_length_exceeded");
 }

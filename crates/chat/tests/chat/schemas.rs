@@ -159,3 +159,19 @@ fn a_wide_schema_can_be_generated() {
     let request = formatted(&json!({"type": "object", "properties": properties}), true);
     assert!(write(&SMOLLM2, &request, r#"{"p7": "a", "p2500": "b", "last": "v2999"}"#).is_ok());
 }
+
+#[test]
+fn a_number_ends_after_forty_digits_and_a_string_of_digits_does_not() {
+    let holding = |value: Value| formatted(&json!({"properties": {"a": value}, "required": ["a"]}), true);
+    let digits = |count| "7".repeat(count);
+    for (kind, start) in [("integer", ""), ("number", "0.")] {
+        let request = holding(json!({"type": kind}));
+        let number = |count| write(&SMOLLM2, &request, &format!(r#"{{"a": {start}{}}}"#, digits(count)));
+        assert!(number(40).is_ok() && number(41).is_err(), "{kind}");
+    }
+    // A Brazilian bank slip's line has 47.
+    for pattern in ["", r"^\d{47}$", r"^\d+$"] {
+        let request = holding(json!({"type": "string", "pattern": pattern}));
+        assert!(write(&SMOLLM2, &request, &format!(r#"{{"a": "{}"}}"#, digits(47))).is_ok(), "{pattern}");
+    }
+}

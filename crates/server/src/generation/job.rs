@@ -86,7 +86,7 @@ impl Job {
                 let output = chat.raw_output(stop, format, cache_scope.as_bytes())?;
                 let one = |prompt: &Prompt| {
                     let tokens = match prompt {
-                        Prompt::Text(text) => chat.encode(text, true)?,
+                        Prompt::Text(text) => chat.encode_within(text, true, max_context)?,
                         Prompt::Tokens(tokens) => tokens.clone(),
                     };
                     let draft = draft(tokens, output.clone(), self.max_tokens.unwrap_or(RAW_MAX_TOKENS))?;

@@ -113,7 +113,7 @@ pub async fn start_with_seeds(
     let identity = Identity { id: call.id().to_owned(), created: unix_time(), model: job.model.clone() };
     let (prompt_param, max_context) = (job.input.param(), app.engine.max_context());
     if let Input::Chat(request) = &mut job.input {
-        request.cache_scope = call.scope().into();
+        (request.cache_scope, request.max_context) = (call.scope().into(), Some(max_context));
     }
     let drafting = app.text_workers.run({
         let (model, scope) = (model.clone(), call.scope().to_owned());

@@ -52,6 +52,7 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
 
 pub fn job(body: Body, request: ChatRequest) -> Result<Job, ApiError> {
     body.refuse(REFUSED)?;
+    conversation::refuse_stray_schema(&body)?;
     if body.get("modalities").and_then(Value::as_array).is_some_and(|kinds| kinds.iter().any(|k| k != "text"))
     {
         return Err(ApiError::unsupported("modalities", TEXT_ONLY));

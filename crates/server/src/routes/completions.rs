@@ -56,6 +56,7 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
 
 pub fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
     body.refuse(&[("suffix", "this server only continues a prompt at its end")])?;
+    conversation::refuse_stray_schema(&body)?;
     let sampling = Sampling::read(&body)?;
     if request.best_of.is_some_and(|best_of| best_of > sampling.n) {
         return Err(ApiError::unsupported(

@@ -3,6 +3,7 @@
 use pavio_api as api;
 use pavio_chat as chat;
 
+use crate::body::Body;
 use crate::error::ApiError;
 
 pub const TEXT_ONLY: &str = "this server reads and writes only text, not images, audio or files";
@@ -108,11 +109,35 @@ pub fn response_format(format: Option<api::ResponseFormat>) -> Result<chat::Resp
     Ok(match format.unwrap_or_default() {
         api::ResponseFormat::Text => chat::ResponseFormat::Text,
         api::ResponseFormat::JsonObject => chat::ResponseFormat::JsonObject,
-        api::ResponseFormat::JsonSchema(format) => chat::ResponseFormat::JsonSchema {
-            // Without this check, a schema that was put one level too high would be dropped in silence.
-            schema: format.schema.ok_or_else(|| ApiError::missing("response_format.json_schema.schema"))?,
-            strict: format.strict.unwrap_or(false),
-        },
+        api::ResponseFormat::JsonSchema(format) => json_schema("response_format.json_schema", format)?,
         _ => return Err(ApiError::unsupported("response_format", "use text, json_object or json_schema")),
     })
+}
+
+/// The format's description joins its schema's, which the model reads.
+pub fn json_schema(param: &str, format: api::JsonSchema) -> Result<chat::ResponseFormat, ApiError> {
+    // Without this check, a schema that was put one level too high would be dropped in silence.
+    let mut schema = format.schema.ok_or_else(|| ApiError::missing(format!("{param}.schema")))?;
+    if schema.is_object() && format.description.is_some() {
+        schema["description"] = joined(format.description.as_deref(), schema["description"].as_str()).into();
+    }
+    Ok(chat::ResponseFormat::JsonSchema { schema, strict: format.strict.unwrap_or(false) })
+}
+
+/// Two descriptions as one.
+pub fn joined(outer: Option<&str>, inner: Option<&str>) -> Option<String> {
+    outer.or(inner).map(|_| Vec::from_iter(outer.into_iter().chain(inner)).join("\n"))
+}
+
+/// llama.cpp enforces a `schema` beside `json_object`, so its clients would not notice that it is dropped.
+pub fn refuse_stray_schema(body: &Body) -> Result<(), ApiError> {
+    match body.get("response_format") {
+        Some(format) if format["type"] == "json_object" && !format["schema"].is_null() => {
+            Err(ApiError::unsupported(
+                "response_format.schema",
+                "use the type `json_schema`, and put it in `json_schema.schema`",
+            ))
+        }
+        _ => Ok(()),
+    }
 }

@@ -14,7 +14,7 @@ use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::MAX_DETOKENIZED_TOKENS;
+use crate::limits::{MAX_COUNTED_TOKENS, MAX_DETOKENIZED_TOKENS};
 
 /// Without a name, that of the first model that the key may use.
 fn chat(app: &App, call: &Call, name: Option<String>) -> Result<Arc<Chat>, ApiError> {
@@ -38,17 +38,28 @@ pub async fn tokenize(
 ) -> Result<Json<Value>, ApiError> {
     let request: Tokenize = body.read()?;
     let (chat, max_context) = (chat(&app, &call, request.model)?, app.engine.max_context());
+    let limit = max_context.max(MAX_COUNTED_TOKENS);
     let work = move || {
         let tokens = match (request.prompt, body.get("messages")) {
-            (Some(prompt), None) => chat.encode(&prompt, request.add_special_tokens.unwrap_or(true))?,
+            (Some(prompt), None) => {
+                chat.encode_within(&prompt, request.add_special_tokens.unwrap_or(true), limit)
+            }
             (None, Some(_)) => {
                 body.set_default("model", "");
                 let mut conversation = conversation::convert(body.read()?)?;
                 conversation.cache_scope = call.scope().into();
-                chat.prepare(&conversation)?.prompt
+                conversation.max_context = Some(limit);
+                chat.prepare(&conversation).map(|prepared| prepared.prompt)
             }
             _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
         };
+        let tokens = tokens.map_err(|error| match error.code {
+            "context_length_exceeded" => ApiError::invalid(
+                error.param,
+                format!("this route counts up to {limit} tokens and 4 MiB; send less"),
+            ),
+            _ => error.into(),
+        })?;
         Ok(Json(json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens})))
     };
     app.text_workers.run(work).await

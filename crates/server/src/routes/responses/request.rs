@@ -22,6 +22,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("context_management", "this server does not compact a history"),
     ("moderation", "this server does not moderate"),
     ("response_format", "this route calls it `text.format`"),
+    ("max_tokens", "this route calls it `max_output_tokens`"),
     ("messages", "this route calls it `input`"),
 ];
 
@@ -151,11 +152,7 @@ fn format(format: &Value) -> Result<ResponseFormat, ApiError> {
     match format["type"].as_str() {
         Some("text") => Ok(ResponseFormat::Text),
         Some("json_object") => Ok(ResponseFormat::JsonObject),
-        Some("json_schema") => {
-            let api::JsonSchema { schema, strict, .. } = read_at("text.format", format)?;
-            let schema = schema.ok_or_else(|| ApiError::missing("text.format.schema"))?;
-            Ok(ResponseFormat::JsonSchema { schema, strict: strict.unwrap_or(false) })
-        }
+        Some("json_schema") => conversation::json_schema("text.format", read_at("text.format", format)?),
         _ => Err(ApiError::invalid("text.format.type", "expected text, json_object or json_schema")),
     }
 }

@@ -38,6 +38,7 @@ struct Kind<'a> {
 #[derive(Deserialize)]
 struct Namespace {
     name: String,
+    description: Option<String>,
     tools: Vec<Value>,
 }
 
@@ -48,7 +49,11 @@ pub fn flatten(tools: &[Value]) -> Result<(Vec<Tool>, Vec<Origin>), ApiError> {
         if tool["type"] == "namespace" {
             let namespace: Namespace = read_at(&param, tool)?;
             for (index, tool) in namespace.tools.iter().enumerate() {
-                functions.push(function(format!("{param}.tools[{index}]"), Some(&namespace.name), tool)?);
+                let (mut tool, origin) =
+                    function(format!("{param}.tools[{index}]"), Some(&namespace.name), tool)?;
+                tool.description =
+                    conversation::joined(namespace.description.as_deref(), tool.description.as_deref());
+                functions.push((tool, origin));
             }
         } else {
             functions.push(function(param, None, tool)?);
