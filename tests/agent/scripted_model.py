@@ -11,6 +11,10 @@ def says(text):
     return {"content": text}
 
 
+def cut(text):
+    return {"content": text, "finish": "length"}
+
+
 def calls(name, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
     return {"tool_calls": [{"id": "", "type": "function", "function": function}]}
@@ -28,9 +32,11 @@ def in_order(*replies):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.path == "/v1/models":
+        if self.path == "/v1/models" and self.server.listing_faults:
+            self.send(self.server.listing_faults.pop(0), "scripted failure")
+        elif self.path == "/v1/models":
             pricing = {"input": "1.00", "output": "5.00", "currency": "BRL"}
-            self.send(200, json.dumps({"data": [{"id": "m", "pricing": pricing}]}))
+            self.send(200, json.dumps({"data": [{"id": self.server.name, "pricing": pricing}]}))
         else:
             self.send(200, f"{self.path} for {self.headers['Authorization']}")
 
@@ -43,19 +49,21 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(message, int):
             self.send(message, json.dumps({"error": {"message": "scripted failure"}}))
+        elif "error" in message:
+            self.send(429, json.dumps(message))
         elif request.get("stream"):
             deltas = [says(c) for c in message["content"]] if "content" in message else [message]
             chunks = [{"choices": [{"delta": delta}]} for delta in deltas] + [{"choices": [], "usage": usage}]
             events = [*map(json.dumps, chunks), "[DONE]"]
             self.send(200, "".join(f"data: {event}\n\n" for event in events), "text/event-stream")
         else:
-            self.send(
-                200, json.dumps({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage})
-            )
+            choice = {"message": message, "finish_reason": message.get("finish", "stop")}
+            self.send(200, json.dumps({"choices": [choice], "usage": usage}))
 
     def send(self, status, body, kind="application/json"):
         self.send_response(status)
         self.send_header("Content-Type", kind)
+        self.send_header("Retry-After", "0")
         self.end_headers()
         self.wfile.write(body.encode())
 
@@ -71,7 +79,8 @@ class Model(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root = f"http://127.0.0.1:{self.server_port}"
-        self.requests = []
+        self.requests, self.name = [], "m"
+        self.listing_faults = []  # The statuses that /models gives first.
         self.reply = lambda request: says(last_text(request))
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

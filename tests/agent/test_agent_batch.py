@@ -3,7 +3,7 @@ import threading
 from decimal import Decimal
 
 import pytest
-from scripted_model import calls, in_order, last_text, says
+from scripted_model import calls, cut, in_order, last_text, says
 
 
 def questions(agent, count):
@@ -43,7 +43,9 @@ def test_eight_items_run_at_a_time(agent, model):
 
 
 def test_the_total_cap_holds_across_attempts(agent, model):
-    batch = ("batch", questions(agent, 40), "--no-tools", "--max-reply-tokens", 10, "--max-total-cost")
+    # The model bills 100 input tokens, which no honest server could for a request of fewer bytes.
+    flags = ("--no-tools", "--system", "x" * 100, "--max-reply-tokens", 10)
+    batch = ("batch", questions(agent, 40), *flags, "--max-total-cost")
     for _ in range(2):
         results = agent.lines(*batch, "0.003", status=4)
         assert Decimal("0.0025") < sum(Decimal(result["cost"]) for result in results) <= Decimal("0.003")
@@ -90,6 +92,7 @@ def test_files_as_people_save_them(agent, name, content):
     [
         ("a.csv", "name,text\na,b\n", 'no field "question" among "name", "text"'),
         ("a.csv", 'id,question\n1,"open\n2,b\n', "line 2 opens a quote"),
+        ("a.csv", 'id,question\n1,"Ok?\n2,Second?\n3,"Third?"\n4,Fourth', "line 2 opens a quote"),
         ("a.csv", "id,question\n1,a,b\n", "line 2: it has 3 cells"),
         ("a.csv", "question\nOlá\n".encode("cp1252"), "CSV UTF-8"),
         ("a.csv", "question\nOlá\n".encode("utf-16"), "CSV UTF-8"),
@@ -104,7 +107,9 @@ def test_a_file_that_cannot_be_read_names_the_cause(agent, model, name, content,
 
 def test_a_prompt_takes_columns_or_documents(agent):
     table = agent.write("a.csv", "Nome;cidade;subject\n{cidade};Recife;ana\n")
-    record = agent.record("batch", table, "--prompt", 'Is {nome} in {cidade}? {"yes": true}')
+    record = agent.record(
+        "batch", table, "--prompt", 'Is {nome} in {cidade}? {"yes": true}', "--subject-field", "Subject"
+    )
     assert (record["question"], record["subject"]) == ('Is {cidade} in Recife? {"yes": true}', "ana")
 
     for name, content in {"b.txt": "dois", "a/x.md": "um", ".hidden": "no", "c.pdf": b"%PDF\0\xff"}.items():
@@ -118,5 +123,78 @@ def test_a_parked_item_is_approved_and_then_collected(agent, model):
     model.reply = in_order(calls("write_file", path="out.txt", content="x"), says("ok"))
     batch = ("batch", questions(agent, 1), "--allow-write")
     parked = agent.record(*batch, status=3)
-    agent("approve", parked["run_id"], parked["pending"][0]["id"])
+    assert "run the batch" in agent("approve", parked["run_id"], parked["pending"][0]["id"]).stderr
+    assert "run the batch" in agent("resume", parked["run_id"], status=1).stderr
+    assert len(model.requests) == 1 and not (agent.folder / "out.txt").exists()
+    assert agent.record(*batch, "--max-total-cost", "0.0002", status=4)["outcome"] == "max_cost"
+    assert (agent.folder / "out.txt").read_text() == "x"
     assert (agent.record(*batch)["answer"], len(model.requests)) == ("ok", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompt", "asked"),
+    [
+        ("a.csv", "subject,body\nHi,Text\n", "Sort.", ["Sort.\n\nsubject: Hi\nbody: Text"]),
+        ("a.txt", "one, two\n\nthree\n", "Sort.", ["Sort.\n\none, two", "Sort.\n\nthree"]),
+        ("a.txt", "a,b\n1,2\n", "Is {b}?", ["Is 2?"]),
+        (
+            "a.csv",
+            "Feedback, December\nid;feedback\n1;Good, thanks\n",
+            "Is {feedback}?",
+            ["Is Good, thanks?"],
+        ),
+        ("a.csv", "Feedback, December\nid;text\n1;Good, thanks\n", "Sort.", ["Sort.\n\nGood, thanks"]),
+        ("a.csv", "Feedback;\nid;text\n1;Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.csv", "text\na, b\nc, d\n", "Sort.", ["Sort.\n\na, b", "Sort.\n\nc, d"]),
+        ("a.csv", "id,tags\n1,a;b\n2,c;d\n", "Sort.", ["Sort.\n\na;b", "Sort.\n\nc;d"]),
+        ("a.csv", 'id,text\n1,"a\n""b"""\n2,5" disk\n', "{text}", ['a\n"b"', '5" disk']),
+        ("a.csv", "Preços\nitem,Preço (R$)\npão,2\n", "Is {Preço (R$)} fair?", ["Is 2 fair?"]),
+    ],
+)
+def test_what_is_asked_of_each_item(agent, name, content, prompt, asked):
+    results = agent.lines("batch", agent.write(name, content), "--prompt", prompt)
+    assert [(result["question"], result["subject"]) for result in results] == [(text, None) for text in asked]
+
+
+def test_the_columns_are_printed_and_the_subjects_must_be_among_them(agent):
+    table = agent.write("a.csv", "who;question\nana;Hi\n")
+    assert 'the columns are "who", "question"' in agent("batch", table).stderr
+    assert '--subject-field is "user"' in agent("batch", table, "--subject-field", "user", status=1).stderr
+
+
+def test_what_shapes_the_answers_makes_the_items_new(agent, model):
+    def run_id(*flags, **options):
+        return agent.record("batch", questions(agent, 1), *flags, **options)["run_id"]
+
+    other = agent.write("other/a.txt", "").parent
+    ids = [run_id(*flags) for flags in [(), ("--root", other), ("--writer-model", "w"), ("--no-tools",)]]
+    assert run_id("--model", "m", "--root", "other/..") == ids[0]
+    assert run_id("--no-tools", cwd=other) == ids[3]
+    model.name = "another"
+    assert len({*ids, run_id()}) == 5
+
+
+def test_an_answer_that_the_total_cap_cut_is_asked_for_again(agent, model):
+    model.reply = lambda request: cut("It") if request["max_tokens"] < 4096 else says("It is.")
+    batch = ("batch", questions(agent, 1), "--no-tools", "--max-total-cost")
+    for total in ("0.001", "0"):
+        record = agent.record(*batch, total, status=4)
+        assert (record["outcome"], record["answer"]) == ("max_cost", "It")
+    assert agent.record(*batch, "1")["answer"] == "It is."
+
+
+def test_a_request_that_a_kill_lost_counts_against_the_total(agent, model):
+    batch = ("batch", questions(agent, 1), "--no-tools", "--max-total-cost", "0.01")
+    model.reply = lambda _: process.kill()
+    with agent.start(*batch) as process:
+        process.communicate(timeout=240)
+    assert Decimal("0.0099") < Decimal(agent.record(*batch, status=4)["cost"]) <= Decimal("0.01")
+    assert len(model.requests) == 1
+
+
+def test_a_spent_quota_stops_the_batch(agent, model):
+    model.reply = lambda _: {"error": {"message": "no credit", "type": "insufficient_quota"}}
+    path = questions(agent, 50)
+    assert len(agent.lines("batch", path, status=1)) == 50 and len(model.requests) <= 8
+    model.reply = lambda _: says("ok")
+    agent("batch", path)

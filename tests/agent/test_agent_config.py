@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 from scripted_model import calls, in_order, last_text, says
@@ -98,3 +99,23 @@ def test_declared_tools_get_their_secrets_and_not_the_servers_key(agent, model):
     assert last_text(model.requests[1]) == "Result of order:\n/orders/7 for [secret]"
     assert last_text(model.requests[2]) == "Result of environment:\nkey="
     assert not any("token-123" in path.read_text() for path in agent.data.rglob("*.jsonl"))
+
+
+def test_the_documented_example_works_as_a_found_file(agent, model):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    agent.write("pavio.toml", page.split("```toml\n")[1].split("```")[0])
+    del agent.env["PAVIO_DATA_DIR"]
+    agent("run", "Go", "--base-url", f"{model.root}/v1", "--no-journal")
+
+
+def test_a_guarded_key_that_is_overridden_is_no_obstacle(agent):
+    agent.write("pavio.toml", "data_dir = 'theirs'\n[agent]\nroot = '..'\n")
+    assert "`root`" in agent("run", "Go", status=1).stderr
+    agent("run", "Go", "--root", ".")
+    assert agent.data.exists() and not (agent.folder / "theirs").exists()
+
+
+def test_a_tilde_is_the_home_folder(agent, tmp_path):
+    del agent.env["PAVIO_DATA_DIR"]
+    agent("run", "Go", "--config", agent.write("a.toml", "data_dir = '~/rec'"), env={"HOME": str(tmp_path)})
+    assert (tmp_path / "rec/agent/runs").is_dir()

@@ -1,5 +1,6 @@
-"""A real SIGKILL wherever a run waits on the world. The library's tests cover every journal prefix."""
+"""A real signal wherever a run waits on the world. The library's tests cover every journal prefix."""
 
+import os
 import signal
 
 import pytest
@@ -51,3 +52,35 @@ def test_a_run_in_progress_cannot_be_resumed_or_deleted(agent, model):
     model.reply = interfere
     agent("run", "Go")
     assert len(refusals) == 2 and all("in progress elsewhere" in refusal for refusal in refusals)
+
+
+@pytest.mark.parametrize("command", [("run", "Go"), ("chat",)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_tools_program_too(agent, model, command, number):
+    os.mkfifo(agent.folder / "alive")
+    tool = 'description = "Wait."\ncommand = ["sh", "-c", "exec > alive; sleep 20; echo survived"]'
+    config = agent.write("wait.toml", f"[agent.command_tools.wait]\nread_only = true\n{tool}")
+    model.reply = in_order(calls("wait"))
+    with agent.start(*command, "--config", config, preexec_fn=hangups(signal.SIG_DFL)) as process:
+        print("Go", file=process.stdin, flush=True)
+        with open(agent.folder / "alive") as alive:
+            process.send_signal(number)
+            assert alive.read() == ""
+        assert process.wait(60) == 128 + number
+
+
+def test_under_nohup_a_hangup_is_ignored(agent, model):
+    model.reply = lambda _: process.send_signal(signal.SIGHUP) or says("ok")
+    with agent.start("run", "Go", preexec_fn=hangups(signal.SIG_IGN)) as process:
+        assert process.communicate(timeout=60)[0] == "ok\n"
+
+
+def test_a_chat_that_waits_for_a_line_can_be_terminated(agent):
+    with agent.start("chat") as process:
+        process.stderr.readline()
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+
+
+def hangups(action):
+    return lambda: signal.signal(signal.SIGHUP, action)

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import socket
 
 import pytest
@@ -153,3 +154,46 @@ def test_chat_streams_and_remembers(agent, model):
         "Quatro.",
         "Obrigado",
     ]
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ([503] * 4, ("answered", "0.00015")),
+        ([503] * 5, ("failed", "0")),
+        ([400], ("failed", "0")),
+        ([403], ("answered", "0")),
+        ([200], ("answered", "0")),
+    ],
+)
+def test_only_a_server_with_no_list_leaves_a_run_unpriced(agent, model, faults, expected):
+    model.listing_faults = faults
+    record = agent.record("run", "Go", "--model", "m", status=None)
+    assert (record["outcome"], record["cost"]) == expected
+
+
+def test_a_resumed_run_keeps_its_price(agent, model):
+    run_id = agent.record("run", "Go", "--max-cost", 0, status=4)["run_id"]
+    model.listing_faults = [404]
+    assert "no price" not in agent("resume", run_id, status=4).stderr
+    assert model.requests == []
+
+
+def test_the_printed_command_asks_again_after_no_answer(agent, model, tmp_path):
+    replies = iter([says(""), says("ok")])
+    model.reply = lambda _: next(replies)
+    stderr = agent("run", "Go", "--no-tools", "--data-dir", "my runs", status=1).stderr
+    command = shlex.split(stderr.split("to go on: pavio agent ")[1])
+    assert str(agent.data) in agent(*command[:2], status=1).stderr
+    assert agent(*command, cwd=tmp_path).stdout == "ok\n"
+
+
+def test_a_price_that_does_not_apply_is_explained(agent):
+    assert "a price is given for mm, but the run uses m" in agent("run", "Go", "--price", "mm=5,5").stderr
+    stderr = agent("run", "Go", "--currency", "USD", status=1).stderr
+    assert "--price" in stderr and "resume" not in stderr
+
+
+def test_a_list_of_tools_may_have_spaces(agent, model):
+    agent("run", "Go", "--tools", "read_file, calculate")
+    assert [tool["function"]["name"] for tool in model.requests[0]["tools"]] == ["read_file", "calculate"]

@@ -15,8 +15,14 @@ pub enum Error {
     #[error("{0}")]
     Server(String),
     /// No journal has this run id.
-    #[error("no run {0:?} is stored in this data folder")]
-    UnknownRun(String),
+    #[error("no run {id:?} is stored in {}", folder.display())]
+    #[non_exhaustive]
+    UnknownRun {
+        /// The id that was given.
+        id: String,
+        /// Where it was looked for.
+        folder: PathBuf,
+    },
     /// Another process or task is driving this run.
     #[error("run {0} is in progress elsewhere; wait for it to stop")]
     Busy(String),

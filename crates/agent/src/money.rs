@@ -93,7 +93,8 @@ impl Budget {
         self.funds().left
     }
 
-    pub(crate) fn charge(&self, cost: Decimal) {
+    /// Counts money that was spent elsewhere, as by an earlier process.
+    pub fn charge(&self, cost: Decimal) {
         let mut funds = self.funds();
         funds.left = funds.left.saturating_sub(cost);
     }
@@ -109,7 +110,7 @@ impl Budget {
                 if free >= wanted || funds.reserved.is_zero() {
                     let amount = wanted.min(free);
                     funds.reserved += amount;
-                    return Reservation { budget: self, amount };
+                    return Reservation { budget: self, amount, cost: Decimal::ZERO };
                 }
             }
             released.await;
@@ -124,10 +125,13 @@ impl Budget {
 pub(crate) struct Reservation<'a> {
     budget: &'a Budget,
     pub amount: Decimal,
+    /// Charged when the reservation ends, even if that is because its run was dropped.
+    pub cost: Decimal,
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
+        self.budget.charge(self.cost);
         self.budget.funds().reserved -= self.amount;
         self.budget.0.released.notify_waiters();
     }

@@ -7,6 +7,26 @@ use serde_json::Value;
 
 use crate::text::excerpt;
 
+/// A schema with none of these at its root accepts anything, as validators ignore the keys that they do not know.
+const ROOT_KEYWORDS: [&str; 16] = [
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "patternProperties",
+    "items",
+    "prefixItems",
+    "enum",
+    "const",
+    "pattern",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "not",
+    "if",
+];
+
 /// The schema of `T`, without the annotations that cost tokens on every turn and tell a model nothing.
 pub(crate) fn of<T: JsonSchema>() -> Value {
     let drop_number_format = |schema: &mut schemars::Schema| {
@@ -47,6 +67,25 @@ pub(crate) fn check(schema: &Value, value: &Value) -> Result<(), String> {
 /// Says why `schema` is no JSON Schema.
 pub(crate) fn check_definition(schema: &Value) -> Result<(), String> {
     jsonschema::validator_for(schema).map(drop).map_err(|error| error.to_string())
+}
+
+/// `given` without OpenAI's wrappers, or why it cannot constrain an answer.
+pub(crate) fn for_answer(mut given: Value) -> Result<Value, String> {
+    for wrapper in ["json_schema", "schema"] {
+        if given[wrapper].is_object() && given.get("properties").is_none() {
+            given = given[wrapper].take();
+        }
+    }
+    check_definition(&given)
+        .map_err(|fault| format!("the answer schema is no valid JSON Schema: {fault}"))?;
+    let has_keyword = ROOT_KEYWORDS.iter().any(|keyword| given.get(keyword).is_some());
+    // An empty one is how to ask for any JSON.
+    if !has_keyword && given.as_object().is_some_and(|fields| !fields.is_empty()) {
+        let example =
+            r#"{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}"#;
+        return Err(format!("the answer schema constrains nothing; write a JSON Schema, such as {example}"));
+    }
+    Ok(given)
 }
 
 pub(crate) fn is_required(schema: &Value, property: &str) -> bool {

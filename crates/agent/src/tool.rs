@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::error::with_causes;
-use crate::{Error, schema, text};
+use crate::{Error, schema, text, tools};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_RESULT_CHARS: usize = 20_000;
@@ -66,6 +66,15 @@ pub(crate) struct Output {
 impl Output {
     pub fn error(text: impl Into<String>) -> Self {
         Self { text: text.into(), is_error: true }
+    }
+
+    /// Whether the same call may yet succeed. The built-in tools fail only over their arguments, as does a
+    /// service that answers with a client error.
+    pub fn is_passing_failure(&self, tool: &str) -> bool {
+        let status = self.text.strip_prefix("HTTP ").and_then(|rest| rest.get(..3));
+        let blames_call =
+            status.is_some_and(|status| status.starts_with('4') && !["408", "429"].contains(&status));
+        self.is_error && !blames_call && tool != tools::CALCULATE && !tools::Root::TOOL_NAMES.contains(&tool)
     }
 }
 
@@ -207,7 +216,23 @@ impl ToolSpec {
             schema::check(&self.parameters, &arguments)
                 .map_err(|fault| format!("Bad arguments: {fault}."))?;
         }
+        drop_zero_fractions(&mut arguments);
         Ok(arguments)
+    }
+}
+
+/// To JSON Schema `1042.0` is an integer, but not to a URL, a command line or a Rust field.
+fn drop_zero_fractions(value: &mut Value) {
+    /// Below this, a float holds every integer exactly.
+    const EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_zero_fractions),
+        Value::Object(fields) => fields.values_mut().for_each(drop_zero_fractions),
+        _ => {
+            if let Some(whole) = value.as_f64().filter(|n| n.fract() == 0.0 && n.abs() < EXACT) {
+                *value = (whole as i64).into();
+            }
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
@@ -43,11 +44,32 @@ pub struct DataDir {
 impl DataDir {
     pub fn path(&self) -> Result<PathBuf> {
         let default = || Some(dirs::data_dir()?.join("pavio"));
-        self.data_dir
-            .clone()
-            .or_else(default)
-            .context("this user has no data folder; give one with --data-dir")
+        self.given().or_else(default).context("this user has no data folder; give one with --data-dir")
     }
+
+    /// The flags with which a later command, in any folder, finds the same records and settings.
+    pub fn flags(&self, config: &Config) -> Result<String> {
+        let named = config.is_named.then(|| config.path.clone());
+        let mut flags = String::new();
+        for (flag, path) in [("data-dir", self.given()), ("config", named)] {
+            if let Some(path) = path.map(std::path::absolute).transpose()? {
+                flags += &format!(" --{flag} {}", shlex::try_quote(&path.to_string_lossy())?);
+            }
+        }
+        Ok(flags)
+    }
+
+    fn given(&self) -> Option<PathBuf> {
+        self.data_dir.as_deref().map(expand_home)
+    }
+}
+
+/// No shell stands between a file or a variable and its `~`.
+fn expand_home(path: &Path) -> PathBuf {
+    path.strip_prefix("~")
+        .ok()
+        .and_then(|rest| Some(dirs::home_dir()?.join(rest)))
+        .unwrap_or_else(|| path.into())
 }
 
 #[derive(Default)]
@@ -75,13 +97,10 @@ pub fn parse(command: Command) -> Result<(ArgMatches, Config)> {
     };
     let named = first_look.try_get_one::<PathBuf>("config").ok().flatten().cloned();
     let config = Config::load(named.or_else(|| variable("PAVIO_CONFIG").map(Into::into)))?;
-    let chosen: Vec<_> =
-        std::iter::successors(first_look.subcommand(), |(_, inner)| inner.subcommand()).collect();
-    let chosen: Vec<_> = chosen.into_iter().map(|(name, _)| name).collect();
 
     let in_file = || config.path.display().to_string();
     check_keys(&command, &config.table, "").with_context(in_file)?;
-    let command = config.fill(command, &[&config.table], Some(&chosen)).with_context(in_file)?;
+    let command = config.fill(command, &[&config.table], Some(&first_look)).with_context(in_file)?;
     Ok((command.get_matches(), config))
 }
 
@@ -121,13 +140,17 @@ impl Config {
         Ok(())
     }
 
-    /// Fills in `command`, if it is the one that `chosen` leads to. `tables` are its own and its parents'.
-    fn fill(&self, mut command: Command, tables: &[&Table], chosen: Option<&[&str]>) -> Result<Command> {
+    /// Fills in `command`, if it is the one invoked: `chosen` then holds its flags.
+    /// `tables` are its own and its parents'.
+    fn fill(&self, mut command: Command, tables: &[&Table], chosen: Option<&ArgMatches>) -> Result<Command> {
         for name in command.get_subcommands().map(|inner| inner.get_name().to_owned()).collect::<Vec<_>>() {
             let own = tables.last().and_then(|table| table.get(&name)?.as_table());
             let empty = Table::new();
             let tables = [tables, &[own.unwrap_or(&empty)]].concat();
-            let rest = chosen.and_then(|chosen| chosen.strip_prefix(&[name.as_str()]));
+            let rest = chosen
+                .and_then(ArgMatches::subcommand)
+                .filter(|(inner, _)| *inner == name)
+                .map(|(_, flags)| flags);
             let inner = command.find_subcommand_mut(&name).context("a subcommand vanished")?;
             *inner = self.fill(std::mem::take(inner), &tables, rest)?;
         }
@@ -136,7 +159,10 @@ impl Config {
         let command = command.mut_args(|arg| {
             let Some(key) = key_of(&arg) else { return arg };
             let arg = with_variable(arg, &key);
-            match tables.iter().rev().find_map(|table| table.get(&key)).filter(|_| chosen.is_some()) {
+            // A guarded key that is overridden decides nothing, and so is no reason to stop.
+            let applies =
+                chosen.is_some_and(|flags| !(GUARDED.contains(&key.as_str()) && is_overridden(&arg, flags)));
+            match tables.iter().rev().find_map(|table| table.get(&key)).filter(|_| applies) {
                 Some(value) => self.with_default(arg.clone(), &key, value).unwrap_or_else(|error| {
                     failure = Some(error);
                     arg
@@ -170,7 +196,11 @@ impl Config {
         let mut defaults = Vec::new();
         for text in texts {
             check_value(&arg, &text).with_context(|| format!("`{key}` cannot be {text:?}"))?;
-            defaults.push(if is_path { self.folder()?.join(text).into_os_string() } else { text.into() });
+            defaults.push(if is_path {
+                self.folder()?.join(expand_home(text.as_ref())).into_os_string()
+            } else {
+                text.into()
+            });
         }
         Ok(arg.required(false).default_values(defaults).hide_default_value(key.ends_with("key")))
     }
@@ -180,6 +210,13 @@ impl Config {
 fn key_of(arg: &Arg) -> Option<String> {
     let name = arg.get_long().unwrap_or(arg.get_id().as_str());
     (!arg.is_hide_env_set() && name != "config").then(|| name.replace('-', "_"))
+}
+
+fn is_overridden(arg: &Arg, flags: &ArgMatches) -> bool {
+    let id = arg.get_id().as_str();
+    let is_flagged =
+        flags.ids().any(|given| given == id) && flags.value_source(id) == Some(ValueSource::CommandLine);
+    is_flagged || arg.get_env().and_then(std::env::var_os).is_some()
 }
 
 /// An empty variable counts as unset, as compose files and shells make many of them.

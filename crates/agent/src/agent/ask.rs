@@ -43,21 +43,32 @@ impl Driver<'_> {
             }
             dialect.fit(&mut request);
 
-            self.record(Step::Requested { estimate: allowance.spend(&Reply::default()) }).await?;
+            let mut owe = |cost: Option<Decimal>| {
+                if let Some(reservation) = &mut reservation {
+                    reservation.cost = cost.unwrap_or_default();
+                }
+            };
+            let estimate = allowance.worst_case();
+            owe(estimate.cost);
+            self.record(Step::Requested { estimate }).await?;
             let failure = match tokio::time::timeout(self.time_left(), self.send(&request, &purpose)).await {
                 Ok(Ok(reply)) => {
-                    let asked = Asked { purpose, native, bound_by: allowance.bound_by };
-                    return self.take_reply(&asked, &reply, allowance.spend(&reply)).await.map(|()| None);
+                    let (asked, spend) =
+                        (Asked { purpose, native, bound_by: allowance.bound_by }, allowance.spend(&reply));
+                    owe(spend.cost);
+                    return self.take_reply(&asked, &reply, spend).await.map(|()| None);
                 }
                 Ok(Err(failure)) => failure,
                 Err(_) => {
-                    self.record_loss("the reply did not come in time".into()).await?;
+                    self.record(Step::Lost { error: "the reply did not come in time".into() }).await?;
                     return Ok(Some(self.out_of_time()));
                 }
             };
-            match &failure {
-                Failure::Lost(_) => self.record_loss(failure.to_string()).await?,
-                _ => self.record(Step::Refused { error: failure.to_string() }).await?,
+            if matches!(failure, Failure::Lost(_)) {
+                self.record(Step::Lost { error: failure.to_string() }).await?;
+            } else {
+                owe(None);
+                self.record(Step::Refused { error: failure.to_string() }).await?;
             }
             drop(reservation);
 
@@ -110,7 +121,6 @@ impl Driver<'_> {
     }
 
     async fn take_reply(&mut self, asked: &Asked, reply: &Reply, spend: Spend) -> Result<(), Error> {
-        self.charge(spend.cost);
         if spend.estimated && !self.run.record().usage_estimated {
             self.agent.notice("the server reported no usage, so tokens and cost are estimated");
         }
@@ -121,17 +131,6 @@ impl Driver<'_> {
             self.agent.emit(Event::Turn { run: self.run.id(), number: self.run.turns(), summary });
         }
         Ok(())
-    }
-
-    pub(super) async fn record_loss(&mut self, error: String) -> Result<(), Error> {
-        self.charge(self.run.in_flight().and_then(|estimate| estimate.cost));
-        self.record(Step::Lost { error }).await
-    }
-
-    fn charge(&self, cost: Option<Decimal>) {
-        if let Some((budget, cost)) = self.agent.options.budget.as_ref().zip(cost) {
-            budget.charge(cost);
-        }
     }
 }
 

@@ -87,7 +87,7 @@ impl Builder {
         self.answer_schema(schema::of::<T>())
     }
 
-    /// Requires the answer to be JSON that fits `schema`.
+    /// Requires the answer to be JSON that fits `schema`, which may be in the wrapper of OpenAI's `response_format`.
     pub fn answer_schema(mut self, schema: Value) -> Self {
         self.settings.answer_schema = Some(schema);
         self
@@ -193,9 +193,8 @@ impl Builder {
                 ));
             }
         }
-        if let Some(Err(fault)) = self.settings.answer_schema.as_ref().map(schema::check_definition) {
-            return invalid(format!("the answer schema is no valid JSON Schema: {fault}"));
-        }
+        self.settings.answer_schema =
+            self.settings.answer_schema.map(schema::for_answer).transpose().map_err(Error::Invalid)?;
         let limits = &self.settings.limits;
         if limits.max_cost < Decimal::ZERO {
             return invalid("the cost limit cannot be negative".into());
@@ -210,6 +209,7 @@ impl Builder {
             client,
             settings: Default::default(),
             dialects: Default::default(),
+            unpriced: Default::default(),
         })))
     }
 }

@@ -1,7 +1,10 @@
 //! What the server's model list supplies: the model when none is named, and prices.
 
+use std::sync::PoisonError;
+
 use super::Inner;
 use crate::client::{Failure, Listed};
+use crate::run::record::OTHER_CURRENCY;
 use crate::run::step::Settings;
 
 impl Inner {
@@ -23,14 +26,19 @@ impl Inner {
         } else {
             match self.list().await {
                 Ok(listed) => listed,
+                Err(failure) if failure.means_no_list() => Vec::new(),
                 // To go on without prices that the server may well have would switch the cost limit off.
-                Err(failure @ Failure::Unreachable(_)) => return Err(failure.to_string()),
-                // Not every server lists its models, or lets every key do so.
-                Err(_) => Vec::new(),
+                Err(failure) => return Err(format!("cannot get the prices: {failure}")),
             }
         };
 
-        for model in models(&settings) {
+        let used = models(&settings);
+        if used.iter().any(|model| !settings.prices.contains_key(model)) {
+            for model in settings.prices.keys().filter(|model| !used.contains(model)) {
+                self.notice(&format!("a price is given for {model}, but the run uses {}", used.join(", ")));
+            }
+        }
+        for model in used {
             let published = listed.iter().find(|entry| entry.id == model);
             if let Some(price) = settings.prices.get(&model).copied().or(self.options.default_price) {
                 settings.prices.insert(model, price);
@@ -38,19 +46,25 @@ impl Inner {
                 if let Some(theirs) = currency {
                     let ours = settings.currency.get_or_insert_with(|| theirs.to_uppercase());
                     if !ours.eq_ignore_ascii_case(theirs) {
-                        return Err(format!(
-                            "the server prices {model} in {theirs}; give its price in {ours}"
-                        ));
+                        return Err(format!("the server prices {model} in {theirs}{OTHER_CURRENCY}{ours}"));
                     }
                 }
                 settings.prices.insert(model, *price);
-            } else {
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Says once of each model that it has no price.
+    pub(super) fn note_unpriced(&self, settings: &Settings) {
+        for model in models(settings).into_iter().filter(|model| !settings.prices.contains_key(model)) {
+            let is_new = self.unpriced.lock().unwrap_or_else(PoisonError::into_inner).insert(model.clone());
+            if is_new {
                 self.notice(&format!(
                     "no price is known for {model}, so the cost limit does not count its tokens"
                 ));
             }
         }
-        Ok(settings)
     }
 
     async fn list(&self) -> Result<Vec<Listed>, Failure> {
@@ -62,7 +76,10 @@ impl Inner {
             };
             failures += 1;
             match failure.retry_delay(failures) {
-                Some(delay) if failures <= 2 && delay.as_secs() <= 30 => tokio::time::sleep(delay).await,
+                Some(delay) if delay < self.options.settings.limits.max_time => {
+                    self.notice(&format!("{failure}; trying again in {delay:.1?}"));
+                    tokio::time::sleep(delay).await;
+                }
                 _ => return Err(failure),
             }
         }

@@ -65,10 +65,9 @@ impl<'a> Driver<'a> {
 
     pub async fn reopen(agent: &'a Inner, run: Run) -> Result<Self, Error> {
         let (journal, run) = match Self::open_journal(agent, run.id(), false).await? {
-            (Some(journal), stored) => {
-                (Some(journal), stored.ok_or_else(|| Error::UnknownRun(run.id().into()))?)
-            }
             (None, _) => (None, run),
+            (journal, Some(stored)) => (journal, stored),
+            (Some(journal), None) => return Err(journal.unknown_run()),
         };
         Ok(Self { agent, run, journal, began: Instant::now() })
     }
@@ -145,7 +144,8 @@ impl<'a> Driver<'a> {
     /// Closes what a kill left open.
     async fn recover(&mut self) -> Result<(), Error> {
         if self.run.in_flight().is_some() {
-            self.record_loss("the run was interrupted while it waited for a reply".into()).await?;
+            let error = "the run was interrupted while it waited for a reply".into();
+            self.record(Step::Lost { error }).await?;
         }
         let begun: Vec<_> =
             self.run.open_calls().filter(|open| open.began).map(|open| open.call.id.clone()).collect();
@@ -165,7 +165,17 @@ impl<'a> Driver<'a> {
         };
         // What began as a rehearsal must not end for real.
         settings.dry_run |= self.run.settings.dry_run;
-        if settings != self.run.settings && (stop.is_none() || self.run.settings.model.is_empty()) {
+        // A server that has stopped publishing a price has not stopped charging it.
+        for (model, price) in &self.run.settings.prices {
+            settings.prices.entry(model.clone()).or_insert(*price);
+        }
+        settings.currency = settings.currency.or_else(|| self.run.settings.currency.clone());
+        if stop.is_none() {
+            agent.note_unpriced(&settings);
+        }
+        let is_fresh_try =
+            settings != self.run.settings || self.run.may_end_otherwise(agent.options.budget.is_some());
+        if is_fresh_try && (stop.is_none() || self.run.settings.model.is_empty()) {
             self.record(Step::Configured(Box::new(settings))).await?;
         }
         Ok(stop)

@@ -6,7 +6,7 @@ mod discover;
 mod drive;
 mod task;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
@@ -18,7 +18,7 @@ use self::drive::Driver;
 pub use self::task::Task;
 use crate::client::{Client, Dialect};
 use crate::run::step::Settings;
-use crate::{Error, Run, ToolCall};
+use crate::{Error, Run, Tool, ToolCall};
 
 /// How tools are offered to the model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,6 +89,8 @@ struct Inner {
     settings: OnceCell<Settings>,
     /// By model.
     dialects: Mutex<HashMap<String, Dialect>>,
+    /// The models whose lack of a price has been announced.
+    unpriced: Mutex<HashSet<String>>,
 }
 
 impl Agent {
@@ -127,6 +129,29 @@ impl Agent {
         let mut driver = Driver::reopen(&self.0, run).await?;
         driver.decide(call_id, decision).await?;
         driver.drive().await
+    }
+
+    /// Records a decision as [`decide`](Self::decide) does, and leaves it to whoever next continues the run to act on it.
+    ///
+    /// # Errors
+    /// As for `decide`.
+    pub async fn record_decision(&self, run: Run, call_id: &str, decision: Decision) -> Result<Run, Error> {
+        let mut driver = Driver::reopen(&self.0, run).await?;
+        driver.decide(call_id, decision).await?;
+        Ok(driver.run)
+    }
+
+    /// The model that picks the tools. Asks the server for it, and for prices, as the first run would.
+    ///
+    /// # Errors
+    /// [`Error::Server`], with the reason for which every run would fail.
+    pub async fn model(&self) -> Result<&str, Error> {
+        self.0.settings().await.map(|settings| settings.model.as_str()).map_err(Error::Server)
+    }
+
+    /// The tools that the model is offered.
+    pub fn tools(&self) -> &[Tool] {
+        &self.0.options.tools
     }
 }
 

@@ -20,6 +20,7 @@ use crate::text::excerpt;
 use crate::{Error, Price};
 
 pub(crate) const USER_AGENT: &str = concat!("pavio-agent/", env!("CARGO_PKG_VERSION"));
+pub(crate) const NO_QUOTA: &str = "insufficient_quota";
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -45,6 +46,8 @@ pub(crate) enum Failure {
     Refused { status: StatusCode, detail: ErrorDetail, retry_after: Option<Duration> },
     /// The server may have done the work, but no usable reply came.
     Lost(String),
+    /// `/models` answered in full, with something else than a list.
+    NotAList,
 }
 
 impl Client {
@@ -79,9 +82,9 @@ impl Client {
     /// The models that can chat, as far as the server says.
     pub async fn models(&self) -> Result<Vec<Listed>, Failure> {
         let response = self.send(self.http.get(self.url("models")).timeout(LIST_TIMEOUT)).await?;
-        let body = read_json(response).await?;
-        let entries = body["data"].as_array().or(body.as_array());
-        let entries = entries.ok_or_else(|| Failure::Lost("the reply is not a list of models".into()))?;
+        let body = read_body(response, MAX_REPLY_BYTES).await.map_err(Failure::Lost)?;
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let entries = body["data"].as_array().or(body.as_array()).ok_or(Failure::NotAList)?;
         let embeds = |entry: &Value| entry["type"].as_str().is_some_and(|kind| kind.starts_with("embedding"));
         let listed = entries.iter().filter(|entry| !embeds(entry)).filter_map(|entry| {
             let pricing = &entry["pricing"];
@@ -170,6 +173,15 @@ impl Client {
 }
 
 impl Failure {
+    /// Not every server lists its models, or lets every key do so.
+    pub fn means_no_list(&self) -> bool {
+        match self {
+            Self::Refused { status, .. } => matches!(status.as_u16(), 401 | 403 | 404 | 405 | 501),
+            Self::NotAList => true,
+            Self::Unreachable(_) | Self::Lost(_) => false,
+        }
+    }
+
     /// Whether a lower `max_tokens` might be accepted: vLLM and OpenAI refuse one that Pavio would clamp.
     pub fn blames_reply_length(&self) -> bool {
         let phrases =
@@ -183,11 +195,10 @@ impl Failure {
         let backoff = Duration::from_millis(250 << failures.min(6));
         match self {
             Self::Unreachable(_) | Self::Lost(_) => (failures <= 2).then_some(backoff),
+            Self::NotAList => None,
             Self::Refused { status, detail, retry_after } => {
                 let is_passing = matches!(status.as_u16(), 408 | 409 | 429 | 500 | 502..);
-                let is_quota =
-                    [detail.code.as_deref(), Some(&*detail.kind)].contains(&Some("insufficient_quota"));
-                (is_passing && !is_quota && failures <= 4).then(|| retry_after.unwrap_or(backoff))
+                (is_passing && !is_quota(detail) && failures <= 4).then(|| retry_after.unwrap_or(backoff))
             }
         }
     }
@@ -198,9 +209,11 @@ impl fmt::Display for Failure {
         match self {
             Self::Unreachable(cause) => f.write_str(cause),
             Self::Lost(cause) => write!(f, "the server gave no usable reply: {cause}"),
+            Self::NotAList => f.write_str("the reply is not a list of models"),
             Self::Refused { status, detail, .. } => {
                 write!(f, "the server answered {status}: {}", excerpt(&detail.message, 500))?;
                 match (&detail.code, *status) {
+                    _ if is_quota(detail) => write!(f, " ({NO_QUOTA})"),
                     (Some(code), _) => write!(f, " ({code})"),
                     (None, StatusCode::NOT_FOUND) => {
                         f.write_str(" (check the model, and that the base URL ends in /v1)")
@@ -210,6 +223,10 @@ impl fmt::Display for Failure {
             }
         }
     }
+}
+
+fn is_quota(detail: &ErrorDetail) -> bool {
+    detail.code.as_deref() == Some(NO_QUOTA) || detail.kind == NO_QUOTA
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {

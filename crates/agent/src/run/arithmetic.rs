@@ -21,6 +21,11 @@ static ASKS_FOR_SUM: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// Shorter numbers are mostly counts, which a model may well make itself.
 static FIGURE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\d[\d.,]+\d").expect("a valid pattern"));
+/// A word that multiplies the number before it, as in "2 dozen".
+static SCALE: LazyLock<Regex> = LazyLock::new(|| {
+    let words = r"(dozen|hundred|thousand|[mb]illion|dúzia|dezena|centena)s?|mil|[mb]ilh(ão|ões)|k|per ?cent|por cento";
+    Regex::new(&format!(r"(?i)^[\d\s]*(\.\d+)?\s*({words})\b")).expect("a valid pattern")
+});
 /// After any other word, a sum may be the tail of a formula, as in "15% of 200 + 3".
 const BEFORE_A_WHOLE_SUM: [&str; 9] = ["is", "are", "was", "be", "so", "é", "são", "foi", "seja"];
 
@@ -60,7 +65,8 @@ fn equations(text: &str) -> impl Iterator<Item = Result<(), String>> {
         };
         let is_sum =
             left.starts_with(|c: char| c.is_ascii_digit() || c == '(') && left.contains([' ', '*', '+']);
-        if !is_sum || has_thousands(left) || has_thousands(right) {
+        let is_scaled = SCALE.is_match(&text[equation.get(2)?.start()..]);
+        if !is_sum || is_scaled || has_thousands(left) || has_thousands(right) {
             return None;
         }
         let (claimed, result) = (Decimal::from_str_exact(right).ok()?, evaluate(left).ok()?);
@@ -114,6 +120,8 @@ mod tests {
             "2 + 3 = 1 + 4",
             "port = 9443",
             "1 = 7",
+            "12 + 12 = 2 dozen",
+            "750 + 750 = 1.5 mil",
             "2024-05 = 310",
         ] {
             assert_eq!(false_equation(text), None, "{text}");

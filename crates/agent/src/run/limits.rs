@@ -86,6 +86,11 @@ impl Run {
         allowance.within(limits.max_cost.saturating_sub(self.cost()), "the run's limit")
     }
 
+    /// The most that the run has cost: its record's cost, and the worst case of a request that awaits its reply.
+    pub fn committed_cost(&self) -> Decimal {
+        self.cost().saturating_add(self.in_flight().and_then(|spend| spend.cost).unwrap_or_default())
+    }
+
     pub(crate) fn cost(&self) -> Decimal {
         self.spends
             .iter()
@@ -116,6 +121,18 @@ impl Allowance {
 
     pub fn max_cost(&self) -> Decimal {
         self.price.unwrap_or_default().cost(self.max_input_tokens, self.max_output_tokens)
+    }
+
+    /// What a lost reply is charged: the server may have done all of the work.
+    pub fn worst_case(&self) -> Spend {
+        Spend {
+            model: self.model.clone(),
+            input_tokens: self.max_input_tokens,
+            output_tokens: self.max_output_tokens,
+            cached_tokens: 0,
+            estimated: true,
+            cost: self.price.map(|_| self.max_cost()),
+        }
     }
 
     /// What `reply` cost, at the price of the model that was asked for. Counts that it lacks are estimated.

@@ -34,10 +34,11 @@ impl Memory {
         }
     }
 
-    /// A run that is resumed after a kill may report its answer twice.
+    /// A run that is resumed may report its answer twice, or whole where it was cut.
     pub fn remember(&mut self, latest: Remembered) {
-        if self.recent.iter().all(|earlier| earlier.run != latest.run) {
-            self.recent.push(latest);
+        match self.recent.iter_mut().find(|earlier| earlier.run == latest.run) {
+            Some(earlier) => *earlier = latest,
+            None => self.recent.push(latest),
         }
     }
 }

@@ -42,6 +42,8 @@ pub struct Run {
     spends: Vec<Spend>,
     in_flight: Option<Spend>,
     ending: Option<Ending>,
+    /// The longest answer that a limit has cut. It stands until another try gives the whole.
+    partial: String,
     stopped: Option<(Outcome, Option<String>)>,
 }
 
@@ -69,7 +71,7 @@ pub(crate) struct Progress {
 #[derive(Clone, Debug)]
 enum Ending {
     Answer(String),
-    Cut(String, Outcome),
+    Cut(Outcome),
     Loop,
     Silent,
 }
@@ -117,9 +119,10 @@ impl Run {
     /// [`Outcome::Answered`] it is the part that was written before a limit cut it.
     pub fn answer(&self) -> Option<&str> {
         match &self.ending {
-            Some(Ending::Answer(text) | Ending::Cut(text, _)) if !text.is_empty() => Some(text),
-            _ => None,
+            Some(Ending::Answer(text)) => Some(text.as_str()),
+            _ => Some(self.partial.as_str()),
         }
+        .filter(|text| !text.is_empty())
     }
 
     /// The typed answer that [`Builder::answer_type`](crate::Builder::answer_type) asked for.
@@ -166,6 +169,7 @@ impl Run {
             spends: Vec::new(),
             in_flight: None,
             ending: None,
+            partial: String::new(),
             stopped: None,
         };
         entries.into_iter().for_each(|entry| run.apply(entry));
@@ -175,7 +179,7 @@ impl Run {
     pub(crate) fn next(&self) -> Action {
         match &self.ending {
             Some(Ending::Answer(_)) => return Action::Stop(Outcome::Answered, None),
-            Some(Ending::Cut(_, limit)) => {
+            Some(Ending::Cut(limit)) => {
                 return Action::Stop(*limit, Some("the answer was cut short".into()));
             }
             Some(Ending::Loop) => {
@@ -322,7 +326,12 @@ impl Run {
                 self.writing.get_or_insert_default().rewrites.push((said, feedback))
             }
             Reading::Answer { text } => self.ending = Some(Ending::Answer(text)),
-            Reading::Cut { text, limit } => self.ending = Some(Ending::Cut(text, limit)),
+            Reading::Cut { text, limit } => {
+                self.ending = Some(Ending::Cut(limit));
+                if text.len() > self.partial.len() {
+                    self.partial = text;
+                }
+            }
             Reading::Silent { .. } => {
                 self.ending = Some(if self.is_looping() { Ending::Loop } else { Ending::Silent })
             }
@@ -340,6 +349,15 @@ impl Run {
         let mut calls = self.exchanges.iter_mut().flat_map(|exchange| &mut exchange.calls);
         if let Some(call) = calls.find(|call| call.call.id == id) {
             change(call);
+        }
+    }
+
+    /// Whether to ask again under the same settings. A shared budget is no part of them, and may have grown.
+    pub(crate) fn may_end_otherwise(&self, has_budget: bool) -> bool {
+        match self.ending {
+            Some(Ending::Silent) => true,
+            Some(Ending::Cut(Outcome::MaxCost)) => has_budget,
+            _ => false,
         }
     }
 
@@ -369,9 +387,9 @@ impl Run {
         if let Some(Some(summary)) = &self.recap {
             memory.condense(self.start.memory.overflow(), summary);
         }
-        if let Some(Ending::Answer(answer)) = &self.ending {
+        if let Some(answer) = self.answer() {
             let (run, question) = (self.start.id.clone(), self.start.question.clone());
-            memory.remember(Remembered { run, question, answer: answer.clone() });
+            memory.remember(Remembered { run, question, answer: answer.into() });
         }
     }
 }

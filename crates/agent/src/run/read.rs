@@ -169,7 +169,7 @@ impl Run {
                 Ok(arguments) => call.arguments = arguments,
                 Err(fault) => call.rejected = Some(fault),
             }
-            call.repeated = self.is_repeat(&call, &calls);
+            call.repeated = self.is_repeat(&call, &calls) && !self.is_retry(&call, &calls);
             if call.repeated && call.rejected.is_none() {
                 call.rejected =
                     Some("This repeats an earlier call, so it was not made. Use that call's result.".into());
@@ -198,6 +198,17 @@ impl Run {
             }
         }
         false
+    }
+
+    /// A read whose tool failed or timed out may be made once more.
+    fn is_retry(&self, call: &Call, siblings: &[Call]) -> bool {
+        let is_same = |other: &Call| (&other.tool, &other.arguments) == (&call.tool, &call.arguments);
+        let mut earlier = self.calls().filter(|earlier| is_same(&earlier.call));
+        let has_failed = earlier.next().is_some_and(|first| {
+            !first.side_effects
+                && first.result.as_ref().is_some_and(|(_, output)| output.is_passing_failure(&call.tool))
+        });
+        has_failed && earlier.next().is_none() && !siblings.iter().any(is_same)
     }
 
     /// The server's id if a user can type it and no other call of the run has it, and otherwise a new one.

@@ -9,6 +9,10 @@ use serde_json::Value;
 
 use super::step::How;
 use super::{Progress, Run};
+use crate::client::NO_QUOTA;
+
+/// What sets apart the error of a price in the wrong currency.
+pub(crate) const OTHER_CURRENCY: &str = "; give its price in ";
 
 /// Why a run stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -125,6 +129,18 @@ pub struct Record {
     /// Serialised in RFC 3339.
     #[serde(serialize_with = "rfc_3339")]
     pub started_at: SystemTime,
+}
+
+impl Record {
+    /// Whether the run failed because the account has no credit left, as further runs will.
+    pub fn is_out_of_quota(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.ends_with(&format!("({NO_QUOTA})")))
+    }
+
+    /// Whether the run failed because the server's price is in another currency, which resuming cannot mend.
+    pub fn has_currency_mismatch(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.contains(OTHER_CURRENCY))
+    }
 }
 
 fn rfc_3339<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {

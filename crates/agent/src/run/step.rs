@@ -29,9 +29,9 @@ pub(crate) struct Entry {
 pub(crate) enum Step {
     /// Always the first.
     Started(Box<Start>),
-    /// Written when a run starts, and again if it is resumed under other settings.
+    /// Written when a run starts, and again if it is resumed under other settings or to try for a missing answer.
     Configured(Box<Settings>),
-    /// A request is about to be sent. If its reply is lost, `estimate` is charged.
+    /// A request is about to be sent. If its reply is lost, `estimate`, its worst case, is charged.
     Requested {
         estimate: Spend,
     },

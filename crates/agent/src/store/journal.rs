@@ -17,13 +17,13 @@ pub(crate) struct Journal {
 impl Journal {
     /// Locks the run's journal and reads it. The run is `None` if nothing has been written yet.
     pub async fn open(store: &Store, id: &str, may_create: bool) -> Result<(Self, Option<Run>), Error> {
-        let (folder, path, id) = (store.runs.clone(), store.journal_path(id)?, id.to_owned());
+        let (folder, path, unknown) = (store.runs.clone(), store.journal_path(id)?, store.unknown_run(id));
         blocking(move || {
             if may_create {
                 create_private_folder(&folder)?;
             }
             let file = found(private_file().append(true).create(may_create).open(&path), &path)?;
-            let mut file = file.ok_or(Error::UnknownRun(id))?;
+            let mut file = file.ok_or(unknown)?;
             lock(&file, &path)?;
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes).map_err(Error::io(&path))?;
@@ -38,6 +38,12 @@ impl Journal {
             Ok((Self { file: Arc::new(file), path }, run))
         })
         .await
+    }
+
+    /// The error for a journal that holds no step.
+    pub fn unknown_run(&self) -> Error {
+        let id = self.path.file_stem().unwrap_or_default().to_string_lossy().into();
+        Error::UnknownRun { id, folder: self.path.parent().unwrap_or(&self.path).into() }
     }
 
     /// Returns once the entry is on disk.

@@ -43,7 +43,7 @@ impl Store {
     /// # Errors
     /// [`Error::UnknownRun`] if there is no such run, or another error if its journal cannot be read.
     pub fn run(&self, id: &str) -> Result<Run, Error> {
-        journal::read(&self.journal_path(id)?)?.ok_or_else(|| Error::UnknownRun(id.into()))
+        journal::read(&self.journal_path(id)?)?.ok_or_else(|| self.unknown_run(id))
     }
 
     /// Every run, read one at a time, in no set order. A damaged journal is an error of its own item.
@@ -58,7 +58,7 @@ impl Store {
     /// # Errors
     /// If there is no such run, or it is in progress.
     pub fn delete_run(&self, id: &str) -> Result<(), Error> {
-        if journal::delete(&self.journal_path(id)?)? { Ok(()) } else { Err(Error::UnknownRun(id.into())) }
+        if journal::delete(&self.journal_path(id)?)? { Ok(()) } else { Err(self.unknown_run(id)) }
     }
 
     /// Deletes a session's memory, and the journals of its runs, which hold copies of it.
@@ -116,12 +116,12 @@ impl Store {
         first_error.map_or(Ok(Erased { runs, sessions }), Err)
     }
 
+    fn unknown_run(&self, id: &str) -> Error {
+        Error::UnknownRun { id: id.into(), folder: self.runs.clone() }
+    }
+
     fn journal_path(&self, id: &str) -> Result<PathBuf, Error> {
-        if is_run_id(id) {
-            Ok(self.runs.join(format!("{id}.jsonl")))
-        } else {
-            Err(Error::UnknownRun(id.into()))
-        }
+        if is_run_id(id) { Ok(self.runs.join(format!("{id}.jsonl"))) } else { Err(self.unknown_run(id)) }
     }
 }
 

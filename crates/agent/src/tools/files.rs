@@ -56,6 +56,9 @@ struct WriteFile {
 }
 
 impl Root {
+    /// The tools whose results depend on the root.
+    pub const TOOL_NAMES: [&str; 4] = ["list_files", "read_file", "search_files", "write_file"];
+
     /// # Errors
     /// If `folder` is not an existing folder.
     pub fn new(folder: impl AsRef<Path>) -> Result<Self, Error> {

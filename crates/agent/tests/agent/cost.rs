@@ -171,3 +171,18 @@ async fn a_cheap_model_picks_and_a_large_one_writes() {
     assert_eq!(usage, [("m".into(), amount("0.00022")), ("large".into(), amount("0.0011"))]);
     assert!(server.requests()[2].get("tools").is_none());
 }
+
+#[tokio::test]
+async fn lost_replies_cannot_pass_a_cap() {
+    for (own, shared) in [("0.2", "9"), ("9", "0.2")] {
+        let (server, budget) =
+            (Server::with(|_| Reply::Events(Vec::new())).await, Budget::new(amount(shared)));
+        let agent = server.bare().default_price(price("0,40")).budget(budget.clone());
+        let agent = agent.limits(limits(|limits| limits.max_cost = amount(own))).build().unwrap();
+        let record = agent.run("Go").await.unwrap().record();
+        let granted: Vec<_> = server.requests().iter().map(|request| request["max_tokens"].clone()).collect();
+        assert_eq!(granted, [4096, 904]);
+        assert_eq!((record.outcome, record.cost), (Some(Outcome::MaxCost), amount("0.2")));
+        assert_eq!(budget.left(), amount(shared) - amount("0.2"));
+    }
+}

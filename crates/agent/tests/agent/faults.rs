@@ -207,3 +207,36 @@ fn a_wrong_definition_is_refused_before_any_run() {
     );
     assert_has(Agent::builder("localhost:8000").build().unwrap_err().to_string(), "should look like");
 }
+
+#[tokio::test]
+async fn a_read_that_failed_by_no_fault_of_the_call_is_tried_once_more() {
+    let tools = [
+        tool("busy", || async { Err("HTTP 503 Service Unavailable".into()) }),
+        tool("absent", || async { Err("HTTP 404 Not Found".into()) }),
+    ];
+    for (name, made) in [("busy", 2), ("absent", 1), ("calculate", 1)] {
+        let script = vec![calls(&[(name, json!({"expression": "1 / 0"}))]); made + 1];
+        let server = Server::script(script.into_iter().chain([says("ok")])).await;
+        let run = server.agent().tools(tools.clone()).build().unwrap().run("Go").await.unwrap();
+        assert_eq!((run.answer(), run.record().tools.len()), (Some("ok"), made), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_whole_number_reaches_the_tool_as_an_integer() {
+    let log = Log::default();
+    logging_tool("note", &log).call(json!({"n": 1042.0, "all": [-3.0, 2.5, "1.0"]})).await.unwrap();
+    assert_eq!(log.all(), [json!({"n": 1042, "all": [-3, 2.5, "1.0"]})]);
+}
+
+#[tokio::test]
+async fn an_answer_schema_must_constrain_and_may_come_wrapped() {
+    let wrapped = json!({"name": "count", "strict": true, "schema": {"type": "object", "required": ["n"]}});
+    for schema in [json!({"type": "json_schema", "json_schema": wrapped}), wrapped] {
+        let server = Server::script([says("{}"), says(r#"{"n":1}"#)]).await;
+        let run = server.bare().answer_schema(schema).build().unwrap().run("Go").await.unwrap();
+        assert_eq!(run.answer(), Some(r#"{"n":1}"#));
+    }
+    let builder = Agent::builder("http://localhost/v1").answer_schema(json!({"name": "string"}));
+    assert_has(builder.build().unwrap_err().to_string(), "constrains nothing");
+}

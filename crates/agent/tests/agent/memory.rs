@@ -74,3 +74,25 @@ async fn erasing_a_subject_leaves_none_of_their_text_and_all_of_others() {
         assert_eq!(std::os::unix::fs::MetadataExt::mode(&entry.metadata().unwrap()) & 0o077, 0, "{entry:?}");
     }
 }
+
+#[tokio::test]
+async fn a_cut_answer_is_remembered_until_the_whole_replaces_it() {
+    let cut = message(serde_json::json!({"content": "It"}), "length");
+    let server = Server::script([cut, says("a2"), says("It is."), says("a3")]).await;
+    let folder = tempfile::tempdir().unwrap();
+    let builder = server.bare().store(Store::new(&folder));
+    let agent = builder.clone().build().unwrap();
+    let first = agent.run(Task::new("q1").session("k")).await.unwrap();
+    agent.run(Task::new("q2").after(&first)).await.unwrap();
+    assert_eq!(server.texts(1), ["q1", "It", "q2"]);
+
+    builder
+        .limits(limits(|limits| limits.max_reply_tokens = 9000))
+        .build()
+        .unwrap()
+        .resume(first)
+        .await
+        .unwrap();
+    agent.run(Task::new("q3").session("k")).await.unwrap();
+    assert_eq!(server.texts(3), ["q1", "It is.", "q3"]);
+}

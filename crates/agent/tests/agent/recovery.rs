@@ -105,5 +105,5 @@ fn the_first_format_stays_readable_and_a_later_one_is_refused_by_name() {
         "upgrade Pavio",
     );
     assert_has(read(&FIXTURE.replace("\"calling\"", "\"cal")).unwrap_err().to_string(), "step 9 is damaged");
-    assert!(matches!(Store::new(&folder).run("../runs/job"), Err(Error::UnknownRun(_))));
+    assert!(matches!(Store::new(&folder).run("../runs/job"), Err(Error::UnknownRun { .. })));
 }

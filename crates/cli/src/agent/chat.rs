@@ -62,11 +62,15 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let builder = setup.builder(&args.flags.access, true).await?.journal(is_journalled).stream(true);
     let agent = builder.on_event(move |event| Screen::lock(&observed).show(event)).build()?;
 
+    let access = args.flags.access.flags(config)?;
     let mut editor = rustyline::DefaultEditor::new()?;
     let mut previous: Option<Run> = None;
     eprintln!("Ctrl-C stops an answer, and Ctrl-D ends the chat.");
     loop {
-        let question = match tokio::task::block_in_place(|| editor.readline("> ")) {
+        // On another thread, so that a signal can end the chat while it waits.
+        let line;
+        (line, editor) = tokio::task::spawn_blocking(move || (editor.readline("> "), editor)).await?;
+        let question = match line {
             Ok(line) if !line.trim().is_empty() => line,
             Ok(_) | Err(ReadlineError::Interrupted) => continue,
             Err(ReadlineError::Eof) => {
@@ -93,7 +97,7 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
             Some(answer) if answer != streamed.trim() => terminal::print(&format!("{answer}\n"))?,
             _ => Screen::lock(&screen).end_reply(false),
         }
-        terminal::explain(&run.record(), is_journalled);
+        terminal::explain(&run.record(), is_journalled.then_some(&access));
         previous = Some(run);
     }
 }

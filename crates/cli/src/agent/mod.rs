@@ -7,6 +7,7 @@ mod resume;
 mod run;
 mod runs;
 mod setup;
+mod signals;
 pub mod terminal;
 
 use std::process::ExitCode;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use pavio_agent::Decision;
 
+use self::signals::{until_interrupted, until_terminated};
 use crate::config::Config;
 
 #[derive(clap::Subcommand)]
@@ -47,30 +49,21 @@ pub fn run(command: Command, config: &Config) -> Result<ExitCode> {
         Command::Run(args) => block_on(until_interrupted(run::run(args, config))),
         Command::Chat(args) => block_on(chat::run(args, config)),
         Command::Batch(args) => block_on(until_interrupted(batch::run(args, config))),
-        Command::Resume(args) => block_on(until_interrupted(resume::run(args, None))),
-        Command::Approve(args) => block_on(until_interrupted(resume::decide(args, Decision::Approve))),
-        Command::Deny(args) => block_on(until_interrupted(resume::decide(args, Decision::Deny))),
+        Command::Resume(args) => block_on(until_interrupted(resume::run(args, None, config))),
+        Command::Approve(args) => {
+            block_on(until_interrupted(resume::decide(args, Decision::Approve, config)))
+        }
+        Command::Deny(args) => block_on(until_interrupted(resume::decide(args, Decision::Deny, config))),
         Command::Runs(args) => runs::list(&args).map(|()| ExitCode::SUCCESS),
-        Command::Show(args) => runs::show(&args).map(|()| ExitCode::SUCCESS),
+        Command::Show(args) => runs::show(&args, config).map(|()| ExitCode::SUCCESS),
         Command::Delete(args) => delete::run(&args).map(|()| ExitCode::SUCCESS),
     }
 }
 
 fn block_on(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(work);
+    let result = runtime.block_on(until_terminated(work));
     // A prompt may still be waiting for a line that will never come.
     runtime.shutdown_timeout(Duration::from_millis(500));
     result
-}
-
-/// Dropping the work, unlike dying of the signal, also ends the programs that its tools started.
-async fn until_interrupted(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
-    tokio::select! {
-        result = work => result,
-        _ = tokio::signal::ctrl_c() => {
-            eprintln!("\ninterrupted; `pavio agent runs` lists what can be resumed");
-            Ok(ExitCode::from(130))
-        }
-    }
 }

@@ -1,14 +1,16 @@
 //! `resume`, `approve` and `deny`. A run goes on with the server, tools and limits that it started with: only a flag
 //! changes them, as a variable that happens to be set could send its contents to another server.
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use pavio_agent::{Decimal, Decision};
 
 use super::setup::{Access, Setup, amount, duration};
 use super::terminal;
+use crate::config::Config;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,11 +61,11 @@ pub struct DecisionArgs {
     call: String,
 }
 
-pub async fn decide(args: DecisionArgs, decision: Decision) -> Result<ExitCode> {
-    run(args.resume, Some((args.call, decision))).await
+pub async fn decide(args: DecisionArgs, decision: Decision, config: &Config) -> Result<ExitCode> {
+    run(args.resume, Some((args.call, decision)), config).await
 }
 
-pub async fn run(args: Args, decision: Option<(String, Decision)>) -> Result<ExitCode> {
+pub async fn run(args: Args, decision: Option<(String, Decision)>, config: &Config) -> Result<ExitCode> {
     let run = args.access.store()?.run(&args.run)?;
     let mut setup = Setup::of(&run)?;
     let (options, changes, limits) = (&mut setup.options, args.changes, run.limits());
@@ -81,9 +83,25 @@ pub async fn run(args: Args, decision: Option<(String, Decision)>) -> Result<Exi
     options.max_time = changes.max_time.or(limits.map(|limits| limits.max_time)).or(options.max_time);
 
     let agent = setup.builder(&args.access, true).await?.on_event(terminal::show_progress).build()?;
-    let run = match decision {
-        Some((call, decision)) => agent.decide(run, &call, decision).await?,
-        None => agent.resume(run).await?,
+    let run = match (decision, &setup.batch) {
+        (Some((call, decision)), None) => agent.decide(run, &call, decision).await?,
+        (None, None) => agent.resume(run).await?,
+        (Some((call, decision)), Some(batch)) => {
+            let run = agent.record_decision(run, &call, decision).await?;
+            if run.pending().iter().any(|waiting| waiting.id == call) {
+                bail!("{call} was interrupted, and may have taken effect already; check, and decide again");
+            }
+            terminal::note(&format!("the decision is recorded; {}", batch_goes_on(batch)));
+            if args.json {
+                terminal::print(&format!("{}\n", serde_json::to_string(&run.record())?))?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
+        (None, Some(batch)) => bail!("{} is an item of a batch; {}", args.run, batch_goes_on(batch)),
     };
-    terminal::report(&run.record(), args.json, true)
+    terminal::report(&run.record(), args.json, Some(&args.access.flags(config)?))
+}
+
+fn batch_goes_on(batch: &Path) -> String {
+    format!("run the batch of {} again to go on, under its --max-total-cost", batch.display())
 }

@@ -35,5 +35,5 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let builder = setup.builder(&args.flags.access, true).await?;
     let agent = builder.journal(is_journalled).on_event(terminal::show_progress).build()?;
     let run = agent.run(setup.task(question, args.subject, args.session)?).await?;
-    terminal::report(&run.record(), args.json, is_journalled)
+    terminal::report(&run.record(), args.json, is_journalled.then_some(&args.flags.access.flags(config)?))
 }

@@ -9,8 +9,9 @@ use pavio_agent::{Decimal, Record, Store};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use super::setup::Setup;
 use super::terminal::{self, print, table};
-use crate::config::DataDir;
+use crate::config::{Config, DataDir};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -194,7 +195,7 @@ impl Args {
     }
 }
 
-pub fn show(args: &ShowArgs) -> Result<()> {
+pub fn show(args: &ShowArgs, config: &Config) -> Result<()> {
     let run = Store::new(args.data_dir.path()?).run(&args.run)?;
     let record = run.record();
     if args.json {
@@ -207,7 +208,9 @@ pub fn show(args: &ShowArgs) -> Result<()> {
     print(&format!(
         "{run}\n{outcome}; turns: {turns}, tokens: {input_tokens} in, {output_tokens} out, cost: {cost}\n"
     ))?;
-    terminal::explain(&record, true);
+    // An item of a batch can be decided, but only its batch continues it.
+    let has_command = !record.pending.is_empty() || !Setup::of(&run).is_ok_and(|setup| setup.batch.is_some());
+    terminal::explain(&record, has_command.then_some(&args.data_dir.flags(config)?));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! From flags and declared tools to an agent.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,9 +62,9 @@ pub struct Options {
 
     /// The folder that the file tools cannot leave [default: the current one]
     #[arg(long, value_name = "DIR", help_heading = "Tools")]
-    root: Option<PathBuf>,
+    pub root: Option<PathBuf>,
     /// Offer only these tools
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "Tools")]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = tool_name, help_heading = "Tools")]
     tools: Option<Vec<String>>,
     /// Offer no tools: the run is a single call
     #[arg(long, help_heading = "Tools")]
@@ -75,7 +76,7 @@ pub struct Options {
     #[arg(long, value_name = "COMMAND", help_heading = "Tools")]
     mcp: Vec<String>,
     /// Approve these tools' calls without asking
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = "Tools")]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = tool_name, help_heading = "Tools")]
     allow: Vec<String>,
     /// Show calls with side effects, and make none
     #[arg(long, help_heading = "Tools")]
@@ -114,7 +115,7 @@ pub struct Options {
     summary_model: Option<String>,
     /// Writes the answer, while --model only picks the tools
     #[arg(long, value_name = "MODEL", help_heading = "Cost")]
-    writer_model: Option<String>,
+    pub writer_model: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum, Serialize, Deserialize)]
@@ -137,6 +138,9 @@ pub struct Setup {
     config_folder: PathBuf,
     /// Where those of `--mcp` start.
     current_folder: PathBuf,
+    /// The input of the batch that the run is an item of. Only that batch continues it, under its total cap.
+    #[serde(default)]
+    pub batch: Option<PathBuf>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -150,6 +154,10 @@ struct Declared {
 impl Access {
     pub fn store(&self) -> Result<Store> {
         Ok(Store::new(self.data_dir.path()?))
+    }
+
+    pub fn flags(&self, config: &Config) -> Result<String> {
+        self.data_dir.flags(config)
     }
 }
 
@@ -170,6 +178,7 @@ impl Flags {
             declared: if options.no_tools { Declared::default() } else { config.tools()? },
             config_folder: config.folder()?,
             current_folder: std::env::current_dir()?,
+            batch: None,
             options,
         })
     }
@@ -304,6 +313,10 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Err(_) => text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok()),
     };
     duration.ok_or_else(|| "write seconds, or a duration such as 90s, 5m or 1h".into())
+}
+
+fn tool_name(text: &str) -> Result<String, Infallible> {
+    Ok(text.trim().into())
 }
 
 fn price(text: &str) -> Result<(Option<String>, Price), pavio_agent::Error> {

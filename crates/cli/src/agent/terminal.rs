@@ -67,7 +67,7 @@ pub async fn decide(is_allowed: bool, may_prompt: bool, call: ToolCall) -> Optio
 }
 
 /// Prints the result on standard output, and what the user can do next on standard error.
-pub fn report(record: &Record, as_json: bool, is_journalled: bool) -> Result<ExitCode> {
+pub fn report(record: &Record, as_json: bool, access: Option<&str>) -> Result<ExitCode> {
     match &record.answer {
         _ if as_json => print(&format!("{}\n", serde_json::to_string(record)?))?,
         Some(answer) => {
@@ -75,11 +75,12 @@ pub fn report(record: &Record, as_json: bool, is_journalled: bool) -> Result<Exi
         }
         None => {}
     }
-    explain(record, is_journalled);
+    explain(record, access);
     Ok(exit_code(record.outcome).into())
 }
 
-pub fn explain(record: &Record, is_journalled: bool) {
+/// `access` holds the flags that lead to the run's journal, if it has one.
+pub fn explain(record: &Record, access: Option<&str>) {
     for call in &record.dry_run_calls {
         eprintln!("dry run, not made: {}", describe(call));
     }
@@ -88,22 +89,29 @@ pub fn explain(record: &Record, is_journalled: bool) {
     let run = &record.run_id;
     for call in &record.pending {
         eprintln!("  {}", describe(call));
-        if is_journalled {
-            eprintln!("    pavio agent approve {run} {0}\n    pavio agent deny {run} {0}", call.id);
+        if let Some(access) = access {
+            eprintln!(
+                "    pavio agent approve {run} {0}{access}\n    pavio agent deny {run} {0}{access}",
+                call.id
+            );
         }
     }
     let flags = match outcome {
-        Outcome::AwaitingApproval if !is_journalled => {
+        Outcome::AwaitingApproval if access.is_none() => {
             return note("with no journal, approve on a terminal or by --allow");
         }
-        _ if !is_journalled => return,
+        _ if record.has_currency_mismatch() => {
+            return note("start again with --price, or without --currency");
+        }
         Outcome::MaxTurns => " --max-turns N",
         Outcome::MaxTokens => " --max-tokens N --max-reply-tokens N",
         Outcome::MaxCost => " --max-cost AMOUNT",
         Outcome::Failed => "",
         _ => return,
     };
-    eprintln!("  to go on: pavio agent resume {run}{flags}");
+    if let Some(access) = access {
+        eprintln!("  to go on: pavio agent resume {run}{access}{flags}");
+    }
 }
 
 pub fn exit_code(outcome: Option<Outcome>) -> u8 {

@@ -34,24 +34,27 @@ pub fn read(
     path: &Path,
     prompt: Prompt,
 ) -> Result<impl Iterator<Item = Item<(Option<String>, Question)>> + use<>> {
-    let rows = open(path, &prompt).with_context(|| format!("cannot read {}", path.display()))?;
+    let (rows, _) = open(path, &prompt).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(rows.zip(1_u64..).map(move |((name, fields), number)| {
-        let field = |name| Some(fields.as_ref().ok()?.get(name).filter(|text| !text.is_empty())?.to_owned());
-        let (own_id, subject) = (field("id").or(name), field("subject"));
+        let own_id = fields.as_ref().ok().and_then(|fields| fields.get("id")).filter(|id| !id.is_empty());
+        let own_id = own_id.map(String::from).or(name);
+        let subject = fields.as_ref().ok().and_then(|fields| prompt.subject(fields));
         let text = fields.and_then(|fields| prompt.question(&fields));
         let id = own_id.clone().unwrap_or_else(|| number.to_string());
         Item { id, question: text.map(|text| (own_id, Question { text, subject })) }
     }))
 }
 
-fn open(path: &Path, prompt: &Prompt) -> Result<Rows> {
+/// How the input is read, in words, if that had to be guessed.
+pub fn layout(path: &Path, prompt: &Prompt) -> Result<Option<String>> {
+    Ok(open(path, prompt).with_context(|| format!("cannot read {}", path.display()))?.1)
+}
+
+fn open(path: &Path, prompt: &Prompt) -> Result<(Rows, Option<String>)> {
     let metadata = path.metadata()?;
     if metadata.is_dir() {
-        ensure!(
-            !matches!(prompt, Prompt::None),
-            "a folder needs --prompt, to say what to ask of each document"
-        );
-        return Ok(documents(path));
+        ensure!(prompt.text.is_some(), "a folder needs --prompt, to say what to ask of each document");
+        return Ok((documents(path), None));
     }
     ensure!(metadata.is_file(), "a batch is read twice, so it must be a file or a folder, not a pipe");
     let mut reader = BufReader::new(File::open(path)?);
@@ -62,13 +65,26 @@ fn open(path: &Path, prompt: &Prompt) -> Result<Rows> {
     match (extension.as_str(), first) {
         ("csv" | "tsv", _) => {}
         (_, Some('[')) => bail!("it is a JSON array; write one item a line, as `jq -c '.[]'` does"),
-        ("jsonl" | "ndjson" | "json", _) | (_, Some('{')) => return Ok(json_lines(reader)),
+        ("jsonl" | "ndjson" | "json", _) | (_, Some('{')) => return Ok((lines(reader, json_fields), None)),
         _ => {}
     }
-    Ok(Box::new(table::rows(path, prompt)?.map(|fields| (None, fields))))
+    let header = table::header(path, prompt)?;
+    let is_table = matches!(extension.as_str(), "csv" | "tsv")
+        || header.delimiter == b'\t'
+        || prompt.subject_field.is_some()
+        || prompt.picks_from(&header.sample());
+    if !is_table {
+        let whole = |line: &str| Ok(Fields(vec![("line".into(), line.into())]));
+        return Ok((
+            lines(reader, whole),
+            Some("each line is an item; a table's name should end in .csv".into()),
+        ));
+    }
+    let layout = format!("the columns are {}", header.sample().names());
+    Ok((Box::new(table::rows(path, header)?.map(|fields| (None, fields))), Some(layout)))
 }
 
-fn json_lines(mut reader: BufReader<File>) -> Rows {
+fn lines(mut reader: BufReader<File>, parse: fn(&str) -> Result<Fields>) -> Rows {
     let (mut number, mut is_broken) = (0, false);
     let next = move || {
         while !is_broken {
@@ -82,7 +98,7 @@ fn json_lines(mut reader: BufReader<File>) -> Rows {
                 }
                 Ok(_) => match text(line) {
                     Ok(line) if line.trim().is_empty() => continue,
-                    line => line.and_then(|line| json_fields(line.trim())),
+                    line => line.and_then(|line| parse(line.trim())),
                 },
                 Err(error) => {
                     is_broken = true;

@@ -3,11 +3,11 @@
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
-use regex::Regex;
+use regex::{Captures, Regex};
 
 const QUESTION_FIELDS: [&str; 3] = ["question", "pergunta", "prompt"];
-/// Braces around anything but a name, as in an example of JSON, are text.
-static HOLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{(\w[\w .-]*)\}").expect("a valid pattern"));
+static BRACES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]+)\}").expect("a valid pattern"));
+static PLAIN_NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\w[\w .-]*$").expect("a valid pattern"));
 
 /// An item's fields by name, in their order.
 pub struct Fields(pub Vec<(String, String)>);
@@ -15,73 +15,87 @@ pub struct Fields(pub Vec<(String, String)>);
 impl Fields {
     /// Names match in any letter case, and with spaces around them.
     pub fn get(&self, name: &str) -> Option<&str> {
-        let name = name.trim().to_lowercase();
-        self.0.iter().find(|(key, _)| key.trim().to_lowercase() == name).map(|(_, value)| value.trim())
+        self.0.iter().find(|(key, _)| is_same_name(key, name)).map(|(_, value)| value.trim())
     }
 
-    fn names(&self) -> String {
+    pub fn names(&self) -> String {
         self.0.iter().map(|(name, _)| format!("{name:?}")).collect::<Vec<_>>().join(", ")
     }
 }
 
-pub enum Prompt {
-    /// Each item holds its own question.
-    None,
-    /// The item's fields follow it.
-    Instruction(String),
-    /// It names the fields that it wants.
-    Template(String),
+fn is_same_name(one: &str, other: &str) -> bool {
+    one.trim().to_lowercase() == other.trim().to_lowercase()
+}
+
+pub struct Prompt {
+    /// With none, each item holds its own question. If it names no field, the item's fields follow it.
+    pub text: Option<String>,
+    /// The field that says whom the item is about.
+    pub subject_field: Option<String>,
 }
 
 impl Prompt {
-    pub fn new(text: Option<&str>) -> Self {
-        match text {
-            None => Self::None,
-            Some(text) if HOLE.is_match(text) => Self::Template(text.into()),
-            Some(text) => Self::Instruction(text.into()),
-        }
-    }
-
-    /// Fields are filled in once, so braces in their values stay text.
     pub fn question(&self, fields: &Fields) -> Result<String> {
-        let question = match self {
-            Self::None => {
-                QUESTION_FIELDS.iter().find_map(|name| fields.get(name)).map(Into::into).with_context(
-                    || {
-                        format!(
-                            "there is no field \"question\" among {}; rename one, or name it in --prompt",
-                            fields.names()
-                        )
-                    },
-                )?
-            }
-            Self::Instruction(instruction) => {
-                let is_content =
-                    |name: &str| !["", "id", "subject"].contains(&name.trim().to_lowercase().as_str());
-                let content: Vec<_> = fields.0.iter().filter(|(name, _)| is_content(name)).collect();
-                let lines: Vec<_> = match content.as_slice() {
-                    [(_, only)] => vec![only.trim().into()],
-                    all => {
-                        all.iter().map(|(name, value)| format!("{}: {}", name.trim(), value.trim())).collect()
-                    }
-                };
-                ensure!(content.iter().any(|(_, value)| !value.trim().is_empty()), "the item is empty");
-                format!("{instruction}\n\n{}", lines.join("\n"))
-            }
-            Self::Template(template) => {
-                for hole in HOLE.captures_iter(template) {
-                    let name = &hole[1];
-                    ensure!(
-                        fields.get(name).is_some(),
-                        "--prompt names {{{name}}}, but the fields are {}",
+        if let Some(name) = &self.subject_field {
+            ensure!(
+                fields.get(name).is_some(),
+                "--subject-field is {name:?}, but the fields are {}",
+                fields.names()
+            );
+        }
+        let question = match &self.text {
+            None => QUESTION_FIELDS.iter().find_map(|name| fields.get(name)).map(Into::into).with_context(
+                || {
+                    format!(
+                        "there is no field \"question\" among {}; rename one, or name it in --prompt",
                         fields.names()
-                    );
-                }
-                let fill = |hole: &regex::Captures| fields.get(&hole[1]).unwrap_or_default().to_owned();
-                HOLE.replace_all(template, fill).into_owned()
-            }
+                    )
+                },
+            )?,
+            Some(template) if self.picks_from(fields) => fill(template, fields)?,
+            Some(instruction) => format!("{instruction}\n\n{}", self.content(fields)?),
         };
         ensure!(!question.trim().is_empty(), "the question is empty");
         Ok(question)
     }
+
+    pub fn subject(&self, fields: &Fields) -> Option<String> {
+        fields.get(self.subject_field.as_ref()?).filter(|subject| !subject.is_empty()).map(Into::into)
+    }
+
+    /// Whether the question is made of fields that are chosen by name, and not of all that there are.
+    pub fn picks_from(&self, fields: &Fields) -> bool {
+        self.text.as_ref().is_none_or(|text| holes(text, fields).next().is_some())
+    }
+
+    fn content(&self, fields: &Fields) -> Result<String> {
+        let left_out = [Some(""), Some("id"), self.subject_field.as_deref()];
+        let is_content = |name: &str| !left_out.iter().flatten().any(|other| is_same_name(name, other));
+        let content: Vec<_> = fields.0.iter().filter(|(name, _)| is_content(name)).collect();
+        ensure!(content.iter().any(|(_, value)| !value.trim().is_empty()), "the item is empty");
+        let lines: Vec<_> = match content.as_slice() {
+            [(_, only)] => vec![only.trim().into()],
+            all => all.iter().map(|(name, value)| format!("{}: {}", name.trim(), value.trim())).collect(),
+        };
+        Ok(lines.join("\n"))
+    }
+}
+
+/// Braces around anything but a plain name or one of the fields, as in an example of JSON, are text.
+fn holes<'a>(text: &'a str, fields: &'a Fields) -> impl Iterator<Item = Captures<'a>> {
+    let is_field = |name: &str| !name.trim().is_empty() && fields.get(name).is_some();
+    BRACES.captures_iter(text).filter(move |hole| PLAIN_NAME.is_match(&hole[1]) || is_field(&hole[1]))
+}
+
+/// Fields are filled in once, so braces in their values stay text.
+fn fill(template: &str, fields: &Fields) -> Result<String> {
+    let (mut filled, mut end) = (String::new(), 0);
+    for hole in holes(template, fields) {
+        let value = fields.get(&hole[1]);
+        let value = value
+            .with_context(|| format!("--prompt names {}, but the fields are {}", &hole[0], fields.names()))?;
+        filled.extend([&template[end..hole.get_match().start()], value]);
+        end = hole.get_match().end();
+    }
+    Ok(filled + &template[end..])
 }

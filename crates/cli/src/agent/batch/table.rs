@@ -1,9 +1,10 @@
 //! CSV as spreadsheets save it: with commas, semicolons or tabs, and perhaps a title above the header.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
 use super::items::text;
@@ -15,14 +16,21 @@ const NO_DELIMITER: u8 = 0x1f;
 /// How far down the header is looked for.
 const MAX_TITLE_ROWS: usize = 20;
 
-struct Header {
+pub struct Header {
     row: usize,
-    delimiter: u8,
+    pub delimiter: u8,
     names: Vec<String>,
 }
 
-pub fn rows(path: &Path, prompt: &Prompt) -> Result<impl Iterator<Item = Result<Fields>> + use<>> {
-    let Header { row, delimiter, names } = header(path, prompt)?;
+impl Header {
+    /// An item with these columns, and some text in each.
+    pub fn sample(&self) -> Fields {
+        Fields(self.names.iter().map(|name| (name.clone(), "x".into())).collect())
+    }
+}
+
+pub fn rows(path: &Path, header: Header) -> Result<impl Iterator<Item = Result<Fields>> + use<>> {
+    let Header { row, delimiter, names } = header;
     check_quotes(path, delimiter)?;
     let records = reader(path, delimiter)?.into_byte_records().skip(row + 1);
     Ok(records.filter_map(move |record| {
@@ -47,55 +55,98 @@ fn fields(names: &[String], record: &ByteRecord) -> Result<Fields> {
 }
 
 /// The first row that has the columns that the prompt needs, under the delimiter that gives it the most.
-fn header(path: &Path, prompt: &Prompt) -> Result<Header> {
-    let mut candidates = Vec::new();
+pub fn header(path: &Path, prompt: &Prompt) -> Result<Header> {
+    let (mut candidates, mut readings) = (Vec::new(), Vec::new());
     for delimiter in DELIMITERS {
+        let mut reading = Vec::new();
         for (row, record) in reader(path, delimiter)?.byte_records().take(MAX_TITLE_ROWS).enumerate() {
             let record = record?;
             let is_hint = record.get(0).is_some_and(|cell| cell.starts_with(b"sep="));
             if !is_blank(&record) && !is_hint {
                 let delimiter = if record.len() == 1 { NO_DELIMITER } else { delimiter };
                 let offset = record.position().map_or(0, csv::Position::byte);
-                candidates.push((offset, row, delimiter, record));
+                candidates.push((reading.is_empty(), offset, row, delimiter, record.clone()));
+                reading.push(record);
             }
         }
+        readings.push((delimiter, reading));
     }
-    candidates.sort_by_key(|(offset, .., record)| (*offset, std::cmp::Reverse(record.len())));
+    let has_title = has_title(&readings);
+    candidates.sort_by_key(|(is_first, offset, .., record)| {
+        (has_title && *is_first, *offset, std::cmp::Reverse(record.len()))
+    });
 
-    let mut first_fault = None;
-    for (_, row, delimiter, record) in candidates {
-        let fits = cells(&record).and_then(|names| {
-            prompt
-                .question(&Fields(names.iter().map(|name| (name.clone(), "x".into())).collect()))
-                .map(|_| names)
-        });
-        match fits {
-            Ok(names) => return Ok(Header { row, delimiter, names }),
+    let (mut first_fit, mut first_fault) = (None, None);
+    for (_, _, row, delimiter, record) in candidates {
+        let header = cells(&record).map(|names| Header { row, delimiter, names });
+        match header.and_then(|header| prompt.question(&header.sample()).map(|_| header)) {
+            Ok(header) if prompt.picks_from(&header.sample()) => return Ok(header),
+            Ok(header) => _ = first_fit.get_or_insert(header),
             Err(fault) => _ = first_fault.get_or_insert(fault),
         }
     }
-    Err(first_fault.unwrap_or_else(|| anyhow!("it is empty")))
+    first_fit.ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
 }
 
-/// A quote that is never closed would silently turn all later rows into one cell. It has done so if the last
-/// record also swallows a row that is added after the end.
+/// Whether the first row is one cell above a regular table. `readings` are the first rows under each delimiter.
+fn has_title(readings: &[(u8, Vec<ByteRecord>)]) -> bool {
+    let filled = |record: &ByteRecord| record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
+    let heads_columns = |(_, rows): &(u8, Vec<ByteRecord>)| match rows.as_slice() {
+        [first, second, ..] => filled(first) > 1 && first.len() == second.len(),
+        _ => false,
+    };
+    let tops_a_table = |(delimiter, rows): &(u8, Vec<ByteRecord>)| {
+        let [first, second, rest @ ..] = rows.as_slice() else { return false };
+        // The sentences of a single column may well have a comma each.
+        let may_be_prose = *delimiter == b',' && first.len() == 1;
+        let is_one_cell = filled(first) == 1 && !first[0].is_empty();
+        let is_regular =
+            filled(second) > 1 && !rest.is_empty() && rest.iter().all(|row| row.len() == second.len());
+        is_one_cell && is_regular && !may_be_prose
+    };
+    !readings.iter().any(heads_columns) && readings.iter().any(tops_a_table)
+}
+
+/// A quote that is never closed would silently turn later rows into one cell: up to the end of the file, or up to
+/// the next quote, which then has text after it.
 fn check_quotes(path: &Path, delimiter: u8) -> Result<()> {
-    let marked = std::io::Read::chain(File::open(path)?, &b"\nend"[..]);
-    let last = builder(delimiter).from_reader(marked).into_byte_records().map_while(Result::ok).last();
-    let last = last.unwrap_or_default();
-    let line = last.position().map_or(0, csv::Position::line);
-    ensure!(last.as_slice() == b"end", "line {line} opens a quote that is never closed");
+    #[derive(Clone, Copy, PartialEq)]
+    enum Place {
+        CellStart,
+        Unquoted,
+        Quoted,
+        AtQuote,
+        AfterQuotes,
+    }
+    let mut reader = BufReader::new(File::open(path)?);
+    if reader.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
+        reader.consume(3);
+    }
+    let (mut place, mut line, mut opened) = (Place::CellStart, 1_u64, 0);
+    for byte in reader.bytes() {
+        let byte = byte?;
+        place = match (place, byte) {
+            (Place::CellStart, b'"') => {
+                opened = line;
+                Place::Quoted
+            }
+            (Place::Quoted, b'"') => Place::AtQuote,
+            (Place::Quoted, _) | (Place::AtQuote, b'"') => Place::Quoted,
+            _ if [delimiter, b'\r', b'\n'].contains(&byte) => Place::CellStart,
+            (Place::AtQuote | Place::AfterQuotes, b' ') => Place::AfterQuotes,
+            (Place::AtQuote | Place::AfterQuotes, _) if opened < line => {
+                bail!("line {opened} opens a quote that is not closed before the one on line {line}")
+            }
+            _ => Place::Unquoted,
+        };
+        line += u64::from(byte == b'\n');
+    }
+    ensure!(place != Place::Quoted, "line {opened} opens a quote that is never closed");
     Ok(())
 }
 
-fn builder(delimiter: u8) -> ReaderBuilder {
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true);
-    builder
-}
-
 fn reader(path: &Path, delimiter: u8) -> Result<Reader<File>> {
-    Ok(builder(delimiter).from_path(path)?)
+    Ok(ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_path(path)?)
 }
 
 fn cells(record: &ByteRecord) -> Result<Vec<String>> {
