@@ -66,6 +66,43 @@ def test_every_request_has_one_record(governed, shared):
     assert (left["outcome"], left["status"]) == ("cancelled", None)
 
 
+def test_a_request_refused_at_the_gate_keeps_its_run(governed, shared):
+    key = shared.key()
+    key.headers["x-pavio-run"] = key.name
+    shared.run("keys", "revoke", key.name)
+    chat(governed, key)
+    assert [record["error"] for record in shared.records("--run", key.name)] == ["key_revoked"]
+
+
+def test_a_large_body_is_logged_only_if_it_used_tokens(governed, shared):
+    poor, key = shared.key("--budget", 0, "--log-content", "full"), shared.key("--log-content", "full")
+    padding = "x" * 20_000
+    for reply, is_logged in [
+        (chat(governed, poor), True),
+        (chat(governed, poor, padding=padding), False),
+        (chat(governed, poor, padding=padding, model="unknown"), False),
+        (governed.http.post("/tokenize", json={"prompt": "a", "x": padding}, headers=poor.headers), False),
+        (chat(governed, key, padding=padding), True),
+    ]:
+        record = shared.record(reply.headers["x-request-id"])
+        assert ("content" in record, record.get("unlogged_bytes", 0) > 20_000) == (is_logged, not is_logged)
+
+
+def test_a_filter_or_a_query_that_is_a_mistake_is_refused(governed, shared):
+    for command in (["audit", "list"], ["audit", "export"], ["usage"]):
+        assert "no key named" in shared.run(*command, "--key", "suport-bot", status=1).stderr
+        assert (
+            "after" in shared.run(*command, "--since", "2026-02-01", "--until", "2026-01-01", status=1).stderr
+        )
+        assert "no time" in shared.run(*command, "--since", "2026-01-01T10:00-03:00", status=2).stderr
+    assert shared.records("--key", "(command line)")
+    prices = ("--gpu-price", 1, "--api-price", "1,1")
+    assert shared.json("usage", "--key", shared.key().name, *prices, "--json") == {"rows": []}
+    for route in ("POST audit/verify?checkpoints=x", "GET keys?x=1", "GET usage?since=2026-01-01T10:00"):
+        method, path = route.split()
+        assert refusal(governed.http.request(method, f"/admin/{path}")) == (400, "invalid_value")
+
+
 def test_by_default_no_content_reaches_the_disk_or_the_log(governed, shared):
     word = "xylophone"
     tools = [{"type": "function", "function": {"name": word, "description": word}}]
@@ -232,6 +269,30 @@ def trail(pavio, tmp_path_factory):
         folder.key()
     (root / "checkpoint.json").write_text(folder.run("audit", "checkpoint").stdout)
     return root
+
+
+def test_an_auditor_needs_only_the_database_and_no_file_is_made(trail, fresh):
+    (database := fresh.path / "ledger/ledger.db").parent.mkdir(parents=True)
+    database.touch()
+    assert "no ledger" in fresh.run("audit", "verify", status=1).stderr and database.stat().st_size == 0
+    shutil.copy(trail / "data/ledger/ledger.db", database)
+    verify = ("audit", "verify", "--checkpoint", trail / "checkpoint.json")
+    public_key = json.loads((trail / "checkpoint.json").read_text())["public_key"]
+    assert public_key in fresh.run(*verify).stderr
+    assert fresh.run(*verify, "--public-key", public_key).stdout.startswith("ok: 6 records")
+    assert "another key" in fresh.run(*verify, "--public-key", "0" * 64, status=1).stdout
+    assert "signing.key is missing" in fresh.run("audit", "checkpoint", status=1).stderr
+    assert not {"signing.key", "lock"} & {file.name for file in database.parent.iterdir()}
+    assert "signing.key is missing" in fresh.run("keys", "create", "a", status=1).stderr
+
+
+def test_a_receipt_serves_as_a_checkpoint(fresh, tmp_path):
+    fresh.key()
+    (receipt := tmp_path / "receipt.json").write_text(fresh.run("audit", "erase", "--subject", "ana").stdout)
+    fresh.run("audit", "verify", "--checkpoint", receipt)
+    fresh.sql("DELETE FROM records WHERE seq = 2")
+    fresh.rehash()
+    assert "record 2 was removed" in fresh.run("audit", "verify", "--checkpoint", receipt, status=1).stdout
 
 
 SWAP = "UPDATE records SET seq = -seq WHERE seq IN (2, 3); UPDATE records SET seq = 5 + seq WHERE seq < 0"

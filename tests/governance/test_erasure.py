@@ -1,5 +1,10 @@
 import hashlib
 import json
+import signal
+import sqlite3
+import time
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 from folder import MODEL, SMALL, chat, complete, eventually, ok, respond
 
@@ -71,3 +76,56 @@ def test_retention_erases_by_age(serve, fresh):
     erasure = next(record for record in fresh.records() if record["kind"] == "erasure")
     assert (erasure["key"], erasure["counts"]["stored_responses"]) == ("(retention)", 1)
     fresh.run("audit", "verify")
+
+
+def test_a_paused_server_makes_the_receipt_incomplete_and_brings_nothing_back(serve, fresh):
+    with serve(MODEL, *SMALL, "--log-content", "full", data_dir=fresh.path) as server:
+        body = {"model": MODEL, "prompt": "axolotl", "max_tokens": 500, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body | {"user": "gil-6"}) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            # Under the lock, so that it is not paused in the middle of a heartbeat.
+            with closing(sqlite3.connect(fresh.path / "ledger/ledger.db")) as database, database:
+                database.execute("UPDATE servers SET heartbeat = 0")
+                server.process.send_signal(signal.SIGSTOP)
+            receipt = fresh.json("audit", "erase", "--subject", "gil-6", status=1)
+            assert (receipt["complete"], receipt["servers_silent"]) == (False, 1)
+        server.process.send_signal(signal.SIGCONT)
+        eventually(lambda: any(record.get("outcome") == "cancelled" for record in fresh.records()))
+        assert not fresh.holds("axolotl") and not fresh.holds("gil-6")
+        assert fresh.json("audit", "erase", "--subject", "gil-6")["servers_cleared"] == 1
+    # A dead server has no memory to clear.
+    assert fresh.json("audit", "erase", "--subject", "gil-6")["complete"]
+
+
+def test_retention_reaches_the_copy_that_a_later_turn_holds(serve, fresh):
+    with serve(MODEL, *SMALL, "--retention", "5s", "--store-responses", data_dir=fresh.path) as server:
+        reply, deadline = respond(server, input="okapi"), time.monotonic() + 20
+        while reply.is_success:
+            assert time.monotonic() < deadline, "each turn renewed the first"
+            time.sleep(1)
+            reply = respond(server, previous_response_id=reply.json()["id"])
+        assert reply.json()["error"]["param"] == "previous_response_id"
+        eventually(lambda: not fresh.holds("okapi"))
+
+
+def test_a_stored_response_is_exported_with_its_subject_and_deleted_from_every_file(serve, fresh):
+    with serve(MODEL, *SMALL, "--store-responses", data_dir=fresh.path) as server:
+        assert "(stored responses in full, no other content)" in server.stderr()
+        reply = ok(respond(server, input="okapi", user="ana"))
+        ok(respond(server, user="mariana"))
+        record, stored = fresh.lines("audit", "export", "--subject", "ana")
+        assert (record["kind"], stored["kind"], stored["id"]) == ("request", "stored_response", reply["id"])
+        assert stored["content"]["response"] == reply and "okapi" in json.dumps(stored["content"]["input"])
+        assert "okapi" in fresh.run("audit", "export", "--subject", "ana", "--format", "csv").stdout
+        assert fresh.lines("audit", "export", "--subject", "ana", "--run", "other") == []
+        ok(server.http.delete(f"/v1/responses/{reply['id']}"))
+        assert not fresh.holds("okapi")
+
+
+def test_erasing_by_day_takes_no_day_after_tomorrow_and_no_time(fresh):
+    fresh.key()
+    fresh.run("audit", "export", "--subject", "ana")
+    assert "after tomorrow" in fresh.run("audit", "erase", "--before", "2962-01-01", status=1).stderr
+    assert "no time" in fresh.run("audit", "erase", "--before", "2026-01-01T15:00", status=2).stderr
+    assert fresh.json("audit", "erase", "--before", datetime.now(UTC).date() + timedelta(1))["records"] == 1

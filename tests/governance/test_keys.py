@@ -184,3 +184,13 @@ def test_a_mistake_is_named(fresh, args, words):
 
 def test_no_adapter_is_loaded_without_a_folder_for_them(governed):
     assert refusal(governed.http.post("/admin/adapters", json={"name": "a"})) == (403, "no_adapter_folder")
+
+
+def test_settings_are_read_as_an_operator_means_them(fresh):
+    key = fresh.key("--budget", 5, "--monthly", "--model", "a, b", "--model", "c")
+    fresh.run("keys", "update", key.name, "--unset", "budget")
+    [row] = fresh.lines("keys", "list", "--json")
+    assert (row["budget"], row["monthly"], row["models"]) == (None, False, ["a", "b", "c"])
+    assert "too far off" in fresh.run("keys", "update", key.name, "--expires", "9999-12-31", status=2).stderr
+    fresh.run("keys", "revoke", key.name)
+    assert "revoked" in fresh.run("keys", "update", key.name, "--admin", status=1).stderr

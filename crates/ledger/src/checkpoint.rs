@@ -1,8 +1,9 @@
 //! A signed statement of the trail's head, to keep where the ledger's owner cannot change it.
 
-use ed25519_dalek::{Signature, Signer, VerifyingKey};
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::chain::Chain;
 use crate::{Error, Ledger};
@@ -21,10 +22,16 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads a file of one or more checkpoints, as appending to it gives.
+    /// Reads a file of one or more checkpoints or erasure receipts, as appending to it gives.
     pub fn parse_all(text: &str) -> Result<Vec<Self>, Error> {
-        let stream = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-        let remedy = "give what `pavio audit checkpoint` printed";
+        let values =
+            serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter::<Value>();
+        let stream = values.filter_map(|value| {
+            // The receipt of an erasure by age that found nothing holds null.
+            let read = |value: Value| Option::<Self>::deserialize(value.get("checkpoint").unwrap_or(&value));
+            value.and_then(read).transpose()
+        });
+        let remedy = "give what `pavio audit checkpoint` or `erase` printed";
         match stream.collect::<Result<Vec<_>, _>>() {
             Ok(all) if all.is_empty() => Err(Error::Invalid(format!("it holds no checkpoint; {remedy}"))),
             Ok(all) => Ok(all),
@@ -37,12 +44,12 @@ impl Checkpoint {
         format!("pavio checkpoint {version} {seq} {hash} {}", time.as_millisecond())
     }
 
-    pub(crate) fn check(&self, key: &VerifyingKey) -> Result<(), String> {
+    pub(crate) fn check(&self, public_key: &str) -> Result<(), String> {
         let seq = self.seq;
         if self.version != VERSION {
             return Err(format!("the checkpoint has version {}; upgrade Pavio", self.version));
         }
-        if self.public_key != hex::encode(key.as_bytes()) {
+        if !self.public_key.eq_ignore_ascii_case(public_key) {
             return Err(format!(
                 "the checkpoint of record {seq} was signed by another key: it is another ledger's, or this \
                  ledger's signing key was replaced"
@@ -50,33 +57,39 @@ impl Checkpoint {
         }
         let signature =
             hex::decode(&self.signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());
-        signature
-            .and_then(|signature| key.verify_strict(self.message().as_bytes(), &signature).ok())
+        let key = hex::decode(public_key).ok().and_then(|bytes| VerifyingKey::try_from(&bytes[..]).ok());
+        key.zip(signature)
+            .and_then(|(key, signature)| key.verify_strict(self.message().as_bytes(), &signature).ok())
             .ok_or_else(|| {
                 format!("the checkpoint of record {seq} was changed: its signature does not match")
             })
+    }
+
+    pub(crate) fn sign(head: Chain, key: &SigningKey) -> Self {
+        let mut checkpoint = Self {
+            version: VERSION,
+            seq: head.seq,
+            hash: hex::encode(head.hash),
+            time: Timestamp::from_second(Timestamp::now().as_second()).expect("the present is in range"),
+            public_key: hex::encode(key.verifying_key().as_bytes()),
+            signature: String::new(),
+        };
+        checkpoint.signature = hex::encode(key.sign(checkpoint.message().as_bytes()).to_bytes());
+        checkpoint
     }
 }
 
 impl Ledger {
     pub async fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        Ok(self.sign(self.head().await?))
+        Ok(Checkpoint::sign(self.head().await?, self.signing_key()?))
+    }
+
+    /// In hex. `None` if the signing key is missing.
+    pub fn public_key(&self) -> Option<String> {
+        self.signing_key().ok().map(|key| hex::encode(key.verifying_key().as_bytes()))
     }
 
     pub(crate) async fn head(&self) -> Result<Chain, Error> {
         Chain::read(&mut *self.readers.acquire().await?).await
-    }
-
-    pub(crate) fn sign(&self, head: Chain) -> Checkpoint {
-        let mut checkpoint = Checkpoint {
-            version: VERSION,
-            seq: head.seq,
-            hash: hex::encode(head.hash),
-            time: Timestamp::from_second(Timestamp::now().as_second()).expect("the present is in range"),
-            public_key: hex::encode(self.signing_key.verifying_key().as_bytes()),
-            signature: String::new(),
-        };
-        checkpoint.signature = hex::encode(self.signing_key.sign(checkpoint.message().as_bytes()).to_bytes());
-        checkpoint
     }
 }

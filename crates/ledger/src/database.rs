@@ -1,8 +1,6 @@
-//! The ledger's files and connections.
+//! The ledger's connections.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +11,13 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection as _, SqlSafeStr};
 
 use crate::Error;
+use crate::folder::Folder;
 
 pub(crate) type Connection = sqlx::SqliteConnection;
 pub(crate) type Row = sqlx::sqlite::SqliteRow;
 pub(crate) type Transaction<'a> = sqlx::Transaction<'a, sqlx::Sqlite>;
 
 const MIGRATIONS: &[(&str, &str)] = &[("ledger", include_str!("../migrations/sqlite/0001_ledger.sql"))];
-const DATABASE: &str = "ledger.db";
 /// How long a write waits for another process's.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -29,20 +27,39 @@ pub struct Ledger {
     /// Only for reading. After a failed write sqlx may be wrong about whether a transaction is open, so each
     /// writer has a connection of its own, which it can drop.
     pub(crate) readers: sqlx::SqlitePool,
-    pub(crate) signing_key: Arc<SigningKey>,
+    pub(crate) folder: Folder,
+    /// An auditor's copy has none.
+    signing_key: Option<Arc<SigningKey>>,
 }
 
 impl Ledger {
     /// Opens the ledger in `data_dir`, and makes it if there is none.
     pub async fn open(data_dir: &Path) -> Result<Self, Error> {
-        let folder = data_dir.join("ledger");
-        let prepare = tokio::task::spawn_blocking({
-            let folder = folder.clone();
-            move || prepare_files(&folder)
-        });
-        let (_lock, signing_key) = prepare.await.expect("preparing files does not panic")?;
+        let folder = Folder::new(data_dir);
+        let prepare = tokio::task::spawn_blocking(move || folder.prepare());
+        let _lock = prepare.await.expect("preparing files does not panic")?;
+        Self::start(data_dir).await?.migrate().await
+    }
+
+    /// Makes no file. For commands that would mislead if a mistyped folder gave them an empty ledger.
+    pub async fn open_existing(data_dir: &Path) -> Result<Self, Error> {
+        let folder = Folder::new(data_dir);
+        let enter = tokio::task::spawn_blocking(move || folder.enter());
+        let _lock = enter.await.expect("looking at files does not panic")?;
+        let ledger = Self::start(data_dir).await?;
+        let select = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'records'");
+        if select.fetch_optional(&ledger.readers).await?.is_none() {
+            ledger.close().await;
+            return Err(Error::NoLedger(data_dir.to_owned()));
+        }
+        ledger.migrate().await
+    }
+
+    async fn start(data_dir: &Path) -> Result<Self, Error> {
+        let folder = Folder::new(data_dir);
+        let signing_key = folder.read_key()?.map(Arc::new);
         let options = SqliteConnectOptions::new()
-            .filename(folder.join(DATABASE))
+            .filename(folder.database())
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
             .busy_timeout(BUSY_TIMEOUT)
@@ -55,20 +72,19 @@ impl Ledger {
         let pool = SqlitePoolOptions::new().max_connections(8).test_before_acquire(false);
         // An open connection keeps the log's index file, which a full disk could not make again.
         let readers = pool.idle_timeout(None).max_lifetime(None).connect_with(options).await?;
-        migrator().run(&readers).await.map_err(|error| match error {
+        Ok(Self { readers, folder, signing_key })
+    }
+
+    async fn migrate(self) -> Result<Self, Error> {
+        migrator().run(&self.readers).await.map_err(|error| match error {
             MigrateError::VersionMissing(version) => Error::TooNew(version),
             other => Error::Database(other.to_string()),
         })?;
-        Ok(Self { readers, signing_key: Arc::new(signing_key) })
+        Ok(self)
     }
 
-    /// For commands that would mislead if a mistyped folder gave them an empty ledger.
-    pub async fn open_existing(data_dir: &Path) -> Result<Self, Error> {
-        let path = data_dir.join("ledger").join(DATABASE);
-        if !path.try_exists().map_err(Error::file(&path))? {
-            return Err(Error::NoLedger(data_dir.to_owned()));
-        }
-        Self::open(data_dir).await
+    pub(crate) fn signing_key(&self) -> Result<&SigningKey, Error> {
+        self.signing_key.as_deref().ok_or_else(|| Error::NoSigningKey(self.folder.key_file()))
     }
 
     /// The last process to close folds the write-ahead log into the database.
@@ -130,56 +146,4 @@ fn migrator() -> Migrator {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
     };
     Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect())
-}
-
-/// The returned lock keeps two processes from migrating at once.
-fn prepare_files(folder: &Path) -> Result<(File, SigningKey), Error> {
-    create_private_folder(folder).map_err(Error::file(folder))?;
-    let path = folder.join("lock");
-    let lock = private_file().create(true).open(&path).and_then(|file| file.lock().map(|()| file));
-    let lock = lock.map_err(Error::file(&path))?;
-
-    // SQLite gives its other files this one's mode. One that exists must not be opened: closing it would drop
-    // the locks that SQLite holds for this process.
-    let path = folder.join(DATABASE);
-    if !path.exists() {
-        private_file().create_new(true).open(&path).map_err(Error::file(&path))?;
-    }
-    let path = folder.join("signing.key");
-    Ok((lock, signing_key(folder, &path).map_err(Error::file(&path))?))
-}
-
-fn signing_key(folder: &Path, path: &Path) -> io::Result<SigningKey> {
-    if !path.exists() {
-        let draft: PathBuf = path.with_extension("draft");
-        let mut file = private_file().create(true).truncate(true).open(&draft)?;
-        file.write_all(&rand::random::<[u8; 32]>())?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
-        if cfg!(unix) {
-            File::open(folder)?.sync_all()?;
-        }
-    }
-    let bytes = fs::read(path)?.try_into();
-    let bytes = bytes.map_err(|_| io::Error::other("it does not hold 32 bytes; restore it from a backup"))?;
-    Ok(SigningKey::from_bytes(&bytes))
-}
-
-fn create_private_folder(folder: &Path) -> io::Result<()> {
-    let mut builder = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(folder)?;
-    // A restored backup may have lost its mode.
-    #[cfg(unix)]
-    fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    Ok(())
-}
-
-fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true);
-    options
 }

@@ -1,20 +1,20 @@
 //! Removes subjects and content, and leaves a record that says so.
 //!
-//! Servers are told first. One that has confirmed has written all that it had queued, and will write nothing more
-//! about the requests that it had begun, so the search that follows misses nothing.
+//! Servers are told first. A server's writer reads the notices inside each transaction, so from then on it writes
+//! nothing about the requests that it had begun, and the search that follows misses nothing. A server confirms once it
+//! has also cleared its memory.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::AssertSqlSafe;
 
-use crate::database::timestamp;
-use crate::trail::start_of;
-use crate::{Checkpoint, Entry, Error, Ledger, Subjects};
+use crate::database::{now, timestamp};
+use crate::day::DAY_MS;
+use crate::{Checkpoint, Day, Entry, Error, Ledger, Subjects};
 
 /// Rows emptied in one transaction. Requests wait for no more than that.
 const CHUNK: usize = 500;
@@ -27,10 +27,16 @@ pub enum Erasure {
 
 impl Erasure {
     /// All from before `day` began, in UTC.
-    pub fn before_day(day: Date) -> Result<Self, Error> {
-        timestamp(start_of(day))
+    pub fn before_day(day: Day) -> Result<Self, Error> {
+        // A mistyped year would erase everyone.
+        if day.start() > now() + DAY_MS {
+            let message =
+                format!("{} is after tomorrow; to erase everyone, give tomorrow's day in UTC", day.0);
+            return Err(Error::Invalid(message));
+        }
+        timestamp(day.start())
             .map(Self::Before)
-            .map_err(|_| Error::Invalid(format!("{day} is out of range")))
+            .map_err(|_| Error::Invalid(format!("{} is out of range", day.0)))
     }
 
     pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
@@ -61,7 +67,7 @@ pub struct Receipt {
     pub files: AgentFilesErased,
     /// Running servers that have cleared their memory.
     pub servers_cleared: usize,
-    /// Servers that ran a moment ago and gave no answer. If one still runs, it clears its memory when it can.
+    /// Running servers that gave no answer. Each clears its memory when it can.
     pub servers_silent: usize,
     pub problems: Vec<String>,
     /// The erasure's own record, signed. An erasure by age that found nothing has none.
@@ -95,8 +101,14 @@ impl Ledger {
             // A time to come would excuse the removal of content that is not yet written.
             Erasure::Before(time) => Erasure::Before((*time).min(Timestamp::now())),
         };
+        let signing_key = self.signing_key()?;
         let (servers_cleared, servers_silent) = self.notify(&erasure).await?;
         let mut problems = Vec::new();
+        if servers_silent > 0 {
+            problems.push(
+                "a running server has not confirmed that it cleared its memory; resume it or stop it".into(),
+            );
+        }
         let sweep = tokio::task::spawn_blocking({
             let (files, erasure) = (files.clone(), erasure.clone());
             move || files(&erasure)
@@ -118,7 +130,8 @@ impl Ledger {
                     "agent_sessions": files.agent_sessions,
                 },
             });
-            checkpoint = Some(self.sign(self.append(&Entry::event("erasure", actor, details)).await?));
+            let head = self.append(&Entry::event("erasure", actor, details)).await?;
+            checkpoint = Some(Checkpoint::sign(head, signing_key));
         }
         self.empty("personal SET salt = NULL, subjects = NULL, content = NULL", &records).await?;
         self.empty("responses SET subjects = NULL, input = NULL, response = NULL", &responses).await?;

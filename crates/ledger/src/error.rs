@@ -6,6 +6,12 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error("there is no ledger in {}; give --data-dir as the server has it", .0.display())]
     NoLedger(PathBuf),
+    #[error(
+        "the signing key {} is missing; restore it from a backup. If it is lost, write 32 random bytes there, and \
+         verify earlier checkpoints with --public-key",
+        .0.display()
+    )]
+    NoSigningKey(PathBuf),
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error("the ledger was written by a newer Pavio (migration {0}); upgrade this one")]

@@ -4,10 +4,11 @@ use std::str::FromStr;
 
 use futures::stream::{self, Stream, StreamExt};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::trail::{OLDEST_WITH_CONTENT, PAGE_ROWS};
-use crate::{Entry, Error, Filter, Ledger, Record};
+use crate::{Entry, Error, Filter, Ledger, Record, StoredResponse};
 
 /// Each CSV column, and where a record has it. A last one, `details`, takes the fields that these leave.
 const COLUMNS: [(&str, &str); 20] = [
@@ -51,13 +52,15 @@ impl FromStr for Format {
 }
 
 impl Ledger {
-    /// Records the export, then gives all that came before it, oldest first, in pieces of whole lines.
+    /// Records the export, then gives all that came before it, oldest first, in pieces of whole lines. For a
+    /// subject, their stored responses follow.
     pub async fn export(
         &self,
         filter: Filter,
         format: Format,
         actor: &str,
     ) -> Result<impl Stream<Item = Result<Vec<u8>, Error>> + use<>, Error> {
+        self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
         // The filters are the operator's own text, and could be anyone's identifier, so only their names stay.
         let filters =
             [("id", &filter.id), ("subject", &filter.subject), ("key", &filter.key), ("run", &filter.run)];
@@ -67,23 +70,59 @@ impl Ledger {
         entry.subjects = filter.subjects()?;
         let end = self.append(&entry).await?.seq;
 
+        let responses = stream::try_unfold(
+            (self.clone(), filter.clone(), 0),
+            move |(ledger, filter, after)| async move {
+                let Some((seq, stored)) = ledger.next_response(&filter, after).await? else {
+                    return Ok(None);
+                };
+                Ok(Some((response_line(&stored, format)?, (ledger, filter, seq))))
+            },
+        );
         let pages =
             stream::try_unfold((self.clone(), filter, 0), move |(ledger, filter, after)| async move {
                 let page = ledger.page(OLDEST_WITH_CONTENT, &filter, (after, end), PAGE_ROWS).await?;
                 let Some(last) = page.last() else { return Ok(None) };
                 let bytes = match format {
                     Format::Jsonl => json_lines(&page),
-                    Format::Csv => csv_lines(page.iter().map(cells)),
+                    Format::Csv => csv_lines(page.iter().map(record_cells)),
                 };
                 Ok(Some((bytes, (ledger, filter, last.seq))))
             });
         let names = COLUMNS.iter().map(|(name, _)| *name).chain(["details"]).map(str::to_owned).collect();
         let header = (format == Format::Csv).then(|| Ok(csv_lines([names])));
-        Ok(stream::iter(header).chain(pages))
+        Ok(stream::iter(header).chain(pages).chain(responses))
     }
 }
 
-fn json_lines(records: &[Record]) -> Vec<u8> {
+fn response_line(stored: &StoredResponse, format: Format) -> Result<Vec<u8>, Error> {
+    #[derive(Serialize)]
+    struct Line {
+        #[serde(flatten)]
+        fields: Value,
+        content: Box<RawValue>,
+    }
+
+    let mut subjects = stored.subjects.iter();
+    let (subject, others) = (subjects.next(), Vec::from_iter(subjects));
+    let fields = json!({
+        "id": stored.id,
+        "time": stored.time,
+        "kind": "stored_response",
+        "key": Some(&stored.key).filter(|key| !key.is_empty()),
+        "subject": subject,
+        "other_subjects": others,
+    });
+    let content =
+        RawValue::from_string(format!(r#"{{"input":{},"response":{}}}"#, stored.input, stored.response));
+    let content = content.map_err(|_| Error::damaged(format_args!("{} is not JSON", stored.id)))?;
+    Ok(match format {
+        Format::Jsonl => json_lines(&[Line { fields, content }]),
+        Format::Csv => csv_lines([cells(fields, Some(&content))]),
+    })
+}
+
+fn json_lines(records: &[impl Serialize]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for record in records {
         serde_json::to_writer(&mut bytes, record).expect("a record is plain data");
@@ -98,10 +137,13 @@ fn csv_lines(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<u8> {
     writer.into_inner().expect("memory takes every write")
 }
 
-fn cells(record: &Record) -> Vec<String> {
+fn record_cells(record: &Record) -> Vec<String> {
+    cells(json!(Record { content: None, ..record.clone() }), record.content.as_deref())
+}
+
+fn cells(mut fields: Value, content: Option<&RawValue>) -> Vec<String> {
     // Content stays text, as it may be nested deeper than a parser goes.
-    let mut fields = json!(Record { content: None, ..record.clone() });
-    fields["content"] = record.content.as_ref().map(|content| content.get()).into();
+    fields["content"] = content.map(RawValue::get).into();
     let mut cells: Vec<_> =
         COLUMNS.iter().map(|(_, at)| cell(fields.pointer(at).unwrap_or(&Value::Null))).collect();
     if let Some(rest) = fields.as_object_mut() {

@@ -57,9 +57,13 @@ pub struct KeySettings {
 }
 
 impl KeySettings {
-    /// These settings, with the fields in `changes` replaced. Null puts a field back to its default.
+    /// These settings, with the fields in `changes` replaced. Null puts a field back to its default, and
+    /// `monthly` goes with the budget.
     pub fn with(&self, changes: &Map<String, Value>) -> Result<Self, Error> {
         let Value::Object(mut fields) = json!(self) else { unreachable!("a struct is an object") };
+        if changes.get("budget").is_some_and(Value::is_null) {
+            fields.insert("monthly".into(), false.into());
+        }
         for (name, value) in changes {
             let invalid = |why: String| Error::Invalid(format!("invalid `{name:.40}`: {why:.200}"));
             if value.is_null() && fields.remove(name).is_some() {
@@ -177,7 +181,13 @@ impl Ledger {
     ) -> Result<Key, Error> {
         let mut connection = self.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
-        let settings = by_name(&mut transaction, name).await?.settings.with(changes)?;
+        let key = by_name(&mut transaction, name).await?;
+        if key.revoked.is_some() {
+            return Err(Error::Invalid(format!(
+                "the key `{name}` was revoked, which is final; make another"
+            )));
+        }
+        let settings = key.settings.with(changes)?;
         settings.check()?;
         let update = sqlx::query("UPDATE keys SET settings = $1 WHERE name = $2");
         update.bind(json!(settings).to_string()).bind(name).execute(&mut *transaction).await?;

@@ -3,12 +3,13 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `database` | the files, connections and migrations: all that is particular to SQLite |
+//! | `database` | connections and migrations: all that is particular to SQLite |
+//! | `folder` | the files beside the database: the signing key, and locks |
 //! | `keys`, `budget`, `money` | who may ask, and what they may spend |
 //! | `record`, `chain` | what the trail holds, and how it is linked |
 //! | `recorder` | a server's one writer, which commits in groups |
 //! | `servers` | which servers run, and the notices that tell them of an erasure |
-//! | `trail`, `export` | reading the trail in pages |
+//! | `trail`, `export`, `day` | reading the trail in pages, and by days |
 //! | `checkpoint`, `verify` | proving it |
 //! | `erase`, `redact`, `responses` | personal data |
 //! | `usage` | totals, and the comparison with a hosted API |
@@ -19,9 +20,11 @@ mod budget;
 mod chain;
 mod checkpoint;
 mod database;
+mod day;
 mod erase;
 mod error;
 mod export;
+mod folder;
 mod keys;
 mod money;
 mod record;
@@ -36,6 +39,7 @@ mod verify;
 pub use budget::{Quote, Shortfall};
 pub use checkpoint::Checkpoint;
 pub use database::Ledger;
+pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Erasure, Receipt};
 pub use error::Error;
 pub use export::Format;

@@ -1,11 +1,13 @@
 //! What the trail holds.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, LogContent};
+use crate::{Error, LogContent, Notice};
 
 const MAX_SUBJECT_BYTES: usize = 512;
 
@@ -92,6 +94,26 @@ impl Entry {
         Self { id, time, details, key, run: None, subjects, content: None, is_reserved: false }
     }
 
+    /// Drops the subjects and the content if one of these erasures covers them.
+    pub(crate) fn obey(&mut self, notices: &[Notice]) {
+        let elapsed_ms = match &self.details {
+            Details::Request(request) => request.timings.total_ms,
+            Details::Event(..) => 0,
+        };
+        let began = self.time.checked_sub(Duration::from_millis(elapsed_ms)).unwrap_or(self.time);
+        if notices.iter().any(|notice| notice.covers(&self.subjects, began)) {
+            self.subjects = Subjects::default();
+            self.drop_content();
+        }
+    }
+
+    pub(crate) fn drop_content(&mut self) {
+        self.content = None;
+        if let Details::Request(request) = &mut self.details {
+            request.log_content = LogContent::None;
+        }
+    }
+
     pub(crate) fn kind_and_details(&self) -> (&'static str, String) {
         match &self.details {
             Details::Request(request) => ("request", json!(request).to_string()),
@@ -128,6 +150,9 @@ pub struct Request {
     pub currency: Option<String>,
     pub timings: Timings,
     pub log_content: LogContent,
+    /// The size of a body that was too large to log for a request that used no tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unlogged_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

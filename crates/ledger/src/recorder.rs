@@ -27,7 +27,21 @@ enum Write {
     Record(Entry),
     Reserve(Quote),
     Store(StoredResponse),
-    Heartbeat { notice: i64 },
+    Heartbeat {
+        notice: i64,
+    },
+    /// Its answer only says that all before it is on disk.
+    Flush,
+}
+
+impl Write {
+    fn is_erasable(&self) -> bool {
+        match self {
+            Self::Record(entry) => !entry.subjects.is_empty() || entry.content.is_some(),
+            Self::Store(_) => true,
+            _ => false,
+        }
+    }
 }
 
 /// Only a reservation has one.
@@ -50,6 +64,7 @@ impl Recorder {
         let writer = Writer {
             ledger: ledger.clone(),
             presence: presence.clone(),
+            confirmed: presence.first_notice,
             connection: None,
             backlog: Vec::new(),
             num_lost: 0,
@@ -78,6 +93,12 @@ impl Recorder {
         self.send(Write::Heartbeat { notice }, drop)
     }
 
+    /// Waits for all that is queued, then folds the write-ahead log into the database unless a reader is in the way.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.send(Write::Flush, drop).await?;
+        self.ledger.scrub().await.map(drop)
+    }
+
     /// The last commit's error, if it had one. No request should run then, as it might leave no record.
     pub fn check(&self) -> Result<(), Error> {
         let failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner).clone();
@@ -96,6 +117,8 @@ impl Recorder {
 struct Writer {
     ledger: Ledger,
     presence: Presence,
+    /// The last notice that the server had acted on before it queued what is still to be written.
+    confirmed: i64,
     connection: Option<Connection>,
     /// Records whose commit failed. They go first in the next.
     backlog: Vec<Entry>,
@@ -107,8 +130,8 @@ impl Writer {
     async fn run(mut self, mut queue: mpsc::UnboundedReceiver<Queued>) {
         let mut group = Vec::new();
         while queue.recv_many(&mut group, MAX_GROUP).await > 0 {
-            let (writes, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
-            let answers = match self.commit(&writes).await {
+            let (mut writes, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
+            let answers = match self.commit(&mut writes).await {
                 Ok(answers) => {
                     (self.backlog, self.num_lost) = (Vec::new(), 0);
                     self.report(None);
@@ -127,7 +150,7 @@ impl Writer {
         }
     }
 
-    async fn commit(&mut self, writes: &[Write]) -> Result<Vec<Answer>, Error> {
+    async fn commit(&mut self, writes: &mut [Write]) -> Result<Vec<Answer>, Error> {
         // It is put back only on success.
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
@@ -136,7 +159,14 @@ impl Writer {
         let mut transaction = begin_write(&mut connection).await?;
         let start = Chain::read(&mut transaction).await?;
         let (mut chain, mut totals) = (start, Totals::default());
-        for entry in &self.backlog {
+        // Read under the lock, so that a later erasure finds these writes and an earlier one stops them, however
+        // long the server was paused.
+        let (mut notices, mut confirmed) = (Vec::new(), self.confirmed);
+        if !self.backlog.is_empty() || writes.iter().any(Write::is_erasable) {
+            notices = servers::notices_after(&mut transaction, confirmed).await?;
+        }
+        for entry in &mut self.backlog {
+            entry.obey(&notices);
             settle(&mut transaction, &mut chain, &mut totals, entry).await?;
         }
         if self.num_lost > 0 {
@@ -144,16 +174,26 @@ impl Writer {
             chain.append(&mut transaction, &entry).await?;
         }
         let mut answers = vec![None; writes.len()];
-        for (write, answer) in writes.iter().zip(&mut answers) {
+        for (write, answer) in writes.iter_mut().zip(&mut answers) {
             match write {
-                Write::Record(entry) => settle(&mut transaction, &mut chain, &mut totals, entry).await?,
+                Write::Record(entry) => {
+                    entry.obey(&notices);
+                    settle(&mut transaction, &mut chain, &mut totals, entry).await?;
+                }
                 Write::Reserve(quote) => {
                     *answer = Some(budget::reserve(&mut transaction, &self.presence.id, quote).await?);
                 }
-                Write::Store(response) => responses::insert(&mut transaction, response).await?,
-                Write::Heartbeat { notice } => {
-                    servers::beat(&mut transaction, &self.presence, *notice).await?
+                Write::Store(response) => {
+                    if !notices.iter().any(|notice| notice.covers(&response.subjects, response.time)) {
+                        responses::insert(&mut transaction, response).await?;
+                    }
                 }
+                Write::Heartbeat { notice } => {
+                    servers::beat(&mut transaction, &self.presence, *notice).await?;
+                    confirmed = *notice;
+                    notices.retain(|notice| notice.seq > confirmed);
+                }
+                Write::Flush => {}
             }
         }
         totals.save(&mut transaction).await?;
@@ -161,19 +201,18 @@ impl Writer {
             chain.save(&mut transaction).await?;
         }
         transaction.commit().await?;
-        self.connection = Some(connection);
+        (self.connection, self.confirmed) = (Some(connection), confirmed);
         Ok(answers)
     }
 
     fn keep_for_later(&mut self, write: Write) {
         let Write::Record(mut entry) = write else { return };
-        entry.content = None;
-        if let Details::Request(request) = &mut entry.details {
-            request.log_content = crate::LogContent::None;
-            if request.outcome != Outcome::Cancelled {
-                (request.outcome, request.status) = (Outcome::Failed, Some(503));
-                request.error = Some("ledger_unavailable".to_owned());
-            }
+        entry.drop_content();
+        if let Details::Request(request) = &mut entry.details
+            && request.outcome != Outcome::Cancelled
+        {
+            (request.outcome, request.status) = (Outcome::Failed, Some(503));
+            request.error = Some("ledger_unavailable".to_owned());
         }
         // Only requests that were running at the failure hold reservations, so those are few.
         if self.backlog.len() < MAX_BACKLOG || entry.is_reserved {

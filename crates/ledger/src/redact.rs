@@ -10,8 +10,9 @@ use serde_json::Value;
 use crate::Error;
 
 /// The names under which people write a secret, in text or as a JSON field.
-const SECRET_NAME: &str =
-    r"(?i-u:password|passwd|senha|secret|segredo|token|authorization|(?:api|access|secret|private)[ _-]?key)";
+const SECRET_NAME: &str = r"(?i-u:pass(?:word|wd|phrase)|_pass|pwd|senha|secret|segredo|token|authorization|(?:api|access|secret|private)[ _-]?key)";
+/// The start of a sentence that gives one, such as "a senha do banco é". Most that start "the token is" give none.
+const SECRET_SENTENCE: &str = r"(?i:(?:pass(?:word|phrase)|senha|api key)[*_]{0,3}(?: nova| atual)?(?: (?:d[aeo]|for|of|to)(?: \S{1,40}){1,2}?)? (?:é|eh|era|is|was)(?: ?:)?[ \t]+)";
 
 /// A pattern, and the check that a match must pass. If the pattern has a group, only that is replaced.
 struct Rule {
@@ -22,18 +23,23 @@ struct Rule {
 
 static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
     let rule = |label, pattern: &str, is_valid: fn(&str) -> bool| {
-        // Word processors and models write these in place of a space or a hyphen.
-        let pattern =
-            pattern.replace("\\h", "\\x20\u{a0}\u{202f}").replace("\\j", "\\-\u{2010}\u{2011}\u{2013}");
+        // `\g` is a gap between groups of digits. `\h` and `\j` are a space and a hyphen, with what word processors and
+        // models write in their place.
+        let pattern = pattern
+            .replace("\\g", r"(?:[\h]?[\j.][\h]?|[\h])")
+            .replace("\\h", "\\x20\u{a0}\u{202f}")
+            .replace("\\j", "\\-\u{2010}\u{2011}\u{2013}");
         let pattern = Regex::new(&pattern.replace("\\d", "[0-9]")).expect("the built-in patterns are valid");
         Rule { label, pattern, is_valid }
     };
     let any = |_: &str| true;
-    let named_secret = format!(r#"{SECRET_NAME}\\?["']?[ \t]*[:=][ \t]*"#);
+    // Quotes or Markdown may close the name, before its colon or after.
+    let colon = r#"\\?["'*_`]{0,3}[ \t]*(?:=>|:=|[:=])(?:[*_`]{1,3}(?:[ \t]|(?m:$)))?[ \t]*"#;
+    let named_secret = format!("(?:{SECRET_NAME}{colon}|--{SECRET_NAME} +|{SECRET_SENTENCE})");
     vec![
         rule(
             "SECRET",
-            r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\z)",
+            r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----|\z)",
             any,
         ),
         rule(
@@ -46,23 +52,41 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         rule("SECRET", r"(?:(?i-u:bearer)|Basic) ([A-Za-z0-9._~+/=-]{16,})", any),
         rule("SECRET", r"://[^\s:/@]*:([^\s/]+)@", any),
         rule("SECRET", &format!(r#"{named_secret}\\?["']([^"'\n]+)"#), any),
-        rule("SECRET", &format!(r#"{named_secret}([^\s"'\\]\S*)"#), any),
+        rule("SECRET", &format!(r"{named_secret}\r?\n\s*(\S*[^\s:*])[ \t\r]*(?m:$)"), any),
+        // A scheme, then its credentials or its list of parameters.
+        rule(
+            "SECRET",
+            &format!(r#"(?i-u:authorization){colon}([A-Za-z0-9-]+ +(?:[A-Za-z_]+=[^\n]*|[^\s"']+))"#),
+            any,
+        ),
+        rule(
+            "SECRET",
+            &format!(r"<[A-Za-z0-9_:.-]*{SECRET_NAME}(?: [^<>]*)?>(<!\[CDATA\[.*?\]\]>|[^<]+)</"),
+            any,
+        ),
+        rule("SECRET", &format!(r#"{named_secret}([^\s"'\\]\S*)"#), |value| {
+            !matches!(value, ">" | "=" | "**")
+        }),
         rule("EMAIL", r"[\p{L}\p{N}._%+-]+@[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}", any),
-        rule("CNPJ", r"\d{2}[.\h]?\d{3}[.\h]?\d{3}[/.\h]?\d{4}[\j.\h]?\d{2}", is_cnpj),
-        rule("CNPJ", r"(?i-u:[0-9A-Z]{2}\.[0-9A-Z]{3}\.[0-9A-Z]{3}/[0-9A-Z]{4})[\j]?\d{2}", is_cnpj),
-        rule("CNPJ", r"(?i-u:\b[0-9A-Z]{8}/?[0-9A-Z]{4})[\j]?\d{2}(?-u:\b)", is_cnpj),
-        rule("CPF", r"\d{3}[.\h]?\d{3}[.\h]?\d{3}[\j./\h]?\d{2}", is_cpf),
+        rule("CNPJ", r"\d{2}\g?\d{3}\g?\d{3}(?:\g|[\h]?/[\h]?)?\d{4}\g?\d{2}", is_cnpj),
+        rule(
+            "CNPJ",
+            r"(?i-u:[0-9A-Z]{2}\.[0-9A-Z]{3}\.[0-9A-Z]{3}/[0-9A-Z]{4})(?:[\h]?[\j][\h]?)?\d{2}",
+            is_cnpj,
+        ),
+        rule("CNPJ", r"(?i-u:\b[0-9A-Z]{8}/?[0-9A-Z]{4})(?:[\h]?[\j][\h]?)?\d{2}(?-u:\b)", is_cnpj),
+        rule("CPF", r"\d{3}\g?\d{3}\g?\d{3}(?:\g|[\h]?/[\h]?)?\d{2}", is_cpf),
         rule("CARD", r"[2-6]\d{12,18}", is_card),
-        rule("CARD", r"[2-6]\d{3}(?:[\j.\h]\d{4}){3}[\j.\h]\d{3}", is_card),
-        rule("CARD", r"[2-6]\d{3}(?:(?:[\j.\h]\d{4}){3}|[\j.\h]\d{6}[\j.\h]\d{4,5})", is_card),
-        rule("PHONE", r"\+[1-9](?:[\j.\h()]{0,2}\d){7,14}(?-u:\b)", any),
+        rule("CARD", r"[2-6]\d{3}(?:\g\d{4}){3}\g\d{3}", is_card),
+        rule("CARD", r"[2-6]\d{3}(?:(?:\g\d{4}){3}|\g\d{6}\g\d{4,5})", is_card),
+        rule("PHONE", r"\+[1-9](?:[\j.\h()]{0,3}\d){7,14}(?-u:\b)", any),
         // Brazil's, with an area code: a mobile number, then a landline.
-        rule("PHONE", r"(?:55[\h]?)?\(?0?[1-9]{2}\)?[\j.\h]?(?:9[.\h]?\d{4}|[2-5]\d{3})[\j.\h]?\d{4}", any),
-        rule("PHONE", r"\(0?[1-9]{2}\)[\h]?\d{4}[\j.\h]?\d{4}", any),
+        rule("PHONE", r"(?:55[\h]?)?\(?0?[1-9]{2}\)?\g?(?:9[.\h]?\d{4}|[2-5]\d{3})\g?\d{4}", any),
+        rule("PHONE", r"\(0?[1-9]{2}\)[\h]?\d{4}\g?\d{4}", any),
         // Without one. A landline that starts with 2 would take in every range of years.
-        rule("PHONE", r"(?:9\d{4}|[3-5]\d{3})[\j]\d{4}", any),
+        rule("PHONE", r"(?:9\d{4}[\h]?[\j][\h]?|[3-5]\d{3}[\j])\d{4}", any),
         // North America's.
-        rule("PHONE", r"(?:\([2-9]\d{2}\)[\h]?|[2-9]\d{2}[\j.])\d{3}[\j.]\d{4}", any),
+        rule("PHONE", r"(?:\([2-9]\d{2}\)\g?\d{3}\g?|[2-9]\d{2}\g\d{3}\g)\d{4}", any),
     ]
 });
 
@@ -102,8 +126,13 @@ impl Redactor {
                     .and_then(|inner| Some(self.nested(&inner, num_decoded + 1)).filter(|new| *new != inner));
                 changed.map_or_else(|| self.text(text), |new| new.to_string()).into()
             }
-            Value::Number(number) if !number.is_f64() => {
-                let (plain, redacted) = (number.to_string(), self.text(&number.to_string()));
+            // Spreadsheets and data frames write whole numbers as floats.
+            Value::Number(number) if number.as_f64().is_some_and(|number| number.fract() == 0.0) => {
+                let plain = match number.as_f64() {
+                    Some(float) if number.is_f64() => format!("{float:.0}"),
+                    _ => number.to_string(),
+                };
+                let redacted = self.text(&plain);
                 if plain == redacted { value.clone() } else { redacted.into() }
             }
             Value::Array(items) => items.iter().map(|item| self.nested(item, num_decoded)).collect(),

@@ -1,15 +1,17 @@
 //! Responses that are stored on disk for later turns.
 
 use jiff::Timestamp;
+use sqlx::Row as _;
 
 use crate::database::{Connection, timestamp};
-use crate::{Error, Ledger, Subjects};
+use crate::{Day, Error, Filter, Ledger, Subjects};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredResponse {
     pub id: String,
     /// The only key that can read it. Empty while the server has no keys.
     pub key: String,
+    /// That of the oldest turn whose text it holds, so that retention reaches the copy with the original.
     pub time: Timestamp,
     pub subjects: Subjects,
     /// Every item before the response's own, as JSON text, so that a chain outlives its earlier responses.
@@ -53,11 +55,52 @@ impl Ledger {
         Ok(Some(StoredResponse { id: id.to_owned(), key: key.to_owned(), time, subjects, input, response }))
     }
 
+    /// The first of the filter's subject after row `after`, with its row. One at a time, as each may be megabytes.
+    pub(crate) async fn next_response(
+        &self,
+        filter: &Filter,
+        after: i64,
+    ) -> Result<Option<(i64, StoredResponse)>, Error> {
+        let subjects = filter.subjects()?;
+        let Some(subject) = subjects.stored() else { return Ok(None) };
+        let row = sqlx::query(
+            "SELECT * FROM responses
+             WHERE seq > $1 AND replace(subjects, $2, '') <> subjects AND time >= $3 AND time < $4
+                 AND ($5 IS NULL OR id = $5) AND ($6 IS NULL OR key_name = $6)
+                 AND ($7 IS NULL OR id IN (SELECT id FROM records WHERE run = $7))
+             ORDER BY seq LIMIT 1",
+        )
+        .bind(after)
+        .bind(subject)
+        .bind(filter.since.map_or(i64::MIN, Day::start))
+        .bind(filter.until.map_or(i64::MAX, Day::end))
+        .bind(&filter.id)
+        .bind(&filter.key)
+        .bind(&filter.run)
+        .fetch_optional(&self.readers)
+        .await?;
+        let Some(row) = row else { return Ok(None) };
+        let stored = StoredResponse {
+            id: row.try_get("id")?,
+            key: row.try_get("key_name")?,
+            time: timestamp(row.try_get("time")?)?,
+            subjects: Subjects::from_stored(row.try_get("subjects")?),
+            input: row.try_get("input")?,
+            response: row.try_get("response")?,
+        };
+        Ok(Some((row.try_get("seq")?, stored)))
+    }
+
     pub async fn delete_response(&self, key: &str, id: &str) -> Result<(), Error> {
         let update = sqlx::query(
             "UPDATE responses SET subjects = NULL, input = NULL, response = NULL WHERE id = $1 AND key_name = $2",
         );
         update.bind(id).bind(key).execute(&mut self.connect().await?).await?;
+        if !self.scrub().await? {
+            tracing::warn!(
+                "another program reads the database, so a deleted response stays in its write-ahead log"
+            );
+        }
         Ok(())
     }
 }

@@ -1,17 +1,19 @@
 //! The servers that share a ledger. Each writes a heartbeat, and reads the notices of erasures.
 
+use std::fs::File;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hmac::Mac;
+use jiff::Timestamp;
 
 use crate::chain::mac;
 use crate::database::{Connection, begin_write, now, timestamp};
-use crate::{Erasure, Error, Ledger, Recorder};
+use crate::{Erasure, Error, Ledger, Recorder, Subjects};
 
-/// A server that is silent for this long counts as dead, and its reservations lapse. It is longer than a writer
-/// waits for the database's lock.
+/// The reservations of a server that is silent for this long lapse. It is longer than a writer waits for the
+/// database's lock.
 const SILENCE_MS: i64 = 15_000;
-const FORGET_AFTER_MS: i64 = 24 * 3_600_000;
 /// How long an erasure waits for servers to act on its notice.
 const NOTICE_WAIT: Duration = Duration::from_secs(3);
 
@@ -24,21 +26,28 @@ pub(crate) struct Presence {
     pub id: String,
     url: String,
     /// The last notice from before it started.
-    first_notice: i64,
+    pub first_notice: i64,
+    _lock: Arc<File>,
 }
 
 impl Presence {
     pub async fn join(ledger: &Ledger, url: &str) -> Result<Self, Error> {
         let mut connection = ledger.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
-        // A server at the same address is this one, before a restart.
-        let forget = sqlx::query("DELETE FROM servers WHERE heartbeat < $1 OR url = $2");
-        forget.bind(now() - FORGET_AFTER_MS).bind(url).execute(&mut *transaction).await?;
+        let ids: Vec<String> =
+            sqlx::query_scalar("SELECT id FROM servers").fetch_all(&mut *transaction).await?;
+        for id in ids {
+            if !ledger.folder.server_lives(&id)? {
+                sqlx::query("DELETE FROM servers WHERE id = $1").bind(&id).execute(&mut *transaction).await?;
+                ledger.folder.forget_server(&id)?;
+            }
+        }
         let release = sqlx::query("DELETE FROM reservations WHERE server NOT IN (SELECT id FROM servers)");
         release.execute(&mut *transaction).await?;
         let first_notice = last_notice(&mut transaction).await?;
-        let presence =
-            Self { id: hex::encode(rand::random::<[u8; 16]>()), url: url.to_owned(), first_notice };
+        let id = hex::encode(rand::random::<[u8; 16]>());
+        let lock = Arc::new(ledger.folder.hold_server(&id)?);
+        let presence = Self { id, url: url.to_owned(), first_notice, _lock: lock };
         beat(&mut transaction, &presence, first_notice).await?;
         transaction.commit().await?;
         Ok(presence)
@@ -59,10 +68,27 @@ pub(crate) async fn beat(connection: &mut Connection, server: &Presence, notice:
 }
 
 /// An erasure that a server must apply to its memory.
+#[derive(Clone)]
 pub struct Notice {
     pub seq: i64,
     /// `None` if the server comes so late that the subject is already gone. It must then forget everyone.
     pub erasure: Option<Erasure>,
+}
+
+impl Notice {
+    pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
+        self.erasure.as_ref().map_or(!subjects.is_empty(), |erasure| erasure.covers(subjects, time))
+    }
+}
+
+pub(crate) async fn notices_after(connection: &mut Connection, seq: i64) -> Result<Vec<Notice>, Error> {
+    let select = sqlx::query_as("SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq");
+    let rows: Vec<(i64, Option<i64>, Option<String>)> = select.bind(seq).fetch_all(connection).await?;
+    let notice = |(seq, older_than, subject): (i64, Option<i64>, Option<String>)| {
+        let before = older_than.map(timestamp).transpose()?;
+        Ok(Notice { seq, erasure: before.map(Erasure::Before).or(subject.map(Erasure::Subject)) })
+    };
+    rows.into_iter().map(notice).collect()
 }
 
 /// Where to reach a server, and a token that it takes as an admin key.
@@ -77,28 +103,20 @@ impl Recorder {
     }
 
     pub async fn notices_after(&self, seq: i64) -> Result<Vec<Notice>, Error> {
-        let select =
-            sqlx::query_as("SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq");
-        let rows: Vec<(i64, Option<i64>, Option<String>)> =
-            select.bind(seq).fetch_all(&self.ledger.readers).await?;
-        let notice = |(seq, older_than, subject): (i64, Option<i64>, Option<String>)| {
-            let before = older_than.map(timestamp).transpose()?;
-            Ok(Notice { seq, erasure: before.map(Erasure::Before).or(subject.map(Erasure::Subject)) })
-        };
-        rows.into_iter().map(notice).collect()
+        notices_after(&mut *self.ledger.readers.acquire().await?, seq).await
     }
 
     /// Whether `token` is this server's [`RunningServer::token`].
     pub fn is_own_token(&self, token: &str) -> bool {
-        let mac = self.ledger.server_mac(&self.presence.id);
+        let Ok(mac) = self.ledger.server_mac(&self.presence.id) else { return false };
         hex::decode(token).is_ok_and(|bytes| mac.verify_slice(&bytes).is_ok())
     }
 }
 
 impl Ledger {
     /// Only who can read the signing key can make it, and it ends with the server's process.
-    fn server_mac(&self, id: &str) -> impl Mac + use<> {
-        mac(self.signing_key.as_bytes()).chain_update("pavio server token ").chain_update(id)
+    fn server_mac(&self, id: &str) -> Result<impl Mac + use<>, Error> {
+        Ok(mac(self.signing_key()?.as_bytes()).chain_update("pavio server token ").chain_update(id))
     }
 
     /// The one last heard from comes first.
@@ -106,8 +124,10 @@ impl Ledger {
         let select =
             sqlx::query_as("SELECT id, url FROM servers WHERE heartbeat >= $1 ORDER BY heartbeat DESC");
         let rows: Vec<(String, String)> = select.bind(alive_since()).fetch_all(&self.readers).await?;
-        let token = |id: &str| hex::encode(self.server_mac(id).finalize().into_bytes());
-        Ok(rows.into_iter().map(|(id, url)| RunningServer { url, token: token(&id) }).collect())
+        let server = |(id, url): (String, String)| {
+            Ok(RunningServer { url, token: hex::encode(self.server_mac(&id)?.finalize().into_bytes()) })
+        };
+        rows.into_iter().map(server).collect()
     }
 
     /// Tells the running servers, and returns how many confirmed and how many did not.
@@ -125,8 +145,13 @@ impl Ledger {
 
         let deadline = Instant::now() + NOTICE_WAIT;
         loop {
-            let select = sqlx::query_scalar("SELECT notice FROM servers WHERE heartbeat >= $1");
-            let seen: Vec<i64> = select.bind(alive_since()).fetch_all(&self.readers).await?;
+            let select = sqlx::query_as::<_, (String, i64)>("SELECT id, notice FROM servers");
+            let mut seen = Vec::new();
+            for (id, notice) in select.fetch_all(&self.readers).await? {
+                if self.folder.server_lives(&id)? {
+                    seen.push(notice);
+                }
+            }
             let num_silent = seen.iter().filter(|&&notice| notice < seq).count();
             if num_silent == 0 || Instant::now() > deadline {
                 return Ok((seen.len() - num_silent, num_silent));

@@ -2,19 +2,17 @@
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use jiff::civil::Date;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 use sqlx::Row as _;
 
 use crate::database::{Row, timestamp};
-use crate::{Entry, Error, Ledger, Record, Subjects};
+use crate::{Day, Entry, Error, Ledger, Record, Subjects};
 
 pub(crate) const PAGE_ROWS: i64 = 1000;
 /// A page ends early once it holds this much content.
 pub(crate) const MAX_PAGE_BYTES: usize = 4 << 20;
-pub(crate) const DAY_MS: i64 = 86_400_000;
 
 /// Which records to read. Days are in UTC, and both are included.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -24,12 +22,8 @@ pub struct Filter {
     pub subject: Option<String>,
     pub key: Option<String>,
     pub run: Option<String>,
-    pub since: Option<Date>,
-    pub until: Option<Date>,
-}
-
-pub(crate) fn start_of(day: Date) -> i64 {
-    day.duration_since(Date::constant(1970, 1, 1)).as_secs() * 1000
+    pub since: Option<Day>,
+    pub until: Option<Day>,
 }
 
 impl Filter {
@@ -62,6 +56,7 @@ const NEWEST: &str = select!("NULL", "DESC");
 impl Ledger {
     /// The newest records before number `before`, newest first and without content.
     pub async fn list(&self, filter: &Filter, before: Option<i64>, limit: u32) -> Result<Vec<Record>, Error> {
+        self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
         self.page(NEWEST, filter, (0, before.unwrap_or(i64::MAX)), limit.into()).await
     }
 
@@ -76,6 +71,25 @@ impl Ledger {
         Ok(record)
     }
 
+    /// Refuses what can only be a mistake, as an empty answer would pass for "nothing happened".
+    pub(crate) async fn check_filter(
+        &self,
+        key: Option<&str>,
+        since: Option<Day>,
+        until: Option<Day>,
+    ) -> Result<(), Error> {
+        if since.zip(until).is_some_and(|(since, until)| since > until) {
+            return Err(Error::Invalid("`since` is after `until`".into()));
+        }
+        let Some(key) = key else { return Ok(()) };
+        // Records also name actors that are no key, such as the command line.
+        let select = sqlx::query(
+            "SELECT 1 FROM keys WHERE name = $1 UNION ALL SELECT 1 FROM records WHERE key_name = $1 LIMIT 1",
+        );
+        let found = select.bind(key).fetch_optional(&self.readers).await?;
+        found.map(drop).ok_or_else(|| Error::UnknownKey(key.to_owned()))
+    }
+
     /// Records strictly `between` two numbers.
     pub(crate) async fn page(
         &self,
@@ -87,8 +101,8 @@ impl Ledger {
         let mut rows = sqlx::query(sql)
             .bind(between.0)
             .bind(between.1)
-            .bind(filter.since.map_or(i64::MIN, start_of))
-            .bind(filter.until.map_or(i64::MAX, |day| start_of(day) + DAY_MS))
+            .bind(filter.since.map_or(i64::MIN, Day::start))
+            .bind(filter.until.map_or(i64::MAX, Day::end))
             .bind(&filter.id)
             .bind(&filter.key)
             .bind(&filter.run)

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use jiff::civil::Date;
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 use serde::{Deserialize, Serialize};
@@ -10,8 +9,7 @@ use sqlx::Row as _;
 
 use crate::database::{Connection, Row, now};
 use crate::money::stored_amount;
-use crate::trail::{DAY_MS, start_of};
-use crate::{Entry, Error, Ledger, Price, Request};
+use crate::{Day, Entry, Error, Ledger, Price, Request};
 
 const HOUR_MS: i64 = 3_600_000;
 
@@ -21,8 +19,8 @@ const HOUR_MS: i64 = 3_600_000;
 pub struct UsageFilter {
     pub key: Option<String>,
     pub model: Option<String>,
-    pub since: Option<Date>,
-    pub until: Option<Date>,
+    pub since: Option<Day>,
+    pub until: Option<Day>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -147,7 +145,11 @@ pub struct Comparison {
 }
 
 impl Usage {
+    /// Without traffic there is no comparison.
     pub fn compare(&mut self, gpu_per_hour: Decimal, api: Price) {
+        if self.rows.is_empty() {
+            return;
+        }
         let sum = |count: fn(&UsageRow) -> i64| self.rows.iter().map(count).sum::<i64>() as u64;
         let (input, output) = (sum(|row| row.input_tokens), sum(|row| row.output_tokens));
         let hours = (Decimal::from(self.period_ms.max(HOUR_MS)) / Decimal::from(HOUR_MS)).round_dp(2);
@@ -171,21 +173,22 @@ impl Usage {
 
 impl Ledger {
     pub async fn usage(&self, filter: &UsageFilter) -> Result<Usage, Error> {
+        self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
         let rows = sqlx::query(
             "SELECT * FROM usage
              WHERE ($1 IS NULL OR day >= $1) AND ($2 IS NULL OR day <= $2)
                  AND ($3 IS NULL OR key_name = $3) AND ($4 IS NULL OR model = $4)
              ORDER BY day, key_name, model, currency",
         )
-        .bind(filter.since.map(|day| day.to_string()))
-        .bind(filter.until.map(|day| day.to_string()))
+        .bind(filter.since.map(|day| day.0.to_string()))
+        .bind(filter.until.map(|day| day.0.to_string()))
         .bind(&filter.key)
         .bind(&filter.model)
         .fetch_all(&self.readers)
         .await?;
         let rows = rows.iter().map(UsageRow::read).collect::<Result<Vec<_>, _>>()?;
-        let start = filter.since.map(start_of).or(rows.iter().map(|row| row.first_time).min());
-        let end = filter.until.map(|day| (start_of(day) + DAY_MS).min(now()));
+        let start = filter.since.map(Day::start).or(rows.iter().map(|row| row.first_time).min());
+        let end = filter.until.map(|day| day.end().min(now()));
         let end = end.or(rows.iter().map(|row| row.last_time).max());
         Ok(Usage { rows, comparison: None, period_ms: start.zip(end).map_or(0, |(start, end)| end - start) })
     }

@@ -45,7 +45,17 @@ fn fault(seq: i64, what: impl std::fmt::Display) -> Stop {
 }
 
 impl Ledger {
+    /// The checkpoints must be signed by this ledger's key or, in a copy that lacks it, all by the same one.
     pub async fn verify(&self, checkpoints: &[Checkpoint]) -> Result<Verdict, Error> {
+        let key = self.public_key().or_else(|| Some(checkpoints.first()?.public_key.clone()));
+        self.verify_signed_by(checkpoints, &key.unwrap_or_default()).await
+    }
+
+    pub async fn verify_signed_by(
+        &self,
+        checkpoints: &[Checkpoint],
+        public_key: &str,
+    ) -> Result<Verdict, Error> {
         let mut checkpoints = checkpoints.to_vec();
         checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.seq));
         let mut walk = Walk {
@@ -56,7 +66,7 @@ impl Ledger {
             excuses: Excuses::default(),
             num_erased: 0,
         };
-        let fault = match walk.run().await {
+        let fault = match walk.run(public_key).await {
             Ok(()) => None,
             Err(Stop::Fault(fault)) => Some(fault),
             Err(Stop::Error(Error::Damaged(message))) => Some(Fault { seq: None, message }),
@@ -78,10 +88,9 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    async fn run(&mut self) -> Result<(), Stop> {
-        let key = self.ledger.signing_key.verifying_key();
+    async fn run(&mut self, public_key: &str) -> Result<(), Stop> {
         for checkpoint in &self.checkpoints {
-            checkpoint.check(&key).map_err(|message| Stop::Fault(Fault { seq: None, message }))?;
+            checkpoint.check(public_key).map_err(|message| Stop::Fault(Fault { seq: None, message }))?;
         }
         // Read together: a record past the head was not written by Pavio, but a later one may be.
         let last = sqlx::query_as("SELECT (SELECT MAX(seq) FROM records), (SELECT MAX(seq) FROM head)");

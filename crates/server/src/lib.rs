@@ -67,18 +67,32 @@ pub struct Embedding {
     pub fingerprint: String,
 }
 
-/// Joins the ledger as the server that commands on this machine reach at `url`, and returns all its routes.
-pub async fn start(
-    config: Config,
-    policy: Policy,
-    ledger: Ledger,
-    url: &str,
-) -> Result<axum::Router, pavio_ledger::Error> {
-    let governance = governance::Governance::start(policy, ledger, url).await?;
-    let app = Arc::new(app::App::new(config, governance));
-    app.check_prices()?;
-    governance::keep_up(&app);
-    Ok(routes::all(app))
+/// A server that has joined the ledger. The ledger's writer runs on the runtime that started it.
+pub struct Server(Arc<app::App>);
+
+impl Server {
+    /// Commands on this machine reach it at `url`.
+    pub async fn start(
+        config: Config,
+        policy: Policy,
+        ledger: Ledger,
+        url: &str,
+    ) -> Result<Self, pavio_ledger::Error> {
+        let governance = governance::Governance::start(policy, ledger, url).await?;
+        let app = Arc::new(app::App::new(config, governance));
+        app.check_prices()?;
+        governance::keep_up(&app);
+        Ok(Self(app))
+    }
+
+    pub fn routes(&self) -> axum::Router {
+        routes::all(self.0.clone())
+    }
+
+    /// Returns once the records of all requests that have ended, or were dropped, are on disk.
+    pub async fn stop(self) -> Result<(), pavio_ledger::Error> {
+        self.0.governance.recorder.flush().await
+    }
 }
 
 /// A Chat Completions request as the server reads it.

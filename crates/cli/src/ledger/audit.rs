@@ -4,10 +4,9 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
-use jiff::civil::Date;
-use pavio_ledger::{AgentFiles, COMMAND_LINE, Checkpoint, Erasure, Filter, Format, Ledger, Record};
+use pavio_ledger::{AgentFiles, COMMAND_LINE, Checkpoint, Day, Erasure, Filter, Format, Ledger, Record};
 use serde_json::{Value, json};
 
 use super::{agent_files, print_json, replay, with_ledger};
@@ -54,9 +53,12 @@ pub enum Command {
     },
     /// Check that no record was changed or removed. Exits with 1 if one was
     Verify {
-        /// A file of one or more checkpoints that the trail must still agree with
+        /// A file of one or more checkpoints or erasure receipts that the trail must still agree with
         #[arg(long, value_name = "FILE")]
         checkpoint: Option<PathBuf>,
+        /// The key that must have signed them, as a checkpoint's `public_key` gives it [default: the ledger's]
+        #[arg(long, value_name = "HEX", value_parser = public_key)]
+        public_key: Option<String>,
         /// Print the verdict as JSON
         #[arg(long)]
         json: bool,
@@ -96,10 +98,10 @@ pub struct Selection {
     run: Option<String>,
     /// Only from this day on, in UTC
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Date>,
+    since: Option<Day>,
     /// Only up to and including this day, in UTC
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Date>,
+    until: Option<Day>,
 }
 
 impl From<Selection> for Filter {
@@ -114,9 +116,9 @@ pub struct Whose {
     /// The person, exactly as requests gave `user` or `safety_identifier`
     #[arg(long, hide_env = true)]
     subject: Option<String>,
-    /// Everyone's, from before this day in UTC
+    /// Everyone's, from before this day in UTC; at the latest, tomorrow
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    before: Option<Date>,
+    before: Option<Day>,
 }
 
 pub fn run(command: Command) -> Result<ExitCode> {
@@ -149,7 +151,9 @@ pub fn run(command: Command) -> Result<ExitCode> {
                 }
             }
             Command::Checkpoint { .. } => print_json(&ledger.checkpoint().await?)?,
-            Command::Verify { checkpoint, json, .. } => return verify(ledger, checkpoint, json).await,
+            Command::Verify { checkpoint, public_key, json, .. } => {
+                return verify(ledger, checkpoint, public_key, json).await;
+            }
             Command::Erase { whose, .. } => return erase(ledger, whose, &agent_files(&data_dir)).await,
             Command::Replay { id, json, .. } => return replay::run(ledger, &id, json).await,
         }
@@ -186,14 +190,35 @@ fn show_table(records: &[Record]) -> Result<()> {
     Ok(print(&table(rows.collect(), 8..usize::MAX))?)
 }
 
-async fn verify(ledger: &Ledger, file: Option<PathBuf>, as_json: bool) -> Result<ExitCode> {
+fn public_key(text: &str) -> Result<String> {
+    ensure!(text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()), "it takes 64 hex digits");
+    Ok(text.to_owned())
+}
+
+async fn verify(
+    ledger: &Ledger,
+    file: Option<PathBuf>,
+    public_key: Option<String>,
+    as_json: bool,
+) -> Result<ExitCode> {
+    ensure!(file.is_some() || public_key.is_none(), "--public-key needs a --checkpoint to check");
     let read = |file: PathBuf| {
         let text =
             std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
         Checkpoint::parse_all(&text).with_context(|| file.display().to_string())
     };
     let checkpoints = file.map(read).transpose()?.unwrap_or_default();
-    let verdict = ledger.verify(&checkpoints).await?;
+    if let (None, None, Some(first)) = (&public_key, ledger.public_key(), checkpoints.first()) {
+        note(&format!(
+            "this ledger's signing.key is missing, so the checkpoints are checked by their own key, {}; \
+             --public-key demands one that you know",
+            first.public_key
+        ));
+    }
+    let verdict = match public_key {
+        Some(key) => ledger.verify_signed_by(&checkpoints, &key).await?,
+        None => ledger.verify(&checkpoints).await?,
+    };
     let line = match &verdict.fault {
         _ if as_json => serde_json::to_string(&verdict)?,
         Some(fault) => format!("FAILED: {}", fault.message),
@@ -222,12 +247,7 @@ async fn erase(ledger: &Ledger, whose: Whose, files: &AgentFiles) -> Result<Exit
     {
         note("nothing on disk matched. A subject must match exactly, letter case included");
     }
-    if receipt.servers_silent > 0 {
-        note(
-            "a server that ran a moment ago did not answer. If it still runs, it clears its memory when it can",
-        );
-    }
     let printed = print(&(serde_json::to_string_pretty(&receipt)? + "\n"));
-    anyhow::ensure!(receipt.complete, "not all was erased: {}. Run this again", receipt.problems.join("; "));
+    ensure!(receipt.complete, "not all was erased: {}. Run this again", receipt.problems.join("; "));
     Ok(printed.map(|()| ExitCode::SUCCESS)?)
 }

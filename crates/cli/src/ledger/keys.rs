@@ -3,9 +3,8 @@
 use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, ensure};
-use jiff::civil::Date;
 use jiff::tz::TimeZone;
-use pavio_ledger::{COMMAND_LINE, Decimal, Key, KeySettings, Ledger, LogContent, Timestamp, amount};
+use pavio_ledger::{COMMAND_LINE, Day, Decimal, Key, KeySettings, Ledger, LogContent, Timestamp, amount};
 use serde_json::{Map, Value, json};
 
 use super::{period, print_json, with_ledger};
@@ -63,8 +62,8 @@ pub struct Settings {
     /// Its last day in UTC (2030-12-31), a time (2030-12-31T18:00-03), or a period from now (90d)
     #[arg(long, hide_env = true, value_name = "WHEN", value_parser = expiry)]
     expires: Option<Timestamp>,
-    /// A model that it may use; repeat it for more [default: all]
-    #[arg(long, hide_env = true)]
+    /// A model that it may use; repeat it, or use commas, for more [default: all]
+    #[arg(long, hide_env = true, value_delimiter = ',')]
     model: Vec<String>,
     /// The most requests in any minute
     #[arg(long, hide_env = true, value_name = "N")]
@@ -81,27 +80,27 @@ pub struct Settings {
 }
 
 fn expiry(text: &str) -> Result<Timestamp> {
-    // A date's parser also takes a time, and drops it.
-    let day = text.parse::<Date>().ok().filter(|day| day.to_string() == text);
-    match (text.parse(), day) {
+    let time = match (text.parse(), text.parse()) {
         (Ok(time), _) => Ok(time),
-        (_, Some(day)) => Ok(TimeZone::UTC.to_timestamp(day.at(23, 59, 59, 0))?),
+        (_, Ok(Day(day))) => TimeZone::UTC.to_timestamp(day.at(23, 59, 59, 0)),
         _ => {
             let period = period(text).ok();
             let period = period
                 .context("it takes a day (2030-12-31), a time with its offset, or a period (90d, 6mo)")?;
-            Ok(Timestamp::from_second(Timestamp::now().checked_add(period)?.as_second())?)
+            Timestamp::now().checked_add(period).and_then(|time| Timestamp::from_second(time.as_second()))
         }
-    }
+    };
+    time.ok().context("it is too far off; a key without --expires never expires")
 }
 
 impl Settings {
     /// Those that were given, by the ledger's names.
     fn changes(&self) -> Map<String, Value> {
+        let models = Vec::from_iter(self.model.iter().map(|name| name.trim()));
         let fields = [
             ("admin", json!(self.admin.then_some(true))),
             ("expires", json!(self.expires)),
-            ("models", json!(Some(&self.model).filter(|models| !models.is_empty()))),
+            ("models", json!((!models.is_empty()).then_some(models))),
             ("rate_limit", json!(self.rate_limit)),
             ("budget", json!(self.budget)),
             ("monthly", json!(self.monthly.then_some(true))),

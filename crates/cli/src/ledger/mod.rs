@@ -60,5 +60,5 @@ pub fn period(text: &str) -> Result<Duration> {
     let span = text.to_lowercase().parse::<Span>().ok().filter(|span| span.is_positive());
     let span = span.context("it takes a length of time, such as 12h, 30d, 6mo or 5y")?;
     // Months and years need a day to count from.
-    Ok(span.to_duration(Date::constant(2001, 1, 1))?.unsigned_abs())
+    Ok(span.to_duration(Date::constant(2001, 1, 1)).ok().context("it is too long")?.unsigned_abs())
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use jiff::civil::Date;
-use pavio_ledger::{Comparison, Decimal, Ledger, Price, UsageFilter, UsageRow, amount};
+use pavio_ledger::{Comparison, Day, Decimal, Ledger, Price, UsageFilter, UsageRow, amount};
 
 use super::{print_json, with_ledger};
-use crate::agent::terminal::{print, table};
+use crate::agent::terminal::{note, print, table};
 use crate::config::DataDir;
 
 #[derive(clap::Args)]
@@ -20,10 +19,10 @@ pub struct Args {
     model: Option<String>,
     /// Only from this day on, in UTC
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Date>,
+    since: Option<Day>,
     /// Only up to and including this day, in UTC
     #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Date>,
+    until: Option<Day>,
     /// What the GPU costs an hour, to compare with --api-price
     #[arg(long, value_name = "AMOUNT", value_parser = amount)]
     gpu_price: Option<Decimal>,
@@ -49,6 +48,9 @@ pub fn run(args: Args) -> Result<()> {
         with_ledger(Ledger::open_existing(&data_dir), async |ledger| Ok(ledger.usage(&filter).await?))?;
     if let Some((gpu_price, api_price)) = args.gpu_price.zip(args.api_price) {
         usage.compare(gpu_price, api_price);
+        if usage.comparison.is_none() {
+            note("no traffic matches, so there is nothing to compare");
+        }
     }
     if args.json {
         return print_json(&usage);

@@ -70,6 +70,8 @@ impl Governance {
     pub fn policy(self) -> Result<Policy> {
         let data_dir = self.data_dir.path()?;
         let content = match self.log_content {
+            LogContent::None if self.store_responses => "stored responses in full, no other content",
+            LogContent::Redacted if self.store_responses => "redacted content, stored responses in full",
             LogContent::None => "no content",
             LogContent::Redacted => "redacted content",
             LogContent::Full => "full content",

@@ -8,11 +8,19 @@ pub(crate) mod model;
 use std::fmt::Display;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::serve::ListenerExt;
-use pavio_server::{Adapter, AdapterFolder, Config};
+use pavio_server::{Adapter, AdapterFolder, Config, Server};
 use serde_json::json;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::oneshot;
+
+use crate::ledger::period;
+
+/// How long a request that was cut may stay in blocking work, such as tokenizing, before its record is given up.
+const CUT_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -22,17 +30,20 @@ pub struct Args {
     /// The folder from which the admin routes may load adapters while serving
     #[arg(long, value_name = "DIR")]
     lora_dir: Option<PathBuf>,
+    /// How long running requests may go on after SIGTERM or Ctrl-C. A second signal ends them at once
+    #[arg(long, value_name = "PERIOD", default_value = "8s", value_parser = period)]
+    drain: Duration,
     #[command(flatten)]
     governance: governance::Governance,
 }
 
-pub fn run(Args { model: args, lora_dir, governance }: Args) -> Result<()> {
+pub fn run(Args { model: args, lora_dir, drain, governance }: Args) -> Result<()> {
     if let Some(folder) = &lora_dir {
         ensure!(folder.is_dir(), "--lora-dir: there is no folder {}", folder.display());
     }
     // A port that is taken, or a ledger that cannot be opened, should not cost a whole load. The port is then left
     // closed, so that probes are refused rather than kept waiting.
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let address = bind(&args)?.local_addr()?;
     let (ledger, has_keys) = runtime.block_on(governance.open(address))?;
     let policy = governance.policy()?;
@@ -46,9 +57,13 @@ pub fn run(Args { model: args, lora_dir, governance }: Args) -> Result<()> {
     let config = config(loaded, lora_dir);
     keep_text_out_of_panics();
 
-    runtime.block_on(async {
-        let url = local_url(address);
-        let router = pavio_server::start(config, policy, ledger, &url).await?;
+    let url = local_url(address);
+    let server = runtime.block_on(Server::start(config, policy, ledger, &url))?;
+    // Requests have a runtime of their own. Ending it cuts them, whatever they wait for, while the ledger's writer
+    // lives on to record them.
+    let requests = Runtime::new()?;
+    let served = requests.block_on(async {
+        let mut next_signal = stop_signals()?;
         // Without this, the system holds each streamed token back for up to 40 ms.
         let listener =
             tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
@@ -59,8 +74,43 @@ pub fn run(Args { model: args, lora_dir, governance }: Args) -> Result<()> {
             }
         }
         announce(&url, &model, is_chat, has_keys)?;
-        Ok(axum::serve(listener, router).await?)
+        let (close, closed) = oneshot::channel();
+        let serving =
+            axum::serve(listener, server.routes()).with_graceful_shutdown(async { _ = closed.await });
+        let deadline = async {
+            next_signal().await;
+            let _ = close.send(());
+            tracing::info!("stopping: running requests have {drain:?} to end, or until another signal");
+            let _ = tokio::time::timeout(drain, next_signal()).await;
+        };
+        tokio::select! {
+            result = serving => Ok(result?),
+            () = deadline => Ok(()),
+        }
+    });
+    requests.shutdown_timeout(CUT_WAIT);
+    runtime.block_on(server.stop()).context("the last records were not written")?;
+    served
+}
+
+/// Catches SIGTERM and Ctrl-C from now on. Each call waits for one.
+#[cfg(unix)]
+fn stop_signals() -> Result<impl AsyncFnMut()> {
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
     })
+}
+
+#[cfg(not(unix))]
+fn stop_signals() -> Result<impl AsyncFnMut()> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(async move || _ = interrupt.recv().await)
 }
 
 fn config(loaded: load::Loaded, lora_dir: Option<PathBuf>) -> Config {

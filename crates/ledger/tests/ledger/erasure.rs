@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pavio_ledger::{Erasure, Filter, StoredResponse, Subjects, Timestamp};
+use pavio_ledger::{AgentFilesErased, Erasure, Filter, StoredResponse, Subjects, Timestamp};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -99,9 +99,28 @@ async fn a_receipt_says_what_was_not_done() {
     let busy = Arc::new(|_: &Erasure| Err("a run is in progress".to_owned())) as _;
     let receipt = test.ledger.erase(&Erasure::Subject("ana".into()), "test", &busy).await.unwrap();
     assert_eq!((receipt.complete, receipt.records, receipt.servers_silent), (false, 1, 1));
-    assert_eq!(receipt.problems, ["a run is in progress"]);
+    let silent = "a running server has not confirmed that it cleared its memory; resume it or stop it";
+    assert_eq!(receipt.problems, [silent, "a run is in progress"]);
     // The silent server no longer learns whom to forget.
     assert_eq!(test.recorder.notices_after(0).await.unwrap()[0].erasure, None);
     let filter = Filter { subject: Some("ana".into()), ..Filter::default() };
     assert!(test.ledger.list(&filter, None, 9).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_server_that_was_paused_for_long_counts_as_silent_and_writes_nothing_erased() {
+    let test = Fixture::new().await;
+    test.sql("UPDATE servers SET heartbeat = 0; INSERT INTO servers VALUES ('dead', 'http://dead', 0, 0)")
+        .await;
+    let no_files = Arc::new(|_: &Erasure| Ok(AgentFilesErased::default())) as _;
+    let receipt = test.ledger.erase(&Erasure::Subject("person-6".into()), "test", &no_files).await.unwrap();
+    assert_eq!((receipt.complete, receipt.servers_cleared, receipt.servers_silent), (false, 0, 1));
+
+    test.record_all([said("begun", "person-6", "quokka")]).await;
+    test.recorder.store(response("begun", "person-6", "quokka")).await.unwrap();
+    assert!(!test.bytes().contains("person-6") && !test.bytes().contains("quokka"));
+    // After it has confirmed, the person may come back.
+    test.recorder.heartbeat(1).await.unwrap();
+    test.record_all([said("later", "person-6", "wombat")]).await;
+    assert!(test.bytes().contains("wombat") && test.ledger.verify(&[]).await.unwrap().ok);
 }

@@ -56,7 +56,7 @@ async fn the_files_are_private() {
     let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(mode(&folder), 0o700);
     let modes: Vec<_> = folder.read_dir().unwrap().map(|file| mode(&file.unwrap().path())).collect();
-    assert_eq!(modes, [0o600; 5]);
+    assert_eq!(modes, [0o600; 6]);
 }
 
 #[tokio::test]

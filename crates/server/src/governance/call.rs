@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{Extensions, StatusCode};
 use pavio_ledger::{
     Entry, KeySettings, LogContent, Outcome, Pending, Price, Quote, Request, Shortfall, StoredResponse,
-    Subjects, Timestamp,
+    Subjects, Timestamp, Tokens,
 };
 use serde_json::Value;
 
@@ -21,6 +21,9 @@ use crate::limits::MAX_SUBJECTS;
 const SUBJECT_FIELDS: [&str; 2] = ["user", "safety_identifier"];
 /// The fields that may hold token ids, which spell out text that no pattern can see.
 const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
+/// The largest body that is logged for a request that used no tokens. No budget limits those, so they could fill the
+/// disk.
+const MAX_UNPAID_BYTES: usize = 16 << 10;
 
 /// Whatever works on a request holds a clone. If the last is dropped before [`Call::finish`], the client has left,
 /// and the record is written as cancelled.
@@ -48,6 +51,8 @@ struct Notes {
     output: Option<String>,
     /// The input and the response.
     to_store: Option<(String, String)>,
+    /// The time of the oldest stored response that it read.
+    oldest: Option<Timestamp>,
     price: Option<Price>,
     is_reserved: bool,
 }
@@ -226,7 +231,10 @@ impl Call {
                 let reason = format!("the responses that it builds on name more than {MAX_SUBJECTS} users");
                 return Err(ApiError::invalid("input", reason));
             }
-            self.note(|record| record.stored_responses.push(stored.id.clone()));
+            self.with(|notes| {
+                notes.record.stored_responses.push(stored.id.clone());
+                notes.oldest = Some(notes.oldest.map_or(stored.time, |time| time.min(stored.time)));
+            });
         }
         Ok(stored)
     }
@@ -277,7 +285,8 @@ impl Shared {
     /// Queues the record and the response to store, the first time that it is called.
     fn write(&self) -> Vec<Pending> {
         let Some(notes) = self.notes().take() else { return Vec::new() };
-        let Notes { mut record, run, subjects, body, output, to_store, price, is_reserved } = notes;
+        let Notes { mut record, run, subjects, mut body, output, to_store, oldest, price, is_reserved } =
+            notes;
         let (governance, key) = (&self.app.governance, self.key.get().map(|(name, _)| name.clone()));
         record.timings.total_ms = self.elapsed_ms();
         record.stored_responses.sort();
@@ -287,12 +296,16 @@ impl Shared {
             record.currency = Some(governance.policy.prices.currency.clone());
         }
         self.log(&record);
+        if record.tokens == Tokens::default() {
+            record.unlogged_bytes = body.take_if(|body| body.len() > MAX_UNPAID_BYTES).map(|body| body.len());
+        }
         let content = body.map(|body| match output {
             Some(output) => format!(r#"{{"request":{body},"output":{output}}}"#),
             None => format!(r#"{{"request":{body}}}"#),
         });
 
-        governance.erasures.since(&self.epoch, &subjects, self.time, |is_erased| {
+        governance.erasures.since(&self.epoch, &subjects, |covers| {
+            let (is_erased, time) = (covers(self.time), oldest.unwrap_or(self.time));
             if content.is_some() && !is_erased {
                 record.log_content = self.log_content();
             }
@@ -303,10 +316,9 @@ impl Shared {
                 self.app.clear_caches();
             } else {
                 (entry.subjects, entry.content) = (subjects.clone(), content);
-                if let Some((input, response)) = to_store {
+                if let Some((input, response)) = to_store.filter(|_| !covers(time)) {
                     let (id, key, subjects) = (self.id.clone(), key.unwrap_or_default(), subjects.clone());
-                    let stored =
-                        StoredResponse { id, key, time: Timestamp::now(), subjects, input, response };
+                    let stored = StoredResponse { id, key, time, subjects, input, response };
                     match governance.policy.store_responses || self.log_content() == LogContent::Full {
                         true => pending.push(governance.recorder.store(stored)),
                         false => governance.memory().insert(stored),

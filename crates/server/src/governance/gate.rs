@@ -48,20 +48,26 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
 }
 
 async fn admit(governance: &Governance, call: &Call, request: &Parts) -> Result<(), ApiError> {
+    // Each goes on record although the other is refused.
+    let run = note_run(call, request);
     identify(governance, call, request).await?;
-    if let Some(run) = request.headers.get(RUN_HEADER) {
-        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        let run = run.to_str().ok().filter(|run| (1..=MAX_RUN_ID_BYTES).contains(&run.len()));
-        let reason = format!("a run's id has 1 to {MAX_RUN_ID_BYTES} letters, digits, - and _");
-        let run = run.filter(|run| run.bytes().all(is_allowed));
-        call.note_run(run.ok_or_else(|| ApiError::invalid(RUN_HEADER, reason))?);
-    }
+    run?;
     if request.uri.path().starts_with("/admin") {
         require_admin(call)?;
     } else if let Some(limit) = call.key().rate_limit.filter(|_| request.method == Method::POST) {
         governance.rates.take(call.scope(), limit)?;
     }
     Ok(governance.recorder.check()?)
+}
+
+fn note_run(call: &Call, request: &Parts) -> Result<(), ApiError> {
+    let Some(run) = request.headers.get(RUN_HEADER) else { return Ok(()) };
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    let run = run.to_str().ok().filter(|run| (1..=MAX_RUN_ID_BYTES).contains(&run.len()));
+    let reason = format!("a run's id has 1 to {MAX_RUN_ID_BYTES} letters, digits, - and _");
+    let run = run.filter(|run| run.bytes().all(is_allowed));
+    call.note_run(run.ok_or_else(|| ApiError::invalid(RUN_HEADER, reason))?);
+    Ok(())
 }
 
 fn require_admin(call: &Call) -> Result<(), ApiError> {

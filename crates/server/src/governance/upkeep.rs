@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use pavio_ledger::{Erasure, Subjects, Timestamp};
+use pavio_ledger::{Erasure, Notice, Subjects, Timestamp};
 
 use crate::app::App;
 
@@ -15,12 +15,7 @@ const RETENTION_ACTOR: &str = "(retention)";
 /// A moment between two erasures, which leads to all later ones. A call holds that of its start, so an erased
 /// subject stays in memory only until the calls that were running have ended.
 #[derive(Default)]
-pub struct Epoch(OnceLock<(Option<Erasure>, Arc<Epoch>)>);
-
-/// `None` is an erasure that the server heard of too late to know whose it was.
-fn covers(erasure: Option<&Erasure>, subjects: &Subjects, time: Timestamp) -> bool {
-    erasure.map_or(!subjects.is_empty(), |erasure| erasure.covers(subjects, time))
-}
+pub struct Epoch(OnceLock<(Notice, Arc<Epoch>)>);
 
 /// The present epoch.
 #[derive(Default)]
@@ -31,23 +26,25 @@ impl Erasures {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Tells `write` whether an erasure since `epoch` covers a request, and admits no other erasure until it returns.
+    /// Gives `write` a test of whether an erasure since `epoch` covers these subjects' text from a given time, and
+    /// admits no other erasure until it returns.
     pub fn since<T>(
         &self,
         epoch: &Epoch,
         subjects: &Subjects,
-        time: Timestamp,
-        write: impl FnOnce(bool) -> T,
+        write: impl FnOnce(&dyn Fn(Timestamp) -> bool) -> T,
     ) -> T {
         let _present = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let mut later = std::iter::successors(epoch.0.get(), |(_, next)| next.0.get());
-        write(later.any(|(erasure, _)| covers(erasure.as_ref(), subjects, time)))
+        write(&|time| {
+            let mut later = std::iter::successors(epoch.0.get(), |(_, next)| next.0.get());
+            later.any(|(notice, _)| notice.covers(subjects, time))
+        })
     }
 
-    fn add(&self, erasure: Option<Erasure>) {
+    fn add(&self, notice: Notice) {
         let (mut present, next) =
             (self.0.write().unwrap_or_else(PoisonError::into_inner), Arc::<Epoch>::default());
-        let _ = present.0.set((erasure, next.clone()));
+        let _ = present.0.set((notice, next.clone()));
         *present = next;
     }
 }
@@ -69,11 +66,10 @@ async fn follow_notices(app: Arc<App>) {
         let notices = recorder.notices_after(seen).await.unwrap_or_default();
         let has_news = !notices.is_empty();
         for notice in notices {
-            let erasure = notice.erasure;
-            governance.erasures.add(erasure.clone());
-            governance.memory().remove_all(|stored| covers(erasure.as_ref(), &stored.subjects, stored.time));
+            governance.erasures.add(notice.clone());
+            governance.memory().remove_all(|stored| notice.covers(&stored.subjects, stored.time));
             // Retention runs often, and the caches hold nothing from before they were last cleared.
-            if !matches!(erasure, Some(Erasure::Before(time)) if time <= last_cleared) {
+            if !matches!(notice.erasure, Some(Erasure::Before(time)) if time <= last_cleared) {
                 last_cleared = Timestamp::now();
                 app.clear_caches();
             }

@@ -6,8 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use jiff::civil::Date;
-use pavio_ledger::{Checkpoint, Erasure, Format, Receipt, Record, Verdict};
+use pavio_ledger::{Checkpoint, Day, Erasure, Format, Receipt, Record, Verdict};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -65,7 +64,7 @@ pub(super) async fn verify(State(app): State<Arc<App>>, fields: Fields) -> Resul
 #[serde(deny_unknown_fields)]
 struct Erase {
     subject: Option<String>,
-    before: Option<Date>,
+    before: Option<Day>,
 }
 
 pub(super) async fn erase(

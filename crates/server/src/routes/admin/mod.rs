@@ -11,10 +11,10 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::routing::{delete, get, patch, post};
+use axum::{Router, middleware};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -27,16 +27,18 @@ pub fn routes() -> Router<Arc<App>> {
     Router::new()
         .route("/admin/keys", get(keys::list).post(keys::create))
         .route("/admin/keys/{name}", patch(keys::update).delete(keys::revoke))
-        .route("/admin/audit/records", get(audit::list))
         .route("/admin/audit/records/{id}", get(audit::show))
         .route("/admin/audit/records/{id}/replay", post(replay::run))
-        .route("/admin/audit/export", get(audit::export))
         .route("/admin/audit/checkpoint", get(audit::checkpoint))
         .route("/admin/audit/verify", post(audit::verify))
         .route("/admin/audit/erase", post(audit::erase))
         .route("/admin/adapters", get(adapters::list).post(adapters::load))
         // That of `pavio serve ADAPTER` may hold a slash.
         .route("/admin/adapters/{*name}", delete(adapters::unload))
+        // Only the routes below this line take a query.
+        .route_layer(middleware::from_extractor::<NoParams>())
+        .route("/admin/audit/records", get(audit::list))
+        .route("/admin/audit/export", get(audit::export))
         .route("/admin/usage", get(usage::report))
 }
 
@@ -81,6 +83,19 @@ impl Params {
     /// Reads all that has not been taken.
     fn rest<T: DeserializeOwned>(self) -> Result<T, ApiError> {
         body::read_at("", &json!(self.0))
+    }
+}
+
+struct NoParams;
+
+impl<S: Sync> FromRequestParts<S> for NoParams {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        match Params::from_request_parts(parts, state).await?.0.into_keys().next() {
+            Some(name) => Err(ApiError::invalid(name, "this route takes no query parameters")),
+            None => Ok(Self),
+        }
     }
 }
 

@@ -1,0 +1,141 @@
+//! The ledger's folder: private to its owner, with the signing key and the locks beside the database.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use ed25519_dalek::SigningKey;
+
+use crate::Error;
+
+#[derive(Clone)]
+pub(crate) struct Folder {
+    data_dir: PathBuf,
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn new(data_dir: &Path) -> Self {
+        Self { data_dir: data_dir.to_owned(), path: data_dir.join("ledger") }
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.path.join("ledger.db")
+    }
+
+    pub fn key_file(&self) -> PathBuf {
+        self.path.join("signing.key")
+    }
+
+    /// Makes the files of a new ledger. The returned lock keeps two processes from migrating at once.
+    pub fn prepare(&self) -> Result<File, Error> {
+        create_private_folder(&self.path).map_err(Error::file(&self.path))?;
+        let path = self.path.join("lock");
+        let lock = private_file().create(true).open(&path).and_then(locked).map_err(Error::file(&path))?;
+
+        // SQLite gives its other files this one's mode. One that exists must not be opened: closing it would drop
+        // the locks that SQLite holds for this process.
+        let path = self.database();
+        if !path.exists() {
+            private_file().create_new(true).open(&path).map_err(Error::file(&path))?;
+        }
+        let path = self.key_file();
+        if !path.try_exists().map_err(Error::file(&path))? {
+            // A new key would disown every checkpoint that the lost one signed.
+            if self.has_database()? {
+                return Err(Error::NoSigningKey(path));
+            }
+            self.create_key().map_err(Error::file(&path))?;
+        }
+        Ok(lock)
+    }
+
+    /// Makes nothing, so it has no lock to give for a copy of the database alone.
+    pub fn enter(&self) -> Result<Option<File>, Error> {
+        let path = self.path.join("lock");
+        let lock = if_found(File::open(&path).and_then(locked)).map_err(Error::file(&path))?;
+        if self.has_database()? { Ok(lock) } else { Err(Error::NoLedger(self.data_dir.clone())) }
+    }
+
+    fn has_database(&self) -> Result<bool, Error> {
+        let path = self.database();
+        Ok(if_found(path.metadata()).map_err(Error::file(&path))?.is_some_and(|file| file.len() > 0))
+    }
+
+    fn create_key(&self) -> io::Result<()> {
+        let draft = self.key_file().with_extension("draft");
+        let mut file = private_file().create(true).truncate(true).open(&draft)?;
+        file.write_all(&rand::random::<[u8; 32]>())?;
+        file.sync_all()?;
+        fs::rename(draft, self.key_file())?;
+        if cfg!(unix) {
+            File::open(&self.path)?.sync_all()?;
+        }
+        Ok(())
+    }
+
+    pub fn read_key(&self) -> Result<Option<SigningKey>, Error> {
+        let path = self.key_file();
+        let key = fs::read(&path).and_then(|bytes| {
+            bytes
+                .try_into()
+                .map_err(|_| io::Error::other("it does not hold 32 bytes; restore it from a backup"))
+        });
+        Ok(if_found(key).map_err(Error::file(&path))?.as_ref().map(SigningKey::from_bytes))
+    }
+
+    fn server_file(&self, id: &str) -> PathBuf {
+        self.path.join(format!("server-{id}.lock"))
+    }
+
+    /// The system holds this lock until the process ends, so it tells a paused server from a dead one.
+    pub fn hold_server(&self, id: &str) -> Result<File, Error> {
+        let path = self.server_file(id);
+        private_file().create_new(true).open(&path).and_then(locked).map_err(Error::file(&path))
+    }
+
+    pub fn server_lives(&self, id: &str) -> Result<bool, Error> {
+        let path = self.server_file(id);
+        let Some(file) = if_found(File::open(&path)).map_err(Error::file(&path))? else { return Ok(false) };
+        match file.try_lock_shared() {
+            Ok(()) => Ok(false),
+            Err(TryLockError::WouldBlock) => Ok(true),
+            Err(TryLockError::Error(cause)) => Err(Error::File { path, cause }),
+        }
+    }
+
+    pub fn forget_server(&self, id: &str) -> Result<(), Error> {
+        let path = self.server_file(id);
+        if_found(fs::remove_file(&path)).map(drop).map_err(Error::file(&path))
+    }
+}
+
+fn locked(file: File) -> io::Result<File> {
+    file.lock().map(|()| file)
+}
+
+fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn create_private_folder(folder: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(folder)?;
+    // A restored backup may have lost its mode.
+    #[cfg(unix)]
+    fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(())
+}
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true);
+    options
+}
