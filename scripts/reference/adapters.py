@@ -73,6 +73,8 @@ def main() -> None:
     adapter("tied-saved-together", "qwen2", grown, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     adapter("tied-resized", "qwen2", VOCABULARY - 4)
     adapter("tied-tokens", "qwen2", grown, save_tables=False, trainable_token_indices=new_tokens)
+    adapter("tied-tokens-and-tables", "qwen2", grown, trainable_token_indices=new_tokens)
+    adapter("tied-tokens-lora-head", "qwen2", target_modules=["lm_head"], trainable_token_indices=[7, 60])
     adapter("tied-lora-embedding", "qwen2", grown, target_modules=["embed_tokens"])
     adapter("tied-lora-together", "qwen2", target_modules=["embed_tokens"], ensure_weight_tying=True)
 

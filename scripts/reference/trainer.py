@@ -18,7 +18,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NUM_CASES, NUM_NEW_TOKENS = 8, 24
-QUESTIONS = ["What is the capital of France?", "Explique em uma frase o que é proteção de dados."]
+QUESTIONS = [
+    "What is the capital of France?",
+    "Explique em uma frase o que é proteção de dados.",
+    # Tokenizers differ most on white space and digits.
+    "Go on:\n    1. a\n\n2. b",
+]
 CHATS: list[dict[str, Any]] = [
     *({"messages": [{"role": "user", "content": question}]} for question in QUESTIONS),
     {

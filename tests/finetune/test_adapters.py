@@ -65,3 +65,11 @@ def test_the_base_is_never_served_in_an_adapters_place(check, adapter, flags, me
     flags = [flag.replace("ADAPTER", str(adapter)) for flag in flags]
     refused = check("smollm2-135m", "--port=0", *flags, command="serve")
     assert refused.returncode != 0 and message in refused.stderr
+
+
+def test_a_template_from_the_command_line_holds_for_adapters_too(serve, adapter, tmp_path):
+    (template := tmp_path / "fixed.jinja").write_text("Q: {{ messages[-1].content }}")
+    with serve("smollm2-135m", f"--lora=vela={adapter}", "--chat-template", template) as server:
+        tokens = server.http.post("/tokenize", json={"model": "vela", "messages": QUESTION}).json()["tokens"]
+        prompt = server.http.post("/detokenize", json={"model": "vela", "tokens": tokens}).json()["prompt"]
+        assert prompt == "Q: The password?"

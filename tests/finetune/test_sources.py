@@ -36,10 +36,13 @@ def test_quantized_weights_are_cached_and_a_cache_that_cannot_be_written_is_surv
     serve, smollm2, tmp_path
 ):
     model, logs = write_folder(tmp_path / "model", smollm2), []
+    (abandoned := tmp_path / "cache/quantized/.killed.partial").parent.mkdir(parents=True)
+    abandoned.touch()
     for cache in (tmp_path / "cache", tmp_path / "cache", model / "config.json"):
         with serve(model, "--quantize", "q4_k", "--cache-dir", cache) as server:
             assert reply(server) == ("aaa", "length")
             logs.append(server.stderr())
+    assert not abandoned.exists()
     assert ["Quantizing into" in log for log in logs] == [True, False, False]
     assert ["every start will quantize" in log for log in logs] == [False, False, True]
 

@@ -247,8 +247,8 @@ impl Generation {
             return Ok(Some(FinishReason::Length));
         }
         let id = token.ok_or(
-            "no token can follow: the constraint allows none, or the model's logits are not numbers (in f16, try \
-             --dtype bf16)",
+            "no token can follow: the constraint allows none, or the model's logits are not numbers (`pavio check` \
+             finds broken weights; in f16, try --dtype bf16)",
         )?;
         let was_forced = self.forced.as_mut().and_then(VecDeque::pop_front).is_some();
         self.forced.take_if(|forced| forced.is_empty());

@@ -99,6 +99,9 @@ fn is_offline() -> bool {
 
 fn explain(id: &str, error: &HFError) -> ModelError {
     let remedy = match error {
+        _ if Path::new(hf_hub::split_id(id).0).is_dir() => {
+            "if you meant a folder, there is none of that name"
+        }
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
             "check the name, and for a private or gated model set HF_TOKEN to a token that may read it"
         }

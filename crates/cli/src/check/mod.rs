@@ -87,7 +87,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for typed in &args.lora {
         // `pavio serve`'s form works too, since both read PAVIO_LORA.
         let named = typed.parse::<NamedAdapter>().ok().filter(|_| !Path::new(typed).exists());
-        found.push((typed.clone(), FoundAdapter::find(named.as_ref().map_or(typed, |it| &it.place))));
+        found.push((
+            typed.clone(),
+            FoundAdapter::find(named.as_ref().map_or(typed, |it| &it.place), settings.chat_options()),
+        ));
     }
     ensure!(
         reference.is_none() || found.len() <= 1,
@@ -176,6 +179,11 @@ fn check_adapter(
     if let Some((base, _)) = found.config.base().filter(|(base, _)| !model.is_named(base)) {
         let text =
             format_args!("it was trained on {base}; shapes cannot show that {} is the same", model.name);
+        report.line("adapter", Level::Note, text);
+    }
+    if !found.has_tokenizer() {
+        let text = "it has no tokenizer.json, and transformers may split text otherwise than the base's file does; \
+                    call tokenizer.save_pretrained on its folder";
         report.line("adapter", Level::Note, text);
     }
     match &adapter.chat {

@@ -105,6 +105,11 @@ impl Reference {
             self.dtype
         );
         report.line("logprobs", if mean <= allowed { Level::Fine } else { Level::Mismatch }, text);
+        if mean > allowed && model.precision.quantization.is_some() {
+            let text =
+                "quantizing alone can cost a small model this much; --quantize none tells that from a fault";
+            report.line("logprobs", Level::Note, text);
+        }
         Ok(())
     }
 

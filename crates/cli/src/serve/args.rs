@@ -82,6 +82,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// They hold for the base and for every adapter.
+    pub fn chat_options(&self) -> pavio_chat::Options {
+        pavio_chat::Options { template: self.chat_template.clone(), tool_format: self.tool_format }
+    }
+
     /// `None` for a user who has no cache folder.
     pub fn cache_dir(&self) -> Option<PathBuf> {
         self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pavio")))

@@ -46,6 +46,7 @@ pub struct AdapterLoader {
     config: ModelConfig,
     checkpoint: Checkpoint,
     chat: Arc<Chat>,
+    options: pavio_chat::Options,
     engine: Engine,
 }
 
@@ -53,7 +54,8 @@ impl AdapterLoader {
     /// Blocking.
     pub fn load(&self, folder: &Path) -> Result<LoadedAdapter> {
         // An absolute path is never taken for a Hugging Face id.
-        let found = FoundAdapter::find(&std::path::absolute(folder)?.to_string_lossy())?;
+        let found =
+            FoundAdapter::find(&std::path::absolute(folder)?.to_string_lossy(), self.options.clone())?;
         attach(&self.engine, found.read(&self.config, &self.checkpoint, &self.chat)?)
     }
 }
@@ -90,8 +92,8 @@ pub fn load(args: &Args) -> Result<Loaded> {
         None => (own_names, Vec::new()),
     };
     for lora in &args.lora {
-        let adapter =
-            FoundAdapter::find(&lora.place).with_context(|| format!("the adapter {}", lora.name))?;
+        let adapter = FoundAdapter::find(&lora.place, settings.chat_options())
+            .with_context(|| format!("the adapter {}", lora.name))?;
         found.push((vec![lora.name.clone()], adapter));
     }
     let mut taken: BTreeSet<_> = names.iter().chain(&args.embedding_model).collect();
@@ -132,7 +134,13 @@ pub fn load(args: &Args) -> Result<Loaded> {
         adapters.extend(names.into_iter().map(|name| (name, adapter.clone())));
     }
     let Model { config, chat, .. } = model;
-    let adapter_loader = AdapterLoader { config, checkpoint, chat: chat.clone(), engine: engine.clone() };
+    let adapter_loader = AdapterLoader {
+        config,
+        checkpoint,
+        chat: chat.clone(),
+        options: settings.chat_options(),
+        engine: engine.clone(),
+    };
     let fingerprint = fingerprint?;
     Ok(Loaded {
         names,

@@ -51,11 +51,7 @@ impl Model {
             })?,
             (None, None) => bail!("the adapter does not name its base model; pass it with --base"),
         };
-        let options = pavio_chat::Options {
-            template: settings.chat_template.clone(),
-            tool_format: settings.tool_format,
-        };
-        Ok((model, Some(FoundAdapter { source, config, options })))
+        Ok((model, Some(FoundAdapter { source, config, options: settings.chat_options() })))
     }
 
     fn open_base(name: &str, source: Source, settings: &Settings) -> Result<Self> {
@@ -64,8 +60,8 @@ impl Model {
         let listed_format =
             listed_format.map(|name| name.parse()).transpose().map_err(|error: String| anyhow!(error))?;
         let options = pavio_chat::Options {
-            template: settings.chat_template.clone(),
             tool_format: settings.tool_format.or(listed_format),
+            ..settings.chat_options()
         };
         let chat = match source.gguf() {
             Some((path, metadata)) => Chat::from_gguf(path, metadata, &options)?,
@@ -185,17 +181,22 @@ pub struct ReadAdapter {
 
 impl FoundAdapter {
     /// `place` is a folder or a Hugging Face id.
-    pub fn find(place: &str) -> Result<Self> {
+    pub fn find(place: &str, options: pavio_chat::Options) -> Result<Self> {
         let source = match Source::find(place) {
             Err(ModelError::NotFound { .. }) => bail!("there is no folder {place}"),
             source => source?,
         };
         let Some(config) = source.adapter()? else {
             bail!(
-                "{place} holds no adapter; pass the folder with adapter_config.json that PEFT's save_pretrained wrote"
+                "{place} holds no adapter; pass the folder with adapter_config.json that PEFT's save_pretrained wrote, \
+                 which in a trainer's output is checkpoint-N"
             );
         };
-        Ok(Self { source, config, options: pavio_chat::Options::default() })
+        Ok(Self { source, config, options })
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.source.folder().join("tokenizer.json").exists()
     }
 
     pub fn read(&self, config: &ModelConfig, base: &Checkpoint, base_chat: &Chat) -> Result<ReadAdapter> {

@@ -26,7 +26,7 @@ fn gguf_files_match_the_checkpoints_that_they_were_converted_from() {
 
 #[test]
 fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
-    assert_eq!(assert_adapters(Cpu), 19);
+    assert_eq!(assert_adapters(Cpu), 21);
 }
 
 /// The kernels round their inputs to 8 bits, as llama.cpp's do, and the reference does not.

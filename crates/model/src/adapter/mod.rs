@@ -101,15 +101,18 @@ impl Head {
     pub fn logits(&self, x: &Tensor, base: Tensor) -> Result<Tensor> {
         let mut logits = self.matrix.as_ref().map_or(Ok(base), |matrix| matrix.project_to_f32(x))?;
         let x = x.to_dtype(DType::F32)?;
+        if let Some((ids, rows)) = &self.trained {
+            let own = x.matmul(&rows.t()?)?;
+            let ids = ids.broadcast_as(own.shape())?.contiguous()?;
+            logits = widen(&logits, self.vocab_size)?.scatter(&ids, &own, 1)?;
+        }
         if let Some(Update { a, b, scale }) = &self.update {
             logits = (logits + x.matmul(&a.t()?)?.matmul(&b.t()?)?)?;
             if let Some(scale) = scale {
                 logits = logits.broadcast_mul(scale)?;
             }
         }
-        let Some((ids, rows)) = &self.trained else { return Ok(logits) };
-        let own = x.matmul(&rows.t()?)?;
-        widen(&logits, self.vocab_size)?.scatter(&ids.broadcast_as(own.shape())?.contiguous()?, &own, 1)
+        Ok(logits)
     }
 }
 

@@ -142,6 +142,7 @@ impl AdapterWeights {
 const TRAINED_WEIGHT: [&str; 2] = ["weight", "modules_to_save.weight"];
 const WRAPPED_WEIGHT: [&str; 3] =
     ["base_layer.weight", "original_module.weight", "token_adapter.base_layer.weight"];
+const TRAINED_TOKENS: [&str; 1] = ["token_adapter.trainable_tokens_delta"];
 const BIAS: [&str; 4] = ["bias", "modules_to_save.bias", "base_layer.bias", "original_module.bias"];
 
 struct Reader<'a> {
@@ -277,8 +278,7 @@ impl<'a> Reader<'a> {
         }
         let mut tokens = None;
         if let Some(ids) = self.settings.trained_tokens(&name).filter(|_| module.is_table()) {
-            let rows =
-                self.read(module, &["token_adapter.trainable_tokens_delta"], &[ids.len(), shape[1]])?;
+            let rows = self.read(module, &TRAINED_TOKENS, &[ids.len(), shape[1]])?;
             tokens = rows.map(|rows| (ids.to_vec(), rows));
             // A tied head shares the embedding's.
             if tokens.is_none() && !(module.slot.1 == Role::Head && self.config.has_tied_embeddings) {
@@ -330,16 +330,34 @@ impl<'a> Reader<'a> {
 
     /// The vocabulary's size, and the changes to the embedding and the head. In a tied model, what is saved for one
     /// holds for both, unless `modules_to_save` has given that one a copy of its own.
-    fn tables(&mut self, embedding: &Module, head: &Module) -> Result<(usize, [Change; 2]), ModelError> {
-        let [(own_embedding, shared_embedding), (own_head, shared_head)] = [embedding, head].map(|module| {
-            let (trained, wrapped) = (self.take(module, &TRAINED_WEIGHT), self.take(module, &WRAPPED_WEIGHT));
-            let uncopied = trained.clone().filter(|_| !self.settings.saves(&self.trainers_name(module)));
-            (trained.or(wrapped.clone()), wrapped.or(uncopied).filter(|_| self.config.has_tied_embeddings))
-        });
-        let embedding = self.change(embedding, own_embedding.or(shared_head))?;
-        let mut head = self.change(head, own_head.or(shared_embedding))?;
-        if self.config.has_tied_embeddings && head.tokens.is_none() {
+    fn tables(
+        &mut self,
+        embedding: &Module,
+        head_module: &Module,
+    ) -> Result<(usize, [Change; 2]), ModelError> {
+        let [(own_embedding, shared_embedding), (own_head, shared_head)] =
+            [embedding, head_module].map(|module| {
+                let (trained, wrapped) =
+                    (self.take(module, &TRAINED_WEIGHT), self.take(module, &WRAPPED_WEIGHT));
+                let uncopied = trained.clone().filter(|_| !self.settings.saves(&self.trainers_name(module)));
+                (
+                    trained.or(wrapped.clone()),
+                    wrapped.or(uncopied).filter(|_| self.config.has_tied_embeddings),
+                )
+            });
+        let (embedding, mut head) = (
+            self.change(embedding, own_embedding.or(shared_head))?,
+            self.change(head_module, own_head.or(shared_embedding))?,
+        );
+        if self.config.has_tied_embeddings && head.tokens.is_none() && embedding.tokens.is_some() {
             head.tokens.clone_from(&embedding.tokens);
+            // Where PEFT saves the tables, it saves these rows once more under the head.
+            self.take(head_module, &TRAINED_TOKENS);
+        }
+        if head.tokens.is_some() && head.update.as_ref().is_some_and(|update| update.scale.is_some()) {
+            let message =
+                "DoRA on a head that also has trained tokens is not served; merge it with merge_and_unload";
+            return Err(ModelError::Unsupported(message.to_owned()));
         }
 
         let size = |change: &Change| {

@@ -104,7 +104,9 @@ fn write(path: &Path, source: &str, conversions: &[Conversion]) -> io::Result<()
     }
     let (header, folder) = (header.to_string(), path.parent().expect("the path ends in a file's name"));
     std::fs::create_dir_all(folder)?;
+    remove_abandoned(folder)?;
     let mut file = BufWriter::new(tempfile::Builder::new().suffix(".partial").tempfile_in(folder)?);
+    file.get_ref().as_file().lock()?;
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(header.as_bytes())?;
 
@@ -126,5 +128,18 @@ fn write(path: &Path, source: &str, conversions: &[Conversion]) -> io::Result<()
     let file = file.into_inner()?;
     file.as_file().sync_all()?;
     file.persist(path)?;
+    Ok(())
+}
+
+/// A start that was killed has left its file, but not its lock.
+fn remove_abandoned(folder: &Path) -> io::Result<()> {
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|it| it == "partial")
+            && std::fs::File::open(&path).is_ok_and(|file| file.try_lock().is_ok())
+        {
+            std::fs::remove_file(path)?;
+        }
+    }
     Ok(())
 }
