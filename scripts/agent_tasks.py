@@ -84,7 +84,7 @@ def run(tasks: list[Task], files: dict[str, str], flags: list[str]) -> list[Reco
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("set", choices=["dev", "test", "cost"])
+    parser.add_argument("set", choices=["dev", "dev2", "test", "cost"])
     parser.add_argument("--kind", choices=["one tool", "chained"])
     parser.add_argument("--language", choices=["en", "pt"])
     parser.add_argument("--route", action="append", default=[], metavar="MODEL=BASE_URL")
