@@ -6,6 +6,7 @@ use super::Failure;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Dialect {
     pub no_tools: bool,
+    no_tool_choice: bool,
     no_json_schema: bool,
     no_json_object: bool,
     no_max_tokens: bool,
@@ -21,6 +22,9 @@ impl Dialect {
         }
         if self.no_max_tokens {
             request.max_completion_tokens = request.max_tokens.take();
+        }
+        if self.no_tool_choice {
+            request.tool_choice = None;
         }
         if self.no_temperature {
             request.temperature = None;
@@ -59,6 +63,9 @@ impl Dialect {
             }
             _ if request.stream_options.is_some() && blames(&["stream_options"]) => {
                 (&mut self.no_stream_options, "streaming without stream_options")
+            }
+            _ if request.tool_choice.is_some() && blames(&["tool_choice", "tool choice"]) => {
+                (&mut self.no_tool_choice, "leaving out tool_choice")
             }
             _ if !request.tools.is_empty() && may_drop_tools && blames(&["tool", "function"]) => {
                 (&mut self.no_tools, "using the JSON protocol in place of native tool calls")

@@ -11,6 +11,12 @@ use crate::tools::evaluate;
 static EQUATION: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"([^\p{L}\n:;=]*)=\s*([^\p{L}\n:;=]*)").expect("a valid pattern"));
 
+static FORMULA: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[\d(][\d ()%.*/+^-]*[\d)%]").expect("a valid pattern"));
+static PERCENT_OF: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i) ?(%|per ?cent|por cento) (of|de) (R?\$ ?)?").expect("a valid pattern")
+});
+
 /// A request for arithmetic, in English or Portuguese.
 static ASKS_FOR_SUM: LazyLock<Regex> = LazyLock::new(|| {
     let english = "add|sum|plus|subtract|minus|times|double|triple|halve";
@@ -43,6 +49,17 @@ pub(super) fn is_unchecked<'a>(
     (is_asked || is_new) && equations(answer).next().is_none()
 }
 
+/// The formula in `question` of which `expression` is a copy that has lost parentheses or percent signs.
+pub(super) fn miscopied(question: &str, expression: &str) -> Option<String> {
+    let bare = |text: &str| text.replace([' ', '(', ')', '%'], "");
+    let (question, value) = (PERCENT_OF.replace_all(question, "% * "), evaluate(expression).ok()?);
+    let formulas = FORMULA.find_iter(&question).map(|formula| formula.as_str());
+    let alike = formulas.filter(|formula| bare(formula) == bare(expression));
+    let alike: Vec<_> = alike.filter_map(|formula| Some((formula, evaluate(formula).ok()?))).collect();
+    let is_right = alike.iter().any(|(_, own)| *own == value);
+    alike.first().filter(|_| !is_right).map(|(formula, _)| (*formula).to_owned())
+}
+
 /// Says what the first false equation in `text` comes to.
 pub(super) fn false_equation(text: &str) -> Option<String> {
     equations(text).find_map(Result::err)
@@ -51,7 +68,8 @@ pub(super) fn false_equation(text: &str) -> Option<String> {
 /// Checks each equation in `text`. One that could be read in two ways is left out.
 fn equations(text: &str) -> impl Iterator<Item = Result<(), String>> {
     EQUATION.captures_iter(text).filter_map(|equation| {
-        let (left, right) = (equation.get(1)?, equation[2].split(". ").next()?.trim().trim_end_matches('.'));
+        let (left, right) =
+            (equation.get(1)?, equation[2].split(". ").next()?.trim().trim_end_matches(['.', ',']));
         let before = &text[..left.start()];
         let word = before.rsplit(' ').next()?.to_lowercase();
         let is_whole =
@@ -66,20 +84,40 @@ fn equations(text: &str) -> impl Iterator<Item = Result<(), String>> {
         let is_sum =
             left.starts_with(|c: char| c.is_ascii_digit() || c == '(') && left.contains([' ', '*', '+']);
         let is_scaled = SCALE.is_match(&text[equation.get(2)?.start()..]);
-        if !is_sum || is_scaled || has_thousands(left) || has_thousands(right) {
+        if !is_sum || is_scaled || has_thousands(left) {
             return None;
         }
-        let (claimed, result) = (Decimal::from_str_exact(right).ok()?, evaluate(left).ok()?);
+        let result = evaluate(left).ok()?;
         let exact = Decimal::from_str_exact(result.split(' ').next()?).ok()?;
-        let last_place = Decimal::new(1, claimed.scale());
-        let is_true = exact.checked_sub(claimed)?.abs() < last_place;
+        // As English writes numbers, and as Portuguese does.
+        let readings = [right.replace(',', ""), right.replace('.', "").replace(',', ".")];
+        let claims: Vec<_> = readings.iter().filter_map(|text| Decimal::from_str_exact(text).ok()).collect();
+        let is_near = |claim: &Decimal| {
+            exact.checked_sub(*claim).is_some_and(|error| error.abs() < Decimal::new(1, claim.scale()))
+        };
+        let is_true = claims.first().map(|_| claims.iter().any(is_near))?;
         Some(if is_true { Ok(()) } else { Err(format!("{left} is {result}, not {right}")) })
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{false_equation, is_unchecked};
+    use super::{false_equation, is_unchecked, miscopied};
+
+    #[test]
+    fn only_lost_parentheses_and_percent_signs_are_mended() {
+        for (question, expression, formula) in [
+            ("What is (8 + 7) * 6?", "8+7*6", Some("(8 + 7) * 6")),
+            ("Quanto é 15% de R$ 80?", "15 * 80", Some("15% * 80")),
+            ("What is 15 percent of 80.", "15 * 80", Some("15% * 80")),
+            ("What is 15% of 80?", "0.15 * 80", None),
+            ("What is (8 + 7) * 6?", "8 + 7", None),
+            ("What is (8 * 7) + 6?", "8 * 7 + 6", None),
+            ("Is (8 + 7) * 6 more than 8 + 7 * 6?", "8 + 7 * 6", None),
+        ] {
+            assert_eq!(miscopied(question, expression).as_deref(), formula, "{question} {expression}");
+        }
+    }
 
     #[test]
     fn a_sum_that_is_not_shown_is_doubted() {
@@ -108,8 +146,13 @@ mod tests {
         ] {
             assert_eq!(false_equation(text).as_deref(), Some("48 * 37 is 1776, not 1618"), "{text}");
         }
+        for text in ["48 * 37 = 1,618.", "48 * 37 = 1.618,00", "48 * 37 = 1618, so"] {
+            assert!(false_equation(text).is_some(), "{text}");
+        }
         for text in [
             "48 * 37 = 1776.",
+            "48 * 37 = 1.776,00",
+            "7 / 2 = 3,5",
             "10 / 3 = 3.33",
             "1.200 + 300 = 1.500",
             "1,5 * 2 = 3",

@@ -5,6 +5,7 @@ mod arithmetic;
 mod display;
 pub(crate) mod limits;
 pub(crate) mod memory;
+mod overlooked;
 pub(crate) mod prompt;
 pub(crate) mod read;
 pub(crate) mod record;

@@ -3,7 +3,7 @@
 
 use std::fmt::Write;
 
-use pavio_api::{ChatRequest, JsonSchema, Message, ResponseFormat, Tool, ToolCall};
+use pavio_api::{ChatRequest, JsonSchema, Message, ResponseFormat, Tool, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
 use super::memory::MAX_RECAP_LINES;
@@ -16,7 +16,7 @@ To call a tool: {\"tool\": \"NAME\", \"arguments\": {...}}\n\
 To give the final answer: {\"answer\": \"TEXT\"}";
 
 /// A question up to this size is said again after each turn's results, which keeps a small model on it.
-const MAX_REPEATED_QUESTION_BYTES: usize = 400;
+pub(super) const MAX_REPEATED_QUESTION_BYTES: usize = 400;
 
 impl Run {
     pub(crate) fn request(&self, purpose: &Purpose, native: bool) -> ChatRequest {
@@ -37,6 +37,7 @@ impl Run {
                         Tool::function(&tool.name, &tool.description, tool.parameters.clone())
                     };
                     request.tools = self.settings.tools.iter().map(tool).collect();
+                    request.tool_choice = (*purpose != Purpose::Decide).then_some(ToolChoice::Required);
                 } else {
                     request.response_format = Some(constrain("step", self.step_schema()));
                 }

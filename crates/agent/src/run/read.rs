@@ -5,10 +5,11 @@ use serde_json::{Map, Value, json};
 
 use super::memory::MAX_RECAP_LINES;
 use super::step::{Call, How, Reading};
-use super::{Purpose, Run, prompt, unwrap};
+use super::{Purpose, Run, arithmetic, prompt, unwrap};
 use crate::client::Reply;
 use crate::text::{excerpt, head};
 use crate::tool::is_name_char;
+use crate::tools::CALCULATE;
 use crate::{Outcome, schema};
 
 const MAX_CALLS_A_TURN: usize = 32;
@@ -61,10 +62,13 @@ impl Run {
                 ),
             };
         }
-        if reply.is_cut() && self.settings.writer_model.is_none() {
-            return Reading::Cut { text: text.into(), limit: asked.bound_by };
+        match self.read_draft(&self.unwrapped(text)) {
+            need @ Reading::Missing { .. } => need,
+            _ if reply.is_cut() && self.settings.writer_model.is_none() => {
+                Reading::Cut { text: text.into(), limit: asked.bound_by }
+            }
+            reading => reading,
         }
-        self.read_draft(&self.unwrapped(text))
     }
 
     /// A model that is tuned for the JSON protocol uses it even when it is not asked to.
@@ -169,6 +173,7 @@ impl Run {
                 Ok(arguments) => call.arguments = arguments,
                 Err(fault) => call.rejected = Some(fault),
             }
+            self.mend_formula(&mut call);
             call.repeated = self.is_repeat(&call, &calls) && !self.is_retry(&call, &calls);
             if call.repeated && call.rejected.is_none() {
                 call.rejected =
@@ -178,6 +183,17 @@ impl Run {
         }
         let reasoning = if native { reply.reasoning.clone() } else { String::new() };
         Reading::Calls { said: text.into(), reasoning, native, calls }
+    }
+
+    /// Only in the first turn that calculates, so that a model which meant its own formula can say it again.
+    fn mend_formula(&self, call: &mut Call) {
+        if call.tool == CALCULATE
+            && !self.calls().any(|earlier| earlier.call.tool == CALCULATE)
+            && let Some(expression) = call.arguments["expression"].as_str()
+            && let Some(formula) = arithmetic::miscopied(&self.start.question, expression)
+        {
+            call.arguments["expression"] = formula.into();
+        }
     }
 
     /// A cycle repeats a call too, so this one rule ends both. Reading again after a change is no repeat.

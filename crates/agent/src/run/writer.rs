@@ -96,10 +96,9 @@ impl Run {
             // A model that was chosen to write needs no examples, and would only be made terse by them.
             if self.settings.writer_model.is_none() {
                 instructions.push(METHOD);
-                examples
-                    .extend(EXAMPLES.iter().filter(|(.., reply)| self.may_fetch() || !may_be_need(reply)));
+                examples.extend(EXAMPLES.iter().filter(|(.., reply)| self.may_ask() || !may_be_need(reply)));
             }
-            instructions.extend(self.may_fetch().then_some(IF_MISSING));
+            instructions.extend(self.may_ask().then_some(IF_MISSING));
         }
         let mut messages =
             Vec::from_iter(self.system((!instructions.is_empty()).then(|| instructions.join(" "))));
@@ -117,17 +116,24 @@ impl Run {
         messages
     }
 
-    /// The writer may ask for one fact in a run, if the turns allow it and a tool could fetch it.
+    /// Without a result, the writer would ask for more whatever the question.
+    fn may_ask(&self) -> bool {
+        self.may_fetch() && self.calls().next().is_some()
+    }
+
+    /// One fact may be fetched in a run, if the turns allow it and a tool could fetch it.
     fn may_fetch(&self) -> bool {
         !self.has_fetched
             && self.turns.saturating_add(TURNS_TO_FETCH) <= self.settings.limits.max_turns
             && self.settings.answer_schema.is_none()
-            && self.calls().next().is_some()
             && self.settings.tools.iter().any(|tool| !tool.side_effects && tool.name != tools::CALCULATE)
     }
 
     /// The tool-picking model's own answer stands, unless the writer is wanted or needed.
     pub(super) fn read_draft(&self, text: &str) -> Reading {
+        if let Some(need) = self.overlooked(text).filter(|_| self.may_fetch()) {
+            return Reading::Missing { need };
+        }
         let is_poor = || {
             self.has_spare_turn()
                 && (STOCK_REFUSAL.is_match(text)
@@ -147,7 +153,7 @@ impl Run {
     pub(super) fn read_written(&self, asked: &Asked, reply: &Reply, text: &str) -> Reading {
         let has_tools = !self.settings.tools.is_empty();
         let is_call = has_tools && (text.starts_with(unwrap::CALL_TAG) || !self.calls_in(text).is_empty());
-        if let Some(need) = text.strip_prefix(MISSING).filter(|_| self.may_fetch()) {
+        if let Some(need) = text.strip_prefix(MISSING).filter(|_| self.may_ask()) {
             return Reading::Missing { need: excerpt(need, 200) };
         }
         if reply.is_cut() && !is_call {

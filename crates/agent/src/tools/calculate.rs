@@ -17,7 +17,7 @@ const OUT_OF_RANGE: &str = "The result is out of range: numbers have at most 28 
 
 #[derive(Deserialize, JsonSchema)]
 struct Arguments {
-    /// Numbers and operators, such as (2 + 3.5) * 4
+    /// Numbers and operators, with any parentheses and % signs, such as (2 + 3.5) * 4 or 30% * 50
     expression: String,
 }
 
@@ -25,7 +25,7 @@ struct Arguments {
 pub fn calculate() -> Tool {
     Tool::new(
         NAME,
-        "Compute an arithmetic expression. Call it only when you know every number.",
+        "Compute an arithmetic expression (somar, vezes, dividir). Call it only when you know every number.",
         |arguments: Arguments| {
             std::future::ready(evaluate(&arguments.expression).map_err(|fault| format!("{fault}.").into()))
         },

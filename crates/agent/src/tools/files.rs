@@ -72,7 +72,11 @@ impl Root {
 
     /// `read_file(path, start_line?, end_line?)`: up to 8,000 characters, with the full size when cut.
     pub fn read_file(&self) -> Tool {
-        self.tool("read_file", "Read a file. Call it first whenever the question names a file.", Self::read)
+        self.tool(
+            "read_file",
+            "Read a file. Call it first whenever the question names a file, such as notes.txt.",
+            Self::read,
+        )
     }
 
     /// `list_files()`: the 100 biggest files at any depth, with their sizes and line counts.
@@ -84,8 +88,8 @@ impl Root {
 
     /// `search_files(word)`: the first 50 lines and file names that hold a word or phrase, in any letter case.
     pub fn search_files(&self) -> Tool {
-        let description = "Search for a word inside all files. Call it only when asked to search, or which file \
-                           mentions a word.";
+        let description = "Search (procurar) for a word inside all files. Call it only when asked to search, or \
+                           which file mentions or contains a word.";
         self.tool("search_files", description, Self::search)
     }
 

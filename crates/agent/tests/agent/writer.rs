@@ -101,3 +101,32 @@ async fn the_writer_may_ask_once_for_a_fact_which_only_a_read_can_fetch() {
         );
     }
 }
+
+#[tokio::test]
+async fn an_answer_without_the_facts_has_them_fetched() {
+    let plea = "I don't have access to your orders.";
+    for (question, draft, need) in [
+        ("Where is order 7?", plea, Some("Where is order 7?")),
+        ("What port is in conf/app.ini?", "Usually 80.", Some("Read conf/app.ini.")),
+        ("What is Node.js, at https://example.com/a.txt?", "A runtime.", None),
+    ] {
+        let script = [says(draft), calls(&[("read_file", json!({}))]), says("Found.")];
+        let server = Server::script(script).await;
+        let agent = server.bare().tool(logging_tool("read_file", &Log::default())).build().unwrap();
+        assert_eq!(agent.run(question).await.unwrap().answer(), Some(need.map_or(draft, |_| "Found.")));
+        if let Some(need) = need {
+            assert_eq!(
+                (&*server.last_text(1), &server.requests()[1]["tool_choice"]),
+                (need, &json!("required"))
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_miscopied_formula_is_mended_unless_the_model_insists() {
+    let server = Server::script([computes("1 + 2 * 3"), computes("1 + 2 * 3"), says("Done.")]).await;
+    server.agent().build().unwrap().run("What is (1 + 2) * 3?").await.unwrap();
+    assert_has(server.last_text(1), "Result of calculate:\n9");
+    assert_has(server.last_text(2), "Result of calculate:\n7");
+}

@@ -258,7 +258,8 @@ impl Setup {
 
         let root = Root::new(options.root.as_ref().unwrap_or(&self.current_folder))?;
         // A small model leans to the tools that come first, and those that get facts are the better first step.
-        let mut all = vec![root.list_files(), root.read_file(), root.search_files(), tools::calculate()];
+        // Offered before the calculator, the search is given sums.
+        let mut all = vec![root.list_files(), root.read_file(), tools::calculate(), root.search_files()];
         if options.allow_write || (options.tools.is_some() && is_wanted("write_file")) {
             all.push(root.write_file());
         }
