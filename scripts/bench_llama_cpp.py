@@ -8,7 +8,7 @@ and draws docs/growth.svg. Build first: cargo build --release --workspace --bin 
 """
 
 import argparse
-import os
+import re
 import statistics
 import sys
 from collections import defaultdict
@@ -26,6 +26,9 @@ Figures = dict[str, float]
 SMALL = "smollm2-360M-q8_0.gguf"
 CONTEXTS = [512, 2000, 4000, 8000]
 STREAMS = [1, 2, 4, 8, 16, 32, 64]
+# llama-server's options that bear on agent traffic. Pavio is compared with the fastest.
+NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "8")
+AGENT_SETUPS = [(), ("--kv-unified",), NGRAMS, ("--kv-unified", *NGRAMS)]
 # The small file's keys and values, in 16 bits: 32 layers of 5 heads of 64.
 SMALL_KV_BYTES_PER_TOKEN = 32 * 5 * 64 * 2 * 2
 
@@ -41,11 +44,16 @@ class Bench:
         model = self.folder / "gguf" / file
         return partial(serving, PAVIO, "serve", model, "--device=cpu", f"--threads={self.threads}", *flags)
 
+    def plain(self, file: str) -> Start:
+        """Each step then gives one token, so that the kernels are measured and not the text."""
+        return self.pavio(file, "--no-speculation")
+
     def llama(self, file: str, seats: int, context: int, *flags: str) -> Start:
-        """llama-server touches its whole cache, so it gets no more than the workload needs."""
+        """It touches its whole cache, so it gets no more than the workload needs. It reads the file and does
+        not map it, or the weights that it repacks would count twice as resident."""
         program, model = self.folder / "llama.cpp/build/bin/llama-server", self.folder / "gguf" / file
         sizes = ["--threads", self.threads, "--parallel", seats, "--ctx-size", seats * context]
-        return partial(serving, program, "--model", model, *sizes, *flags)
+        return partial(serving, program, "--model", model, "--load-mode", "none", *sizes, *flags)
 
     def alternate(self, starts: list[Start], measure: Callable[[Server], Figures]) -> list[Figures]:
         """Each server's medians, over rounds that start it afresh."""
@@ -79,7 +87,7 @@ def small(bench: Bench) -> None:
         figures = {workload: speed(server, workload) for workload in ("prefill", "decode", "concurrent")}
         return figures | {"bandwidth": run_json(RELEASE / "examples/limits", bench.threads)["read_bandwidth"]}
 
-    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 8, 768)], measure)
+    ours, theirs = bench.alternate([bench.plain(SMALL), bench.llama(SMALL, 8, 768)], measure)
     heading("SmolLM2-360M, Q8_0")
     bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.5)
     bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
@@ -90,14 +98,32 @@ def small(bench: Bench) -> None:
     bench.row("GB/s", ours["decode"] * step_bytes / 1e9, ours["bandwidth"] / 1e9, 0.85)
 
 
-def agents(bench: Bench) -> None:
-    def measure(server: Server) -> Figures:
-        return {name: server.bench(name)["turns_per_second"] for name in ("agents", "agents-warm")}
+def converse(server: Server, workload: str) -> Figures:
+    result = server.bench(workload)
+    counts = {name: result[name] for name in ("input_tokens", "output_tokens", "wrong_replies")}
+    return counts | {workload: result["turns_per_second"]}
 
-    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 8, 2048)], measure)
+
+def agents(bench: Bench) -> None:
+    def trial(flags: tuple[str, ...]) -> float:
+        with bench.llama(SMALL, 8, 2048, *flags)() as server:
+            rate = converse(server, "agents")["agents"]
+        print(f"llama-server {' '.join(flags)}: {rate:.3f} turns/s", flush=True)
+        return rate
+
+    def measure(server: Server) -> Figures:
+        return converse(server, "agents-warm") | converse(server, "agents")
+
+    peer = bench.llama(SMALL, 8, 2048, *max(AGENT_SETUPS, key=trial))
+    ours, theirs = bench.alternate([bench.pavio(SMALL), peer], measure)
     heading("8 agents, 4 turns each")
     bench.row("a new system prompt, turns/s", ours["agents"], theirs["agents"], 3.0)
     bench.row("one that both have cached, turns/s", ours["agents-warm"], theirs["agents-warm"], None)
+    bench.row("tokens read in a turn", ours["input_tokens"], theirs["input_tokens"], None)
+    bench.row("tokens written in a turn", ours["output_tokens"], theirs["output_tokens"], None)
+    if ours["wrong_replies"] or theirs["wrong_replies"]:
+        print("\nReplies were cut short or ignored the schema, so these figures do not compare.")
+        bench.all_met = False
 
 
 def large(bench: Bench) -> None:
@@ -112,7 +138,7 @@ def large(bench: Bench) -> None:
 
     for weights in ("bf16", "q4_k_m"):
         file = f"smollm2-1.7B-{weights}.gguf"
-        ours, theirs = bench.alternate([bench.pavio(file), bench.llama(file, 1, 768)], measure)
+        ours, theirs = bench.alternate([bench.plain(file), bench.llama(file, 1, 768)], measure)
         heading(f"SmolLM2-1.7B, {weights.upper()}")
         bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.0)
         bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
@@ -122,12 +148,14 @@ def large(bench: Bench) -> None:
 def speculation(bench: Bench) -> None:
     def measure(server: Server) -> Figures:
         decode = speed(server, "decode", input_tokens=64, output_tokens=256)
-        return {"decode": decode, "agents": server.bench("agents")["turns_per_second"]}
+        accepted = server.get("/health")["num_accepted_draft_tokens"]
+        return {"decode": decode, "accepted": accepted} | converse(server, "agents")
 
-    on, off = bench.alternate([bench.pavio(SMALL), bench.pavio(SMALL, "--no-speculation")], measure)
+    on, off = bench.alternate([bench.pavio(SMALL), bench.plain(SMALL)], measure)
     heading("speculation", "on", "off")
     bench.row("sampled text, where nothing repeats, tokens/s", on["decode"], off["decode"], 0.97)
     bench.row("8 agents, turns/s", on["agents"], off["agents"], None)
+    print(f"\nOf the 256 sampled tokens, {on['accepted']:.0f} were guessed.")
 
 
 def growth(bench: Bench) -> None:
@@ -145,8 +173,8 @@ def growth(bench: Bench) -> None:
         sizes = {"input_tokens": 32, "output_tokens": 32}
         return {f"streams {count}": speed(server, "concurrent", streams=count, **sizes) for count in STREAMS}
 
-    ours, theirs = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, 1, 8192)], by_context)
-    more = bench.alternate([bench.pavio(SMALL), bench.llama(SMALL, max(STREAMS), 256)], by_streams)
+    ours, theirs = bench.alternate([bench.plain(SMALL), bench.llama(SMALL, 1, 8192)], by_context)
+    more = bench.alternate([bench.plain(SMALL), bench.llama(SMALL, max(STREAMS), 256)], by_streams)
     ours, theirs = ours | more[0], theirs | more[1]
     panels = [
         ("prefill", "Prefill", "tokens of context", CONTEXTS),
@@ -176,9 +204,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, help="for both servers; by default as many as Pavio takes")
     args = parser.parse_args()
-    bench = Bench(args.folder, args.rounds, args.threads)
+    threads = args.threads or int(
+        re.findall(r"(\d+) thread", run_json(RELEASE / "examples/limits")["cpu"])[0]
+    )
+    bench = Bench(args.folder, args.rounds, threads)
     for name in parts if "all" in args.parts else args.parts:
         parts[name](bench)
     sys.exit(not bench.all_met)

@@ -50,6 +50,10 @@ class Server:
     url: str
     pid: int
 
+    def get(self, path: str) -> Any:
+        with LOOPBACK.open(self.url + path) as reply:
+            return json.load(reply)
+
     def post(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"content-type": "application/json"}
         with LOOPBACK.open(

@@ -44,7 +44,7 @@ def test_it_measures_prefill_decode_and_concurrent_decode(bench, server):
 def test_agents_get_replies_in_their_schema_and_share_their_system_prompt(bench, server):
     run = bench(server.base_url, "--workload", "agents", "--streams", 2, "--turns", 2, "--runs", 1, "--json")
     agents = results(run)["agents"]
-    assert "schema" not in run.stderr
+    assert agents["wrong_replies"] == 0
     # Of the four requests, only one reads the system prompt.
     assert agents["turns_per_second"] > 0 and agents["cached_tokens"] > 2 * agents["input_tokens"]
 

@@ -26,7 +26,7 @@ fn the_gpu_check_passes_and_reports_every_goal() {
     for (name, num_streams) in [("decode, 1 stream", 1.0), ("decode, 32 streams", 32.0)] {
         let row = report.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap();
         let counts: Vec<f64> = row.split_whitespace().map(|cell| cell.parse().unwrap()).collect();
-        let [launches, graphs, _, uploads, _, downloads, downloaded_bytes, _, allocations] = counts[..]
+        let [launches, graphs, _, uploads, _, downloads, downloaded_bytes, _, allocations, _] = counts[..]
         else {
             panic!("{row}")
         };

@@ -124,14 +124,30 @@ impl BlockPool {
         Some(id)
     }
 
+    fn cached(&self, prefix: &[BlockHash]) -> impl Iterator<Item = BlockId> {
+        prefix.iter().map_while(|hash| self.cache.get(hash).copied())
+    }
+
+    /// By how many blocks the pool is short of [such a table](Self::allocate_table).
+    pub fn num_missing(&self, prefix: &[BlockHash], len: usize) -> usize {
+        let num_shared = self.cached(prefix).filter(|&id| self.blocks[id as usize].num_holders > 0).count();
+        (len - num_shared).saturating_sub(self.num_free())
+    }
+
+    /// The blocks that releasing these tables would free.
+    pub fn num_held_only_by<'a>(&self, tables: impl Iterator<Item = &'a [BlockId]>) -> usize {
+        let mut num_holders = HashMap::<BlockId, u32>::new();
+        tables.flatten().for_each(|&id| *num_holders.entry(id).or_default() += 1);
+        num_holders.into_iter().filter(|&(id, count)| self.blocks[id as usize].num_holders == count).count()
+    }
+
     /// Takes a table of `len` blocks that starts with as many of `prefix` as are cached, and gives their count too.
     /// If the pool is short of blocks, nothing changes.
     pub fn allocate_table(&mut self, prefix: &[BlockHash], len: usize) -> Option<(Vec<BlockId>, usize)> {
-        let mut table: Vec<_> = prefix.iter().map_while(|hash| self.cache.get(hash).copied()).collect();
-        let num_shared = table.iter().filter(|&&id| self.blocks[id as usize].num_holders > 0).count();
-        if len - num_shared > self.num_free() {
+        if self.num_missing(prefix, len) > 0 {
             return None;
         }
+        let mut table: Vec<_> = self.cached(prefix).collect();
         for &id in &table {
             let block = &mut self.blocks[id as usize];
             if block.num_holders == 0 {

@@ -16,4 +16,6 @@ pub struct Activity {
     pub syncs: u64,
     /// Tensors taken from the driver's pool.
     pub allocations: u64,
+    /// The tensors within those graphs, whose addresses were fixed at the capture.
+    pub graph_allocations: u64,
 }

@@ -123,14 +123,19 @@ impl MemoryPlan {
     }
 }
 
-/// A bound on what the largest step holds besides weights and cache.
-fn working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
+/// A bound on the activations and logits of the largest step.
+pub(crate) fn step_bytes(config: &ModelConfig, limits: StepLimits) -> u64 {
     let row = 3 * config.intermediate_size + 4 * config.hidden_size + 2 * config.heads.qkv_width();
     let logits = 2 * limits.max_sequences * config.vocab_size;
+    ((limits.max_tokens * row + logits) * size_of::<f32>()) as u64
+}
+
+/// A bound on all that is held besides weights and cache.
+fn working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
     let rope = config.ropes.len() * limits.max_context * config.heads.dim;
     // On a GPU: cuBLAS, the kernels' code and the graphs. On a CPU: the program and its tokenizer.
     let fixed = if is_gpu { 1 << 30 } else { 128 << 20 };
-    fixed + ((limits.max_tokens * row + logits + rope) * size_of::<f32>()) as u64
+    fixed + step_bytes(config, limits) + (rope * size_of::<f32>()) as u64
 }
 
 impl fmt::Display for MemoryPlan {

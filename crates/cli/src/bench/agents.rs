@@ -1,7 +1,7 @@
 //! The agent workload: support agents that share a system prompt, each working on a ticket of its own.
 //!
-//! A conversation holds the model's real replies, but its tool results follow a script, so that every server reads
-//! the same amount of text. Names and numbers are drawn afresh, so that no server has seen a conversation before.
+//! A conversation holds the model's real replies, but its tool results follow a script, so that every server gets
+//! the same work. Names and numbers are drawn afresh, so that no server has seen a conversation before.
 //! The prompt holds no sample reply, which a small model would repeat word for word, flattering speculation.
 
 use anyhow::Result;

@@ -94,6 +94,7 @@ async fn measure(args: &Args) -> Result<()> {
             summary.turns_per_second = summary::median(&runs, summary::request_rate);
             let replies = || runs.iter().flatten();
             let num_wrong = replies().filter(|turn| !agents::follows_schema(&turn.text)).count();
+            summary.wrong_replies = Some(num_wrong);
             if num_wrong > 0 {
                 eprintln!(
                     "{num_wrong} of {} replies were cut short or ignored the schema.",

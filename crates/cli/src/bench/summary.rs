@@ -31,6 +31,8 @@ pub struct Summary {
     /// The median run's.
     pub tokens_per_second: Option<f64>,
     pub turns_per_second: Option<f64>,
+    /// The agents' replies, of all runs, that were cut short or ignored the schema.
+    pub wrong_replies: Option<usize>,
     pub first_token_ms: Option<Percentiles>,
     pub between_chunks_ms: Option<Percentiles>,
 }
@@ -97,6 +99,7 @@ impl Summary {
             output_tokens: mean(|timing| timing.output_tokens),
             tokens_per_second: median(runs, rate),
             turns_per_second: None,
+            wrong_replies: None,
             first_token_ms: Percentiles::of(timings().map(|it| it.to_first_token.as_secs_f64() * 1e3)),
             between_chunks_ms: Percentiles::of(gaps.map(|gap| (gap[1] - gap[0]).as_secs_f64() * 1e3)),
         }

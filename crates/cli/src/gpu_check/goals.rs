@@ -77,12 +77,13 @@ pub async fn report(bench: &Bench<'_>, speeds: &Speeds) -> Result<()> {
 
     let num_weights = (shape.num_layers * layer_bytes(shape) / 2 + 2 * shape.vocabulary * shape.width) as f64;
     println!(
-        "\nSpeed of {:.3}B random weights in bf16, through HTTP with the audit trail on",
+        "\nSpeed of {:.3}B random weights in bf16, through HTTP with the audit trail on and speculation off",
         num_weights / 1e9
     );
-    if shape.num_layers < size.shape.num_layers {
+    let is_whole = shape.num_layers == size.shape.num_layers;
+    if !is_whole {
         println!(
-            "  The card has room for only {} of the {} layers.",
+            "  The card has room for only {} of the {} layers, so the goals for memory and the start are missed.",
             shape.num_layers, size.shape.num_layers
         );
     }
@@ -102,15 +103,26 @@ pub async fn report(bench: &Bench<'_>, speeds: &Speeds) -> Result<()> {
     let model = bench.folder.join("large");
     checkpoint::write(&model, shape)?;
     let with = |flag: &str| [&bench.flags[..], &[flag.to_owned()]].concat();
-    let started = Instant::now();
-    let server = Server::start(&model, &bench.flags).await?;
-    let start_up =
-        (server.stream(&random_prompt(shape, stream_len), 1).await?.first_token - started).as_secs_f64();
+    let start = async || {
+        let started = Instant::now();
+        let server = Server::start(&model, &bench.flags).await?;
+        let timing = server.stream(&random_prompt(shape, stream_len), 1).await?;
+        anyhow::Ok((server, (timing.first_token - started).as_secs_f64()))
+    };
+    let (server, seconds) = start().await?;
     print_row(
-        "first token after the start",
-        &format!("{start_up:.1} s"),
+        "first token after the first start",
+        &format!("{seconds:.1} s"),
+        "which hashes the weights",
+        None,
+    );
+    server.stop().await?;
+    let (server, seconds) = start().await?;
+    print_row(
+        "first token after a restart",
+        &format!("{seconds:.1} s"),
         "from a warm disk",
-        Some(("15 s", start_up <= 15.0)),
+        Some(("15 s", is_whole && seconds <= 15.0)),
     );
 
     // A stream's context grows from its prompt to twice that.
@@ -145,13 +157,15 @@ pub async fn report(bench: &Bench<'_>, speeds: &Speeds) -> Result<()> {
 
     // Running out of memory fails a stream, and the check with it.
     let prompts: Vec<_> = (0..num_streams).map(|_| random_prompt(shape, crowd_len)).collect();
-    try_join_all(prompts.iter().map(|prompt| server.stream(prompt, stream_len))).await?;
+    let timings = try_join_all(prompts.iter().map(|prompt| server.stream(prompt, stream_len))).await?;
+    // A cache that is too small only makes streams wait.
+    let is_at_once = timings.iter().map(|it| it.first_token).max() < timings.iter().map(|it| it.end).min();
     let (crowd, memory) = (format!("{num_streams} streams of {crowd_len} tokens"), free_bytes as f64 / 1e9);
     print_row(
         &crowd,
-        "all served",
+        if is_at_once { "all at once" } else { "in turns" },
         &format!("in {memory:.1} GB"),
-        Some(("24 GB", free_bytes <= size.memory_bytes)),
+        Some(("24 GB", is_whole && is_at_once)),
     );
     server.stop().await?;
 

@@ -44,7 +44,7 @@ async fn count(
     prompt: &[u32],
     num_streams: usize,
     max_tokens: usize,
-) -> Result<[f64; 9]> {
+) -> Result<[f64; 10]> {
     bench.gpu.take_activity();
     let choices = std::iter::repeat_with(Choice::default).take(num_streams).collect();
     let mut events =
@@ -65,20 +65,32 @@ async fn count(
         it.downloaded_bytes,
         it.syncs,
         it.allocations,
+        it.graph_allocations,
     ];
     Ok(counts.map(|count| count as f64))
 }
 
 pub async fn report(bench: &Bench<'_>) -> Result<()> {
     let (engine, prompt) = (start_engine(bench)?, checkpoint::random_prompt(SHAPE, PROMPT_LEN));
-    let row = |name: &str, cells: [String; 9]| {
+    let row = |name: &str, cells: [String; 10]| {
         println!("  {name:<20}{}", cells.map(|cell| format!("{cell:>10}")).concat())
     };
     println!("\nOne step of {} layers, at {PROMPT_LEN} tokens of context", SHAPE.num_layers);
     row(
         "",
-        ["launches", "graphs", "in graphs", "uploads", "bytes", "downloads", "bytes", "syncs", "allocs"]
-            .map(Into::into),
+        [
+            "launches",
+            "graphs",
+            "in graphs",
+            "uploads",
+            "bytes",
+            "downloads",
+            "bytes",
+            "syncs",
+            "allocs",
+            "in graphs",
+        ]
+        .map(Into::into),
     );
     row("prefill", count(bench, &engine, &prompt, 1, 1).await?.map(|count| count.to_string()));
     for num_streams in [1, FULL.num_streams] {

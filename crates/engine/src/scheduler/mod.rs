@@ -119,7 +119,7 @@ impl Scheduler {
     }
 
     /// Starts the sequence that is first in line, if it fits. None may pass it, or a long prompt could starve.
-    /// With `may_displace`, scopes that would still run as many as its own make room for it.
+    /// With `may_displace`, scopes that would still run as many as its own make room for it, if they can.
     fn admit(&mut self, may_displace: bool) -> bool {
         if self.waiting.is_empty() {
             return false;
@@ -143,10 +143,25 @@ impl Scheduler {
                 self.running.extend(sequence);
                 return true;
             }
-            if !(may_displace && self.preempt_from_scope_above(num_sequences + 1)) {
+            if !may_displace {
+                return false;
+            }
+            let num_missing = sequence.num_missing_blocks(&self.pool);
+            let num_kept = num_sequences + 1;
+            if self.num_blocks_above(num_kept) < num_missing || !self.preempt_from_scope_above(num_kept) {
                 return false;
             }
         }
+    }
+
+    /// The blocks that would come free if each scope kept only its `num_kept` oldest sequences running.
+    fn num_blocks_above(&self, num_kept: usize) -> usize {
+        let has_place = |sequence: &Sequence| {
+            self.running.iter().filter(|it| it.scope == sequence.scope && it.id < sequence.id).count()
+                < num_kept
+        };
+        let displaced = self.running.iter().filter(|sequence| !has_place(sequence));
+        self.pool.num_held_only_by(displaced.map(|sequence| sequence.blocks.as_slice()))
     }
 
     fn take_waiting(&mut self, id: SequenceId) -> Option<Sequence> {
@@ -159,11 +174,17 @@ impl Scheduler {
 
     /// Gives the rows used. A stream has several tokens to compute after its constraint has forced some.
     fn serve_streams(&mut self) -> usize {
-        // A row is kept back for each running sequence that is still to come.
-        let (mut num_rows, mut num_unserved) = (0, self.running.len());
+        // The prompts' share is kept back, and a row for each stream that is still to come.
+        let mut num_unserved = self.running.iter().filter(|sequence| sequence.is_streaming).count();
+        let max_tokens = self.limits.max_tokens;
+        let allowance = match num_unserved < self.running.len() {
+            true => num_unserved.max(max_tokens - max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS)),
+            false => max_tokens,
+        };
+        let mut num_rows = 0;
         for sequence in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
             num_unserved -= 1;
-            num_rows += sequence.advance(self.limits.max_tokens - num_rows - num_unserved, &mut self.pool);
+            num_rows += sequence.advance(allowance - num_rows - num_unserved, &mut self.pool);
         }
         num_rows
     }

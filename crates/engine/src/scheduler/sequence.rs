@@ -94,14 +94,25 @@ impl Sequence {
 
     /// Takes blocks for all its tokens, from the cache where it can, or says that the pool has too few.
     pub(super) fn take_blocks(&mut self, pool: &mut BlockPool) -> bool {
-        let num_tokens = self.tokens.len();
-        // The last token is always computed, for its logits.
-        let num_reusable = if self.wants_all_logits { 0 } else { (num_tokens - 1) / BLOCK_SIZE };
-        let table = pool.allocate_table(self.block_hashes(num_reusable), num_tokens.div_ceil(BLOCK_SIZE));
-        let Some((blocks, num_cached)) = table else { return false };
+        let (prefix, len) = self.wanted_table();
+        let Some((blocks, num_cached)) = pool.allocate_table(prefix, len) else { return false };
         (self.blocks, self.is_streaming) = (blocks, false);
         (self.num_published_blocks, self.num_computed_tokens) = (num_cached, num_cached * BLOCK_SIZE);
         true
+    }
+
+    /// How many more blocks must come free before [`take_blocks`](Self::take_blocks) succeeds.
+    pub(super) fn num_missing_blocks(&mut self, pool: &BlockPool) -> usize {
+        let (prefix, len) = self.wanted_table();
+        pool.num_missing(prefix, len)
+    }
+
+    /// The hashes of the blocks that it could reuse, and the number that it needs in all.
+    fn wanted_table(&mut self) -> (&[BlockHash], usize) {
+        let num_tokens = self.tokens.len();
+        // The last token is always computed, for its logits.
+        let num_reusable = if self.wants_all_logits { 0 } else { (num_tokens - 1) / BLOCK_SIZE };
+        (self.block_hashes(num_reusable), num_tokens.div_ceil(BLOCK_SIZE))
     }
 
     pub(super) fn release_blocks(&mut self, pool: &mut BlockPool) {

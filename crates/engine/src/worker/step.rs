@@ -253,7 +253,9 @@ impl Worker {
 
 fn row_logprobs(logits: &Tensor, row: usize, token: TokenId, generation: &Generation) -> Result<Logprobs> {
     let request = generation.request();
-    Ok(logprobs(&logits.get(row)?.to_vec1()?, token, request.logprobs.unwrap_or(0), request.num_tokens))
+    // Reading a view would download all the rows of its storage.
+    let row = logits.get(row)?.force_contiguous()?.to_vec1()?;
+    Ok(logprobs(&row, token, request.logprobs.unwrap_or(0), request.num_tokens))
 }
 
 fn generation(generations: &mut HashMap<SequenceId, Generation>, id: SequenceId) -> &mut Generation {

@@ -4,7 +4,7 @@ use pavio_engine::{
     Choice, Engine, EngineOptions, FinishReason, Pace, Request, SamplingParams, Stats, StopCheck,
     TokenConstraint, TokenId,
 };
-use pavio_kernels::DeviceChoice;
+use pavio_kernels::{DType, DeviceChoice, Precision, Quantization};
 
 use crate::{EXACT, exact, run, support::*};
 
@@ -92,7 +92,14 @@ fn outputs(replies: Vec<Reply>) -> Vec<Reply> {
 
 #[test]
 fn outputs_are_those_of_one_token_a_step() {
-    let plain = exact(MODEL, OPTIONS).without_speculation();
+    let bf16 = Precision { dtype: DType::BF16, ..EXACT };
+    for precision in [EXACT, bf16, Precision { quantization: Some(Quantization::Q8_0), ..bf16 }] {
+        assert_outputs_are_unchanged(precision);
+    }
+}
+
+fn assert_outputs_are_unchanged(precision: Precision) {
+    let plain = start(MODEL, DeviceChoice::Cpu, precision, OPTIONS).without_speculation();
     let expected = outputs(run_together(&plain, mixes(false)));
     assert!(matches!(plain.stats(), Stats { num_draft_tokens: 0, num_forced_tokens: 0, .. }));
     for reason in [FinishReason::StopToken, FinishReason::StopCheck, FinishReason::Length] {
@@ -103,7 +110,7 @@ fn outputs_are_those_of_one_token_a_step() {
         // The small pool preempts.
         for num_blocks in [64, 9] {
             let options = EngineOptions { num_blocks, ..OPTIONS };
-            let decoder = load(MODEL, DeviceChoice::Cpu, EXACT, options);
+            let decoder = load(MODEL, DeviceChoice::Cpu, precision, options);
             let engine = Engine::start_at(Pace { cheap_rows: 96, overlaps }, decoder, options).unwrap();
             let engine = if speculates { engine } else { engine.without_speculation() };
             // Logprobs keep a whole step from overlapping, so those requests also run apart from the others.
@@ -185,4 +192,36 @@ fn prompts_and_cache_hits_are_counted_once_for_each_request() {
     let Stats { num_prompt_tokens, num_cached_tokens, num_generated_tokens, .. } = engine.stats();
     let expected = [2 * case.prompt.len(), 32, 6 * case.tokens.len()].map(|count| count as u64);
     assert_eq!([num_prompt_tokens, num_cached_tokens, num_generated_tokens], expected);
+}
+
+struct Awaits(bool);
+
+impl TokenConstraint for Awaits {
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, String> {
+        Ok(None)
+    }
+
+    fn accept(&mut self, _: TokenId) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn awaits_result(&self) -> bool {
+        self.0
+    }
+}
+
+#[test]
+fn a_reply_that_calls_a_tool_keeps_its_conversation_in_the_cache() {
+    let case = cases(MODEL).remove(0);
+    let num_cached = |awaits| {
+        let engine = exact(MODEL, EngineOptions { num_blocks: 8, ..OPTIONS });
+        let turn = |token, awaits| {
+            let choices = vec![Choice { constraint: Some(Box::new(Awaits(awaits))), stop_check: None }];
+            run(&engine, Request { prompt: vec![token; 49], choices, max_tokens: 2, ..greedy(&case) })
+        };
+        turn(1, awaits);
+        (2..6).for_each(|token| _ = turn(token, false));
+        turn(1, false).num_cached_tokens
+    };
+    assert_eq!([true, false].map(num_cached), [48, 0]);
 }

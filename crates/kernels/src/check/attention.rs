@@ -165,6 +165,13 @@ pub(super) fn long_contexts(trial: &Trial) -> Result<()> {
     ]);
     let steps: Vec<_> = steps.iter().map(Vec::as_slice).collect();
     Case::new(DType::F16, 4, 2, 128).check(trial, &steps)?;
+    if !trial.is_small {
+        // Llama 3 8B's heads, with the context in the fewest splits and in the most.
+        for decode_blocks in [1, 8] {
+            let tiles = Tiles { decode_blocks, ..Tiles::default() };
+            Case { tiles, ..Case::new(DType::BF16, 32, 8, 128) }.check(trial, &steps)?;
+        }
+    }
     Case { window: Some(150), ..Case::new(DType::F16, 6, 1, 64) }.check(trial, &steps)
 }
 

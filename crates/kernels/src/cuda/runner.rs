@@ -140,7 +140,8 @@ struct Graph {
     graph: CudaGraph,
     /// Where a replay leaves its result.
     logits: Tensor,
-    num_kernels: u64,
+    /// What a replay does.
+    recorded: Activity,
 }
 
 // SAFETY: CUDA asks only that a graph is not used by two threads at once, and this type is not `Sync`.
@@ -238,11 +239,12 @@ impl Runner {
         let Some(bucket) = bucket else { return forward(&staged) };
 
         drop_stale(graphs);
-        if let Some(Some(Graph { graph, logits, num_kernels })) = graphs.get(&bucket) {
+        if let Some(Some(Graph { graph, logits, recorded })) = graphs.get(&bucket) {
             graph.launch().w()?;
             self.num_replays += 1;
             gpu.activity().graph_launches += 1;
-            gpu.activity().graph_kernels += num_kernels;
+            gpu.activity().graph_kernels += recorded.kernel_launches;
+            gpu.activity().graph_allocations += recorded.allocations;
             return device.wanted_logits(logits);
         }
         let Some(logits) = forward(&staged)? else { return Ok(None) };
@@ -275,15 +277,15 @@ fn capture(gpu: &Gpu, logits: Tensor, mut forward: impl FnMut() -> Result<Option
     };
     gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
     let before = std::mem::take(&mut *gpu.activity());
-    let recorded = record();
-    let Activity { kernel_launches: num_kernels, .. } = std::mem::replace(&mut *gpu.activity(), before);
+    let outcome = record();
+    let recorded = std::mem::replace(&mut *gpu.activity(), before);
     // An error from dropping a tensor waits in the context, where it would keep the capture from ending.
     let dropped = gpu.stream.context().check_err();
     let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
-    recorded?;
+    outcome?;
     dropped.w()?;
     match graph.w()? {
-        Some(graph) => Ok(Graph { graph, logits, num_kernels }),
+        Some(graph) => Ok(Graph { graph, logits, recorded }),
         None => bail!("the capture gave no graph"),
     }
 }

@@ -22,7 +22,7 @@ pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 
-/// What an adapter must leave free, since a step that runs out of memory stops the engine.
+/// What an adapter must leave free beyond the largest step, since a step that runs out of memory stops the engine.
 const SPARE_BYTES: u64 = 128 << 20;
 
 /// An adapter on its decoder's device.
@@ -121,12 +121,13 @@ impl Decoder {
     pub fn load_adapter(&self, weights: AdapterWeights) -> std::result::Result<Adapter, ModelError> {
         let (backend, precision) = (self.backend(), self.precision());
         let (needed, free) = (weights.device_bytes(precision), backend.free_memory().unwrap_or(u64::MAX));
-        if needed + SPARE_BYTES > free {
+        let spare = free.saturating_sub(self.step_bytes + SPARE_BYTES);
+        if needed > spare {
             return Err(ModelError::Unsupported(format!(
                 "the adapter needs {}, and the device can spare {}; unload another, or restart with a smaller \
                  --kv-memory",
                 ByteSize(needed),
-                ByteSize(free.saturating_sub(SPARE_BYTES))
+                ByteSize(spare)
             )));
         }
         let AdapterWeights { hash, vocab_size, changes, .. } = weights;

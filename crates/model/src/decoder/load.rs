@@ -46,6 +46,7 @@ impl Decoder {
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
             final_norm: loader.norm((0, Role::FinalNorm))?,
             head: (!config.has_tied_embeddings).then(|| loader.matrix((0, Role::Head))).transpose()?,
+            step_bytes: crate::plan::step_bytes(&config, plan.limits),
             config: config.clone(),
         })
     }

@@ -37,6 +37,8 @@ pub struct Decoder {
     final_norm: RmsNorm,
     /// `None` if it is the embedding.
     head: Option<Matrix>,
+    /// The memory that the largest step takes, and that is free between steps.
+    pub(crate) step_bytes: u64,
 }
 
 /// The blocks of every layer of one [`Decoder`].

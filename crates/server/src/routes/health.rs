@@ -23,5 +23,7 @@ pub async fn check(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError>
         "num_used_blocks": stats.num_used_blocks,
         "num_preemptions": stats.num_preemptions,
         "num_generated_tokens": stats.num_generated_tokens,
+        "num_draft_tokens": stats.num_draft_tokens,
+        "num_accepted_draft_tokens": stats.num_accepted_draft_tokens,
     })))
 }

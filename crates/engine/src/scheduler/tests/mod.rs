@@ -159,6 +159,31 @@ fn a_long_prompt_is_read_in_small_pieces_only_while_a_stream_runs() {
 }
 
 #[test]
+fn forced_tokens_leave_prompts_their_share() {
+    let mut world = World::new(512, 256, 16);
+    let forcing = Step { num_forced: 31, ..Step::default() };
+    (0..8).for_each(|index| _ = world.add(ask(index, 4, 500)));
+    (0..2).for_each(|_| _ = world.step(forcing));
+    let other = world.add(Ask { scope: 1, ..ask(50, 1000, 0) });
+    let rows = world.step(forcing);
+    assert_eq!((rows[&other], rows.values().sum::<usize>()), (64, 256));
+}
+
+#[test]
+fn streams_are_displaced_only_if_that_makes_room() {
+    let num_preemptions = |num_blocks: usize| {
+        // The four share ten blocks, and have one each of their own.
+        let mut world = World::new(32, 256, 8);
+        (0..4).for_each(|_| _ = world.add(ask(1, 10 * BLOCK_SIZE + 1, 8)));
+        (0..2).for_each(|_| _ = world.step(Step::default()));
+        world.add(Ask { scope: 1, ..ask(2, num_blocks * BLOCK_SIZE, 0) });
+        world.drain();
+        world.scheduler.num_preemptions()
+    };
+    assert_eq!([18, 19, 21, 22].map(num_preemptions), [0, 1, 3, 0]);
+}
+
+#[test]
 fn drafts_shrink_as_the_batch_fills_and_as_their_chance_falls() {
     let num_drafted = |num_streams: usize, chance| {
         let mut world = World::new(256, 256, 64);
