@@ -132,8 +132,14 @@ impl BlockPanels {
             let zero = if is_signed::<F>(self.has_vnni) { 0 } else { F::ZERO };
             let inputs = &quantize_inputs(cpu, x, self.num_inputs, zero, F::GROUPS);
             let product = Product::<F> { matrix: self, inputs, outputs, format: PhantomData };
-            // SAFETY: as the caller promises, and there is a task for each group.
-            unsafe { cpu.run(self.num_outputs.div_ceil(GROUP_OUTPUTS), &product) }
+            let num_groups = self.num_outputs.div_ceil(GROUP_OUTPUTS);
+            // SAFETY: as the caller promises, and the tasks cover the groups.
+            unsafe {
+                match x.len() == self.num_inputs {
+                    true => cpu.run(num_groups.div_ceil(2), &OneRow(product)),
+                    false => cpu.run(num_groups, &product),
+                }
+            }
         });
     }
 }
@@ -266,6 +272,10 @@ impl<S: Simd> Weights<S> {
     /// As for [`Simd`]; `memory` is a group's, and holds the block.
     #[inline(always)]
     unsafe fn load<F: Format>(memory: *const u8, block: usize) -> Self {
+        let ahead = memory.wrapping_add(Layout::<F>::block(block) + LOOKAHEAD);
+        for line in 0..(Layout::<F>::BLOCK_BYTES + Layout::<F>::SCALE_BYTES) / 64 {
+            S::prefetch(ahead.wrapping_add(64 * line));
+        }
         // SAFETY: as the caller promises.
         unsafe {
             let mut weights = Self {
@@ -377,10 +387,6 @@ impl<F: Format> Kernel for Product<'_, F> {
                 let num_rows = inputs.len() / num_blocks;
                 totals.write_bytes(0, num_rows);
                 for block in 0..num_blocks {
-                    let ahead = memory.wrapping_add(Layout::<F>::block(block) + LOOKAHEAD);
-                    for line in 0..(Layout::<F>::BLOCK_BYTES + Layout::<F>::SCALE_BYTES) / 64 {
-                        S::prefetch(ahead.wrapping_add(64 * line));
-                    }
                     let (weights, inputs) =
                         (Weights::<S>::load::<F>(memory, block), inputs.as_ptr().add(block * num_rows));
                     let mut row = 0;
@@ -396,6 +402,36 @@ impl<F: Format> Kernel for Product<'_, F> {
                 for row in 0..num_rows {
                     self.outputs.write(band * BAND_ROWS + row, group * GROUP_OUTPUTS, &*totals.add(row));
                 }
+            }
+        }
+    }
+}
+
+/// One row only waits for memory, and a thread reads two streams faster than one. So a task computes a group from each
+/// half of the matrix, in turns, with the same sums as a [`Product`].
+struct OneRow<'a, F>(Product<'a, F>);
+
+impl<F: Format> Kernel for OneRow<'_, F> {
+    const DOTS: Dots = Dots::Bytes;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let Product { matrix, inputs, ref outputs, .. } = self.0;
+        let num_groups = matrix.num_outputs.div_ceil(GROUP_OUTPUTS);
+        let groups = [task, task + num_groups.div_ceil(2)];
+        let (groups, mut totals) =
+            (&groups[..1 + usize::from(groups[1] < num_groups)], [[0.0; GROUP_OUTPUTS]; 2]);
+        // SAFETY: the groups are whole, there is one row of inputs, and this task alone writes its outputs.
+        unsafe {
+            for (block, inputs) in inputs.iter().enumerate() {
+                for (group, totals) in groups.iter().zip(&mut totals) {
+                    let memory =
+                        matrix.memory.as_ptr().add(group * Layout::<F>::group_bytes(matrix.num_inputs));
+                    Weights::<S>::load::<F>(memory, block).add::<F, 1>(inputs, totals);
+                }
+            }
+            for (group, totals) in groups.iter().zip(&totals) {
+                outputs.write(0, group * GROUP_OUTPUTS, totals);
             }
         }
     }
