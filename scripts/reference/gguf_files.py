@@ -22,6 +22,7 @@ from peft import LoraConfig, get_peft_model
 LLAMA_CPP = Path(sys.argv[1])
 sys.path[:0] = [str(LLAMA_CPP), str(LLAMA_CPP / "gguf-py")]
 gguf: Any = importlib.import_module("gguf")
+in_8_bits: Any = importlib.import_module("rounding").in_8_bits
 conversion: Any = importlib.import_module("conversion")
 
 FILES = FIXTURES / "gguf"
@@ -63,7 +64,8 @@ def floats(name: str, model_type: str, shortest_prompt: int = 1, **settings: Any
 
 
 def blocks() -> None:
-    """The expected values come from the weights as llama.cpp's Python package dequantizes them."""
+    """The expected values come from llama.cpp's Python package, which dequantizes the weights, and rounds
+    the inputs of each product with them to 8 bits, as its kernels and ours do."""
     path = FILES / "blocks.gguf"
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -79,6 +81,10 @@ def blocks() -> None:
     for name, parameter in model.named_parameters():
         tensor = tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))]
         parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    for name, module in model.named_modules():
+        tensor = tensors.get(f"{names.get_name(name)}.weight", tensors["token_embd.weight"])
+        if isinstance(module, torch.nn.Linear) and gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1:
+            module.register_forward_pre_hook(lambda _, inputs: in_8_bits(inputs[0].detach()))
     write_cases(FILES / "blocks.json", model, prompts(), model="gguf/blocks.gguf")
 
     model.name_or_path = model.config.name_or_path = ""

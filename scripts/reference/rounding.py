@@ -1,6 +1,6 @@
-"""Prints how far bf16 and Q8_0 take transformers from its logprobs in f32, on decoder.py's SmolLM2 cases.
+"""Prints how far bf16, Q8_0 and an 8-bit cache take transformers from its logprobs in f32.
 
-usage: python scripts/reference/rounding.py   (needs torch, transformers and gguf)
+usage: python scripts/reference/rounding.py   (needs torch, transformers, peft and gguf)
 
 For Q8_0, llama.cpp's Python package rounds the weights and each product's inputs, as llama.cpp does.
 """
@@ -11,33 +11,67 @@ from typing import Any
 import gguf
 import torch
 from decoder import FIXTURES, SMOLLM2
-from transformers import AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, DynamicCache
 
 
 def load(dtype: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).requires_grad_(False)
 
 
-def in_q8_0(model: Any) -> Any:
-    def rounded(tensor: Any) -> Any:
-        kind = gguf.GGMLQuantizationType.Q8_0
-        return torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))
+def in_8_bits(tensor: Any) -> Any:
+    kind = gguf.GGMLQuantizationType.Q8_0
+    return torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), kind), kind))
 
+
+def in_q8_0(model: Any) -> Any:
     for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = rounded(module.weight.data)
-            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+        if isinstance(module, torch.nn.Linear) and module.in_features % 32 == 0:
+            module.weight.data = in_8_bits(module.weight.data)
+            module.register_forward_pre_hook(lambda _, inputs: in_8_bits(inputs[0]))
     return model
 
 
+class Int8Cache(DynamicCache):  # type: ignore[misc]
+    """Rounds each token's keys and values to bytes, with a scale for each head."""
+
+    def update(self, keys: Any, values: Any, *others: Any, **named: Any) -> Any:
+        scales = [it.abs().amax(-1, keepdim=True) / 127 for it in (keys, values)]
+        rounded = [(it / scale).round() * scale for it, scale in zip((keys, values), scales, strict=True)]
+        return super().update(*rounded, *others, **named)
+
+
+def read(name: str) -> Any:
+    return json.loads((FIXTURES / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def score(model: Any, case: Any, **options: Any) -> Any:
+    tokens = torch.tensor([case["prompt"] + case["tokens"]])
+    logits = model(tokens, **options).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
+
+
+def report(name: str, model: Any, cases: Any) -> None:
+    for case in cases:
+        errors = (score(model, case) - torch.tensor(case["prompt_logprobs"] + case["logprobs"])).abs()
+        print(f"{name}: off by {errors.mean():.4f} on average and {errors.max():.4f} at most")
+
+
 def main() -> None:
-    cases = json.loads((FIXTURES / "smollm2-135m.json").read_text(encoding="utf-8"))["cases"]
-    for name, model in (("bf16", load(torch.bfloat16)), ("q8_0", in_q8_0(load(torch.float32)))):
-        for case in cases:
-            tokens = torch.tensor([case["prompt"] + case["tokens"]])
-            logprobs = model(tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])
-            errors = (logprobs[:, 0] - torch.tensor(case["prompt_logprobs"] + case["logprobs"])).abs()
-            print(f"{name}: off by {errors.mean():.4f} on average and {errors.max():.4f} at most")
+    cases = read("smollm2-135m")["cases"]
+    report("bf16", load(torch.bfloat16), cases)
+    report("q8_0", in_q8_0(load(torch.float32)), cases)
+    model = load(torch.float32)
+    logprobs = torch.cat([score(model, case, past_key_values=Int8Cache()) for case in cases])
+    print(f"an 8-bit cache: the perplexity of {len(logprobs)} tokens is {(-logprobs.mean()).exp():.3f}")
+    # The adapters that each format moves most.
+    for name, kind, dtype in (("fused", "bf16", torch.bfloat16), ("lora", "q8_0", torch.float32)):
+        fixture = read(f"adapters/{name}")
+        base = AutoModelForCausalLM.from_pretrained(FIXTURES / fixture["model"], dtype=dtype)
+        adapted = PeftModel.from_pretrained(
+            in_q8_0(base) if kind == "q8_0" else base, FIXTURES / "adapters" / name
+        )
+        report(f"{name} in {kind}", adapted.requires_grad_(False), fixture["cases"])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ mod support;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::DType;
-use fixtures::{EXACT, Fixture, assert_adapters, assert_family};
+use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
 use pavio_engine::{Choice, Engine, Request, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{DeviceChoice, Precision, Quantization};
 use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
@@ -75,17 +75,16 @@ fn smollm2_in_bf16_stays_close_to_transformers() {
 }
 
 #[test]
-fn smollm2_keeps_its_perplexity_with_an_8_bit_cache() {
+fn smollm2_with_an_8_bit_cache_has_the_perplexity_that_transformers_has_with_one() {
+    /// From `scripts/reference/rounding.py`. With a cache in f32 it is 16.119.
+    const EXPECTED: f32 = 15.850;
     let (_turn, cases) = (take_turn(), cases("smollm2-135m"));
-    let perplexity = |logprobs: Vec<f32>| (-logprobs.iter().sum::<f32>() / logprobs.len() as f32).exp();
-    let texts = cases.iter().flat_map(|case| case.prompt_logprobs.iter().chain(&case.logprobs));
-    let expected = perplexity(texts.copied().collect());
-    let engine = start("smollm2-135m", CARD, Precision { has_int8_cache: true, ..BF16 }, OPTIONS);
+    let engine = start("smollm2-135m", CARD, Precision { has_int8_cache: true, ..EXACT }, OPTIONS);
     let replies = run_together(&engine, cases.iter().map(scoring));
     let logprobs: Vec<_> = replies.iter().flat_map(|it| &it.prompt_logprobs).map(|it| it.logprob).collect();
-    let (count, got) = (logprobs.len(), perplexity(logprobs));
-    println!("With an 8-bit cache the perplexity of {count} tokens is {got}; transformers' is {expected}");
-    assert!((got / expected - 1.0).abs() < 0.01);
+    let perplexity = (-logprobs.iter().sum::<f32>() / logprobs.len() as f32).exp();
+    println!("With an 8-bit cache the perplexity of {} tokens is {perplexity}", logprobs.len());
+    assert!((perplexity / EXPECTED - 1.0).abs() < 0.01);
 }
 
 #[test]
@@ -106,7 +105,8 @@ fn quantized_weights_and_an_8_bit_cache_stay_close() {
 }
 
 fn families() -> impl Iterator<Item = Fixture> {
-    let (families, files) = (Fixture::all_in("families"), Fixture::all_in("gguf"));
+    let (families, mut files) = (Fixture::all_in("families"), Fixture::all_in("gguf"));
+    files.retain(|file| !file.name.starts_with("gguf/blocks"));
     assert!(families.len() > 20 && files.len() > 5);
     ["tiny-llama", "tiny-qwen3"].map(Fixture::read).into_iter().chain(families).chain(files)
 }
@@ -115,6 +115,13 @@ fn families() -> impl Iterator<Item = Fixture> {
 fn every_family_and_gguf_file_is_exact_in_f32() {
     let _turn = take_turn();
     families().for_each(|fixture| assert_family(&fixture, CARD));
+}
+
+#[test]
+fn every_block_format_matches_its_dequantized_weights_with_and_without_dora() {
+    let _turn = take_turn();
+    // candle's kernels round the inputs in other blocks than the reference, so the two errors add up.
+    assert_blocks(CARD, 0.05);
 }
 
 /// Only these formats use the tensor cores.
@@ -144,7 +151,10 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
     bases.dedup();
     for base in bases {
         let own: Vec<_> = adapters.iter().filter(|adapter| adapter.model == *base).collect();
-        for (bound, precision) in [(0.15, BF16), (0.02, F16), (0.3, Q8_0)] {
+        // By `scripts/reference/rounding.py`, PEFT's own bf16 is off by 0.217 on Phi-3's. Q8_0 alone takes it off by
+        // up to 0.219, and here its activations are bf16 as well.
+        let in_bf16 = if base == "families/phi3" { 0.217 } else { 0.15 };
+        for (bound, precision) in [(in_bf16, BF16), (0.02, F16), (0.219 + in_bf16, Q8_0)] {
             let model = own[0].start(CARD, precision);
             let requests = own.iter().flat_map(|fixture| {
                 let adapter = Some(model.adapter(fixture));

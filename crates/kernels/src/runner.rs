@@ -56,7 +56,7 @@ impl Runner {
         }
         let mut batch = Cow::Borrowed(batch);
         // Only a pass that may be a graph is known not to read its tokens on the host.
-        if !batch.drawn.is_empty() && (batch.forbids_graph || !self.is_gpu()) {
+        if !batch.drawn.is_empty() && (batch.forbids_graph || !self.can_feed_draws()) {
             let (drawn, batch) = (self.drawn()?, batch.to_mut());
             for [row, index] in batch.drawn.drain(..) {
                 batch.tokens[row as usize] = drawn[index as usize].unwrap_or(0);
@@ -106,10 +106,10 @@ impl Runner {
         Ok(self.drawn.clone())
     }
 
-    fn is_gpu(&self) -> bool {
+    fn can_feed_draws(&self) -> bool {
         #[cfg(feature = "cuda")]
-        if self.cuda.is_some() {
-            return true;
+        if let Some(runner) = &self.cuda {
+            return runner.can_feed_draws();
         }
         false
     }

@@ -30,7 +30,8 @@ pub struct Fixture {
     /// An adapter's folder has the same.
     #[serde(skip)]
     pub name: String,
-    /// The checkpoint, which for an adapter is its base.
+    /// The checkpoint, which for an adapter is its base. By default it has the same name.
+    #[serde(default)]
     pub model: String,
     /// In place of the checkpoint's own.
     config: Option<serde_json::Value>,
@@ -46,7 +47,9 @@ pub struct Model {
 impl Fixture {
     pub fn read(name: &str) -> Self {
         let fixture = serde_json::from_slice(&fs::read(root().join(format!("{name}.json"))).unwrap());
-        Self { name: name.to_owned(), ..fixture.unwrap() }
+        let fixture: Self = fixture.unwrap();
+        let model = if fixture.model.is_empty() { name.to_owned() } else { fixture.model };
+        Self { name: name.to_owned(), model, ..fixture }
     }
 
     pub fn all_in(folder: &str) -> Vec<Self> {
@@ -149,4 +152,16 @@ pub fn assert_adapters(device: DeviceChoice) -> usize {
         assert_matches(&model.engine, &served);
     }
     count
+}
+
+/// The kernels and the reference both round a product's inputs to 8 bits, and a near tie may fall either way.
+pub fn assert_blocks(device: DeviceChoice, bound: f32) {
+    let (base, dora) = (Fixture::read("gguf/blocks"), Fixture::read("gguf/blocks-dora"));
+    let model = base.start(device, EXACT);
+    for (fixture, adapter) in [(&base, None), (&dora, Some(model.adapter(&dora)))] {
+        let error = fixture.mean_error(&model.engine, adapter);
+        assert!(error < bound, "{}: logprobs are off by {error} on average", fixture.name);
+    }
+    let without = dora.mean_error(&model.engine, None);
+    assert!(without > 0.2, "the adapter must matter, but changes logprobs by {without}");
 }

@@ -5,7 +5,7 @@ mod fixtures;
 #[path = "../engine/support.rs"]
 mod support;
 
-use fixtures::{EXACT, Fixture, assert_adapters, assert_family};
+use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
 use pavio_engine::Request;
 use pavio_kernels::{DeviceChoice::Cpu, Precision, Quantization};
 use support::{greedy, largest_error, run_together};
@@ -29,17 +29,9 @@ fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
     assert_eq!(assert_adapters(Cpu), 21);
 }
 
-/// The kernels round their inputs to 8 bits, as llama.cpp's do, and the reference does not.
 #[test]
 fn every_block_format_matches_its_dequantized_weights_with_and_without_dora() {
-    let (base, dora) = (Fixture::read("gguf/blocks"), Fixture::read("gguf/blocks-dora"));
-    let model = base.start(Cpu, EXACT);
-    for (fixture, adapter) in [(&base, None), (&dora, Some(model.adapter(&dora)))] {
-        let error = fixture.mean_error(&model.engine, adapter);
-        assert!(error < 0.02, "{}: logprobs are off by {error} on average", fixture.name);
-    }
-    let without = dora.mean_error(&model.engine, None);
-    assert!(without > 0.2, "the adapter must matter, but changes logprobs by {without}");
+    assert_blocks(Cpu, 0.02);
 }
 
 #[test]

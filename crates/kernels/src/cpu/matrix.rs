@@ -104,7 +104,7 @@ pub fn pack_groups(
     segment: Segment,
     group_rows: usize,
     group_bytes: usize,
-    pack: &(dyn Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync),
+    pack: &(impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync),
 ) -> Result<MmapMut> {
     let num_rows = segment.num_rows();
     let num_groups = num_rows.div_ceil(group_rows);

@@ -28,8 +28,8 @@ entry!(run_avx512, Avx512<false>, "avx512f,avx512bw");
 entry!(run_avx2_vnni, Avx2<true>, "avxvnni");
 entry!(run_avx2, Avx2<false>, "avx2");
 
+/// Into the second-level cache, which can wait for more lines at once than the first.
 #[inline(always)]
-// Into the second-level cache, which can wait for many more lines at once than the first.
 fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

@@ -62,7 +62,7 @@ pub(crate) struct DeviceBatch<'a> {
     gpu: &'a Gpu,
     host: &'a Batch,
     words: &'a Tensor,
-    /// `host` is within these.
+    /// `host` is within those of the cache, and if it may be a graph, within the vocabulary too.
     bounds: &'a Cell<Bounds>,
     num_drawable: usize,
     /// Whether the pass gives logits for every row.
@@ -77,10 +77,8 @@ impl DeviceBatch<'_> {
 
     /// The rows' tokens, once they are known to index `num_tokens` rows.
     pub(super) fn tokens_below(&self, num_tokens: usize) -> Result<Tensor> {
-        let bounds = self.bounds.get();
-        if num_tokens < bounds.num_tokens {
-            self.tighten(Bounds { num_tokens, ..bounds })?;
-        }
+        self.bounds.update(|bounds| Bounds { num_tokens: num_tokens.min(bounds.num_tokens), ..bounds });
+        self.bounds.get().check(self.host, self.num_drawable)?;
         self.words.narrow(0, self.layout.tokens.start, self.layout.tokens.len)
     }
 
@@ -89,14 +87,10 @@ impl DeviceBatch<'_> {
         if num_positions < bounds.num_positions || num_blocks < bounds.num_blocks {
             let (num_positions, num_blocks) =
                 (num_positions.min(bounds.num_positions), num_blocks.min(bounds.num_blocks));
-            self.tighten(Bounds { num_positions, num_blocks, ..bounds })?;
+            self.bounds.set(Bounds { num_positions, num_blocks, ..bounds });
+            self.host.check_cache(num_positions, num_blocks)?;
         }
         Ok(())
-    }
-
-    fn tighten(&self, bounds: Bounds) -> Result<()> {
-        self.bounds.set(bounds);
-        bounds.check(self.host, self.num_drawable)
     }
 
     pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
@@ -201,6 +195,12 @@ impl Runner {
         unsafe { self.sampler.draw(&self.gpu, logits, num_tokens, draws) }
     }
 
+    /// Whether the embedding is known to have a row for whatever the last draws gave. Beside an adapter that adds
+    /// tokens, they are made from more.
+    pub fn can_feed_draws(&self) -> bool {
+        (self.num_drawable..usize::MAX).contains(&self.bounds.get().num_tokens)
+    }
+
     pub fn drawn(&self, num_draws: usize) -> Result<Vec<Option<u32>>> {
         self.sampler.drawn(&self.gpu, num_draws)
     }
@@ -208,7 +208,12 @@ impl Runner {
     /// # Safety
     /// Each draw that the batch names was one of the last [`draw`](Self::draw).
     pub unsafe fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Tensor>> {
-        self.bounds.get().check(batch, self.num_drawable)?;
+        let bounds = self.bounds.get();
+        match batch.forbids_graph {
+            // It may hold tokens that an adapter added. If it looks them up in the embedding, they are checked then.
+            true => batch.check_cache(bounds.num_positions, bounds.num_blocks)?,
+            false => bounds.check(batch, self.num_drawable)?,
+        }
         let num_rows = batch.tokens.len();
         let suits_graph = !batch.forbids_graph
             && !batch.logit_rows.is_empty()

@@ -67,6 +67,22 @@ fn greedy(row: usize) -> Draw {
 }
 
 #[test]
+fn a_step_can_follow_draws_from_a_larger_vocabulary() {
+    let card = card();
+    let next_logits = |width: usize| {
+        let (mut model, mut runner) =
+            (Model::new(&card, floats(FORMATS[0])), Runner::new(&card, LIMITS).unwrap());
+        let logits = model.run(&mut runner, &decode(1, 0)).unwrap();
+        let wider = candle_core::Tensor::cat(&[&logits, &(&logits - 100.0).unwrap()], 1).unwrap();
+        runner.draw(&wider, width, &[greedy(0)]).unwrap();
+        let mut batch = Batch::default();
+        batch.push_drawn(0, 1, &[0]);
+        model.run(&mut runner, &batch).unwrap().to_vec2::<f32>().unwrap()
+    };
+    assert_eq!(next_logits(2 * VOCABULARY), next_logits(VOCABULARY));
+}
+
+#[test]
 fn an_overlapped_step_allocates_nothing_and_copies_only_tokens_back() {
     let card = card();
     let (mut model, mut runner) =
@@ -91,19 +107,21 @@ fn an_overlapped_step_allocates_nothing_and_copies_only_tokens_back() {
         downloaded_bytes: 3 * 4,
         syncs: activity.syncs,
         allocations: 0,
+        graph_allocations: activity.graph_allocations,
     };
+    assert!((1..=activity.graph_kernels).contains(&activity.graph_allocations), "{activity:?}");
     assert_eq!((activity, model.num_passes), (expected, 2));
     // A real card may not have reached an upload's forerunner yet.
     assert!((1..=3).contains(&activity.syncs) && activity.uploaded_bytes < 4096, "{activity:?}");
 }
 
 #[test]
-fn a_token_from_a_draw_that_may_not_fit_is_refused() {
+fn a_token_from_a_draw_that_does_not_fit_is_refused() {
     let card = card();
     let (mut model, mut runner) =
         (Model::new(&card, floats(FORMATS[0])), Runner::new(&card, LIMITS).unwrap());
     let wide = crate::on(&card, candle_core::DType::F32, &random(1, &[1, 200]));
-    runner.draw(&wide, 200, &[greedy(0)]).unwrap();
+    runner.draw(&wide, 200, &[Draw { mask: Some(vec![0, 0, 0, 0, 1]), ..greedy(0) }]).unwrap();
     for (index, cause) in [(1, "draw 1, of 1"), (0, "vocabulary of 101")] {
         let mut batch = Batch::default();
         batch.push_drawn(index, 0, &[0]);
