@@ -1,8 +1,10 @@
 """Starts the built binary for the black-box tests. PAVIO_BIN names it; the default is the debug build."""
 
 import contextlib
+import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import time
@@ -70,7 +72,7 @@ def running_server(*args, env=None, data_dir=None, api_key="unused"):
         )
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
-            while not (ready := re.search(r"base URL\s+(\S+)\s", log.read_text())):
+            while not (ready := re.search(r'base URL(?: +|","value":")([^\s"]+)[\s"]', log.read_text())):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"the server did not start:\n{log.read_text()}")
                 time.sleep(0.05)
@@ -113,3 +115,44 @@ def server():
         *("--embedding-model", EMBEDDING_MODEL),
     ) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def check(pavio, tmp_path_factory):
+    """Runs `pavio check`, or another command, to its end."""
+
+    def run(*args, command="check", env=None):
+        folder = tmp_path_factory.mktemp("run")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
+        environment |= {"PAVIO_DATA_DIR": str(folder)} | (env or {})
+        words = [pavio, command, *map(str, args)]
+        result = subprocess.run(
+            words, capture_output=True, text=True, cwd=folder, env=environment, timeout=900
+        )
+        assert "panicked" not in result.stderr, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smollm2(check):
+    """SmolLM2-135M's folder in the Hugging Face cache."""
+    home = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
+    repository = Path(
+        os.environ.get("HF_HUB_CACHE", home / "hub"), "models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    )
+    if not any(repository.glob("snapshots/*/model.safetensors")):
+        check("smollm2-135m")
+    return repository / "snapshots" / (repository / "refs/main").read_text().strip()
+
+
+@pytest.fixture
+def adapter(smollm2, tmp_path):
+    """The adapter from scripts/reference/served_adapter.py, with the tokenizer that it was trained with."""
+    folder = Path(shutil.copytree(ROOT / "tests/finetune/adapter", tmp_path / "adapter"))
+    tokenizer = json.loads((smollm2 / "tokenizer.json").read_text(encoding="utf-8"))
+    added = tokenizer["added_tokens"]
+    added.append(added[0] | {"id": 49152, "content": "<vela>", "special": False, "normalized": True})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+    return folder

@@ -18,12 +18,12 @@ CHAT = "/v1/chat/completions"
 
 
 class Folder:
-    def __init__(self, binary, path):
-        self.binary, self.path = binary, path
+    def __init__(self, binary, path, *flags):
+        self.binary, self.path, self.flags = binary, path, flags
 
     def run(self, *args, status=0):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
-        command = [self.binary, *map(str, args), "--data-dir", self.path]
+        command = [self.binary, *map(str, args), "--data-dir", self.path, *self.flags]
         result = subprocess.run(
             command, capture_output=True, text=True, env=environment, cwd=self.path.parent
         )

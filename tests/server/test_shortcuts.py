@@ -30,8 +30,9 @@ def test_speculation_changes_no_reply(server, serve):
             ]
             return texts, own.health()["num_accepted_draft_tokens"]
 
-    (guessed, num_accepted), plain = replies(), replies("--no-speculation")
-    assert plain == (guessed, 0) and num_accepted > 20
+    # The tokens that the schema forces at a reply's start count as guesses on both sides.
+    (guessed, num_accepted), (plain, num_forced) = replies(), replies("--no-speculation")
+    assert guessed == plain and num_accepted > num_forced + 20
 
 
 def test_an_idle_server_sleeps(server):

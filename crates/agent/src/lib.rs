@@ -20,6 +20,7 @@ mod store;
 mod text;
 mod tool;
 pub mod tools;
+mod trace;
 
 pub use agent::{Agent, Builder, Decision, Event, Protocol, Task};
 pub use error::Error;

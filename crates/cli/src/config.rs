@@ -19,12 +19,14 @@ const FILE_NAME: &str = "pavio.toml";
 const TOOL_TABLES: [&str; 3] = ["http_tools", "command_tools", "mcp_servers"];
 /// Keys that start programs, waive a check, or decide where data and keys go. Whoever wrote a folder's files need
 /// not be who runs Pavio there, so these hold only in a file that the user names.
-const GUARDED: [&str; 12] = [
+const GUARDED: [&str; 14] = [
     "mcp",
     "allow",
     "root",
     "data_dir",
     "ledger",
+    "signing_key",
+    "otlp_endpoint",
     "lora_dir",
     "base_url",
     "host",
@@ -80,8 +82,8 @@ pub struct Config {
     is_named: bool,
 }
 
-/// Parses the command line against `command`, filled in from the environment and the file. Exits on a usage error.
-pub fn parse(command: Command) -> Result<(ArgMatches, Config)> {
+/// Adds `--config`.
+pub fn with_flag(command: Command) -> Command {
     let config_flag = Arg::new("config")
         .long("config")
         .global(true)
@@ -89,8 +91,12 @@ pub fn parse(command: Command) -> Result<(ArgMatches, Config)> {
         .value_name("FILE")
         .value_parser(clap::value_parser!(PathBuf))
         .help("Settings file [env: PAVIO_CONFIG] [default: pavio.toml in the current folder, if any]");
-    let command = command.arg(config_flag);
+    command.arg(config_flag)
+}
 
+/// Parses the command line against `command`, filled in from the environment and the file. Exits on a usage error.
+pub fn parse(command: Command) -> Result<(ArgMatches, Config)> {
+    let command = with_flag(command);
     let Ok(first_look) = command.clone().ignore_errors(true).try_get_matches() else {
         // Only --help and --version stop the first look, and they should work whatever the file holds.
         return Ok((Config::default().fill(command, &[], None)?.get_matches(), Config::default()));
@@ -113,7 +119,16 @@ impl Config {
         }
         let text =
             std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let table = text.parse().with_context(|| format!("{} is not valid TOML", path.display()))?;
+        // The parser's own message quotes the line, which may hold a password.
+        let table = text.parse().map_err(|error: toml::de::Error| {
+            let line = text
+                .bytes()
+                .take(error.span().map_or(0, |span| span.start))
+                .filter(|&it| it == b'\n')
+                .count()
+                + 1;
+            anyhow!("{} is not valid TOML, at line {line}: {}", path.display(), error.message())
+        })?;
         Ok(Self { table: normalise(table).with_context(|| path.display().to_string())?, path, is_named })
     }
 
@@ -202,7 +217,10 @@ impl Config {
                 text.into()
             });
         }
-        Ok(arg.required(false).default_values(defaults).hide_default_value(key.ends_with("key")))
+        Ok(arg
+            .required(false)
+            .default_values(defaults)
+            .hide_default_value(key.ends_with("key") || key == "ledger"))
     }
 }
 

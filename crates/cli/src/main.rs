@@ -8,19 +8,22 @@ mod check;
 mod config;
 mod gpu_check;
 mod ledger;
+mod output;
 mod serve;
+mod telemetry;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tracing::Level;
-use tracing_subscriber::prelude::*;
-use tracing_subscriber::{EnvFilter, filter, fmt};
+
+use crate::telemetry::{LogFormat, Traces};
+
+const FEATURES: &str = if cfg!(feature = "cuda") { "cpu, cuda" } else { "cpu" };
 
 /// Serve open weights behind the OpenAI API, and run agents against them.
 #[derive(Parser)]
-#[command(name = "pavio", version)]
+#[command(name = "pavio", version = format!("{} ({FEATURES})", env!("CARGO_PKG_VERSION")))]
 #[command(
     after_help = "A flag beats its PAVIO_* variable, which beats pavio.toml. PAVIO_LOG sets what is logged."
 )]
@@ -28,8 +31,12 @@ enum Cli {
     /// Serve a model behind the OpenAI API
     Serve(Box<serve::Args>),
     /// Run agents against any OpenAI-compatible server
-    #[command(subcommand)]
-    Agent(Box<agent::Command>),
+    Agent {
+        #[command(subcommand)]
+        command: Box<agent::Command>,
+        #[command(flatten)]
+        traces: Traces,
+    },
     /// Make, change and revoke API keys
     #[command(subcommand)]
     Keys(Box<ledger::keys::Command>),
@@ -44,40 +51,45 @@ enum Cli {
     Bench(Box<bench::Args>),
     /// Check a GPU's results and measure its speed
     GpuCheck(Box<gpu_check::Args>),
+    /// Print a shell's script that completes these commands
+    Completions {
+        #[arg(hide_env = true, ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    start_logging();
     run().unwrap_or_else(|error| {
         // The reader has what it wanted, as with `pavio agent runs | head`.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        eprintln!("error: {error:#}");
+        match telemetry::logs_json() {
+            true => tracing::error!("{error:#}"),
+            false => eprintln!("error: {error:#}"),
+        }
         ExitCode::FAILURE
     })
 }
 
-fn start_logging() {
-    let wanted =
-        EnvFilter::try_from_env("PAVIO_LOG").unwrap_or_else(|_| EnvFilter::new("warn,rmcp=off,pavio=info"));
-    // The tokenizer and the HTTP libraries quote what they handle at their finer levels.
-    let safe = filter::filter_fn(|site| site.target().starts_with("pavio") || *site.level() <= Level::INFO);
-    let logs = fmt::layer().with_target(false).with_ansi(io::stderr().is_terminal()).with_writer(io::stderr);
-    // Reporting that a log on a full disk cannot be written would panic.
-    tracing_subscriber::registry().with(wanted).with(safe).with(logs.log_internal_errors(false)).init();
-}
-
 fn run() -> anyhow::Result<ExitCode> {
     let (matches, config) = config::parse(Cli::command())?;
-    match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    telemetry::start_logging(if let Cli::Serve(args) = &cli { args.log_format } else { LogFormat::Text });
+    match cli {
         Cli::Serve(args) => serve::run(*args).map(|()| ExitCode::SUCCESS),
-        Cli::Agent(command) => agent::run(*command, &config),
+        Cli::Agent { command, traces } => traces.around("pavio-agent", || agent::run(*command, &config)),
         Cli::Keys(command) => ledger::keys::run(*command).map(|()| ExitCode::SUCCESS),
         Cli::Audit(command) => ledger::audit::run(*command),
         Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Check(args) => check::run(*args),
         Cli::GpuCheck(args) => gpu_check::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Bench(args) => bench::run(*args).map(|()| ExitCode::SUCCESS),
+        Cli::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut config::with_flag(Cli::command()), "pavio", &mut script);
+            output::print(str::from_utf8(&script)?)?;
+            Ok(ExitCode::SUCCESS)
+        }
     }
 }

@@ -71,6 +71,12 @@ impl Chain {
         head.ok_or_else(|| Error::damaged("the trail's head is missing"))
     }
 
+    /// Whether the trail has passed through this head.
+    pub async fn is_stored(&self, connection: &mut Connection) -> Result<bool, Error> {
+        let select = sqlx::query("SELECT 1 FROM records WHERE seq = $1 AND hash = $2");
+        Ok(select.bind(self.seq).bind(&self.hash[..]).fetch_optional(connection).await?.is_some())
+    }
+
     pub async fn append(&mut self, connection: &mut Connection, entry: &Entry) -> Result<(), Error> {
         let seq = self.seq + 1;
         let (subjects, content) = (entry.subjects.stored(), entry.content.as_deref());

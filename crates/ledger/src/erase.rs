@@ -105,9 +105,10 @@ impl Ledger {
         let (servers_cleared, servers_silent) = self.notify(&erasure).await?;
         let mut problems = Vec::new();
         if servers_silent > 0 {
-            problems.push(
-                "a running server has not confirmed that it cleared its memory; resume it or stop it".into(),
-            );
+            let remedy = if self.is_local { "" } else { ". One that has died counts for a minute" };
+            problems.push(format!(
+                "a running server has not confirmed that it cleared its memory; resume it or stop it{remedy}"
+            ));
         }
         let sweep = tokio::task::spawn_blocking({
             let (files, erasure) = (files.clone(), erasure.clone());

@@ -4,8 +4,23 @@ use std::path::{Path, PathBuf};
 /// No message quotes content or a subject, so all may be logged.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("there is no ledger in {}; give --data-dir as the server has it", .0.display())]
-    NoLedger(PathBuf),
+    #[error("there is no ledger in {0}; give --data-dir or --ledger as the server has it")]
+    NoLedger(String),
+    #[error("this folder's ledger was moved to {0}; give that as --ledger")]
+    Moved(String),
+    #[error("cannot connect to {place}: {cause}; check --ledger, and that the database exists")]
+    Unreachable { place: String, cause: String },
+    #[error(
+        "this ledger's signing key is not in {}; copy it from the machine that first used the ledger, and name it \
+         with --signing-key",
+        .0.display()
+    )]
+    NoSharedKey(PathBuf),
+    #[error(
+        "{} is not this ledger's signing key; give --signing-key the file of the machine that first used it",
+        .0.display()
+    )]
+    OtherKey(PathBuf),
     #[error(
         "the signing key {} is missing; restore it from a backup. If it is lost, write 32 random bytes there, and \
          verify earlier checkpoints with --public-key",
@@ -35,6 +50,10 @@ impl Error {
         move |cause| Self::File { path: path.to_owned(), cause }
     }
 
+    pub(crate) fn no_answer() -> Self {
+        Self::Database("it does not answer".into())
+    }
+
     pub(crate) fn damaged(cause: impl ToString) -> Self {
         Self::Damaged(cause.to_string())
     }
@@ -42,9 +61,18 @@ impl Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        match error {
-            sqlx::Error::Database(error) => Self::Database(error.message().to_owned()),
-            other => Self::Database(other.to_string()),
+        /// PostgreSQL's `character_not_in_repertoire`.
+        const HAS_NUL: &str = "22021";
+        match error.as_database_error().and_then(|error| error.code()) {
+            Some(code) if code == HAS_NUL => {
+                Self::Invalid("a name or an id cannot hold a NUL character".into())
+            }
+            _ => Self::Database(cause(error)),
         }
     }
+}
+
+/// Without the database's details, which may quote a row.
+pub(crate) fn cause(error: sqlx::Error) -> String {
+    error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().to_owned())
 }

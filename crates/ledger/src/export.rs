@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::trail::{OLDEST_WITH_CONTENT, PAGE_ROWS};
+use crate::trail::{OLDEST_WITH_CONTENT, rows_after};
 use crate::{Entry, Error, Filter, Ledger, Record, StoredResponse};
 
 /// Each CSV column, and where a record has it. A last one, `details`, takes the fields that these leave.
@@ -79,16 +79,18 @@ impl Ledger {
                 Ok(Some((response_line(&stored, format)?, (ledger, filter, seq))))
             },
         );
-        let pages =
-            stream::try_unfold((self.clone(), filter, 0), move |(ledger, filter, after)| async move {
-                let page = ledger.page(OLDEST_WITH_CONTENT, &filter, (after, end), PAGE_ROWS).await?;
+        let pages = stream::try_unfold(
+            (self.clone(), filter, 0, 0),
+            move |(ledger, filter, after, len)| async move {
+                let page = ledger.page(OLDEST_WITH_CONTENT, &filter, (after, end), rows_after(len)).await?;
                 let Some(last) = page.last() else { return Ok(None) };
                 let bytes = match format {
                     Format::Jsonl => json_lines(&page),
                     Format::Csv => csv_lines(page.iter().map(record_cells)),
                 };
-                Ok(Some((bytes, (ledger, filter, last.seq))))
-            });
+                Ok(Some((bytes, (ledger, filter, last.seq, page.len()))))
+            },
+        );
         let names = COLUMNS.iter().map(|(name, _)| *name).chain(["details"]).map(str::to_owned).collect();
         let header = (format == Format::Csv).then(|| Ok(csv_lines([names])));
         Ok(stream::iter(header).chain(pages).chain(responses))

@@ -6,17 +6,21 @@ use std::path::{Path, PathBuf};
 
 use ed25519_dalek::SigningKey;
 
-use crate::Error;
+use crate::{Error, Place};
+
+const MOVED: &str = "moved";
 
 #[derive(Clone)]
 pub(crate) struct Folder {
     data_dir: PathBuf,
     path: PathBuf,
+    /// Pavio makes no key in a place that the user chose: it would hide a secret that was not mounted.
+    given_key: Option<PathBuf>,
 }
 
 impl Folder {
-    pub fn new(data_dir: &Path) -> Self {
-        Self { data_dir: data_dir.to_owned(), path: data_dir.join("ledger") }
+    pub fn new(Place { data_dir, signing_key, .. }: &Place) -> Self {
+        Self { data_dir: data_dir.clone(), path: data_dir.join("ledger"), given_key: signing_key.clone() }
     }
 
     pub fn database(&self) -> PathBuf {
@@ -24,7 +28,30 @@ impl Folder {
     }
 
     pub fn key_file(&self) -> PathBuf {
-        self.path.join("signing.key")
+        self.given_key.clone().unwrap_or_else(|| self.path.join("signing.key"))
+    }
+
+    pub fn is_key_given(&self) -> bool {
+        self.given_key.is_some()
+    }
+
+    pub fn no_ledger(&self) -> Error {
+        Error::NoLedger(self.data_dir.display().to_string())
+    }
+
+    /// Or a server that lacks `--ledger` would fork the chain.
+    pub fn mark_moved(&self, place: &str) -> Result<(), Error> {
+        let path = self.path.join(MOVED);
+        let file = private_file().create(true).truncate(true).open(&path);
+        file.and_then(|mut file| file.write_all(place.as_bytes()).and_then(|()| file.sync_all()))
+            .map_err(Error::file(&path))
+    }
+
+    pub fn check_not_moved(&self) -> Result<(), Error> {
+        let path = self.path.join(MOVED);
+        if_found(fs::read_to_string(&path))
+            .map_err(Error::file(&path))?
+            .map_or(Ok(()), |to| Err(Error::Moved(to)))
     }
 
     /// Makes the files of a new ledger. The returned lock keeps two processes from migrating at once.
@@ -32,6 +59,7 @@ impl Folder {
         create_private_folder(&self.path).map_err(Error::file(&self.path))?;
         let path = self.path.join("lock");
         let lock = private_file().create(true).open(&path).and_then(locked).map_err(Error::file(&path))?;
+        self.check_not_moved()?;
 
         // SQLite gives its other files this one's mode. One that exists must not be opened: closing it would drop
         // the locks that SQLite holds for this process.
@@ -39,13 +67,12 @@ impl Folder {
         if !path.exists() {
             private_file().create_new(true).open(&path).map_err(Error::file(&path))?;
         }
-        let path = self.key_file();
-        if !path.try_exists().map_err(Error::file(&path))? {
+        if self.read_key()?.is_none() {
             // A new key would disown every checkpoint that the lost one signed.
             if self.has_database()? {
-                return Err(Error::NoSigningKey(path));
+                return Err(Error::NoSigningKey(self.key_file()));
             }
-            self.create_key().map_err(Error::file(&path))?;
+            self.create_key()?;
         }
         Ok(lock)
     }
@@ -54,7 +81,8 @@ impl Folder {
     pub fn enter(&self) -> Result<Option<File>, Error> {
         let path = self.path.join("lock");
         let lock = if_found(File::open(&path).and_then(locked)).map_err(Error::file(&path))?;
-        if self.has_database()? { Ok(lock) } else { Err(Error::NoLedger(self.data_dir.clone())) }
+        self.check_not_moved()?;
+        if self.has_database()? { Ok(lock) } else { Err(self.no_ledger()) }
     }
 
     fn has_database(&self) -> Result<bool, Error> {
@@ -62,10 +90,17 @@ impl Folder {
         Ok(if_found(path.metadata()).map_err(Error::file(&path))?.is_some_and(|file| file.len() > 0))
     }
 
-    fn create_key(&self) -> io::Result<()> {
+    pub fn create_key(&self) -> Result<SigningKey, Error> {
+        let bytes = rand::random();
+        self.write_key(&bytes).map_err(Error::file(&self.key_file()))?;
+        Ok(SigningKey::from_bytes(&bytes))
+    }
+
+    fn write_key(&self, bytes: &[u8; 32]) -> io::Result<()> {
+        create_private_folder(&self.path)?;
         let draft = self.key_file().with_extension("draft");
         let mut file = private_file().create(true).truncate(true).open(&draft)?;
-        file.write_all(&rand::random::<[u8; 32]>())?;
+        file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(draft, self.key_file())?;
         if cfg!(unix) {
@@ -79,9 +114,17 @@ impl Folder {
         let key = fs::read(&path).and_then(|bytes| {
             bytes
                 .try_into()
-                .map_err(|_| io::Error::other("it does not hold 32 bytes; restore it from a backup"))
+                .map_err(|_| io::Error::other("it does not hold 32 bytes; restore it from a backup, or for a new ledger write 32 random ones"))
         });
-        Ok(if_found(key).map_err(Error::file(&path))?.as_ref().map(SigningKey::from_bytes))
+        let key = if_found(key).map_err(Error::file(&path))?;
+        if key.is_none() && self.is_key_given() {
+            let remedy = "give that of this ledger, or for a new one write 32 random bytes there";
+            return Err(Error::Invalid(format!(
+                "--signing-key: there is no file {}; {remedy}",
+                path.display()
+            )));
+        }
+        Ok(key.as_ref().map(SigningKey::from_bytes))
     }
 
     fn server_file(&self, id: &str) -> PathBuf {

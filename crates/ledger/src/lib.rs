@@ -3,7 +3,8 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `database` | connections and migrations: all that is particular to SQLite |
+//! | `database` | connections and migrations: all that is particular to SQLite or PostgreSQL |
+//! | `transfer` | from the one to the other |
 //! | `folder` | the files beside the database: the signing key, and locks |
 //! | `keys`, `budget`, `money` | who may ask, and what they may spend |
 //! | `record`, `chain` | what the trail holds, and how it is linked |
@@ -33,12 +34,13 @@ mod redact;
 mod responses;
 mod servers;
 mod trail;
+mod transfer;
 mod usage;
 mod verify;
 
 pub use budget::{Quote, Shortfall};
 pub use checkpoint::Checkpoint;
-pub use database::Ledger;
+pub use database::{Ledger, Place, PostgresUrl};
 pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Erasure, Receipt};
 pub use error::Error;

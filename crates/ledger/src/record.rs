@@ -155,6 +155,16 @@ pub struct Request {
     pub unlogged_bytes: Option<usize>,
 }
 
+impl Request {
+    /// What a client that still waits is told when this record cannot be written.
+    pub fn fail_unwritten(&mut self) {
+        if self.outcome != Outcome::Cancelled {
+            (self.outcome, self.status) = (Outcome::Failed, Some(503));
+            self.error = Some("ledger_unavailable".to_owned());
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
@@ -163,6 +173,17 @@ pub enum Outcome {
     Failed,
     #[default]
     Cancelled,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Refused => "refused",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
 }
 
 /// What decides an output, beside the request. The first three are SHA-256 in hex.

@@ -2,7 +2,9 @@
 //!
 //! Writes take effect in the order in which they were queued. Settling and erasure both rely on that.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -14,11 +16,13 @@ use crate::database::{Connection, begin_write};
 use crate::record::Details;
 use crate::servers::{self, Presence};
 use crate::usage::Totals;
-use crate::{Entry, Error, Ledger, Outcome, StoredResponse, responses};
+use crate::{Entry, Error, Ledger, StoredResponse, responses};
 
 const MAX_GROUP: usize = 512;
 /// How many records wait in memory for a disk that takes no writes.
 const MAX_BACKLOG: usize = 10_000;
+/// A database on another machine may never answer. This is longer than a writer waits for the lock.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Resolves once a write is on disk. The write is already queued, and happens even if this is dropped.
 pub type Pending<T = ()> = BoxFuture<'static, Result<T, Error>>;
@@ -30,8 +34,8 @@ enum Write {
     Heartbeat {
         notice: i64,
     },
-    /// Its answer only says that all before it is on disk.
-    Flush,
+    /// The server's last.
+    Leave,
 }
 
 impl Write {
@@ -68,6 +72,7 @@ impl Recorder {
             connection: None,
             backlog: Vec::new(),
             num_lost: 0,
+            doubt: None,
             failure: Arc::clone(&failure),
         };
         tokio::spawn(writer.run(queued));
@@ -93,10 +98,15 @@ impl Recorder {
         self.send(Write::Heartbeat { notice }, drop)
     }
 
-    /// Waits for all that is queued, then folds the write-ahead log into the database unless a reader is in the way.
-    pub async fn flush(&self) -> Result<(), Error> {
-        self.send(Write::Flush, drop).await?;
-        self.ledger.scrub().await.map(drop)
+    /// Waits for all that is queued, and leaves the ledger's servers. It then folds SQLite's write-ahead log into the
+    /// database, unless a reader is in the way.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.send(Write::Leave, drop).await?;
+        if self.ledger.is_local {
+            self.ledger.folder.forget_server(&self.presence.id)?;
+            self.ledger.scrub().await?;
+        }
+        Ok(())
     }
 
     /// The last commit's error, if it had one. No request should run then, as it might leave no record.
@@ -123,7 +133,17 @@ struct Writer {
     /// Records whose commit failed. They go first in the next.
     backlog: Vec<Entry>,
     num_lost: u64,
+    doubt: Option<Doubt>,
     failure: Arc<Mutex<Option<String>>>,
+}
+
+/// A commit whose answer did not come. If it took effect all the same, writing its records again would bill them twice.
+struct Doubt {
+    /// The head that it would have left.
+    chain: Chain,
+    /// The ids of its records, and the lost ones that it counted.
+    ids: HashSet<String>,
+    num_lost: u64,
 }
 
 impl Writer {
@@ -131,7 +151,9 @@ impl Writer {
         let mut group = Vec::new();
         while queue.recv_many(&mut group, MAX_GROUP).await > 0 {
             let (mut writes, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
-            let answers = match self.commit(&mut writes).await {
+            let is_last = writes.iter().any(|write| matches!(write, Write::Leave));
+            let committed = tokio::time::timeout(COMMIT_TIMEOUT, self.commit(&mut writes)).await;
+            let answers = match committed.unwrap_or_else(|_| Err(Error::no_answer())) {
                 Ok(answers) => {
                     (self.backlog, self.num_lost) = (Vec::new(), 0);
                     self.report(None);
@@ -147,6 +169,10 @@ impl Writer {
             for (reply, answer) in replies.into_iter().zip(answers) {
                 let _ = reply.send(answer);
             }
+            // A heartbeat would bring the server back.
+            if is_last {
+                return;
+            }
         }
     }
 
@@ -157,6 +183,13 @@ impl Writer {
             None => self.ledger.connect().await?,
         };
         let mut transaction = begin_write(&mut connection).await?;
+        if let Some(Doubt { chain, ids, num_lost }) = &self.doubt
+            && chain.is_stored(&mut transaction).await?
+        {
+            self.backlog.retain(|entry| !ids.contains(&entry.id));
+            self.num_lost -= num_lost;
+        }
+        self.doubt = None;
         let start = Chain::read(&mut transaction).await?;
         let (mut chain, mut totals) = (start, Totals::default());
         // Read under the lock, so that a later erasure finds these writes and an earlier one stops them, however
@@ -173,7 +206,11 @@ impl Writer {
             let entry = Entry::event("records_lost", "(server)", serde_json::json!({"count": self.num_lost}));
             chain.append(&mut transaction, &entry).await?;
         }
-        let mut answers = vec![None; writes.len()];
+        // After a silence its own reservations would not count, until its next heartbeat.
+        if writes.iter().any(|write| matches!(write, Write::Reserve(_))) {
+            servers::beat(&mut transaction, &self.presence, confirmed).await?;
+        }
+        let (mut answers, mut is_leaving) = (vec![None; writes.len()], false);
         for (write, answer) in writes.iter_mut().zip(&mut answers) {
             match write {
                 Write::Record(entry) => {
@@ -193,26 +230,30 @@ impl Writer {
                     confirmed = *notice;
                     notices.retain(|notice| notice.seq > confirmed);
                 }
-                Write::Flush => {}
+                Write::Leave => is_leaving = true,
             }
+        }
+        if is_leaving {
+            servers::leave(&mut transaction, &self.presence).await?;
         }
         totals.save(&mut transaction).await?;
         if chain != start {
             chain.save(&mut transaction).await?;
+            let written =
+                writes.iter().filter_map(|it| if let Write::Record(entry) = it { Some(entry) } else { None });
+            let ids = self.backlog.iter().chain(written).map(|entry| entry.id.clone()).collect();
+            self.doubt = Some(Doubt { chain, ids, num_lost: self.num_lost });
         }
         transaction.commit().await?;
-        (self.connection, self.confirmed) = (Some(connection), confirmed);
+        (self.connection, self.confirmed, self.doubt) = (Some(connection), confirmed, None);
         Ok(answers)
     }
 
     fn keep_for_later(&mut self, write: Write) {
         let Write::Record(mut entry) = write else { return };
         entry.drop_content();
-        if let Details::Request(request) = &mut entry.details
-            && request.outcome != Outcome::Cancelled
-        {
-            (request.outcome, request.status) = (Outcome::Failed, Some(503));
-            request.error = Some("ledger_unavailable".to_owned());
+        if let Details::Request(request) = &mut entry.details {
+            request.fail_unwritten();
         }
         // Only requests that were running at the failure hold reservations, so those are few.
         if self.backlog.len() < MAX_BACKLOG || entry.is_reserved {

@@ -95,7 +95,12 @@ impl Ledger {
         let update = sqlx::query(
             "UPDATE responses SET subjects = NULL, input = NULL, response = NULL WHERE id = $1 AND key_name = $2",
         );
-        update.bind(id).bind(key).execute(&mut self.connect().await?).await?;
+        let update = update.bind(id).bind(key);
+        if !self.is_local {
+            // Any key may ask for this, so it takes no connection of its own, and leaves the rest to autovacuum.
+            return Ok(update.execute(&self.readers).await.map(drop)?);
+        }
+        update.execute(&mut self.connect().await?).await?;
         if !self.scrub().await? {
             tracing::warn!(
                 "another program reads the database, so a deleted response stays in its write-ahead log"

@@ -1,5 +1,6 @@
 //! The servers that share a ledger. Each writes a heartbeat, and reads the notices of erasures.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +15,8 @@ use crate::{Erasure, Error, Ledger, Recorder, Subjects};
 /// The reservations of a server that is silent for this long lapse. It is longer than a writer waits for the
 /// database's lock.
 const SILENCE_MS: i64 = 15_000;
+/// A server on another machine that is silent for this long is taken to be gone, and no erasure waits for it.
+const GONE_MS: i64 = 60_000;
 /// How long an erasure waits for servers to act on its notice.
 const NOTICE_WAIT: Duration = Duration::from_secs(3);
 
@@ -27,17 +30,22 @@ pub(crate) struct Presence {
     url: String,
     /// The last notice from before it started.
     pub first_notice: i64,
-    _lock: Arc<File>,
+    _lock: Option<Arc<File>>,
 }
 
 impl Presence {
     pub async fn join(ledger: &Ledger, url: &str) -> Result<Self, Error> {
         let mut connection = ledger.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
+        if ledger.is_local {
+            // It may have been moved while the server loaded its model.
+            ledger.folder.check_not_moved()?;
+        }
+        let living = ledger.living_servers(&mut transaction).await?;
         let ids: Vec<String> =
             sqlx::query_scalar("SELECT id FROM servers").fetch_all(&mut *transaction).await?;
         for id in ids {
-            if !ledger.folder.server_lives(&id)? {
+            if !living.contains_key(&id) {
                 sqlx::query("DELETE FROM servers WHERE id = $1").bind(&id).execute(&mut *transaction).await?;
                 ledger.folder.forget_server(&id)?;
             }
@@ -46,7 +54,7 @@ impl Presence {
         release.execute(&mut *transaction).await?;
         let first_notice = last_notice(&mut transaction).await?;
         let id = hex::encode(rand::random::<[u8; 16]>());
-        let lock = Arc::new(ledger.folder.hold_server(&id)?);
+        let lock = ledger.is_local.then(|| ledger.folder.hold_server(&id)).transpose()?.map(Arc::new);
         let presence = Self { id, url: url.to_owned(), first_notice, _lock: lock };
         beat(&mut transaction, &presence, first_notice).await?;
         transaction.commit().await?;
@@ -64,6 +72,12 @@ pub(crate) async fn beat(connection: &mut Connection, server: &Presence, notice:
          ON CONFLICT (id) DO UPDATE SET heartbeat = $3, notice = $4",
     );
     upsert.bind(&server.id).bind(&server.url).bind(now()).bind(notice).execute(connection).await?;
+    Ok(())
+}
+
+/// Its reservations end with it.
+pub(crate) async fn leave(connection: &mut Connection, server: &Presence) -> Result<(), Error> {
+    sqlx::query("DELETE FROM servers WHERE id = $1").bind(&server.id).execute(connection).await?;
     Ok(())
 }
 
@@ -103,7 +117,9 @@ impl Recorder {
     }
 
     pub async fn notices_after(&self, seq: i64) -> Result<Vec<Notice>, Error> {
-        notices_after(&mut *self.ledger.readers.acquire().await?, seq).await
+        let reading = async { notices_after(&mut *self.ledger.readers.acquire().await?, seq).await };
+        // The caller sends the heartbeats too, so a connection that has gone silent must not hold it.
+        tokio::time::timeout(NOTICE_WAIT, reading).await.unwrap_or_else(|_| Err(Error::no_answer()))
     }
 
     /// Whether `token` is this server's [`RunningServer::token`].
@@ -117,6 +133,21 @@ impl Ledger {
     /// Only who can read the signing key can make it, and it ends with the server's process.
     fn server_mac(&self, id: &str) -> Result<impl Mac + use<>, Error> {
         Ok(mac(self.signing_key()?.as_bytes()).chain_update("pavio server token ").chain_update(id))
+    }
+
+    /// Their ids, each with the last notice that it has confirmed. One that is paused lives.
+    pub(crate) async fn living_servers(
+        &self,
+        connection: &mut Connection,
+    ) -> Result<BTreeMap<String, i64>, Error> {
+        let select = sqlx::query_as::<_, (String, i64, i64)>("SELECT id, heartbeat, notice FROM servers");
+        let mut living = BTreeMap::new();
+        for (id, heartbeat, notice) in select.fetch_all(connection).await? {
+            let lives =
+                if self.is_local { self.folder.server_lives(&id)? } else { heartbeat >= now() - GONE_MS };
+            living.extend(lives.then_some((id, notice)));
+        }
+        Ok(living)
     }
 
     /// The one last heard from comes first.
@@ -145,14 +176,8 @@ impl Ledger {
 
         let deadline = Instant::now() + NOTICE_WAIT;
         loop {
-            let select = sqlx::query_as::<_, (String, i64)>("SELECT id, notice FROM servers");
-            let mut seen = Vec::new();
-            for (id, notice) in select.fetch_all(&self.readers).await? {
-                if self.folder.server_lives(&id)? {
-                    seen.push(notice);
-                }
-            }
-            let num_silent = seen.iter().filter(|&&notice| notice < seq).count();
+            let seen = self.living_servers(&mut connection).await?;
+            let num_silent = seen.values().filter(|&&notice| notice < seq).count();
             if num_silent == 0 || Instant::now() > deadline {
                 return Ok((seen.len() - num_silent, num_silent));
             }

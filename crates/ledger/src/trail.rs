@@ -10,9 +10,14 @@ use sqlx::Row as _;
 use crate::database::{Row, timestamp};
 use crate::{Day, Entry, Error, Ledger, Record, Subjects};
 
-pub(crate) const PAGE_ROWS: i64 = 1000;
+const MAX_PAGE_ROWS: usize = 1000;
 /// A page ends early once it holds this much content.
 pub(crate) const MAX_PAGE_BYTES: usize = 4 << 20;
+
+/// The rows to ask for after a page of `len`. PostgreSQL sends them all, even if the page ends early.
+pub(crate) fn rows_after(len: usize) -> i64 {
+    (2 * len).clamp(8, MAX_PAGE_ROWS) as i64
+}
 
 /// Which records to read. Days are in UTC, and both are included.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -36,7 +41,7 @@ macro_rules! select {
     ($content:literal, $order:literal) => {
         concat!(
             "SELECT seq, time, kind, id, key_name, run, details, hash, subjects,
-                 commitment IS NOT NULL AND salt IS NULL, ",
+                 CASE WHEN commitment IS NOT NULL AND salt IS NULL THEN 1 ELSE 0 END, ",
             $content,
             " FROM records LEFT JOIN personal USING (seq)
              WHERE seq > $1 AND seq < $2 AND time >= $3 AND time < $4
@@ -138,7 +143,7 @@ fn read(row: &Row) -> Result<Record, Error> {
         hash: hex::encode(row.try_get::<&[u8], _>(7)?),
         subject: subjects.next(),
         other_subjects: subjects.collect(),
-        erased: row.try_get(9)?,
+        erased: row.try_get::<i64, _>(9)? == 1,
         content: row
             .try_get::<Option<String>, _>(10)?
             .map(RawValue::from_string)

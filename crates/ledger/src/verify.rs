@@ -9,7 +9,7 @@ use sqlx::Row as _;
 use crate::chain::{Chain, Link, commitment};
 use crate::database::Row;
 use crate::erase::Scope;
-use crate::trail::{MAX_PAGE_BYTES, PAGE_ROWS};
+use crate::trail::{MAX_PAGE_BYTES, rows_after};
 use crate::{Checkpoint, Error, Ledger};
 
 #[derive(Debug, Serialize)]
@@ -98,14 +98,14 @@ impl Walk<'_> {
         let head = self.ledger.head().await?;
 
         self.pass_checkpoints()?;
-        let mut after = i64::MIN;
-        while let rows = self.page(after, head.seq).await?
+        let (mut after, mut len) = (i64::MIN, 0);
+        while let rows = self.page(after, head.seq, rows_after(len)).await?
             && !rows.is_empty()
         {
             for row in &rows {
                 self.step(row).await?;
             }
-            after = self.chain.seq;
+            (after, len) = (self.chain.seq, rows.len());
         }
 
         let end = self.chain.seq;
@@ -132,17 +132,25 @@ impl Walk<'_> {
         }
     }
 
-    async fn page(&self, after: i64, last: i64) -> Result<Vec<Row>, Error> {
+    async fn page(&self, after: i64, last: i64, limit: i64) -> Result<Vec<Row>, Stop> {
         let select = sqlx::query(
             "SELECT seq, time, kind, id, key_name, run, details, commitment, hash, salt, subjects, content
              FROM records LEFT JOIN personal USING (seq) WHERE seq > $1 AND seq <= $2 ORDER BY seq LIMIT $3",
         );
-        let mut rows = select.bind(after).bind(last).bind(PAGE_ROWS).fetch(&self.ledger.readers);
+        let mut rows = select.bind(after).bind(last).bind(limit).fetch(&self.ledger.readers);
         let (mut page, mut num_bytes) = (Vec::new(), 0);
-        while num_bytes < MAX_PAGE_BYTES
-            && let Some(row) = rows.try_next().await?
-        {
-            num_bytes += row.try_get::<Option<&[u8]>, _>("content").ok().flatten().map_or(0, <[u8]>::len);
+        while num_bytes < MAX_PAGE_BYTES {
+            let row = match rows.try_next().await {
+                Ok(Some(row)) => row,
+                Ok(None) => break,
+                // Text that is not UTF-8. The rows before it are checked first.
+                Err(sqlx::Error::Decode(_)) if page.is_empty() => {
+                    return Err(fault(self.chain.seq + 1, "was changed"));
+                }
+                Err(sqlx::Error::Decode(_)) => break,
+                Err(error) => return Err(error.into()),
+            };
+            num_bytes += row.try_get::<Option<&str>, _>("content").ok().flatten().map_or(0, str::len);
             page.push(row);
         }
         Ok(page)
@@ -251,11 +259,14 @@ impl Excuses {
             let select = sqlx::query_as(
                 "SELECT seq, details FROM records WHERE kind = 'erasure' AND seq > $1 ORDER BY seq LIMIT 1",
             );
-            let row: Option<(i64, Vec<u8>)> =
-                select.bind(self.last_read.max(seq)).fetch_optional(&ledger.readers).await?;
+            let row: Option<(i64, String)> =
+                match select.bind(self.last_read.max(seq)).fetch_optional(&ledger.readers).await {
+                    Err(sqlx::Error::Decode(_)) => None,
+                    other => other?,
+                };
             let Some((erasure, details)) = row else { return Ok(false) };
             self.last_read = erasure;
-            let Ok(Details { scope }) = serde_json::from_slice(&details) else { continue };
+            let Ok(Details { scope }) = serde_json::from_str(&details) else { continue };
             self.before = self.before.max(scope.before.map(|time| time.as_millisecond()));
             for (first, last) in scope.ranges {
                 self.ranges.entry(first).and_modify(|end| *end = last.max(*end)).or_insert(last);

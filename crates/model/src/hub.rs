@@ -120,12 +120,12 @@ fn explain(id: &str, error: &HFError) -> ModelError {
     ModelError::Download { repository: id.to_owned(), cause: error.to_string(), remedy }
 }
 
-/// A bar of bytes on standard error, or one line there if that is no terminal.
+/// A bar of bytes on standard error, or one line of the log if that is no terminal.
 pub(crate) fn progress_bar(label: String, num_bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
     let bar = ProgressBar::new(num_bytes).with_style(style.expect("the template is valid"));
     if bar.is_hidden() {
-        eprintln!("{label}");
+        tracing::info!("{label}");
     }
     bar.with_message(label).with_finish(ProgressFinish::AndClear)
 }

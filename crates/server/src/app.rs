@@ -6,10 +6,11 @@ use std::time::SystemTime;
 use axum::http::StatusCode;
 use pavio_engine::Engine;
 use pavio_ledger::{Fingerprints, Price};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use crate::error::ApiError;
 use crate::governance::{Call, Governance};
+use crate::metrics::Metrics;
 use crate::served::{Models, ServedModel};
 use crate::{AdapterFolder, Config};
 
@@ -18,7 +19,9 @@ pub struct App {
     pub adapter_folder: Option<AdapterFolder>,
     pub engine: Engine,
     pub governance: Governance,
+    pub metrics: Metrics,
     pub started_at: u64,
+    pub is_stopping: watch::Sender<bool>,
     /// For parsing, templating, tokenizing and compiling grammars.
     pub text_workers: Workers,
     /// Apart from the others, so that a bulk job of embeddings does not hold up chats.
@@ -41,7 +44,9 @@ impl App {
             adapter_folder,
             engine,
             governance,
+            metrics: Metrics::default(),
             started_at: unix_time(),
+            is_stopping: watch::Sender::new(false),
             text_workers: Workers::new(num_cores.clamp(4, 16)),
             // One batch already runs on every core.
             embedding_workers: Workers::new(1),

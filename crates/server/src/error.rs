@@ -124,7 +124,7 @@ impl From<pavio_ledger::Error> for ApiError {
                 StatusCode::SERVICE_UNAVAILABLE,
                 "ledger_unavailable",
                 format!(
-                    "{message}. No request is answered without its audit record; the operator should check the data folder's disk"
+                    "{message}. No request is answered without its audit record; the operator should check the ledger's disk or database"
                 ),
             ),
         }

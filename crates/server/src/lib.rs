@@ -4,7 +4,7 @@
 //! Each file in `routes` converts its dialect to one `generation::Job`, and writes its reply from the one stream of
 //! `generation::Event`s that `generation::start` returns. `served` maps names to models, `body` reads requests,
 //! `sampling` reads the fields that all dialects share, `sse` writes streams, and `limits` bounds all that a request
-//! controls.
+//! controls. `metrics` is fed from each `Call` as it ends. The console's page is in `../console`.
 
 mod app;
 mod body;
@@ -12,6 +12,7 @@ mod error;
 mod generation;
 mod governance;
 mod limits;
+mod metrics;
 mod routes;
 mod sampling;
 mod served;
@@ -89,9 +90,19 @@ impl Server {
         routes::all(self.0.clone())
     }
 
+    /// Waits until the device fails, and gives the cause.
+    pub async fn failure(&self) -> String {
+        self.0.engine.failure().await
+    }
+
+    /// Ends the streams that would not end by themselves.
+    pub fn begin_stopping(&self) {
+        self.0.is_stopping.send_replace(true);
+    }
+
     /// Returns once the records of all requests that have ended, or were dropped, are on disk.
     pub async fn stop(self) -> Result<(), pavio_ledger::Error> {
-        self.0.governance.recorder.flush().await
+        self.0.governance.recorder.stop().await
     }
 }
 

@@ -117,7 +117,13 @@ impl Driver<'_> {
                 shown = text.len();
             }
         };
-        self.agent.client.chat(request, run, on_text).await
+        let span = self.span.of_request(&request.model);
+        let reply = self.agent.client.chat(request, run, span.headers(), on_text).await;
+        match &reply {
+            Ok(reply) => reply.usage.iter().for_each(|usage| span.note_usage(usage)),
+            Err(_) => span.fail(),
+        }
+        reply
     }
 
     async fn take_reply(&mut self, asked: &Asked, reply: &Reply, spend: Spend) -> Result<(), Error> {

@@ -11,6 +11,7 @@ use crate::run::Action;
 use crate::run::step::{Call, Entry, FORMAT_VERSION, How, Start, Step};
 use crate::store::{Journal, blocking, is_run_id};
 use crate::tool::Output;
+use crate::trace::Span;
 use crate::{Error, Outcome, Run, ToolCall};
 
 /// Why a run stops, and the reason in words.
@@ -19,6 +20,7 @@ pub(super) type Stop = (Outcome, String);
 pub(super) struct Driver<'a> {
     pub agent: &'a Inner,
     pub run: Run,
+    pub span: Span,
     journal: Option<Journal>,
     /// Moved forward by each wait for approval.
     began: Instant,
@@ -60,7 +62,7 @@ impl<'a> Driver<'a> {
                 Run::from_entries(vec![entry]).map_err(Error::Invalid)?
             }
         };
-        Ok(Self { agent, run, journal, began: Instant::now() })
+        Ok(Self { agent, span: Span::of_run(run.id()), run, journal, began: Instant::now() })
     }
 
     pub async fn reopen(agent: &'a Inner, run: Run) -> Result<Self, Error> {
@@ -69,7 +71,7 @@ impl<'a> Driver<'a> {
             (journal, Some(stored)) => (journal, stored),
             (Some(journal), None) => return Err(journal.unknown_run()),
         };
-        Ok(Self { agent, run, journal, began: Instant::now() })
+        Ok(Self { agent, span: Span::of_run(run.id()), run, journal, began: Instant::now() })
     }
 
     async fn open_journal(
@@ -125,6 +127,7 @@ impl<'a> Driver<'a> {
                 }
             };
         };
+        self.span.note_end(&self.run, outcome);
         if self.run.outcome() != Some(outcome) {
             self.remember().await?;
             self.record(Step::Stopped { outcome, error }).await?;
@@ -185,11 +188,15 @@ impl<'a> Driver<'a> {
         let (tools, time_left) = (&self.agent.options.tools, self.time_left());
         let mut running = FuturesUnordered::new();
         for call in calls {
+            let span = self.span.of_call(&call.tool);
             running.push(async move {
                 let output = match tools.iter().find(|tool| tool.name() == call.tool) {
                     Some(tool) => tool.run(call.arguments, time_left).await,
                     None => Output::error("This tool is no longer available."),
                 };
+                if output.is_error {
+                    span.fail();
+                }
                 Step::Returned { call: call.id, how: How::Ran, output }
             });
         }

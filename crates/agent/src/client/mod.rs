@@ -4,6 +4,7 @@
 mod dialect;
 mod reply;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
@@ -102,10 +103,13 @@ impl Client {
         &self,
         request: &ChatRequest,
         run_id: &str,
+        trace_headers: HashMap<String, String>,
         mut on_text: impl FnMut(&str),
     ) -> Result<Reply, Failure> {
         let request =
             self.http.post(self.url("chat/completions")).header("x-pavio-run", run_id).json(request);
+        let request =
+            trace_headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
         let response = self.send(request).await?;
         let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
         if !kind.starts_with(b"text/event-stream") {

@@ -58,7 +58,7 @@ fn an_http_tools_host_is_fixed_and_its_variables_are_set() {
 async fn an_http_tool_sends_its_secret_to_its_own_host_alone() {
     let visits = Log::default();
     let log = visits.clone();
-    let other = listen(Router::new().fallback(move || std::future::ready(log.push(())))).await;
+    let other = listen(Router::new().fallback(async move || log.push(()))).await;
     let tell =
         async |headers: HeaderMap| (StatusCode::FORBIDDEN, format!("bad {:?}", headers["authorization"]));
     let routes = Router::new()

@@ -8,6 +8,7 @@ use rustyline::error::ReadlineError;
 use super::setup::Flags;
 use super::terminal;
 use crate::config::Config;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +40,7 @@ impl Screen {
         if let Event::Text { text, .. } = event {
             self.arriving.push_str(text);
             // A closed pipe is reported when the answer is complete.
-            let _ = terminal::print(text);
+            let _ = output::print(text);
         } else {
             self.end_reply(matches!(event, Event::Turn { .. }));
             terminal::show_progress(event);
@@ -48,7 +49,7 @@ impl Screen {
 
     fn end_reply(&mut self, is_whole: bool) {
         if !self.arriving.is_empty() {
-            let _ = terminal::print("\n");
+            let _ = output::print("\n");
         }
         let shown = std::mem::take(&mut self.arriving);
         self.last = if is_whole { shown } else { String::new() };
@@ -94,7 +95,7 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
         };
         let streamed = std::mem::take(&mut Screen::lock(&screen).last);
         match run.answer() {
-            Some(answer) if answer != streamed.trim() => terminal::print(&format!("{answer}\n"))?,
+            Some(answer) if answer != streamed.trim() => output::print(&format!("{answer}\n"))?,
             _ => Screen::lock(&screen).end_reply(false),
         }
         terminal::explain(&run.record(), is_journalled.then_some(&access));

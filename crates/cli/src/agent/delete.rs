@@ -5,8 +5,8 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use pavio_agent::Store;
 
-use super::terminal;
 use crate::config::DataDir;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         store.delete_run(id)?;
         runs += 1;
     }
-    Ok(terminal::print(&format!("deleted runs: {runs}, sessions: {sessions}\n"))?)
+    Ok(output::print(&format!("deleted runs: {runs}, sessions: {sessions}\n"))?)
 }
 
 fn midnight(day: Date) -> Result<SystemTime> {

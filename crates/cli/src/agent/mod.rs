@@ -8,7 +8,7 @@ mod run;
 mod runs;
 mod setup;
 mod signals;
-pub mod terminal;
+mod terminal;
 
 use std::process::ExitCode;
 use std::time::Duration;

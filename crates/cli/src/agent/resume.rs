@@ -11,6 +11,7 @@ use pavio_agent::{Decimal, Decision};
 use super::setup::{Access, Setup, amount, duration};
 use super::terminal;
 use crate::config::Config;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,9 +92,9 @@ pub async fn run(args: Args, decision: Option<(String, Decision)>, config: &Conf
             if run.pending().iter().any(|waiting| waiting.id == call) {
                 bail!("{call} was interrupted, and may have taken effect already; check, and decide again");
             }
-            terminal::note(&format!("the decision is recorded; {}", batch_goes_on(batch)));
+            output::note(&format!("the decision is recorded; {}", batch_goes_on(batch)));
             if args.json {
-                terminal::print(&format!("{}\n", serde_json::to_string(&run.record())?))?;
+                output::print(&format!("{}\n", serde_json::to_string(&run.record())?))?;
             }
             return Ok(ExitCode::SUCCESS);
         }

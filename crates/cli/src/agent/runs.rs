@@ -10,8 +10,9 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::setup::Setup;
-use super::terminal::{self, print, table};
+use super::terminal;
 use crate::config::{Config, DataDir};
+use crate::output::{note, print, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -172,17 +173,17 @@ pub fn list(args: &Args) -> Result<()> {
             print(&totals[0].json_lines())?;
         }
     } else if totals[0].rows.is_empty() {
-        terminal::note("there are no such runs");
+        note("there are no such runs");
     } else {
         let listing = (!latest.is_empty()).then(|| listing(latest.values()));
         print(&listing.into_iter().chain(totals.iter().map(Totals::table)).collect::<Vec<_>>().join("\n"))?;
     }
     if estimated > 0 {
-        terminal::note(&format!("runs whose tokens are partly estimated: {estimated}"));
+        note(&format!("runs whose tokens are partly estimated: {estimated}"));
     }
     if !unpriced.is_empty() {
         let models = Vec::from_iter(unpriced).join(", ");
-        terminal::note(&format!("the cost leaves out runs that had no price for {models}"));
+        note(&format!("the cost leaves out runs that had no price for {models}"));
     }
     Ok(())
 }
@@ -216,7 +217,7 @@ pub fn show(args: &ShowArgs, config: &Config) -> Result<()> {
 
 /// One damaged journal is reported, and hides no other.
 fn records(store: &Store) -> Result<impl Iterator<Item = Record>> {
-    let skip = |error| terminal::note(&format!("skipped a run: {:#}", anyhow::Error::new(error)));
+    let skip = |error| note(&format!("skipped a run: {:#}", anyhow::Error::new(error)));
     Ok(store.runs()?.filter_map(move |run| run.map_err(skip).ok()).map(|run| run.record()))
 }
 

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::terminal;
 use crate::config::{Config, DataDir, variable};
+use crate::output;
 
 const DEFAULT_BASE_URL: &str = "http://127.0.0.1:8000/v1";
 /// Where a run's metadata keeps its [`Setup`].
@@ -266,7 +267,7 @@ impl Setup {
         all.retain(|built_in| {
             let is_replaced = declared.iter().any(|tool| tool.name() == built_in.name());
             if is_replaced {
-                terminal::note(&format!("a declared tool replaces the built-in {}", built_in.name()));
+                output::note(&format!("a declared tool replaces the built-in {}", built_in.name()));
             }
             !is_replaced
         });

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
 use rand::seq::IndexedRandom;
 use reqwest::{RequestBuilder, Response, StatusCode};
@@ -49,6 +49,11 @@ pub struct Client {
 impl Client {
     /// Finds the model, and warms the server up with a short request.
     pub async fn connect(args: &super::Args) -> Result<Self> {
+        let url = &args.base_url;
+        ensure!(
+            url.starts_with("http://") || url.starts_with("https://"),
+            "--base-url must start with http:// or https://"
+        );
         let mut client = Self {
             http: reqwest::Client::builder().read_timeout(SILENCE_LIMIT).build()?,
             base_url: args.base_url.trim_end_matches('/').to_owned(),
@@ -158,5 +163,6 @@ async fn successful(response: Response) -> Result<Response> {
     if response.status().is_success() {
         return Ok(response);
     }
-    bail!("{} answered {}: {}", response.url().clone(), response.status(), response.text().await?)
+    let remedy = if response.status() == StatusCode::UNAUTHORIZED { " (see --api-key)" } else { "" };
+    bail!("{} answered {}{remedy}: {}", response.url().clone(), response.status(), response.text().await?)
 }

@@ -102,6 +102,10 @@ pub fn run(args: Args) -> Result<()> {
         DeviceChoice::Auto => 0,
         DeviceChoice::Cuda(ordinal) => ordinal,
     };
+    ensure!(
+        cfg!(feature = "cuda"),
+        "this build has no CUDA support; build it with --features cuda (see docs/cuda.md)"
+    );
     let gpu = Backend::open(DeviceChoice::Cuda(ordinal), None)?;
     let parent = args.work_dir.unwrap_or_else(std::env::temp_dir);
     let folder = tempfile::Builder::new()

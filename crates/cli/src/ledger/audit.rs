@@ -9,9 +9,9 @@ use futures::TryStreamExt;
 use pavio_ledger::{AgentFiles, COMMAND_LINE, Checkpoint, Day, Erasure, Filter, Format, Ledger, Record};
 use serde_json::{Value, json};
 
+use super::place::{PlaceArgs, move_to_postgres};
 use super::{agent_files, print_json, replay, with_ledger};
-use crate::agent::terminal::{note, print, table};
-use crate::config::DataDir;
+use crate::output::{note, print, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,7 +26,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Print one record with its content. The reading goes on record
     Show {
@@ -34,7 +34,7 @@ pub enum Command {
         #[arg(hide_env = true)]
         id: String,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Print records with their content, oldest first. The export goes on record
     Export {
@@ -44,12 +44,12 @@ pub enum Command {
         #[arg(long, hide_env = true, default_value = "jsonl")]
         format: Format,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Print the trail's signed head, to keep on another machine
     Checkpoint {
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Check that no record was changed or removed. Exits with 1 if one was
     Verify {
@@ -63,14 +63,14 @@ pub enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Remove a person's identifier and content from disk and from running servers, and print a receipt
     Erase {
         #[command(flatten)]
         whose: Whose,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Run a fully logged request again on the running server. Exits with 3 if the output differs
     Replay {
@@ -81,7 +81,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
+    },
+    /// Move the data folder's whole SQLite ledger, with its chain intact, to the empty database that --ledger names
+    Move {
+        #[command(flatten)]
+        place: PlaceArgs,
     },
 }
 
@@ -122,19 +127,24 @@ pub struct Whose {
 }
 
 pub fn run(command: Command) -> Result<ExitCode> {
-    let (Command::List { data_dir, .. }
-    | Command::Show { data_dir, .. }
-    | Command::Export { data_dir, .. }
-    | Command::Checkpoint { data_dir }
-    | Command::Verify { data_dir, .. }
-    | Command::Erase { data_dir, .. }
-    | Command::Replay { data_dir, .. }) = &command;
-    let data_dir = data_dir.path()?;
+    let (Command::List { place, .. }
+    | Command::Show { place, .. }
+    | Command::Export { place, .. }
+    | Command::Checkpoint { place }
+    | Command::Move { place }
+    | Command::Verify { place, .. }
+    | Command::Erase { place, .. }
+    | Command::Replay { place, .. }) = &command;
+    let place = place.place()?;
+    if matches!(command, Command::Move { .. }) {
+        return move_to_postgres(&place).map(|()| ExitCode::SUCCESS);
+    }
     // Agents may have written here although no server has, and their erasure needs a trail to go in.
-    let may_create = matches!(command, Command::Erase { .. }) && data_dir.join("agent").is_dir();
-    let open = async {
-        if may_create { Ledger::open(&data_dir).await } else { Ledger::open_existing(&data_dir).await }
-    };
+    let may_create = matches!(command, Command::Erase { .. })
+        && place.postgres.is_none()
+        && place.data_dir.join("agent").is_dir();
+    let open =
+        async { if may_create { Ledger::open(&place).await } else { Ledger::open_existing(&place).await } };
 
     with_ledger(open, async |ledger| {
         match command {
@@ -154,7 +164,8 @@ pub fn run(command: Command) -> Result<ExitCode> {
             Command::Verify { checkpoint, public_key, json, .. } => {
                 return verify(ledger, checkpoint, public_key, json).await;
             }
-            Command::Erase { whose, .. } => return erase(ledger, whose, &agent_files(&data_dir)).await,
+            Command::Erase { whose, .. } => return erase(ledger, whose, &agent_files(&place.data_dir)).await,
+            Command::Move { .. } => unreachable!("it opens two ledgers of its own"),
             Command::Replay { id, json, .. } => return replay::run(ledger, &id, json).await,
         }
         Ok(ExitCode::SUCCESS)

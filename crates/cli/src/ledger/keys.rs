@@ -7,9 +7,9 @@ use jiff::tz::TimeZone;
 use pavio_ledger::{COMMAND_LINE, Day, Decimal, Key, KeySettings, Ledger, LogContent, Timestamp, amount};
 use serde_json::{Map, Value, json};
 
+use super::place::PlaceArgs;
 use super::{period, print_json, with_ledger};
-use crate::agent::terminal::{note, print, table};
-use crate::config::DataDir;
+use crate::output::{note, print, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,7 +26,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        data_dir: DataDir,
+        place: PlaceArgs,
     },
     /// Change a key's settings, and keep the rest
     Update {
@@ -48,7 +48,7 @@ pub struct Target {
     #[arg(hide_env = true)]
     name: String,
     #[command(flatten)]
-    data_dir: DataDir,
+    place: PlaceArgs,
 }
 
 const SETTINGS: [&str; 7] = ["admin", "expires", "model", "rate-limit", "budget", "monthly", "log-content"];
@@ -117,20 +117,20 @@ impl Settings {
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Create { target, settings } => {
-            let (data_dir, settings) =
-                (target.data_dir.path()?, KeySettings::default().with(&settings.changes())?);
-            with_ledger(Ledger::open(&data_dir), async |ledger| {
+            let (place, settings) =
+                (target.place.place()?, KeySettings::default().with(&settings.changes())?);
+            with_ledger(Ledger::open(&place), async |ledger| {
                 let is_first = !ledger.has_keys().await?;
                 print(&(ledger.create_key(&target.name, &settings, COMMAND_LINE).await? + "\n"))?;
                 note("keep the key now: only its hash is stored");
                 if is_first {
-                    note(&format!("a server on {} now needs a key for every request", data_dir.display()));
+                    note(&format!("a server on {place} now needs a key for every request"));
                 }
                 Ok(())
             })
         }
-        Command::List { json, data_dir } => {
-            with_ledger(Ledger::open_existing(&data_dir.path()?), async |ledger| {
+        Command::List { json, place } => {
+            with_ledger(Ledger::open_existing(&place.place()?), async |ledger| {
                 let keys = ledger.keys().await?;
                 if json { keys.iter().try_for_each(print_json) } else { show(&keys) }
             })
@@ -145,12 +145,12 @@ pub fn run(command: Command) -> Result<()> {
                 );
             }
             ensure!(!changes.is_empty(), "nothing to change; `pavio keys update --help` lists the settings");
-            with_ledger(Ledger::open_existing(&target.data_dir.path()?), async |ledger| {
+            with_ledger(Ledger::open_existing(&target.place.place()?), async |ledger| {
                 show(&[ledger.update_key(&target.name, &changes, COMMAND_LINE).await?])
             })
         }
         Command::Revoke(target) => {
-            with_ledger(Ledger::open_existing(&target.data_dir.path()?), async |ledger| {
+            with_ledger(Ledger::open_existing(&target.place.place()?), async |ledger| {
                 show(&[ledger.revoke_key(&target.name, COMMAND_LINE).await?])
             })
         }

@@ -1,7 +1,8 @@
-//! `pavio keys`, `audit` and `usage`. They work on the ledger's files, whether a server runs or not.
+//! `pavio keys`, `audit` and `usage`. They work on the database itself, whether a server runs or not.
 
 pub mod audit;
 pub mod keys;
+pub mod place;
 mod replay;
 pub mod usage;
 
@@ -16,7 +17,7 @@ use pavio_agent::Store;
 use pavio_ledger::{AgentFiles, AgentFilesErased, Erasure, Ledger};
 use serde::Serialize;
 
-use crate::agent::terminal::print;
+use crate::output::print;
 
 /// Runs `work` on the ledger that `open` gives, and closes it.
 fn with_ledger<T>(

@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
 use pavio_ledger::Ledger;
-use reqwest::Url;
+use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
 use super::print_json;
-use crate::agent::terminal::print;
+use crate::output::print;
 
 const EXIT_DIFFERS: u8 = 3;
 
@@ -25,8 +25,9 @@ pub async fn run(ledger: &Ledger, id: &str, as_json: bool) -> Result<ExitCode> {
 /// Several servers may share the ledger, each with other models, and one may just have died.
 async fn ask(ledger: &Ledger, id: &str) -> Result<Value> {
     let client = reqwest::Client::builder().no_proxy().build()?;
-    let mut failure =
-        anyhow!("no server is running on this data folder; start `pavio serve` with the request's model");
+    let mut failure = anyhow!(
+        "no server is running on this machine with this ledger; start `pavio serve` with the request's model"
+    );
     for server in ledger.running_servers().await? {
         let mut url = Url::parse(&server.url)?;
         let path = ["admin", "audit", "records", id, "replay"];
@@ -35,6 +36,10 @@ async fn ask(ledger: &Ledger, id: &str) -> Result<Value> {
         let (status, reply) = (response.status(), response.json::<Value>().await);
         let reply = reply.with_context(|| format!("{} answered {status}, and not in JSON", server.url))?;
         let Some(message) = reply["error"]["message"].as_str() else { return Ok(reply) };
+        // Replicas on other machines have the same loopback address, and each takes only its own token.
+        if status == StatusCode::UNAUTHORIZED {
+            continue;
+        }
         if reply["error"]["code"] != "model_not_found" {
             bail!("{message}");
         }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use pavio_ledger::{Comparison, Day, Decimal, Ledger, Price, UsageFilter, UsageRow, amount};
 
+use super::place::PlaceArgs;
 use super::{print_json, with_ledger};
-use crate::agent::terminal::{note, print, table};
-use crate::config::DataDir;
+use crate::output::{note, print, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    data_dir: DataDir,
+    place: PlaceArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -43,9 +43,9 @@ pub fn run(args: Args) -> Result<()> {
         "a comparison takes both --gpu-price and --api-price"
     );
     let filter = UsageFilter { key: args.key, model: args.model, since: args.since, until: args.until };
-    let data_dir = args.data_dir.path()?;
+    let place = args.place.place()?;
     let mut usage =
-        with_ledger(Ledger::open_existing(&data_dir), async |ledger| Ok(ledger.usage(&filter).await?))?;
+        with_ledger(Ledger::open_existing(&place), async |ledger| Ok(ledger.usage(&filter).await?))?;
     if let Some((gpu_price, api_price)) = args.gpu_price.zip(args.api_price) {
         usage.compare(gpu_price, api_price);
         if usage.comparison.is_none() {

@@ -9,14 +9,14 @@ use pavio_ledger::{Ledger, LogContent, Pattern, Price, Redactor};
 use pavio_server::{Policy, Prices};
 
 use super::report;
-use crate::config::DataDir;
+use crate::ledger::place::PlaceArgs;
 use crate::ledger::{agent_files, period};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Governance")]
 pub struct Governance {
     #[command(flatten)]
-    data_dir: DataDir,
+    place: PlaceArgs,
     /// The price per million tokens, of every model or of the one named; repeat it for more
     #[arg(long, value_name = "[MODEL=]INPUT,OUTPUT", value_parser = price)]
     price: Vec<(Option<String>, Price)>,
@@ -56,19 +56,20 @@ fn currency(text: &str) -> Result<String> {
 impl Governance {
     /// Opens the ledger, and refuses to put a server without keys on a network. Also says whether there are keys.
     pub async fn open(&self, address: SocketAddr) -> Result<(Ledger, bool)> {
-        let ledger = Ledger::open(&self.data_dir.path()?).await?;
+        let ledger = Ledger::open(&self.place.place()?).await?;
+        ledger.check_signing_key()?;
         let has_keys = ledger.has_keys().await?;
         ensure!(
             has_keys || address.ip().is_loopback() || self.allow_anonymous,
             "no key has been made, so anyone who can reach {} could use the model. Make one with \
-             `pavio keys create NAME` and the same --data-dir, or add --allow-anonymous",
+             `pavio keys create NAME` and the same --data-dir or --ledger, or add --allow-anonymous",
             address.ip()
         );
         Ok((ledger, has_keys))
     }
 
     pub fn policy(self) -> Result<Policy> {
-        let data_dir = self.data_dir.path()?;
+        let place = self.place.place()?;
         let content = match self.log_content {
             LogContent::None if self.store_responses => "stored responses in full, no other content",
             LogContent::Redacted if self.store_responses => "redacted content, stored responses in full",
@@ -76,7 +77,10 @@ impl Governance {
             LogContent::Redacted => "redacted content",
             LogContent::Full => "full content",
         };
-        report("audit", format_args!("{} ({content})", data_dir.display()));
+        report("audit", format_args!("{place} ({content})"));
+        if place.postgres.is_some() && !self.store_responses && self.log_content != LogContent::Full {
+            report("note", "stored responses stay in this replica's memory; --store-responses shares them");
+        }
 
         let mut prices = Prices { by_name: BTreeMap::new(), default: None, currency: self.currency };
         for (model, price) in self.price {
@@ -96,7 +100,7 @@ impl Governance {
             retention: self.retention,
             store_responses: self.store_responses,
             allow_anonymous: self.allow_anonymous,
-            agent_files: agent_files(&data_dir),
+            agent_files: agent_files(&place.data_dir),
         })
     }
 }

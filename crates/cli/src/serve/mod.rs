@@ -2,6 +2,7 @@
 
 pub(crate) mod args;
 mod governance;
+mod listen;
 pub(crate) mod load;
 pub(crate) mod model;
 
@@ -11,16 +12,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use axum::serve::ListenerExt;
 use pavio_server::{Adapter, AdapterFolder, Config, Server};
 use serde_json::json;
-use tokio::runtime::{Builder, Runtime};
-use tokio::sync::oneshot;
+use tokio::runtime::Builder;
 
 use crate::ledger::period;
-
-/// How long a request that was cut may stay in blocking work, such as tokenizing, before its record is given up.
-const CUT_WAIT: Duration = Duration::from_secs(10);
+use crate::telemetry::{LogFormat, Traces, logs_json};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -33,11 +30,25 @@ pub struct Args {
     /// How long running requests may go on after SIGTERM or Ctrl-C. A second signal ends them at once
     #[arg(long, value_name = "PERIOD", default_value = "8s", value_parser = period)]
     drain: Duration,
+    /// How the log on standard error is written
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    pub log_format: LogFormat,
+    #[command(flatten)]
+    traces: Traces,
     #[command(flatten)]
     governance: governance::Governance,
 }
 
-pub fn run(Args { model: args, lora_dir, drain, governance }: Args) -> Result<()> {
+pub fn run(Args { model, lora_dir, drain, traces, governance, .. }: Args) -> Result<()> {
+    traces.around("pavio", || serve(model, lora_dir, drain, governance))
+}
+
+fn serve(
+    args: args::Args,
+    lora_dir: Option<PathBuf>,
+    drain: Duration,
+    governance: governance::Governance,
+) -> Result<()> {
     if let Some(folder) = &lora_dir {
         ensure!(folder.is_dir(), "--lora-dir: there is no folder {}", folder.display());
     }
@@ -49,7 +60,6 @@ pub fn run(Args { model: args, lora_dir, drain, governance }: Args) -> Result<()
     let policy = governance.policy()?;
     let loaded = load::load(&args)?;
     let listener = bind(&args)?;
-    listener.set_nonblocking(true)?;
     let (address, model) = (listener.local_addr()?, loaded.default_name.clone());
     let own_chat =
         loaded.adapters.iter().find(|(name, _)| *name == model).and_then(|(_, it)| it.chat.as_ref());
@@ -59,58 +69,15 @@ pub fn run(Args { model: args, lora_dir, drain, governance }: Args) -> Result<()
 
     let url = local_url(address);
     let server = runtime.block_on(Server::start(config, policy, ledger, &url))?;
-    // Requests have a runtime of their own. Ending it cuts them, whatever they wait for, while the ledger's writer
-    // lives on to record them.
-    let requests = Runtime::new()?;
-    let served = requests.block_on(async {
-        let mut next_signal = stop_signals()?;
-        // Without this, the system holds each streamed token back for up to 40 ms.
-        let listener =
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    listen::until_stopped(listener, server, &runtime, drain, || {
         match has_keys {
             true => report("keys", "every request needs one"),
             false => {
                 report("keys", format_args!("none yet, so anyone who can reach {address} can use the model"))
             }
         }
-        announce(&url, &model, is_chat, has_keys)?;
-        let (close, closed) = oneshot::channel();
-        let serving =
-            axum::serve(listener, server.routes()).with_graceful_shutdown(async { _ = closed.await });
-        let deadline = async {
-            next_signal().await;
-            let _ = close.send(());
-            tracing::info!("stopping: running requests have {drain:?} to end, or until another signal");
-            let _ = tokio::time::timeout(drain, next_signal()).await;
-        };
-        tokio::select! {
-            result = serving => Ok(result?),
-            () = deadline => Ok(()),
-        }
-    });
-    requests.shutdown_timeout(CUT_WAIT);
-    runtime.block_on(server.stop()).context("the last records were not written")?;
-    served
-}
-
-/// Catches SIGTERM and Ctrl-C from now on. Each call waits for one.
-#[cfg(unix)]
-fn stop_signals() -> Result<impl AsyncFnMut()> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        announce(&url, &model, is_chat, has_keys)
     })
-}
-
-#[cfg(not(unix))]
-fn stop_signals() -> Result<impl AsyncFnMut()> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move || _ = interrupt.recv().await)
 }
 
 fn config(loaded: load::Loaded, lora_dir: Option<PathBuf>) -> Config {
@@ -165,6 +132,7 @@ fn announce(url: &str, model: &str, is_chat: bool, has_keys: bool) -> Result<()>
         }
         false => ("completions", json!({"model": model, "prompt": "Hello"})),
     };
+    report("console", format_args!("{url}/console/"));
     report("base URL", format_args!("{url}/v1"));
     let (url, body) = (format!("{url}/v1/{route}"), body.to_string());
     let curl = shlex::try_join(["curl", &url, "-H", "content-type: application/json", "-d", &body])?;
@@ -175,5 +143,8 @@ fn announce(url: &str, model: &str, is_chat: bool, has_keys: bool) -> Result<()>
 
 /// One line of the start-up summary.
 fn report(label: &str, value: impl Display) {
-    eprintln!("{label:<10} {value}");
+    match logs_json() {
+        true => tracing::info!(value = %value, "{label}"),
+        false => eprintln!("{label:<10} {value}"),
+    }
 }

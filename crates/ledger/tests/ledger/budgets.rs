@@ -1,6 +1,6 @@
 use pavio_ledger::{Decimal, Entry, KeySettings, Price, Quote, Recorder, Request, Shortfall, Tokens};
 
-use crate::{Fixture, completed};
+use crate::{Fixture, completed, either};
 
 /// An input token costs 1, and an output token 2.
 fn price() -> Price {
@@ -75,18 +75,28 @@ async fn a_dead_servers_reservations_lapse() {
     assert!(test.recorder.reserve(quote("b", 1, &[], false)).await.unwrap().is_err());
     test.sql("UPDATE servers SET heartbeat = heartbeat - 60000 WHERE url = 'http://second'").await;
     assert!(test.recorder.reserve(quote("b", 1, &[], false)).await.unwrap().is_ok());
+    assert_eq!(
+        second.reserve(quote("c", 1, &[], false)).await.unwrap(),
+        Err(Shortfall::Reserved),
+        "it is back"
+    );
 }
 
 #[tokio::test]
 async fn a_record_that_could_not_be_written_is_billed_later_as_failed() {
     let test = with_budget(100, false).await;
     test.recorder.reserve(quote("a", 10, &[45], false)).await.unwrap().unwrap();
-    test.sql("CREATE TRIGGER full BEFORE UPDATE ON head BEGIN SELECT RAISE(ROLLBACK, 'no room'); END").await;
+    test.sql(either(
+        "CREATE TRIGGER refuse BEFORE UPDATE ON head BEGIN SELECT RAISE(ROLLBACK, 'no room'); END",
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no room''; END';
+         CREATE TRIGGER refuse BEFORE UPDATE ON head EXECUTE FUNCTION refuse()",
+    ))
+    .await;
     let error = test.recorder.record(settlement("a", 10, 5)).await.unwrap_err();
     assert_eq!(error.to_string(), "the ledger failed: no room");
     assert!(test.recorder.heartbeat(0).await.is_err() && test.recorder.check().is_err());
 
-    test.sql("DROP TRIGGER full").await;
+    test.sql(either("DROP TRIGGER refuse", "DROP TRIGGER refuse ON head")).await;
     assert_eq!(test.recorder.reserve(quote("b", 10, &[99], true)).await.unwrap(), Ok(35));
     assert!(test.recorder.check().is_ok());
     let records = test.newest().await;

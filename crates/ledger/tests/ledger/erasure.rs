@@ -6,7 +6,7 @@ use pavio_ledger::{AgentFilesErased, Erasure, Filter, StoredResponse, Subjects, 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{Fixture, said};
+use crate::{Fixture, either, said};
 
 fn response(id: impl ToString, subject: &str, text: &str) -> StoredResponse {
     StoredResponse {
@@ -42,7 +42,7 @@ async fn no_byte_of_an_erased_subject_stays_in_any_file() {
         futures::future::try_join_all(pending).await.unwrap();
         assert!(test.erase(Erasure::Subject(format!("<<{erased}>>"))).await.complete);
         if erased % 4 == 3 {
-            let bytes = test.bytes();
+            let bytes = test.bytes().await;
             let found: BTreeSet<_> =
                 marker.find_iter(&bytes).map(|found| found.as_str().to_owned()).collect();
             assert_eq!(found, (erased + 1..PEOPLE).map(|person| format!("<<{person}>>")).collect());
@@ -69,8 +69,11 @@ async fn the_salt_goes_too_and_a_subject_is_matched_whole() {
     let left: Vec<_> = test.newest().await.into_iter().filter_map(|record| record.subject).collect();
     assert_eq!(left, ["Ana", "mariana"]);
     assert!(test.ledger.stored_response("k", "r").await.unwrap().is_none());
-    let database = std::fs::read(test.folder.path().join("ledger/ledger.db")).unwrap();
-    assert!(!database.windows(salt.len()).any(|window| window == salt));
+    let (stored, salt) = match crate::postgres() {
+        Some(_) => (test.bytes().await.into_bytes(), hex::encode(salt).into_bytes()),
+        None => (std::fs::read(test.site.folder.path().join("ledger/ledger.db")).unwrap(), salt),
+    };
+    assert!(!stored.windows(salt.len()).any(|window| window == salt));
     assert!(test.ledger.verify(&[receipt.checkpoint.unwrap()]).await.unwrap().ok);
 }
 
@@ -82,10 +85,10 @@ async fn erasing_by_age_spares_what_is_newer_and_frees_old_rows() {
     let before = Timestamp::now();
     test.record_all([said("new", "ana", "a new text")]).await;
     assert_eq!(test.erase(Erasure::Before(before)).await.records, 5000);
-    assert!(!test.bytes().contains("an old text") && test.bytes().contains("a new text"));
+    assert!(!test.bytes().await.contains("an old text") && test.bytes().await.contains("a new text"));
     assert!(test.erase(Erasure::Before(before)).await.checkpoint.is_none());
     let count = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM personal");
-    assert_eq!(count.fetch_one(&mut test.connect().await).await.unwrap(), 4097);
+    assert_eq!(count.fetch_one(&mut test.connect().await).await.unwrap(), either(4097, 1));
     assert_eq!(test.ledger.verify(&[]).await.unwrap().erased, 5000);
 
     test.sql("DELETE FROM personal WHERE seq = 5001").await;
@@ -100,7 +103,8 @@ async fn a_receipt_says_what_was_not_done() {
     let receipt = test.ledger.erase(&Erasure::Subject("ana".into()), "test", &busy).await.unwrap();
     assert_eq!((receipt.complete, receipt.records, receipt.servers_silent), (false, 1, 1));
     let silent = "a running server has not confirmed that it cleared its memory; resume it or stop it";
-    assert_eq!(receipt.problems, [silent, "a run is in progress"]);
+    let silent = silent.to_owned() + either("", ". One that has died counts for a minute");
+    assert_eq!(receipt.problems, [&silent, "a run is in progress"]);
     // The silent server no longer learns whom to forget.
     assert_eq!(test.recorder.notices_after(0).await.unwrap()[0].erasure, None);
     let filter = Filter { subject: Some("ana".into()), ..Filter::default() };
@@ -110,17 +114,27 @@ async fn a_receipt_says_what_was_not_done() {
 #[tokio::test]
 async fn a_server_that_was_paused_for_long_counts_as_silent_and_writes_nothing_erased() {
     let test = Fixture::new().await;
-    test.sql("UPDATE servers SET heartbeat = 0; INSERT INTO servers VALUES ('dead', 'http://dead', 0, 0)")
+    // On one machine a lock tells it from a dead one. Across machines only time does.
+    test.sql(either("UPDATE servers SET heartbeat = 0", "UPDATE servers SET heartbeat = heartbeat - 30000"))
         .await;
+    test.sql("INSERT INTO servers VALUES ('dead', 'http://dead', 0, 0)").await;
     let no_files = Arc::new(|_: &Erasure| Ok(AgentFilesErased::default())) as _;
     let receipt = test.ledger.erase(&Erasure::Subject("person-6".into()), "test", &no_files).await.unwrap();
     assert_eq!((receipt.complete, receipt.servers_cleared, receipt.servers_silent), (false, 0, 1));
 
     test.record_all([said("begun", "person-6", "quokka")]).await;
     test.recorder.store(response("begun", "person-6", "quokka")).await.unwrap();
-    assert!(!test.bytes().contains("person-6") && !test.bytes().contains("quokka"));
+    assert!(!test.bytes().await.contains("person-6") && !test.bytes().await.contains("quokka"));
     // After it has confirmed, the person may come back.
     test.recorder.heartbeat(1).await.unwrap();
     test.record_all([said("later", "person-6", "wombat")]).await;
-    assert!(test.bytes().contains("wombat") && test.ledger.verify(&[]).await.unwrap().ok);
+    assert!(test.bytes().await.contains("wombat") && test.ledger.verify(&[]).await.unwrap().ok);
+}
+
+#[tokio::test]
+async fn no_erasure_waits_for_a_server_that_has_stopped() {
+    let test = Fixture::new().await;
+    pavio_ledger::Recorder::start(&test.ledger, "http://second").await.unwrap().stop().await.unwrap();
+    let receipt = test.erase(Erasure::Subject("ana".into())).await;
+    assert_eq!((receipt.complete, receipt.servers_cleared), (true, 1));
 }

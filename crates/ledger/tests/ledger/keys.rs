@@ -9,7 +9,7 @@ async fn a_key_is_stored_only_as_its_hash_and_each_change_is_recorded() {
     let ledger = &test.ledger;
     assert!(!ledger.has_keys().await.unwrap());
     let secret = ledger.create_key("produção", &KeySettings::default(), "root").await.unwrap();
-    assert!(test.bytes().contains("produção") && !test.bytes().contains(&secret[6..]));
+    assert!(test.bytes().await.contains("produção") && !test.bytes().await.contains(&secret[6..]));
     assert_eq!(ledger.find_key(&secret).await.unwrap().unwrap().name, "produção");
     assert!(ledger.find_key(&format!("{secret}x")).await.unwrap().is_none());
 
@@ -52,19 +52,19 @@ async fn the_files_are_private() {
     use std::os::unix::fs::PermissionsExt;
 
     let test = Fixture::new().await;
-    let folder = test.folder.path().join("ledger");
+    let folder = test.site.folder.path().join("ledger");
     let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(mode(&folder), 0o700);
     let modes: Vec<_> = folder.read_dir().unwrap().map(|file| mode(&file.unwrap().path())).collect();
-    assert_eq!(modes, [0o600; 6]);
+    assert_eq!(modes, vec![0o600; crate::either(6, 1)]);
 }
 
 #[tokio::test]
 async fn a_missing_or_newer_ledger_is_refused_and_many_may_make_one_at_once() {
-    let folder = tempfile::tempdir().unwrap();
-    assert!(matches!(Ledger::open_existing(folder.path()).await, Err(Error::NoLedger(_))));
-    futures::future::try_join_all((0..4).map(|_| Ledger::open(folder.path()))).await.unwrap();
-    let test = Fixture::open(folder).await;
-    test.sql("INSERT INTO _sqlx_migrations VALUES (99, 'later', 0, 1, x'00', 0)").await;
-    assert!(matches!(Ledger::open(test.folder.path()).await, Err(Error::TooNew(99))));
+    let site = crate::Site::new().await;
+    assert!(matches!(Ledger::open_existing(&site.place).await, Err(Error::NoLedger(_))));
+    futures::future::try_join_all((0..4).map(|_| Ledger::open(&site.place))).await.unwrap();
+    let test = Fixture::open(site).await;
+    test.sql("INSERT INTO _sqlx_migrations SELECT 99, 'later', installed_on, success, checksum, 0 FROM _sqlx_migrations").await;
+    assert!(matches!(Ledger::open(&test.site.place).await, Err(Error::TooNew(99))));
 }

@@ -1,4 +1,5 @@
-//! The ledger on real files. Tampering goes around the crate, in plain SQL.
+//! The ledger on a real database: SQLite, or PostgreSQL under `scripts/with-postgres`.
+//! Tampering goes around the crate, in plain SQL.
 
 mod budgets;
 mod erasure;
@@ -11,32 +12,68 @@ use std::fs;
 use std::sync::Arc;
 
 use pavio_ledger::{
-    AgentFilesErased, Entry, Erasure, Filter, Ledger, Outcome, Receipt, Record, Recorder, Request, Subjects,
+    AgentFilesErased, Entry, Erasure, Filter, Ledger, Outcome, Place, Receipt, Record, Recorder, Request,
+    Subjects,
 };
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqliteConnection};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
 
-struct Fixture {
+/// A server's URL, without a database. If it is set, each test makes its ledger there.
+fn postgres() -> Option<String> {
+    std::env::var("PAVIO_TEST_POSTGRES").ok()
+}
+
+/// The one for the database under test.
+fn either<T>(sqlite: T, postgres: T) -> T {
+    if self::postgres().is_some() { postgres } else { sqlite }
+}
+
+/// Somewhere that has no ledger yet.
+struct Site {
     folder: TempDir,
+    url: String,
+    place: Place,
+}
+
+impl Site {
+    async fn new() -> Self {
+        sqlx::any::install_default_drivers();
+        let folder = tempfile::tempdir().unwrap();
+        let mut place = Place::from(folder.path());
+        let mut url = format!("sqlite:{}", folder.path().join("ledger/ledger.db").display());
+        if let Some(server) = postgres() {
+            let name = format!("test_{}", rand::random::<u64>());
+            let mut admin = AnyConnection::connect(&format!("{server}/postgres")).await.unwrap();
+            sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")))
+                .execute(&mut admin)
+                .await
+                .unwrap();
+            url = format!("{server}/{name}");
+            place.postgres = Some(url.parse().unwrap());
+        }
+        Self { folder, url, place }
+    }
+}
+
+struct Fixture {
+    site: Site,
     ledger: Ledger,
     recorder: Recorder,
 }
 
 impl Fixture {
     async fn new() -> Self {
-        Self::open(tempfile::tempdir().unwrap()).await
+        Self::open(Site::new().await).await
     }
 
-    async fn open(folder: TempDir) -> Self {
-        let ledger = Ledger::open(folder.path()).await.unwrap();
+    async fn open(site: Site) -> Self {
+        let ledger = Ledger::open(&site.place).await.unwrap();
         let recorder = Recorder::start(&ledger, "http://first").await.unwrap();
-        Self { folder, ledger, recorder }
+        Self { site, ledger, recorder }
     }
 
-    async fn connect(&self) -> SqliteConnection {
-        let options = SqliteConnectOptions::new().filename(self.folder.path().join("ledger/ledger.db"));
-        options.connect().await.unwrap()
+    async fn connect(&self) -> AnyConnection {
+        AnyConnection::connect(&self.site.url).await.unwrap()
     }
 
     async fn sql(&self, sql: &str) {
@@ -61,9 +98,16 @@ impl Fixture {
         self.ledger.list(&Filter::default(), None, 100).await.unwrap()
     }
 
-    /// All bytes of all files, as text.
-    fn bytes(&self) -> String {
-        let files = fs::read_dir(self.folder.path().join("ledger")).unwrap();
+    /// What an erasure must reach, as text: all bytes of all of SQLite's files, or all rows and statistics of PostgreSQL.
+    async fn bytes(&self) -> String {
+        if postgres().is_some() {
+            self.sql("ANALYZE personal, responses, notices").await;
+            let tables = ["records", "personal", "responses", "notices", "keys", "pg_stats"];
+            let select = tables.map(|table| format!("SELECT it::text FROM {table} it")).join(" UNION ALL ");
+            let select = sqlx::query_scalar::<_, String>(AssertSqlSafe(select));
+            return select.fetch_all(&mut self.connect().await).await.unwrap().concat();
+        }
+        let files = fs::read_dir(self.site.folder.path().join("ledger")).unwrap();
         files
             .map(|file| String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).into_owned())
             .collect()

@@ -2,7 +2,7 @@ use std::fs;
 
 use pavio_ledger::{Checkpoint, Erasure};
 
-use crate::{Fixture, said};
+use crate::{Fixture, Site, either, said};
 
 async fn ten_records() -> Fixture {
     let test = Fixture::new().await;
@@ -34,15 +34,15 @@ async fn each_kind_of_change_names_the_first_record() {
         "key_name = ''",
         "run = 'r'",
         "details = replace(details, 'completed', 'refused')",
-        "details = CAST(x'ff' AS TEXT)",
+        either("details = CAST(x'ff' AS TEXT)", "details = 'not JSON'"),
         "commitment = NULL",
-        "hash = zeroblob(32)",
+        "hash = commitment",
     ]
     .map(|set| (format!("UPDATE records SET {set} WHERE seq IN (4, 7)"), "record 4 was changed"));
     let personal =
-        ["content = '{}'", "content = NULL", "subjects = 'x'", "salt = NULL", "salt = x'00'"].map(|set| {
-            (format!("UPDATE personal SET {set} WHERE seq = 4"), "record 4 had its subject or content")
-        });
+        ["content = '{}'", "content = NULL", "subjects = 'x'", "salt = NULL", "salt = substr(salt, 2)"].map(
+            |set| (format!("UPDATE personal SET {set} WHERE seq = 4"), "record 4 had its subject or content"),
+        );
     let others = [
         ("DELETE FROM records WHERE seq = 4", "record 4 was removed"),
         ("DELETE FROM records WHERE seq = 1", "record 1 was removed"),
@@ -50,7 +50,7 @@ async fn each_kind_of_change_names_the_first_record() {
         ("DELETE FROM records", "record 1 was removed"),
         ("DELETE FROM personal WHERE seq = 4", "record 4 lost its subject or content"),
         ("DELETE FROM head", "the trail's head is missing"),
-        ("UPDATE head SET hash = zeroblob(32)", "record 10 was changed"),
+        ("UPDATE head SET hash = (SELECT commitment FROM records WHERE seq = 1)", "record 10 was changed"),
         ("UPDATE head SET seq = 9, hash = (SELECT hash FROM records WHERE seq = 9)", "record 10 lies past"),
         ("INSERT INTO records SELECT 0, time, kind, id, '', '', '', NULL, hash FROM records LIMIT 1", "record 0 was added"),
         (
@@ -99,11 +99,24 @@ async fn only_a_checkpoint_shows_a_careful_cut_or_rewrite() {
 #[tokio::test]
 async fn a_rollback_to_an_older_copy_is_caught() {
     let test = ten_records().await;
-    let copy = tempfile::tempdir().unwrap();
-    let folder = copy.path().join("ledger");
+    let copy = Site::new().await;
+    let folder = copy.folder.path().join("ledger");
     fs::create_dir(&folder).unwrap();
-    fs::copy(test.folder.path().join("ledger/signing.key"), folder.join("signing.key")).unwrap();
-    test.sql(&format!("VACUUM INTO '{}'", folder.join("ledger.db").display())).await;
+    fs::copy(test.site.folder.path().join("ledger/signing.key"), folder.join("signing.key")).unwrap();
+    if crate::postgres().is_some() {
+        let mut restore = std::process::Command::new("bash");
+        restore.args([
+            "-o",
+            "pipefail",
+            "-c",
+            r#"pg_dump "$0" | psql --quiet "$1""#,
+            &test.site.url,
+            &copy.url,
+        ]);
+        assert!(restore.output().unwrap().status.success());
+    } else {
+        test.sql(&format!("VACUUM INTO '{}'", folder.join("ledger.db").display())).await;
+    }
     test.record_all([said(11, "ana", "hello")]).await;
     let checkpoint = test.ledger.checkpoint().await.unwrap();
     let fault = fault(&Fixture::open(copy).await, &[checkpoint]).await.unwrap();

@@ -213,7 +213,8 @@ impl ModelConfig {
 impl Written {
     /// A layer's window, and whether it has RoPE. `None` if a list of layers is too short.
     fn layer(&self, family: &Family, index: usize) -> Option<(Option<usize>, bool)> {
-        let ends_period = |period: Option<Size<MAX_COUNT>>| period.is_some_and(|it| (index + 1) % it.0 == 0);
+        let ends_period =
+            |period: Option<Size<MAX_COUNT>>| period.is_some_and(|it| (index + 1).is_multiple_of(it.0));
         let has_rope = match (family.windows, &self.no_rope_layers) {
             (Windows::WithoutRope, Some(listed)) => *listed.get(index)? != 0,
             (Windows::WithoutRope, None) => !ends_period(self.no_rope_layer_interval),

@@ -2,17 +2,18 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use axum::http::{Extensions, StatusCode};
+use axum::http::{Extensions, HeaderMap, StatusCode};
 use pavio_ledger::{
     Entry, KeySettings, LogContent, Outcome, Pending, Price, Quote, Request, Shortfall, StoredResponse,
     Subjects, Timestamp, Tokens,
 };
 use serde_json::Value;
 
+use super::report::{self, Report};
 use super::upkeep::Epoch;
 use crate::app::App;
 use crate::error::ApiError;
@@ -35,6 +36,9 @@ struct Shared {
     id: String,
     started: Instant,
     time: Timestamp,
+    /// From its arrival.
+    first_token: OnceLock<Duration>,
+    parent_span: opentelemetry::Context,
     epoch: Arc<Epoch>,
     key: OnceLock<(String, KeySettings)>,
     /// `None` once the record is queued.
@@ -66,11 +70,13 @@ impl<S: Sync> FromRequestParts<S> for Call {
 }
 
 impl Call {
-    pub(super) fn begin(app: Arc<App>, id_prefix: &str, route: String) -> Self {
+    pub(super) fn begin(app: Arc<App>, id_prefix: &str, route: String, headers: &HeaderMap) -> Self {
         Self(Arc::new(Shared {
             id: format!("{id_prefix}{}", uuid::Uuid::new_v4().simple()),
             started: Instant::now(),
             time: Timestamp::now(),
+            first_token: OnceLock::new(),
+            parent_span: report::parent_span(headers),
             epoch: app.governance.erasures.now(),
             key: OnceLock::new(),
             notes: Mutex::new(Some(Notes {
@@ -122,7 +128,10 @@ impl Call {
     }
 
     pub fn note_first_token(&self) {
-        self.note(|record| _ = record.timings.first_token_ms.get_or_insert(self.0.elapsed_ms()));
+        let elapsed = self.0.started.elapsed();
+        if self.0.first_token.set(elapsed).is_ok() {
+            self.0.app.metrics.observe_first_token(elapsed);
+        }
     }
 
     /// Blocking, as redaction reads the whole body.
@@ -263,8 +272,12 @@ impl Call {
             };
             (record.status, record.error) = (Some(status.as_u16()), error.map(str::to_owned));
         });
-        futures::future::try_join_all(self.0.write()).await?;
-        Ok(())
+        let Some((pending, mut report)) = self.0.write() else { return Ok(()) };
+        let written = futures::future::try_join_all(pending).await;
+        if written.is_err() {
+            report.record.fail_unwritten();
+        }
+        Ok(written.map(drop)?)
     }
 }
 
@@ -273,29 +286,37 @@ impl Shared {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn elapsed_ms(&self) -> u64 {
-        self.started.elapsed().as_millis() as u64
-    }
-
     fn log_content(&self) -> LogContent {
         let own = self.key.get().and_then(|(_, settings)| settings.log_content);
         own.unwrap_or(self.app.governance.policy.log_content)
     }
 
     /// Queues the record and the response to store, the first time that it is called.
-    fn write(&self) -> Vec<Pending> {
-        let Some(notes) = self.notes().take() else { return Vec::new() };
+    fn write(&self) -> Option<(Vec<Pending>, Report)> {
+        let notes = self.notes().take()?;
         let Notes { mut record, run, subjects, mut body, output, to_store, oldest, price, is_reserved } =
             notes;
         let (governance, key) = (&self.app.governance, self.key.get().map(|(name, _)| name.clone()));
-        record.timings.total_ms = self.elapsed_ms();
+        let (first_token, elapsed) = (self.first_token.get().copied(), self.started.elapsed());
+        record.timings.first_token_ms = first_token.map(|time| time.as_millis() as u64);
+        record.timings.total_ms = elapsed.as_millis() as u64;
         record.stored_responses.sort();
         record.stored_responses.dedup();
         if let Some(price) = price {
             record.cost = price.cost(record.tokens.input, record.tokens.output);
             record.currency = Some(governance.policy.prices.currency.clone());
         }
-        self.log(&record);
+        let report = Report {
+            app: self.app.clone(),
+            id: self.id.clone(),
+            key: key.clone(),
+            run: run.clone(),
+            record: record.clone(),
+            parent: self.parent_span.clone(),
+            arrival: SystemTime::now() - elapsed,
+            first_token,
+            elapsed,
+        };
         if record.tokens == Tokens::default() {
             record.unlogged_bytes = body.take_if(|body| body.len() > MAX_UNPAID_BYTES).map(|body| body.len());
         }
@@ -326,33 +347,8 @@ impl Shared {
                 }
             }
             pending.push(governance.recorder.record(entry));
-            pending
+            Some((pending, report))
         })
-    }
-
-    /// The process's log outlives an erasure, so it gets nothing that one would remove.
-    fn log(&self, record: &Request) {
-        if record.model.is_none() && record.outcome == Outcome::Completed {
-            return;
-        }
-        tracing::info!(
-            id = %self.id,
-            key = self.key.get().map(|(name, _)| name),
-            route = record.route,
-            model = record.model,
-            error = record.error,
-            prompt_tokens = record.tokens.input,
-            cached_tokens = record.tokens.cached,
-            output_tokens = record.tokens.output,
-            ms = record.timings.total_ms,
-            "request {}",
-            match record.outcome {
-                Outcome::Completed => "completed",
-                Outcome::Refused => "refused",
-                Outcome::Failed => "failed",
-                Outcome::Cancelled => "cancelled",
-            }
-        );
     }
 }
 

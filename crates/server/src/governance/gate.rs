@@ -24,7 +24,8 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
     // A path or a method of the client's own making could hold anything, and the record's route is never erased.
     let route = parts.extensions.get::<MatchedPath>().map_or("(unknown)", MatchedPath::as_str);
     let method = METHODS.into_iter().find(|method| parts.method == *method).unwrap_or("(other)");
-    let call = Call::begin(app.clone(), routes::id_prefix(route), format!("{method} {route}"));
+    let call =
+        Call::begin(app.clone(), routes::id_prefix(route), format!("{method} {route}"), &parts.headers);
     parts.extensions.insert(call.clone());
 
     let admitted = admit(&app.governance, &call, &parts).await;

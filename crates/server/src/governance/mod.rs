@@ -5,6 +5,7 @@
 //! | `gate` | the middleware: who is asking, and no reply without its record |
 //! | `browser`, `rate` | two of its checks |
 //! | `call` | one request's record, from its arrival to the ledger |
+//! | `report` | its line of the log, its metrics and its span |
 //! | `responses` | stored responses, in memory or on disk |
 //! | `upkeep` | heartbeats, erasures that reach this server's memory, and retention |
 
@@ -12,6 +13,7 @@ mod browser;
 mod call;
 mod gate;
 mod rate;
+mod report;
 mod responses;
 mod upkeep;
 

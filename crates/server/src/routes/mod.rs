@@ -3,9 +3,11 @@
 mod admin;
 mod chat_completions;
 mod completions;
+mod console;
 pub mod conversation;
 mod embeddings;
 mod health;
+mod metrics;
 mod models;
 mod responses;
 mod tokenize;
@@ -41,7 +43,11 @@ pub fn all(app: Arc<App>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(app.clone(), governance::gate));
     // These need no key and leave no record.
-    let open = Router::new().route("/health", get(health::check)).method_not_allowed_fallback(wrong_method);
+    let open = Router::new()
+        .route("/health", get(health::check))
+        .route("/metrics", get(metrics::scrape))
+        .merge(console::routes())
+        .method_not_allowed_fallback(wrong_method);
     governed.merge(open).with_state(app)
 }
 

@@ -24,6 +24,7 @@ use self::prompt::Prompt;
 use super::setup::{Flags, Setup, amount};
 use super::terminal;
 use crate::config::Config;
+use crate::output;
 
 /// Results keep the input's order. This many per running item may wait for a slow one before them.
 const WAITING_PER_SLOT: usize = 8;
@@ -62,7 +63,7 @@ pub struct Args {
 pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let mut setup = args.flags.setup(config)?;
     if let Some(layout) = items::layout(&args.file, &args.prompt())? {
-        terminal::note(&layout);
+        output::note(&layout);
     }
     setup.batch = Some(args.file.canonicalize()?);
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {msg}, {eta} left")?;
@@ -71,7 +72,7 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let notices = bar.clone();
     let builder = setup.builder(&args.flags.access, false).await?.on_event(move |event| {
         if let Event::Notice { text, .. } = event {
-            notices.suspend(|| terminal::note(text));
+            notices.suspend(|| output::note(text));
         }
     });
     let agent = builder.journal(!args.flags.no_journal).budget(budget.clone()).build()?;
@@ -108,12 +109,9 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
         line.extend(fields.as_object().cloned().unwrap_or_default());
         bar.suspend(|| {
             if outcome == Outcome::Failed && fields["error"] != NOT_TRIED {
-                terminal::note(&format!(
-                    "item {id} failed: {}",
-                    fields["error"].as_str().unwrap_or_default()
-                ));
+                output::note(&format!("item {id} failed: {}", fields["error"].as_str().unwrap_or_default()));
             }
-            terminal::print(&format!("{}\n", json!(line)))
+            output::print(&format!("{}\n", json!(line)))
         })?;
         *counts.entry(outcome.to_string()).or_default() += 1;
         // The gravest outcome has the lowest code that is not zero.
@@ -126,10 +124,10 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let spent = (args.max_total_cost - budget.left()).normalize();
     eprintln!("{}; spent {spent} of {} (--max-total-cost)", counts.join(", "), args.max_total_cost);
     if runner.is_out_of_quota.get() {
-        terminal::note("the account's quota ran out, so no further item was started");
+        output::note("the account's quota ran out, so no further item was started");
     }
     if exit_code != 0 && !args.flags.no_journal {
-        terminal::note("the same command again goes on with the items that have no answer");
+        output::note("the same command again goes on with the items that have no answer");
     }
     Ok(exit_code.into())
 }
@@ -192,7 +190,7 @@ fn survey(args: &Args, batch: &str, store: Option<&Store>) -> Result<Survey> {
     }
     ensure!(total > 0, "{} holds no items", args.file.display());
     if answered > 0 {
-        terminal::note(&format!(
+        output::note(&format!(
             "{answered} of {total} items have their answer already; a new --name asks them again"
         ));
     }

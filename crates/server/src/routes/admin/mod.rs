@@ -3,6 +3,7 @@
 mod adapters;
 mod audit;
 mod keys;
+mod live;
 mod replay;
 mod usage;
 
@@ -32,6 +33,7 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/admin/audit/checkpoint", get(audit::checkpoint))
         .route("/admin/audit/verify", post(audit::verify))
         .route("/admin/audit/erase", post(audit::erase))
+        .route("/admin/live", get(live::watch))
         .route("/admin/adapters", get(adapters::list).post(adapters::load))
         // That of `pavio serve ADAPTER` may hold a slash.
         .route("/admin/adapters/{*name}", delete(adapters::unload))

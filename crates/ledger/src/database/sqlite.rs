@@ -1,0 +1,82 @@
+//! A ledger in a file of the data folder.
+
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
+use sqlx::{AnyPool, ConnectOptions};
+
+use super::{Connection, migrate};
+use crate::Error;
+use crate::folder::Folder;
+
+const MIGRATIONS: &[(&str, &str)] = &[("ledger", include_str!("../../migrations/sqlite/0001_ledger.sql"))];
+
+pub const BEGIN: &str = "BEGIN IMMEDIATE";
+
+const SETTINGS: &str = "
+    -- How long a write waits for another process's.
+    PRAGMA busy_timeout = 10000;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA secure_delete = ON;
+    -- Or a statement's journal would put erased pages in the system's temporary folder.
+    PRAGMA temp_store = MEMORY;
+    -- On macOS a plain sync stops at the drive's cache.
+    PRAGMA fullfsync = ON";
+
+pub async fn open(folder: &Folder, may_create: bool) -> Result<AnyPool, Error> {
+    let locking = tokio::task::spawn_blocking({
+        let folder = folder.clone();
+        move || if may_create { folder.prepare().map(Some) } else { folder.enter() }
+    });
+    let _lock = locking.await.expect("preparing files does not panic")?;
+
+    let path = folder.database();
+    let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
+    let pool = AnyPoolOptions::new().max_connections(8).test_before_acquire(false);
+    let pool = pool.after_connect(|connection, _| Box::pin(configure(connection)));
+    // An open connection keeps the log's index file, which a full disk could not make again.
+    let pool = pool.idle_timeout(None).max_lifetime(None);
+    let options = url.parse::<AnyConnectOptions>()?.disable_statement_logging();
+    // The pool would try again in silence, and then report only a time-out.
+    let mut first = options.connect().await?;
+    configure(&mut first).await?;
+    let select = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'records'");
+    let exists = select.fetch_optional(&mut first).await?.is_some();
+    sqlx::Connection::close(first).await?;
+    if !exists && !may_create {
+        return Err(folder.no_ledger());
+    }
+    let pool = pool.connect_with(options).await?;
+    migrate(&pool, MIGRATIONS).await?;
+    Ok(pool)
+}
+
+pub async fn configure(connection: &mut Connection) -> Result<(), sqlx::Error> {
+    sqlx::raw_sql(SETTINGS).execute(connection).await.map(drop)
+}
+
+/// Empties the write-ahead log, which holds earlier versions of pages. False if a reader is in the way.
+pub async fn scrub(connection: &mut Connection) -> Result<bool, Error> {
+    // Writers wait for as long as this does, so it tries often and briefly.
+    sqlx::raw_sql("PRAGMA busy_timeout = 100").execute(&mut *connection).await?;
+    for _ in 0..50 {
+        let checkpoint = sqlx::query_scalar::<_, i64>("PRAGMA wal_checkpoint(TRUNCATE)");
+        if checkpoint.fetch_one(&mut *connection).await? == 0 {
+            return Ok(true);
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(false)
+}
+
+/// Deletes rows whose `column` is null. A deletion moves the rows of neighbouring pages (see the migration), so it
+/// stays several pages' worth of rows short of the first that is in use.
+pub fn deletion(table: &str, column: &str) -> String {
+    format!(
+        "DELETE FROM {table} WHERE seq < (SELECT seq FROM {table} WHERE seq <= COALESCE(
+             (SELECT MIN(seq) FROM {table} WHERE {column} IS NOT NULL), (SELECT MAX(seq) FROM {table}))
+         ORDER BY seq DESC LIMIT 1 OFFSET 4096)"
+    )
+}

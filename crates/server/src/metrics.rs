@@ -1,0 +1,157 @@
+//! What Prometheus and routers scrape. It needs no key, so no label holds a key's name or anything that a client chose.
+
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, SystemTime};
+
+use pavio_engine::{BLOCK_SIZE, Stats};
+use pavio_ledger::{Outcome, Request};
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use crate::app::App;
+use crate::limits::MAX_ADAPTERS;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// In seconds, from a GPU's token to a CPU's long reply.
+const BUCKETS: [f64; 17] =
+    [0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 600.0];
+
+type Labels = Vec<(&'static str, String)>;
+
+/// What is counted as requests end. The engine counts the rest.
+pub struct Metrics {
+    registry: Registry,
+    requests: Family<Labels, Counter>,
+    refusals: Family<Labels, Counter>,
+    duration: Histogram,
+    first_token: Histogram,
+    per_token: Histogram,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("pavio");
+        let (requests, refusals) =
+            (Family::<Labels, Counter>::default(), Family::<Labels, Counter>::default());
+        registry.register("requests", "Requests that have ended", requests.clone());
+        registry.register("refusals", "Requests that were refused, by the error's code", refusals.clone());
+        let mut histogram = |name: &str, help: &str| {
+            let histogram = Histogram::new(BUCKETS);
+            registry.register(name, help, histogram.clone());
+            histogram
+        };
+        Self {
+            duration: histogram(
+                "request_duration_seconds",
+                "From arrival to the end, of completed requests to a model",
+            ),
+            first_token: histogram("time_to_first_token_seconds", "From arrival to the first token"),
+            per_token: histogram(
+                "time_per_output_token_seconds",
+                "A completed request's mean, after its first token",
+            ),
+            registry,
+            requests,
+            refusals,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn observe_first_token(&self, elapsed: Duration) {
+        self.first_token.observe(elapsed.as_secs_f64());
+    }
+
+    /// Both times are from its arrival.
+    pub fn observe(&self, record: &Request, first_token: Option<Duration>, elapsed: Duration) {
+        let labels = vec![("route", record.route.clone()), ("outcome", record.outcome.name().to_owned())];
+        self.requests.get_or_create(&labels).inc();
+        match (record.outcome, &record.error) {
+            (Outcome::Refused, Some(code)) => {
+                _ = self.refusals.get_or_create(&vec![("code", code.clone())]).inc()
+            }
+            (Outcome::Completed, _) if record.tokens.input > 0 => {
+                self.duration.observe(elapsed.as_secs_f64());
+                if let (Some(first_token), num_later @ 1..) =
+                    (first_token, record.tokens.output.saturating_sub(1))
+                {
+                    self.per_token.observe((elapsed - first_token).as_secs_f64() / num_later as f64);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// It never waits for a step.
+pub fn render(app: &App) -> String {
+    let (stats, mut now) = (app.engine.stats(), Registry::default());
+    add_counters(&mut now, &stats);
+    add_router_gauges(&mut now, &stats, app);
+    now.register(
+        "pavio_start_time_seconds",
+        "When the server began to listen",
+        ConstGauge::new(app.started_at as f64),
+    );
+    let mut page = String::new();
+    let written =
+        text::encode_registry(&mut page, &app.metrics.registry).and_then(|()| text::encode(&mut page, &now));
+    written.expect("a string takes every write");
+    page
+}
+
+fn add_counters(registry: &mut Registry, stats: &Stats) {
+    for (name, help, count) in [
+        ("prompt_tokens", "Tokens of the prompts that have started", stats.num_prompt_tokens),
+        ("cached_tokens", "Those of them that came from the prefix cache", stats.num_cached_tokens),
+        ("generated_tokens", "Tokens of replies", stats.num_generated_tokens),
+        ("forced_tokens", "Those of them that a grammar gave without a draw", stats.num_forced_tokens),
+        ("draft_tokens", "Guesses that a step checked", stats.num_draft_tokens),
+        ("accepted_draft_tokens", "Those of them that were right", stats.num_accepted_draft_tokens),
+        ("steps", "Forward passes", stats.num_steps),
+        ("preemptions", "Sequences that were paused to make room", stats.num_preemptions),
+    ] {
+        registry.register(format!("pavio_{name}"), help, ConstCounter::new(count));
+    }
+}
+
+/// Under vLLM's names, which routers read without being configured.
+fn add_router_gauges(registry: &mut Registry, stats: &Stats, app: &App) {
+    let usage = stats.num_used_blocks as f64 / stats.num_blocks as f64;
+    for (name, help, value) in [
+        ("vllm:num_requests_waiting", "Sequences that wait for the engine", stats.num_waiting as f64),
+        ("vllm:num_requests_running", "Sequences in the engine", stats.num_running as f64),
+        ("vllm:kv_cache_usage_perc", "The share of KV blocks that live requests hold, from 0 to 1", usage),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    let mut labelled = |name: &str, help: &str, labels: Labels, value: f64| {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        family.get_or_create(&labels).set(value);
+        registry.register(name, help, family);
+    };
+    let cache =
+        vec![("block_size", BLOCK_SIZE.to_string()), ("num_gpu_blocks", stats.num_blocks.to_string())];
+    labelled("vllm:cache_config_info", "The size of the KV cache", cache, 1.0);
+
+    let names = |hashes: &[[u8; 32]]| {
+        let adapters = app.models.adapters();
+        let used = adapters
+            .iter()
+            .filter(|(_, it)| it.adapter.as_ref().is_some_and(|it| hashes.contains(&it.hash())));
+        Vec::from_iter(used.map(|(name, _)| name.as_str())).join(",")
+    };
+    let adapters = vec![
+        ("max_lora", MAX_ADAPTERS.to_string()),
+        ("running_lora_adapters", names(&stats.running_adapters)),
+        ("waiting_lora_adapters", names(&stats.waiting_adapters)),
+    ];
+    // Routers take the series with the largest value for the latest.
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+    labelled("vllm:lora_requests_info", "The adapters in use; its value is the time", adapters, time);
+}
