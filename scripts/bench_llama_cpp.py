@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -111,14 +111,12 @@ def agents(bench: Bench) -> None:
         print(f"llama-server {' '.join(flags)}: {rate:.3f} turns/s", flush=True)
         return rate
 
-    def measure(server: Server) -> Figures:
-        return converse(server, "agents-warm") | converse(server, "agents")
-
-    peer = bench.llama(SMALL, 8, 2048, *max(AGENT_SETUPS, key=trial))
-    ours, theirs = bench.alternate([bench.pavio(SMALL), peer], measure)
+    starts = [bench.pavio(SMALL), bench.llama(SMALL, 8, 2048, *max(AGENT_SETUPS, key=trial))]
+    ours, theirs = bench.alternate(starts, partial(converse, workload="agents"))
+    warm = replace(bench, rounds=1).alternate(starts, partial(converse, workload="agents-warm"))
     heading("8 agents, 4 turns each")
     bench.row("a new system prompt, turns/s", ours["agents"], theirs["agents"], 3.0)
-    bench.row("one that both have cached, turns/s", ours["agents-warm"], theirs["agents-warm"], None)
+    bench.row("one that both have cached, in one round", warm[0]["agents-warm"], warm[1]["agents-warm"], None)
     bench.row("tokens read in a turn", ours["input_tokens"], theirs["input_tokens"], None)
     bench.row("tokens written in a turn", ours["output_tokens"], theirs["output_tokens"], None)
     if ours["wrong_replies"] or theirs["wrong_replies"]:
@@ -146,16 +144,28 @@ def large(bench: Bench) -> None:
 
 
 def speculation(bench: Bench) -> None:
-    def measure(server: Server) -> Figures:
-        decode = speed(server, "decode", input_tokens=64, output_tokens=256)
-        accepted = server.get("/health")["num_accepted_draft_tokens"]
-        return {"decode": decode, "accepted": accepted} | converse(server, "agents")
+    """3% is less than a machine drifts by in a minute. So both servers stay up and take short turns, and the
+    pair with the median ratio is given."""
+    with bench.pavio(SMALL)() as on, bench.plain(SMALL)() as off:
 
-    on, off = bench.alternate([bench.pavio(SMALL), bench.plain(SMALL)], measure)
-    heading("speculation", "on", "off")
-    bench.row("sampled text, where nothing repeats, tokens/s", on["decode"], off["decode"], 0.97)
-    bench.row("8 agents, turns/s", on["agents"], off["agents"], None)
-    print(f"\nOf the 256 sampled tokens, {on['accepted']:.0f} were guessed.")
+        def median_pair(count: int, measure: Callable[[Server], float]) -> tuple[float, float]:
+            pairs = [(measure(on), measure(off)) for _ in range(count)]
+            return sorted(pairs, key=lambda pair: pair[0] / pair[1])[count // 2]
+
+        def turns(num_agents: int) -> Callable[[Server], float]:
+            return lambda server: server.bench("agents", streams=num_agents)["turns_per_second"]
+
+        heading("speculation", "on", "off")
+        sampled = median_pair(31, partial(speed, workload="decode", input_tokens=32))
+        bench.row("sampled text, where nothing repeats, tokens/s", *sampled, 0.97)
+        counts = on.get("/health")
+        bench.row("1 agent, turns/s", *median_pair(bench.rounds, turns(1)), None)
+        bench.row("8 agents, turns/s", *median_pair(bench.rounds, turns(8)), None)
+    print(
+        "\nOf {num_generated_tokens} sampled tokens, {num_accepted_draft_tokens} were guessed.".format(
+            **counts
+        )
+    )
 
 
 def growth(bench: Bench) -> None:
