@@ -71,12 +71,17 @@ impl Checkpoint {
             seq: head.seq,
             hash: hex::encode(head.hash),
             time: Timestamp::from_second(Timestamp::now().as_second()).expect("the present is in range"),
-            public_key: hex::encode(key.verifying_key().as_bytes()),
+            public_key: public_half(key),
             signature: String::new(),
         };
         checkpoint.signature = hex::encode(key.sign(checkpoint.message().as_bytes()).to_bytes());
         checkpoint
     }
+}
+
+/// In hex, as checkpoints and a shared ledger name their key.
+pub(crate) fn public_half(key: &SigningKey) -> String {
+    hex::encode(key.verifying_key().as_bytes())
 }
 
 impl Ledger {
@@ -86,7 +91,7 @@ impl Ledger {
 
     /// In hex. `None` if the signing key is missing.
     pub fn public_key(&self) -> Option<String> {
-        self.signing_key().ok().map(|key| hex::encode(key.verifying_key().as_bytes()))
+        self.signing_key().ok().map(public_half)
     }
 
     pub(crate) async fn head(&self) -> Result<Chain, Error> {

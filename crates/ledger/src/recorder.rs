@@ -152,7 +152,7 @@ impl Writer {
         while queue.recv_many(&mut group, MAX_GROUP).await > 0 {
             let (mut writes, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
             let is_last = writes.iter().any(|write| matches!(write, Write::Leave));
-            let committed = tokio::time::timeout(COMMIT_TIMEOUT, self.commit(&mut writes)).await;
+            let committed = tokio::time::timeout(COMMIT_TIMEOUT, self.commit(&mut writes, is_last)).await;
             let answers = match committed.unwrap_or_else(|_| Err(Error::no_answer())) {
                 Ok(answers) => {
                     (self.backlog, self.num_lost) = (Vec::new(), 0);
@@ -176,7 +176,7 @@ impl Writer {
         }
     }
 
-    async fn commit(&mut self, writes: &mut [Write]) -> Result<Vec<Answer>, Error> {
+    async fn commit(&mut self, writes: &mut [Write], is_last: bool) -> Result<Vec<Answer>, Error> {
         // It is put back only on success.
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
@@ -210,7 +210,7 @@ impl Writer {
         if writes.iter().any(|write| matches!(write, Write::Reserve(_))) {
             servers::beat(&mut transaction, &self.presence, confirmed).await?;
         }
-        let (mut answers, mut is_leaving) = (vec![None; writes.len()], false);
+        let mut answers = vec![None; writes.len()];
         for (write, answer) in writes.iter_mut().zip(&mut answers) {
             match write {
                 Write::Record(entry) => {
@@ -230,10 +230,11 @@ impl Writer {
                     confirmed = *notice;
                     notices.retain(|notice| notice.seq > confirmed);
                 }
-                Write::Leave => is_leaving = true,
+                // It comes after the whole group, which may hold a later heartbeat.
+                Write::Leave => {}
             }
         }
-        if is_leaving {
+        if is_last {
             servers::leave(&mut transaction, &self.presence).await?;
         }
         totals.save(&mut transaction).await?;

@@ -11,6 +11,7 @@ use sqlx::{AnyPool, ConnectOptions, Connection as _};
 
 use super::{Connection, begin_write, migrate};
 use crate::Error;
+use crate::checkpoint::public_half;
 use crate::folder::Folder;
 
 const MIGRATIONS: &[(&str, &str)] = &[("ledger", include_str!("../../migrations/postgres/0001_ledger.sql"))];
@@ -101,10 +102,6 @@ pub async fn open(
         // The folder's own key may be that of an unrelated ledger.
         _ => Ok((pool, None)),
     }
-}
-
-fn public_half(key: &SigningKey) -> String {
-    hex::encode(key.verifying_key().as_bytes())
 }
 
 /// The first to come gives the ledger its key. The secret half stays out of the database, or whoever can change
