@@ -1,11 +1,12 @@
 """Runs the agent task suite, and prints how many tasks were answered right and what they cost.
 
-    pavio serve smollm2-1.7b --quantize q8_0
+    pavio serve
     python scripts/agent_tasks.py test
     python scripts/agent_tasks.py cost --keep-last 1
 
 Flags that this script does not know go to `pavio agent batch`. A task counts if its run ends as answered,
-called a tool, and its answer matches every pattern of the task.
+called a tool, and its answer matches every pattern of the task. Answers in the other language than the
+question's are counted apart.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import threading
 import tomllib
 import urllib.error
 import urllib.request
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,6 +30,19 @@ from typing import Any, NamedTuple
 from bench_servers import LOOPBACK, PAVIO, ROOT
 
 Record = dict[str, Any]
+
+# Common words that only one of the two languages has.
+COMMON_WORDS = {
+    "en": "the is are of and in to has have there that it for with at on you was by file files lines",
+    "pt": "o os é são de da dos das e em tem têm há que para com na um uma por você foi arquivo arquivos linhas",
+}
+
+
+def language_of(text: str) -> str | None:
+    """The language with more of its common words in the text. A bare name or number has none."""
+    words = re.findall(r"\w+", text.lower())
+    counts = {name: sum(word in common.split() for word in words) for name, common in COMMON_WORDS.items()}
+    return None if len(set(counts.values())) == 1 else max(counts, key=counts.__getitem__)
 
 
 class Task(NamedTuple):
@@ -91,7 +105,11 @@ def main() -> None:
     args, flags = parser.parse_known_args()
 
     suite = tomllib.loads((ROOT / "scripts/agent_tasks.toml").read_text(encoding="utf-8"))
-    tasks = [task for task in map(Task._make, suite["tasks"]) if task.set == args.set]
+    every_task = [Task._make(task) for task in suite["tasks"]]
+    held_out = {task.question for task in every_task if task.set == "test"}
+    if leaked := held_out & {task.question for task in every_task if task.set != "test"}:
+        raise SystemExit(f"held-out tasks stand in another set too: {leaked}")
+    tasks = [task for task in every_task if task.set == args.set]
     tasks = [
         task for task in tasks if args.kind in (None, task.kind) and args.language in (None, task.language)
     ]
@@ -100,15 +118,18 @@ def main() -> None:
             flags += ["--base-url", stack.enter_context(router(dict(r.split("=", 1) for r in args.route)))]
         records = run(tasks, suite["files"][args.set], flags)
 
-    scores: dict[str, list[bool]] = defaultdict(list)
+    scores: dict[str, Counter[str]] = defaultdict(Counter)
     for task, record in zip(tasks, records, strict=True):
         is_solved = task.is_solved_by(record)
-        scores[f"{task.kind}, {task.language}"].append(is_solved)
-        result = f"{record['tools']} {record['answer'] or record['error']!r}"
-        print(f"{'right' if is_solved else 'WRONG'}  {task.question}\n       {result}")
+        is_foreign = language_of(record["answer"] or "") not in (None, task.language)
+        scores[f"{task.kind}, {task.language}"].update(
+            tasks=1, right=is_solved, in_language=is_solved and not is_foreign
+        )
+        verdict = "WRONG" if not is_solved else "OTHER LANGUAGE" if is_foreign else "right"
+        print(f"{verdict}  {task.question}\n       {record['tools']} {record['answer'] or record['error']!r}")
     print()
-    for group, solved in scores.items():
-        print(f"{group}: {sum(solved)} of {len(solved)}")
+    for group, score in scores.items():
+        print(f"{group}: {score['right']} of {score['tasks']} right, {score['in_language']} in that language")
     for field in ("turns", "input_tokens", "output_tokens", "cost"):
         print(f"{field}: {sum(Decimal(record[field]) for record in records)}")
 
