@@ -77,6 +77,7 @@ pub struct Chat {
     prompter: Option<Prompter>,
     /// `None` for a model that does not reason.
     think_tokens: Option<Arc<ThinkTokens>>,
+    template_variables: Map<String, Value>,
 }
 
 /// A request, ready for the engine.
@@ -130,7 +131,10 @@ impl Chat {
 
         let renders_alike = files.rendering() == self.files.rendering();
         let format = options.tool_format.or(self.tool_format().filter(|_| renders_alike));
-        let chat = Self::new(files, vocabulary, format)?;
+        let mut chat = Self::new(files, vocabulary, format)?;
+        if renders_alike {
+            chat.set_template_variables(self.template_variables.clone());
+        }
         let is_same = renders_alike
             && chat.tool_format() == self.tool_format()
             && chat.vocabulary.is_same(&self.vocabulary);
@@ -147,13 +151,22 @@ impl Chat {
         let think_tokens = reasons.then(|| Arc::new(ThinkTokens::new(&vocabulary)));
         let vocabulary = Arc::new(vocabulary);
         let compiler = Compiler::new(vocabulary.clone());
-        Ok(Self { files, token_cache: TokenCache::new(), vocabulary, compiler, prompter, think_tokens })
+        let (token_cache, template_variables) = (TokenCache::new(), Map::new());
+        Ok(Self { files, token_cache, vocabulary, compiler, prompter, think_tokens, template_variables })
     }
 
-    /// The SHA-256, in hexadecimal, of the templates and the tool format. `None` for a model without a template.
+    /// Defaults for the template, which a request's reasoning effort and its own variables override.
+    pub fn set_template_variables(&mut self, variables: Map<String, Value>) {
+        self.template_variables = variables;
+    }
+
+    /// The SHA-256, in hexadecimal, of the templates, their variables and the tool format. `None` without a template.
     pub fn template_fingerprint(&self) -> Option<String> {
-        let described = json!([self.files.rendering(), self.tool_format()?.to_string()]);
-        Some(Sha256::digest(described.to_string()).iter().map(|byte| format!("{byte:02x}")).collect())
+        let mut described = vec![self.files.rendering(), self.tool_format()?.to_string().into()];
+        if !self.template_variables.is_empty() {
+            described.push(self.template_variables.clone().into());
+        }
+        Some(Sha256::digest(json!(described).to_string()).iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
     /// Forgets all that requests have left here: their tokenized turns and their compiled schemas.
@@ -225,7 +238,7 @@ impl Chat {
         if let TurnEnd::Text(marker) = prompter.turn_end() {
             stop.push(marker.clone());
         }
-        let text = prompter.render(request)?;
+        let text = prompter.render(request, self.template_variables.clone())?;
         validate::prompt_size(text.len(), "messages")?;
 
         let calls = self.calls(request, prompter.format())?;

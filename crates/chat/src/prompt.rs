@@ -117,8 +117,12 @@ impl Prompter {
             || vocabulary.added_tokens().any(|(text, _)| text == THINK_OPEN)
     }
 
-    /// The prompt, with users' text guarded.
-    pub fn render(&self, request: &ChatRequest) -> Result<String, RequestError> {
+    /// The prompt, with users' text guarded. What the request sets overrides `variables`.
+    pub fn render(
+        &self,
+        request: &ChatRequest,
+        mut variables: Map<String, Value>,
+    ) -> Result<String, RequestError> {
         // A model that sees tools which it may not call writes broken calls in place of an answer.
         let offered = if request.tool_choice == ToolChoice::None { &[] } else { request.tools.as_slice() };
         let tools: Vec<_> = offered.iter().map(|tool| self.guard.value(&tool_value(tool))).collect();
@@ -128,7 +132,6 @@ impl Prompter {
         let tools_variable = abilities.tools_variable.filter(|_| is_native);
 
         let mut messages = self.guarded(&request.messages);
-        let mut variables = Map::new();
         match tools_variable {
             _ if tools.is_empty() => {}
             Some(name) => drop(variables.insert(name.into(), tools.into())),
