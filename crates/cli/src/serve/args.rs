@@ -9,7 +9,7 @@ use pavio_kernels::{DeviceChoice, Tiles};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: smollm2-1.7b on a
+    /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: smollm3-3b on a
     /// CPU, qwen3-8b on a GPU that holds it]
     pub model: Option<String>,
     /// The address to listen on
@@ -52,9 +52,10 @@ pub struct Settings {
     /// The number format of weights and KV cache; auto is f16 for a model saved in it, else bf16
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     pub dtype: Dtype,
-    /// Convert the weights as they load: q8_0 takes about a half of their memory, and q4_k a third
-    #[arg(long, value_enum, ignore_case = true, default_value = "none")]
-    pub quantize: Quantize,
+    /// Convert the weights as they load: q8_0 takes about a half of their memory, and q4_k a third [default: none, but
+    /// for a catalog name that lists a format for the CPU]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub quantize: Option<Quantize>,
     /// How the KV cache is held: auto is --dtype, and int8 (GPU only) holds nearly twice the tokens
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     pub kv_dtype: KvDtype,

@@ -158,9 +158,9 @@ fn precision(settings: &Settings, config: &ModelConfig) -> Precision {
         Dtype::F16 => DType::F16,
     };
     let quantization = match settings.quantize {
-        Quantize::None => None,
-        Quantize::Q8_0 => Some(Quantization::Q8_0),
-        Quantize::Q4K => Some(Quantization::Q4K),
+        None | Some(Quantize::None) => None,
+        Some(Quantize::Q8_0) => Some(Quantization::Q8_0),
+        Some(Quantize::Q4K) => Some(Quantization::Q4K),
     };
     Precision { dtype, quantization, has_int8_cache: settings.kv_dtype == KvDtype::Int8 }
 }
