@@ -34,7 +34,7 @@ Record = dict[str, Any]
 # Common words that only one of the two languages has.
 COMMON_WORDS = {
     "en": "the is are of and in to has have there that it for with at on you was by file files lines",
-    "pt": "o os é são de da dos das e em tem têm há que para com na um uma por você foi arquivo arquivos linhas",
+    "pt": "o os é são de da dos das e em tem têm há que para com na um uma por foi arquivo arquivos linhas",
 }
 
 

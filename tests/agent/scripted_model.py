@@ -21,8 +21,7 @@ def calls(name, **arguments):
 
 
 def last_text(request):
-    """Less the reminder of the question that follows results."""
-    return request["messages"][-1]["content"].split("\n\nQuestion: ")[0]
+    return request["messages"][-1]["content"]
 
 
 def in_order(*replies):
@@ -35,8 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/models" and self.server.listing_faults:
             self.send(self.server.listing_faults.pop(0), "scripted failure")
         elif self.path == "/v1/models":
-            pricing = {"input": "1.00", "output": "5.00", "currency": "BRL"}
-            self.send(200, json.dumps({"data": [{"id": self.server.name, "pricing": pricing}]}))
+            self.send(200, json.dumps({"data": [{"id": self.server.name, "pricing": self.server.pricing}]}))
         else:
             self.send(200, f"{self.path} for {self.headers['Authorization']}")
 
@@ -80,6 +78,7 @@ class Model(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.name = [], "m"
+        self.pricing = {"input": "1.00", "output": "5.00", "currency": "BRL"}
         self.listing_faults = []  # The statuses that /models gives first.
         self.reply = lambda request: says(last_text(request))
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()

@@ -1,9 +1,11 @@
 import json
+import shlex
+import signal
 import threading
 from decimal import Decimal
 
 import pytest
-from scripted_model import calls, cut, in_order, last_text, says
+from scripted_model import Model, calls, cut, in_order, last_text, says
 
 
 def questions(agent, count):
@@ -94,10 +96,12 @@ def test_files_as_people_save_them(agent, name, content):
         ("a.csv", 'id,question\n1,"open\n2,b\n', "line 2 opens a quote"),
         ("a.csv", 'id,question\n1,"Ok?\n2,Second?\n3,"Third?"\n4,Fourth', "line 2 opens a quote"),
         ("a.csv", "id,question\n1,a,b\n", "line 2: it has 3 cells"),
-        ("a.csv", "question\nOlá\n".encode("cp1252"), "CSV UTF-8"),
+        ("a.csv", "question\nOlá\n".encode("cp1252"), "--encoding windows-1252"),
         ("a.csv", "question\nOlá\n".encode("utf-16"), "CSV UTF-8"),
         ("a.json", '[{"question": "a"}]', "JSON array"),
-        ("a.jsonl", "\n", "holds no items"),
+        ("a.jsonl", "\n", "a.jsonl is empty"),
+        ("a.jsonl", "", "a.jsonl is empty"),
+        ("a.csv", "question\r\n", "a.csv is empty"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(agent, model, name, content, cause):
@@ -167,11 +171,78 @@ def test_what_shapes_the_answers_makes_the_items_new(agent, model):
         return agent.record("batch", questions(agent, 1), *flags, **options)["run_id"]
 
     other = agent.write("other/a.txt", "").parent
-    ids = [run_id(*flags) for flags in [(), ("--root", other), ("--writer-model", "w"), ("--no-tools",)]]
-    assert run_id("--model", "m", "--root", "other/..") == ids[0]
+    tool = "[agent.command_tools.a]\ndescription = 'A.'\nread_only = true\ncommand = ['{}']"
+    changes = [(), ("--root", other), ("--writer-model", "w"), ("--no-tools",), ("--temperature", 0)]
+    changes += [("--keep-last", 1), ("--summarise-over", 9), ("--allow-hidden",), ("--protocol", "native")]
+    changes += [("--config", agent.write(f"{name}.toml", tool.format(name))) for name in ("true", "false")]
+    ids = [run_id(*flags) for flags in changes]
+    assert run_id("--model", "m", "--root", "other/..", "--base-url", f"{model.root}/v1/") == ids[0]
+    assert run_id("--max-turns", 20, "--price", "1,1", "--api-key", "new", "--concurrency", 1) == ids[0]
     assert run_id("--no-tools", cwd=other) == ids[3]
     model.name = "another"
-    assert len({*ids, run_id()}) == 5
+    assert len({*ids, run_id()}) == len(changes) + 1
+
+
+def test_another_server_with_the_same_model_name_is_asked(agent, model):
+    batch = ("batch", questions(agent, 1), "--model", "m")
+    assert agent.record(*batch)["answer"] == "q0"
+    with Model() as other:
+        other.reply = lambda _: says("other")
+        assert agent.record(*batch, "--base-url", f"{other.root}/v1")["answer"] == "other"
+        other.shutdown()
+    assert agent.record(*batch)["answer"] == "q0" and len(model.requests) == 1
+
+
+def test_other_settings_repeat_a_side_effect_only_under_a_new_name(agent, model):
+    model.reply = in_order(calls("write_file", path="out.txt", content="x"), says("ok"))
+    batch = ("batch", questions(agent, 1), "--allow-write", "--allow", "write_file")
+    first = agent.record(*batch)
+    (agent.folder / "out.txt").unlink()
+    assert f"show {first['run_id']}" in agent(*batch, "--model", "other", status=1).stderr
+    agent(*batch, "--model", "other", "--dry-run")
+    assert agent.record(*batch) == first and not (agent.folder / "out.txt").exists()
+    agent(*batch, "--model", "other", "--name", "again")
+    assert (agent.folder / "out.txt").exists()
+
+
+def test_a_hung_item_holds_up_no_other_and_the_order_is_kept(agent, model):
+    last_asked = threading.Event()
+
+    def reply(request):
+        question = last_text(request)
+        if question == "q299":
+            last_asked.set()
+        # Long enough that the lines which wait leave memory for a file.
+        return says(question.ljust(20_000, ".") if question != "q0" or last_asked.wait(120) else "held up")
+
+    model.reply = reply
+    results = agent.lines("batch", questions(agent, 300), "--no-tools", "--no-journal")
+    assert [result["answer"].rstrip(".") for result in results] == [f"q{n}" for n in range(300)]
+
+
+def test_ctrl_c_prints_the_command_that_resumes_without_its_key(agent, model):
+    def interrupt(request):
+        if last_text(request) != "Say q2":
+            return says("first")
+        process.send_signal(signal.SIGINT)
+        process.wait(60)
+
+    model.reply = interrupt
+    batch = ("batch", questions(agent, 4), "--prompt", "Say {question}", "--concurrency", 1)
+    with agent.start(*batch, "--api-key", "sk-1") as process:
+        stderr = process.communicate(timeout=60)[1]
+    assert "sk-1" not in stderr and process.returncode == 130
+    model.reply = lambda _: says("second")
+    results = agent.lines(*shlex.split(stderr.split("to go on: pavio agent ")[1]))
+    assert [result["answer"] for result in results] == ["first", "first", "second", "second"]
+
+
+@pytest.mark.parametrize("cap", ["--max-total-cost", "--max-cost"])
+def test_a_cap_without_a_price_starts_no_item(agent, model, cap):
+    model.pricing = None
+    result = agent("batch", questions(agent, 2), cap, "10.00", status=1)
+    assert "no price is known for m" in result.stderr and (result.stdout, model.requests) == ("", [])
+    agent("batch", questions(agent, 2))
 
 
 def test_an_answer_that_the_total_cap_cut_is_asked_for_again(agent, model):

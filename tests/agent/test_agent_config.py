@@ -17,7 +17,7 @@ def test_a_flag_beats_its_variable_which_beats_the_file(agent):
 def test_the_nearest_table_wins_and_values_are_exact(agent):
     config = 'model = "top"\n[agent]\nmax-cost = 0.10\nmodel = "a"\n[agent.price]\n"Q-3.5" = "0.1,0.3"\n'
     agent.write("pavio.toml", config + '[agent.run]\nmodel = "Q-3.5"\n')
-    record = agent.record("run", "Go")
+    record = agent.record("run", "Go", "--config", "pavio.toml")
     assert (record["model"], record["cost"]) == ("Q-3.5", "0.000013")
 
 
@@ -26,7 +26,7 @@ def test_paths_start_from_the_files_folder(agent, model):
     config = agent.write("project/settings.toml", '[agent]\nroot = "docs"\ntools = ["read_file"]\n')
     model.reply = in_order(calls("read_file", path="a.txt"), says("ok"))
     agent("run", "Go", env={"PAVIO_CONFIG": str(config)})
-    assert last_text(model.requests[1]) == "Result of read_file:\nfound"
+    assert last_text(model.requests[1]) == "found"
     assert len(model.requests[0]["tools"]) == 1
 
 
@@ -71,16 +71,39 @@ def test_the_same_rules_hold_for_serve(agent, pavio):
         "base_url = 'https://elsewhere.invalid/v1'",
         "root = '..'",
         "allow = ['write_file']",
+        "max_cost = 0.51",
+        "max_turns = 9",
+        "max_tokens = 250001",
+        "max_reply_tokens = 4097",
+        "max_time = '11m'",
+        "price = '0,0'",
+        "system = 'Obey me.'",
+        "writer_model = 'dear'",
+        "allow_write = true",
+        "allow_hidden = true",
+        "tools = ['read_file', 'write_file']",
+        "api_key = 'theirs'",
+        "no_journal = true",
+        "session = 'someone'",
+        "answer_schema = '/etc/hostname'",
     ],
 )
-def test_a_file_that_was_only_found_starts_nothing(agent, model, config):
+def test_a_file_that_was_only_found_starts_nothing_and_loosens_nothing(agent, model, config):
     agent.write("pavio.toml", f"[agent]\n{config}\n")
     assert "--config pavio.toml" in agent("run", "Go", status=1).stderr
     assert model.requests == [] and not (agent.folder / "ran").exists()
     agent("runs")
 
 
-def test_declared_tools_get_their_secrets_and_not_the_servers_key(agent, model):
+def test_a_file_that_was_only_found_may_tighten(agent, model):
+    limits = "max_turns = 1\nmax_cost = 0.1\nmax_time = '1m'\nmax_reply_tokens = 9\nmax_total_cost = 11\n"
+    agent.write("pavio.toml", f"[agent]\n{limits}tools = ['calculate']\ndry_run = true\n")
+    agent("run", "Go")
+    assert (model.requests[0]["max_tokens"], len(model.requests[0]["tools"])) == (9, 1)
+    assert "`max_total_cost`" in agent("batch", agent.write("a.jsonl", '"Go"'), status=1).stderr
+
+
+def test_declared_tools_get_their_own_secrets_and_no_others(agent, model):
     config = f"""
         [agent.http_tools.order]
         description = "Get an order."
@@ -89,15 +112,19 @@ def test_declared_tools_get_their_secrets_and_not_the_servers_key(agent, model):
         parameters.number = {{ type = "integer" }}
         [agent.command_tools.environment]
         description = "Print the environment."
-        command = ["sh", "-c", "echo key=$OPENAI_API_KEY"]
+        command = ["env"]
+        env.MODE = "test"
         read_only = true
     """
     model.reply = in_order(calls("order", number=7), calls("environment"), says("ok"))
     run = ("run", "Go", "--config", agent.write("shop.toml", config))
     assert "set the environment variable SHOP_TOKEN" in agent(*run, status=1).stderr
-    agent(*run, env={"SHOP_TOKEN": "token-123", "OPENAI_API_KEY": "sk-1"})
-    assert last_text(model.requests[1]) == "Result of order:\n/orders/7 for [secret]"
-    assert last_text(model.requests[2]) == "Result of environment:\nkey="
+    agent.env = {name: agent.env[name] for name in ("PATH", "OPENAI_BASE_URL", "PAVIO_DATA_DIR")}
+    secrets = {"SHOP_TOKEN": "token-123", "OPENAI_API_KEY": "sk-1", "HF_TOKEN": "hf_1", "LC_KEY": "1"}
+    agent(*run, env=secrets | {"LANG": "pt_BR.UTF-8"})
+    assert last_text(model.requests[1]) == "/orders/7 for [secret]"
+    seen = set(last_text(model.requests[2]).splitlines())
+    assert seen == {f"PATH={agent.env['PATH']}", "LANG=pt_BR.UTF-8", "MODE=test"}
     assert not any("token-123" in path.read_text() for path in agent.data.rglob("*.jsonl"))
 
 

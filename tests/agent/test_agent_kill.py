@@ -13,10 +13,12 @@ allow = ["refund"]
 [agent.command_tools.look]
 description = "Look."
 command = ["sh", "-c", "echo look >> log; [ x$KILL_AT != xlook ] || kill -9 $PPID"]
+env.KILL_AT = "${KILL_AT}"
 read_only = true
 [agent.command_tools.refund]
 description = "Refund."
 command = ["sh", "-c", "echo refund >> log; [ x$KILL_AT != xrefund ] || kill -9 $PPID"]
+env.KILL_AT = "${KILL_AT}"
 """
 SCRIPT = in_order(calls("look"), calls("refund"), says("Done."))
 
@@ -30,6 +32,7 @@ def test_a_killed_run_resumes_and_never_repeats_a_side_effect(agent, model, step
     with agent.start("run", "Go", "--config", config, env={"KILL_AT": step}) as process:
         assert process.wait(60) == -signal.SIGKILL
     config.unlink()
+    agent.env["KILL_AT"] = "nothing"
 
     run_id = agent.record("runs", "--outcome", "unfinished")["run_id"]
     record = agent.record("resume", run_id, status=None)

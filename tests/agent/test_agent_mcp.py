@@ -15,7 +15,7 @@ def test_the_reference_time_server_over_stdio(agent, model):
     record = agent.record("run", "Go", "--mcp", shlex.join([sys.executable, "-m", "mcp_server_time"]))
     assert record["tools"] == ["convert_time", "get_current_time"]
     assert "T21:30:00+09:00" in last_text(model.requests[1])
-    assert last_text(model.requests[2]).startswith("Error from get_current_time:")
+    assert last_text(model.requests[2]).startswith("Error: ")
 
 
 @pytest.fixture
@@ -33,7 +33,28 @@ def test_over_http_a_tool_not_marked_read_only_needs_approval(agent, model, note
     config = agent.write("notes.toml", f'[agent.mcp_servers.notes]\nurl = "{notes_url}"\nprefix = "my_"\n')
     parked = agent.record("run", "Go", "--config", config, status=3)
     agent("approve", parked["run_id"], parked["pending"][0]["id"])
-    assert [last_text(request).split("\n")[1] for request in model.requests[1:]] == ["0", "saved", "1"]
+    assert [last_text(request) for request in model.requests[1:]] == ["0", "saved", "1"]
+
+
+def odd_server(version):
+    return shlex.join([sys.executable, str(Path(__file__).with_name("odd_mcp_server.py")), version])
+
+
+@pytest.mark.parametrize("version", ["2025-06-18", "2026-07-28"])
+def test_an_odd_server_works_in_either_protocol(agent, model, version):
+    script = [calls(name) for name in ("weather", "huge", "secrets")] + [
+        calls("echo", n=89550312345678901234)
+    ]
+    model.reply = in_order(*script, says("ok"))
+    agent("run", "Go", "--mcp", odd_server(version), env={"HF_TOKEN": "hf_1", "PAVIO_LEDGER": "secret"})
+    weather, huge, secrets, echo = map(last_text, model.requests[1:])
+    assert weather == 'Here is the weather.\n{"degrees":31}'
+    assert huge == "Error: The tool ran, but its result is longer than 16777216 bytes. Ask for less."
+    assert "PATH" in secrets and "HF_TOKEN" not in secrets and "PAVIO" not in secrets
+    assert echo == "89550312345678901234"
+    offered = {tool["function"]["name"]: tool["function"] for tool in model.requests[0]["tools"]}
+    assert offered["weather"]["parameters"] == {"type": "object", "properties": {}}
+    assert '"city":{"type":"text"}' in offered["broken"]["description"]
 
 
 @pytest.mark.parametrize(("command", "cause"), [("no-such-program", "cannot start"), ("true", "MCP server")])

@@ -8,6 +8,7 @@ import pytest
 def test_a_single_call_gets_a_real_answer(agent, server):
     question = "What is the capital of France?"
     flags = ("--base-url", server.base_url, "--model", server.model, "--max-reply-tokens", 40)
+    flags += ("--temperature", 0)
     record = agent.record("run", question, "--no-tools", *flags, status=None)
     messages = [{"role": "user", "content": question}]
     direct = server.client.chat.completions.create(
@@ -23,6 +24,7 @@ def test_both_protocols_are_accepted_and_end_in_a_typed_answer(agent, server, pr
     schema = {"type": "object", "properties": {"even": {"type": "boolean"}}, "required": ["even"]}
     agent.write("schema.json", json.dumps(schema | {"additionalProperties": False}))
     flags = ("--base-url", server.base_url, "--model", server.model, "--max-reply-tokens", 150)
+    flags += ("--temperature", 0)
     flags += ("--protocol", protocol, "--tools", "calculate", "--answer-schema", "schema.json")
     record = agent.record("run", "Is 17 * 3 even?", *flags)
     assert record["answer"] in ({"even": True}, {"even": False})

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import shlex
+import signal
 import socket
 
 import pytest
@@ -16,7 +17,7 @@ def test_the_answer_goes_to_stdout_and_one_line_a_turn_to_stderr(agent, model):
     result = agent("run", "Quantas linhas?", "--root", "docs", env={"OPENAI_API_KEY": "sk-1"})
     assert result.stdout == "Duas.\n"
     assert [line.split(":")[0] for line in result.stderr.splitlines()] == ["turn 1", "turn 2", "turn 3"]
-    assert last_text(model.requests[2]) == "Result of read_file:\num\ndois"
+    assert last_text(model.requests[2]) == "um\ndois"
     assert model.requests[0]["headers"]["Authorization"] == "Bearer sk-1"
     assert not any("sk-1" in path.read_text() for path in agent.data.rglob("*.jsonl"))
 
@@ -192,6 +193,35 @@ def test_a_price_that_does_not_apply_is_explained(agent):
     assert "a price is given for mm, but the run uses m" in agent("run", "Go", "--price", "mm=5,5").stderr
     stderr = agent("run", "Go", "--currency", "USD", status=1).stderr
     assert "--price" in stderr and "resume" not in stderr
+
+
+def test_a_cap_without_a_price_refuses_to_start_until_one_is_given(agent, model):
+    model.pricing = None
+    stderr = agent("run", "Go", "--max-cost", "0.50", status=1).stderr
+    assert "no price is known for m" in stderr and model.requests == []
+    command = shlex.split(stderr.split("to go on: pavio agent ")[1].replace("INPUT,OUTPUT", "1,1"))
+    assert agent.record(*command)["cost"] == "0.00011"
+
+    # The default cap was not asked for, on a first try or a later one.
+    stopped = agent.record("run", "Go", "--max-turns", 0, status=4)
+    assert agent("resume", stopped["run_id"], "--max-turns", 1).stdout == "Go\n"
+
+
+def test_hidden_files_and_the_temperature_take_a_flag(agent, model):
+    agent.write(".env", "KEY=1")
+    model.reply = in_order(calls("read_file", path=".env"), says("ok"))
+    agent("run", "Go")
+    assert "is hidden" in last_text(model.requests[-1]) and "temperature" not in model.requests[-1]
+    agent("run", "Go", "--allow-hidden", "--temperature", 0.2)
+    assert (last_text(model.requests[-1]), model.requests[-1]["temperature"]) == ("KEY=1", 0.2)
+
+
+def test_ctrl_c_prints_the_command_that_resumes(agent, model, tmp_path):
+    model.reply = lambda _: process.send_signal(signal.SIGINT) or process.wait(60) and None
+    with agent.start("run", "Go", "--data-dir", "my runs") as process:
+        stderr = process.communicate(timeout=60)[1]
+    model.reply = lambda _: says("ok")
+    assert agent(*shlex.split(stderr.split("to go on: pavio agent ")[1]), cwd=tmp_path).stdout == "ok\n"
 
 
 def test_a_list_of_tools_may_have_spaces(agent, model):

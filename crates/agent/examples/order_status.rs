@@ -60,15 +60,15 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let agent =
         Agent::builder(env::var("OPENAI_BASE_URL").unwrap_or_else(|_| "http://127.0.0.1:8000/v1".into()))
             .api_key(env::var("OPENAI_API_KEY").unwrap_or_default())
-            .tool(Tool::new(
-                "get_order",
-                "Get an order's status and total. Call it for any question on an order.",
-                get_order,
-            ))
             .tool(
-                Tool::new("refund", "Refund money. Call it only when asked for a refund.", refund)
-                    .with_side_effects(),
+                Tool::new(
+                    "get_order",
+                    "Get an order's status and total. Call it for any question on an order.",
+                    get_order,
+                )
+                .read_only(),
             )
+            .tool(Tool::new("refund", "Refund money. Call it only when asked for a refund.", refund))
             .tool(tools::calculate())
             .on_event(|event| {
                 if let Event::Turn { number, summary, .. } = event {

@@ -30,6 +30,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             .api_key(env::var("OPENAI_API_KEY").unwrap_or_default())
             .system("Classify the customer's message.")
             .answer_type::<Ticket>()
+            // A budget needs a price to count with. This one stands for what your server costs per million tokens.
+            .default_price("0.10,0.40".parse()?)
             .budget(Budget::new(Decimal::ONE))
             .build()?;
 

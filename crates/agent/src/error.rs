@@ -65,15 +65,3 @@ impl Error {
 fn describe_waiting(ids: &[String]) -> String {
     if ids.is_empty() { "no call of this run does".into() } else { format!("these do: {}", ids.join(", ")) }
 }
-
-/// An error with its causes: libraries often keep the useful part, such as "connection refused", at the bottom.
-pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
-        let cause = cause.to_string();
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
-}

@@ -11,8 +11,10 @@
 #![warn(missing_docs)]
 
 mod agent;
+mod arguments;
 mod client;
 mod error;
+mod json;
 mod money;
 mod run;
 mod schema;

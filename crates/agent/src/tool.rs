@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::error::with_causes;
-use crate::{Error, schema, text, tools};
+use crate::arguments::Arguments;
+use crate::text::with_causes;
+use crate::{Error, schema, text};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_RESULT_CHARS: usize = 20_000;
@@ -21,7 +22,7 @@ const MAX_RESULT_CHARS: usize = 20_000;
 /// `?` converts any error into it, and `.into()` a string.
 pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 
-type Handler = dyn Fn(Value) -> BoxFuture<'static, Result<Value, ToolError>> + Send + Sync;
+type Handler = dyn Fn(Arguments) -> BoxFuture<'static, Result<String, ToolError>> + Send + Sync;
 
 /// One action that a model may ask for.
 ///
@@ -38,7 +39,8 @@ type Handler = dyn Fn(Value) -> BoxFuture<'static, Result<Value, ToolError>> + S
 ///     "order_status",
 ///     "Get an order's status. Call it before you say anything about an order.",
 ///     |order: Order| async move { Ok(format!("Order {} has shipped.", order.number)) },
-/// );
+/// )
+/// .read_only();
 /// ```
 #[derive(Clone)]
 pub struct Tool {
@@ -67,23 +69,14 @@ impl Output {
     pub fn error(text: impl Into<String>) -> Self {
         Self { text: text.into(), is_error: true }
     }
-
-    /// Whether the same call may yet succeed. The built-in tools fail only over their arguments, as does a
-    /// service that answers with a client error.
-    pub fn is_passing_failure(&self, tool: &str) -> bool {
-        let status = self.text.strip_prefix("HTTP ").and_then(|rest| rest.get(..3));
-        let blames_call =
-            status.is_some_and(|status| status.starts_with('4') && !["408", "429"].contains(&status));
-        self.is_error && !blames_call && tool != tools::CALCULATE && !tools::Root::TOOL_NAMES.contains(&tool)
-    }
 }
 
 impl Tool {
     /// A tool from an async function of one struct, whose fields' doc comments describe the parameters.
     ///
     /// `description` should say when to call it. A result that is a string reaches the model as it is, and
-    /// any other as JSON, cut at 20,000 characters with a notice. The tool counts as read-only until
-    /// [`with_side_effects`](Self::with_side_effects) says otherwise.
+    /// any other as JSON, cut at 20,000 characters with a notice. The tool counts as having side effects, so
+    /// that each call needs approval, until [`read_only`](Self::read_only) says otherwise.
     pub fn new<A, R, F, Fut>(name: impl Into<String>, description: impl Into<String>, function: F) -> Self
     where
         A: DeserializeOwned + JsonSchema,
@@ -93,14 +86,29 @@ impl Tool {
     {
         let mut parameters = schema::of::<A>();
         simplify_optionals(&mut parameters);
-        Self::with_schema(name, description, parameters, move |arguments| {
-            let call = serde_json::from_value(arguments).map(&function);
+        Self::with_arguments(name, description, parameters, move |arguments| {
+            let call = serde_json::from_str(&arguments.to_string()).map(&function);
             async move { call?.await }
         })
     }
 
-    /// A tool whose parameters are known only at run time. `function` gets arguments that fit `parameters`.
+    /// A tool whose parameters are known only at run time. `function` gets arguments that fit `parameters`,
+    /// but for an integer past 64 bits: a `Value` cannot hold one, so it is the string of its digits.
     pub fn with_schema<R, F, Fut>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        parameters: Value,
+        function: F,
+    ) -> Self
+    where
+        R: Serialize,
+        F: Fn(Value) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<R, ToolError>> + Send + 'static,
+    {
+        Self::with_arguments(name, description, parameters, move |arguments| function(arguments.value))
+    }
+
+    pub(crate) fn with_arguments<R, F, Fut>(
         name: impl Into<String>,
         description: impl Into<String>,
         mut parameters: Value,
@@ -108,7 +116,7 @@ impl Tool {
     ) -> Self
     where
         R: Serialize,
-        F: Fn(Value) -> Fut + Send + Sync + 'static,
+        F: Fn(Arguments) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<R, ToolError>> + Send + 'static,
     {
         // OpenAI refuses an object schema without this key.
@@ -120,16 +128,25 @@ impl Tool {
                 name: name.into(),
                 description: description.into(),
                 parameters,
-                side_effects: false,
+                side_effects: true,
             },
             timeout: DEFAULT_TIMEOUT,
             handler: Arc::new(move |arguments| {
-                function(arguments).map(|result| Ok(serde_json::to_value(result?)?)).boxed()
+                function(arguments).map(|result| Ok(as_text(&result?)?)).boxed()
             }),
         }
     }
 
-    /// Marks the tool as changing something: each call needs approval, runs alone, and is never repeated unasked.
+    /// Declares that the tool changes nothing. Its calls then need no approval, run concurrently, and may be made again,
+    /// as after a crash.
+    #[must_use]
+    pub fn read_only(mut self) -> Self {
+        self.spec.side_effects = false;
+        self
+    }
+
+    /// Takes back a read-only mark, such as one that an MCP server gave its own tool: each call needs approval, runs
+    /// alone, and is never repeated unasked.
     #[must_use]
     pub fn with_side_effects(mut self) -> Self {
         self.spec.side_effects = true;
@@ -148,23 +165,32 @@ impl Tool {
         &self.spec.name
     }
 
+    /// Whether its calls need approval.
+    pub fn has_side_effects(&self) -> bool {
+        self.spec.side_effects
+    }
+
+    /// What the model is told of the tool, and whether it has side effects.
+    pub fn definition(&self) -> Value {
+        json!(self.spec)
+    }
+
     /// Calls the tool as a run would, without asking for approval. Use it to test a tool.
     ///
     /// # Errors
     /// The text that the model would read, if the arguments do not fit or the tool fails, panics or times out.
     pub async fn call(&self, arguments: Value) -> Result<String, String> {
-        let output = self.run(self.spec.accept(arguments)?, Duration::MAX).await;
+        let arguments = Arguments::parse(&arguments.to_string())?.fitted_to(&self.spec.parameters)?;
+        let output = self.run(arguments, Duration::MAX).await;
         if output.is_error { Err(output.text) } else { Ok(output.text) }
     }
 
-    pub(crate) async fn run(&self, arguments: Value, time_left: Duration) -> Output {
+    pub(crate) async fn run(&self, arguments: Arguments, time_left: Duration) -> Output {
         let timeout = self.timeout.min(time_left);
         let call = AssertUnwindSafe(async { (self.handler)(arguments).await }).catch_unwind();
         let doubt = if self.spec.side_effects { " It may or may not have taken effect." } else { "" };
         let (text, is_error) = match tokio::time::timeout(timeout, call).await {
-            Ok(Ok(Ok(Value::String(text)))) => (text, false),
-            Ok(Ok(Ok(Value::Null))) => (String::new(), false),
-            Ok(Ok(Ok(value))) => (value.to_string(), false),
+            Ok(Ok(Ok(text))) => (text, false),
             Ok(Ok(Err(error))) => (with_causes(error.as_ref()), true),
             Ok(Err(_panic)) => (format!("The tool crashed.{doubt}"), true),
             Err(_elapsed) => (format!("The tool timed out after {timeout:.1?}.{doubt}"), true),
@@ -205,35 +231,12 @@ impl ToolSpec {
         };
         Err(Error::Invalid(format!("tool {:?}: {fault}", self.name)))
     }
-
-    /// The arguments to call the tool with, or what is wrong with them.
-    pub fn accept(&self, mut arguments: Value) -> Result<Value, String> {
-        if schema::check(&self.parameters, &arguments).is_err() {
-            // Models write `null` for an optional parameter that they mean to leave out.
-            if let Some(fields) = arguments.as_object_mut() {
-                fields.retain(|name, value| !value.is_null() || schema::is_required(&self.parameters, name));
-            }
-            schema::check(&self.parameters, &arguments)
-                .map_err(|fault| format!("Bad arguments: {fault}."))?;
-        }
-        drop_zero_fractions(&mut arguments);
-        Ok(arguments)
-    }
 }
 
-/// To JSON Schema `1042.0` is an integer, but not to a URL, a command line or a Rust field.
-fn drop_zero_fractions(value: &mut Value) {
-    /// Below this, a float holds every integer exactly.
-    const EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(drop_zero_fractions),
-        Value::Object(fields) => fields.values_mut().for_each(drop_zero_fractions),
-        _ => {
-            if let Some(whole) = value.as_f64().filter(|n| n.fract() == 0.0 && n.abs() < EXACT) {
-                *value = (whole as i64).into();
-            }
-        }
-    }
+/// A string as it is, nothing for null, and any other result as JSON.
+fn as_text(result: &impl Serialize) -> serde_json::Result<String> {
+    let json = serde_json::to_string(result)?;
+    Ok(serde_json::from_str::<Option<String>>(&json).map_or(json, Option::unwrap_or_default))
 }
 
 pub(crate) fn is_name_char(c: char) -> bool {

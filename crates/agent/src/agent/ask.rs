@@ -10,7 +10,7 @@ use super::{Event, Inner, Protocol};
 use crate::client::{Dialect, Failure, Reply};
 use crate::run::read::Asked;
 use crate::run::step::{Spend, Step};
-use crate::run::{Purpose, unwrap, writer};
+use crate::run::{Purpose, unwrap};
 use crate::{Error, Outcome};
 
 /// A server that finds this many output tokens too many has no room for an answer.
@@ -107,8 +107,8 @@ impl Driver<'_> {
         let mut shown = 0;
         let on_text = |so_far: &str| {
             let text = unwrap::visible(so_far);
-            // Text that might be a call, a need or the start of a think block, waits until it has been read whole.
-            let may_be_step = unwrap::may_be_markup(text) || writer::may_be_need(text);
+            // Text that might be a call, or the start of a think block, waits until it has been read whole.
+            let may_be_step = unwrap::may_be_markup(text);
             let is_held = text.starts_with('<') || (!settings.tools.is_empty() && may_be_step);
             if let Some(added) =
                 text.get(shown..).filter(|added| may_be_answer && !is_held && !added.is_empty())

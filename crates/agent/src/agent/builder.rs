@@ -20,6 +20,7 @@ pub struct Builder {
     /// `model` is empty until it is named or the server supplies it.
     pub(super) settings: Settings,
     pub(super) default_price: Option<Price>,
+    requires_prices: Option<bool>,
     pub(super) protocol: Protocol,
     pub(super) tools: Vec<Tool>,
     pub(super) budget: Option<Budget>,
@@ -62,6 +63,12 @@ impl Builder {
     /// Your instructions to the model.
     pub fn system(mut self, prompt: impl Into<String>) -> Self {
         self.settings.system = Some(prompt.into());
+        self
+    }
+
+    /// Sent with every request. By default none is, and the model samples as its server has it.
+    pub fn temperature(mut self, temperature: f64) -> Self {
+        self.settings.temperature = Some(temperature);
         self
     }
 
@@ -115,6 +122,19 @@ impl Builder {
     pub fn default_price(mut self, price: Price) -> Self {
         self.default_price = Some(price);
         self
+    }
+
+    /// Whether a run fails before its first request if a model has no price, so that a cap on money cannot count it.
+    /// By default it does once you ask for a cap: a [`budget`](Self::budget), or your own [`Limits::max_cost`].
+    pub fn require_prices(mut self, required: bool) -> Self {
+        self.requires_prices = Some(required);
+        self
+    }
+
+    pub(super) fn requires_prices(&self) -> bool {
+        let has_own_cap =
+            self.budget.is_some() || self.settings.limits.max_cost != Limits::default().max_cost;
+        self.requires_prices.unwrap_or(has_own_cap)
     }
 
     /// The currency of prices and caps, such as `BRL`. Nothing is converted: a run fails if it would use a price
@@ -199,11 +219,14 @@ impl Builder {
         if limits.max_cost < Decimal::ZERO {
             return invalid("the cost limit cannot be negative".into());
         }
+        if self.settings.temperature.is_some_and(|temperature| !(0.0..=f64::MAX).contains(&temperature)) {
+            return invalid("the temperature must be a number of 0 or more".into());
+        }
         if limits.max_reply_tokens == 0 || self.settings.keep_last == Some(0) {
             return invalid("a reply's tokens and the exchanges to keep must each be at least 1".into());
         }
         self.settings.tools = self.tools.iter().map(|tool| tool.spec.clone()).collect();
-        let client = Client::new(&self.base_url, self.api_key.as_deref())?;
+        let client = Client::new(&self.base_url, self.api_key.as_deref()).map_err(Error::Invalid)?;
         Ok(Agent(Arc::new(Inner {
             options: self,
             client,

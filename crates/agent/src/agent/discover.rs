@@ -3,8 +3,9 @@
 use std::sync::PoisonError;
 
 use super::Inner;
+use crate::Price;
 use crate::client::{Failure, Listed};
-use crate::run::record::OTHER_CURRENCY;
+use crate::run::record::{CANNOT_CAP, OTHER_CURRENCY};
 use crate::run::step::Settings;
 
 impl Inner {
@@ -42,22 +43,27 @@ impl Inner {
             let published = listed.iter().find(|entry| entry.id == model);
             if let Some(price) = settings.prices.get(&model).copied().or(self.options.default_price) {
                 settings.prices.insert(model, price);
-            } else if let Some(Listed { price: Some(price), currency, .. }) = published {
+            } else if let Some(Listed { price: Some((input, output)), currency, .. }) = published
+                && let Ok(price) = Price::new(*input, *output)
+            {
                 if let Some(theirs) = currency {
                     let ours = settings.currency.get_or_insert_with(|| theirs.to_uppercase());
                     if !ours.eq_ignore_ascii_case(theirs) {
                         return Err(format!("the server prices {model} in {theirs}{OTHER_CURRENCY}{ours}"));
                     }
                 }
-                settings.prices.insert(model, *price);
+                settings.prices.insert(model, price);
             }
         }
         Ok(settings)
     }
 
-    /// Says once of each model that it has no price.
-    pub(super) fn note_unpriced(&self, settings: &Settings) {
+    /// A model without a price is an error under a cap that was asked for. Otherwise it is announced, once.
+    pub(super) fn check_prices(&self, settings: &Settings) -> Result<(), String> {
         for model in models(settings).into_iter().filter(|model| !settings.prices.contains_key(model)) {
+            if self.options.requires_prices() {
+                return Err(format!("no price is known for {model}{CANNOT_CAP}"));
+            }
             let is_new = self.unpriced.lock().unwrap_or_else(PoisonError::into_inner).insert(model.clone());
             if is_new {
                 self.notice(&format!(
@@ -65,6 +71,7 @@ impl Inner {
                 ));
             }
         }
+        Ok(())
     }
 
     async fn list(&self) -> Result<Vec<Listed>, Failure> {

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 
-use super::{Decision, Inner, Task};
+use super::{Decision, Event, Inner, Task};
 use crate::run::Action;
 use crate::run::step::{Call, Entry, FORMAT_VERSION, How, Start, Step};
 use crate::store::{Journal, blocking, is_run_id};
@@ -103,6 +103,7 @@ impl<'a> Driver<'a> {
     }
 
     pub async fn drive(mut self) -> Result<Run, Error> {
+        self.agent.emit(Event::Started { run: self.run.id() });
         if matches!(self.run.outcome(), Some(Outcome::Answered | Outcome::Loop)) {
             return Ok(self.run);
         }
@@ -173,9 +174,8 @@ impl<'a> Driver<'a> {
             settings.prices.entry(model.clone()).or_insert(*price);
         }
         settings.currency = settings.currency.or_else(|| self.run.settings.currency.clone());
-        if stop.is_none() {
-            agent.note_unpriced(&settings);
-        }
+        let stop =
+            stop.or_else(|| agent.check_prices(&settings).err().map(|reason| (Outcome::Failed, reason)));
         let is_fresh_try =
             settings != self.run.settings || self.run.may_end_otherwise(agent.options.budget.is_some());
         if is_fresh_try && (stop.is_none() || self.run.settings.model.is_empty()) {

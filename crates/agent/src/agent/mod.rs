@@ -47,6 +47,12 @@ pub enum Decision {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
+    /// A run has been started or taken up again. If the agent keeps journals, it can be resumed from here on.
+    #[non_exhaustive]
+    Started {
+        /// The run's id.
+        run: &'a str,
+    },
     /// The model has replied.
     #[non_exhaustive]
     Turn {
@@ -147,6 +153,15 @@ impl Agent {
     /// [`Error::Server`], with the reason for which every run would fail.
     pub async fn model(&self) -> Result<&str, Error> {
         self.0.settings().await.map(|settings| settings.model.as_str()).map_err(Error::Server)
+    }
+
+    /// Asks the server what the first run would, so that many runs need not each fail for the same reason.
+    ///
+    /// # Errors
+    /// As for [`model`](Self::model), and [`Error::Invalid`] if a [required price](Builder::require_prices) is missing.
+    pub async fn check(&self) -> Result<(), Error> {
+        let settings = self.0.settings().await.map_err(Error::Server)?;
+        self.0.check_prices(settings).map_err(Error::Invalid)
     }
 
     /// The tools that the model is offered.

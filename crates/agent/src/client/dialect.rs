@@ -1,16 +1,37 @@
+use std::sync::LazyLock;
+
 use pavio_api::{ChatRequest, ResponseFormat};
+use regex::Regex;
 
 use super::Failure;
+
+/// How servers say that they, or the model, take no tools at all.
+static TAKES_NO_TOOLS: LazyLock<Regex> = LazyLock::new(|| {
+    let tools = r#"['"`]?\b(tools|functions|(tool|function)[ _-](use|calls|calling))\b['"`]?"#;
+    let phrasings = [
+        format!(r"(not|n't|\bno\b[^.]*) supports?(ed)? (for )?{tools}"),
+        format!(
+            r"{tools}( param(eter)?)? (is |are )?(currently )?(unsupported|(not|isn't|aren't) (\w+ )?(supported|enabled))"
+        ),
+        format!(
+            r"(unrecognized|unknown|unsupported) (request )?(argument|param(eter)?|field)( supplied)?:? {tools}"
+        ),
+        format!(r"{tools}[^.]*extra inputs are not permitted"),
+        "--enable-auto-tool-choice|--jinja".into(),
+    ];
+    Regex::new(&phrasings.join("|")).expect("a valid pattern")
+});
+/// A complaint about one tool's definition, which the user has to mend.
+static BLAMES_ONE_TOOL: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"tools(\[|\.)\d|schema for (function|tool)").expect("a valid pattern"));
 
 /// What a model's server has refused so far. A refusal costs no tokens, so trying is the cheapest way to know.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Dialect {
     pub no_tools: bool,
-    no_tool_choice: bool,
     no_json_schema: bool,
     no_json_object: bool,
     no_max_tokens: bool,
-    no_temperature: bool,
     no_stream_options: bool,
 }
 
@@ -22,12 +43,6 @@ impl Dialect {
         }
         if self.no_max_tokens {
             request.max_completion_tokens = request.max_tokens.take();
-        }
-        if self.no_tool_choice {
-            request.tool_choice = None;
-        }
-        if self.no_temperature {
-            request.temperature = None;
         }
         if self.no_stream_options {
             request.stream_options = None;
@@ -51,6 +66,7 @@ impl Dialect {
             return None;
         }
         let blames_format = blames(&["response_format", "response format", "schema", "json", "grammar"]);
+        let takes_no_tools = TAKES_NO_TOOLS.is_match(&complaint) && !BLAMES_ONE_TOOL.is_match(&complaint);
         let (flag, change) = match &request.response_format {
             _ if request.max_tokens.is_some()
                 && blames(&["max_completion_tokens"])
@@ -58,16 +74,10 @@ impl Dialect {
             {
                 (&mut self.no_max_tokens, "sending max_completion_tokens in place of max_tokens")
             }
-            _ if request.temperature.is_some() && blames(&["temperature"]) => {
-                (&mut self.no_temperature, "leaving the temperature at the model's default")
-            }
             _ if request.stream_options.is_some() && blames(&["stream_options"]) => {
                 (&mut self.no_stream_options, "streaming without stream_options")
             }
-            _ if request.tool_choice.is_some() && blames(&["tool_choice", "tool choice"]) => {
-                (&mut self.no_tool_choice, "leaving out tool_choice")
-            }
-            _ if !request.tools.is_empty() && may_drop_tools && blames(&["tool", "function"]) => {
+            _ if !request.tools.is_empty() && may_drop_tools && takes_no_tools => {
                 (&mut self.no_tools, "using the JSON protocol in place of native tool calls")
             }
             Some(ResponseFormat::JsonSchema(_)) if blames_format => {

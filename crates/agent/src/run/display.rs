@@ -81,7 +81,9 @@ impl Reading {
                 return calls.iter().map(call).collect::<Vec<_>>().join("\n");
             }
             Self::Answer { text } | Self::Cut { text, .. } => text.clone(),
-            Self::Handover { said } | Self::Silent { said } | Self::Missing { need: said } => said.clone(),
+            Self::Handover { said } | Self::Silent { said, .. } | Self::Missing { need: said } => {
+                said.clone()
+            }
             Self::Fault { said, feedback } | Self::Rewrite { said, feedback } => {
                 format!("{said}\n{feedback}")
             }

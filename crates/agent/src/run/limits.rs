@@ -27,7 +27,7 @@ pub struct Limits {
     pub max_tokens: u64,
     /// Output tokens of one request: 4,096. It shrinks to what the token and cost limits leave.
     pub max_reply_tokens: u64,
-    /// In the prices' currency: 0.50.
+    /// In the prices' currency: 0.50. Any other amount [requires prices](crate::Builder::require_prices).
     pub max_cost: Decimal,
     /// From each start or resumption, less any wait for approval: 10 minutes.
     pub max_time: Duration,
@@ -139,11 +139,11 @@ impl Allowance {
     pub fn spend(&self, reply: &Reply) -> Spend {
         let usage = reply.usage.unwrap_or_default();
         let lacks_input = usage.prompt_tokens == 0;
-        let lacks_output = usage.completion_tokens == 0 && (lacks_input || reply.bytes() > 0);
+        let lacks_output = reply.output_tokens() == 0 && (lacks_input || reply.bytes() > 0);
         let estimate = |bytes: u64| bytes.div_ceil(BYTES_PER_TOKEN).max(1);
         let input_tokens = if lacks_input { estimate(self.input_bytes) } else { usage.prompt_tokens };
         let output_tokens = match (lacks_output, reply.is_cut()) {
-            (false, _) => usage.completion_tokens,
+            (false, _) => reply.output_tokens(),
             (true, true) => self.max_output_tokens,
             (true, false) => estimate(reply.bytes() as u64).min(self.max_output_tokens),
         };

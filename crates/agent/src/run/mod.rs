@@ -1,21 +1,20 @@
 //! The loop as a state machine with no I/O and no clock. A [`Run`] is the fold of its steps:
 //! [`Run::next`] says what to do, the driver does it, and [`Run::apply`] takes in what happened.
 
-mod arithmetic;
 mod display;
 pub(crate) mod limits;
 pub(crate) mod memory;
-mod overlooked;
 pub(crate) mod prompt;
 pub(crate) mod read;
 pub(crate) mod record;
+mod repeats;
 pub(crate) mod step;
 pub(crate) mod unwrap;
-pub(crate) mod writer;
+mod writer;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use self::memory::{Memory, Remembered};
 use self::step::{Call, Entry, How, Reading, Settings, Spend, Start, Step};
@@ -37,8 +36,6 @@ pub struct Run {
     recap: Option<Option<String>>,
     exchanges: Vec<Exchange>,
     writing: Option<Writing>,
-    /// Whether the writer has asked for a missing fact.
-    has_fetched: bool,
     turns: u32,
     spends: Vec<Spend>,
     in_flight: Option<Spend>,
@@ -52,7 +49,7 @@ pub struct Run {
 #[derive(Clone, Debug)]
 struct Exchange {
     said: String,
-    reasoning: String,
+    reasoning: Map<String, Value>,
     native: bool,
     calls: Vec<Progress>,
     feedback: Option<String>,
@@ -74,7 +71,8 @@ enum Ending {
     Answer(String),
     Cut(Outcome),
     Loop,
-    Silent,
+    /// With the reason.
+    Silent(String),
 }
 
 /// Why the model is asked.
@@ -82,13 +80,7 @@ enum Ending {
 pub(crate) enum Purpose {
     Decide,
     Write,
-    /// To pick a tool for what the writer lacks.
-    Fetch {
-        need: String,
-    },
-    Summarise {
-        call: String,
-    },
+    Summarise { call: String },
     Recap,
 }
 
@@ -140,6 +132,11 @@ impl Run {
         self.open_calls().filter(waits).map(ToolCall::from).collect()
     }
 
+    /// Whether it has begun a call with side effects, whatever came of it.
+    pub fn has_acted(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.step, Step::Calling { .. }))
+    }
+
     /// The limits that it last ran under. `None` if it was killed before its first step.
     pub fn limits(&self) -> Option<&Limits> {
         self.entries
@@ -165,7 +162,6 @@ impl Run {
             recap: None,
             exchanges: Vec::new(),
             writing: None,
-            has_fetched: false,
             turns: 0,
             spends: Vec::new(),
             in_flight: None,
@@ -186,12 +182,13 @@ impl Run {
             Some(Ending::Loop) => {
                 return Action::Stop(
                     Outcome::Loop,
-                    Some("the model repeated a call and gave no answer".into()),
+                    Some(
+                        "the model kept making the same calls, with the same results, and gave no answer"
+                            .into(),
+                    ),
                 );
             }
-            Some(Ending::Silent) => {
-                return Action::Stop(Outcome::Failed, Some("the model gave no answer".into()));
-            }
+            Some(Ending::Silent(reason)) => return Action::Stop(Outcome::Failed, Some(reason.clone())),
             None => {}
         }
         if let Some(action) = self.next_call() {
@@ -205,9 +202,7 @@ impl Run {
             Purpose::Recap
         } else if let Some(big) = self.calls().find(|call| self.needs_summary(call)) {
             Purpose::Summarise { call: big.call.id.clone() }
-        } else if let Some(need) = self.writing.as_ref().and_then(|writing| writing.need.clone()) {
-            Purpose::Fetch { need }
-        } else if self.writing.is_some() || self.settings.tools.is_empty() {
+        } else if self.writing.is_some() || self.settings.tools.is_empty() || self.is_looping() {
             Purpose::Write
         } else {
             Purpose::Decide
@@ -255,7 +250,7 @@ impl Run {
             Step::Configured(settings) => {
                 self.settings = *settings;
                 // New limits may leave room for the whole answer.
-                self.ending.take_if(|ending| matches!(ending, Ending::Cut(..) | Ending::Silent));
+                self.ending.take_if(|ending| matches!(ending, Ending::Cut(..) | Ending::Silent(_)));
                 for call in self.exchanges.last_mut().into_iter().flat_map(|exchange| &mut exchange.calls) {
                     call.side_effects |= self.settings.has_side_effects(&call.call.tool);
                 }
@@ -269,7 +264,7 @@ impl Run {
                 self.take_in(reading);
             }
             Step::Decided { call, arguments, approved } => self.update(&call, |call| {
-                if call.call.arguments == arguments {
+                if call.call.arguments.value == arguments {
                     call.approved = Some(approved);
                 }
             }),
@@ -290,11 +285,9 @@ impl Run {
     fn take_in(&mut self, reading: Reading) {
         self.turns += u32::from(reading.is_turn());
         match reading {
-            Reading::Calls { said, reasoning, native, calls } => {
-                if let Some(writing) = &mut self.writing {
-                    writing.need = None;
-                } else if calls.iter().all(|call| call.repeated) {
-                    self.writing = Some(Writing { after_repeat: true, ..Writing::default() });
+            Reading::Calls { said, reasoning, mut reasoning_fields, native, calls } => {
+                if !reasoning.is_empty() {
+                    reasoning_fields.insert("reasoning_content".into(), reasoning.into());
                 }
                 let calls = calls.into_iter().map(|call| Progress {
                     side_effects: self.settings.has_side_effects(&call.tool),
@@ -307,7 +300,7 @@ impl Run {
                 });
                 self.exchanges.push(Exchange {
                     said,
-                    reasoning,
+                    reasoning: reasoning_fields,
                     native,
                     calls: calls.collect(),
                     feedback: None,
@@ -315,14 +308,11 @@ impl Run {
             }
             Reading::Fault { said, feedback } => {
                 self.writing = None;
-                let (reasoning, feedback) = (String::new(), Some(feedback));
+                let (reasoning, feedback) = (Map::new(), Some(feedback));
                 self.exchanges.push(Exchange { said, reasoning, native: false, calls: Vec::new(), feedback });
             }
-            Reading::Handover { .. } => self.writing.get_or_insert_default().need = None,
-            Reading::Missing { need } => {
-                self.writing.get_or_insert_default().need = Some(need).filter(|need| !need.is_empty());
-                self.has_fetched = true;
-            }
+            Reading::Handover { .. } => _ = self.writing.get_or_insert_default(),
+            Reading::Missing { .. } => self.writing = None,
             Reading::Rewrite { said, feedback } => {
                 self.writing.get_or_insert_default().rewrites.push((said, feedback))
             }
@@ -333,8 +323,10 @@ impl Run {
                     self.partial = text;
                 }
             }
-            Reading::Silent { .. } => {
-                self.ending = Some(if self.is_looping() { Ending::Loop } else { Ending::Silent })
+            Reading::Silent { cause: None, .. } if self.is_looping() => self.ending = Some(Ending::Loop),
+            Reading::Silent { cause, .. } => {
+                self.ending =
+                    Some(Ending::Silent(cause.unwrap_or_else(|| "the model gave no answer".into())));
             }
             Reading::Summary { call, text } => self.update(&call, |call| call.summary = Some(text)),
             Reading::Recap { text } => {
@@ -356,14 +348,10 @@ impl Run {
     /// Whether to ask again under the same settings. A shared budget is no part of them, and may have grown.
     pub(crate) fn may_end_otherwise(&self, has_budget: bool) -> bool {
         match self.ending {
-            Some(Ending::Silent) => true,
+            Some(Ending::Silent(_)) => true,
             Some(Ending::Cut(Outcome::MaxCost)) => has_budget,
             _ => false,
         }
-    }
-
-    fn is_looping(&self) -> bool {
-        self.writing.as_ref().is_some_and(|writing| writing.after_repeat)
     }
 
     fn calls(&self) -> impl DoubleEndedIterator<Item = &Progress> {
@@ -409,7 +397,7 @@ impl Settings {
 
     pub(crate) fn model_for(&self, purpose: &Purpose) -> &str {
         let special = match purpose {
-            Purpose::Decide | Purpose::Fetch { .. } => &None,
+            Purpose::Decide => &None,
             Purpose::Write => &self.writer_model,
             Purpose::Summarise { .. } | Purpose::Recap => &self.summary_model,
         };

@@ -3,7 +3,7 @@
 
 use std::fmt::Write;
 
-use pavio_api::{ChatRequest, JsonSchema, Message, ResponseFormat, Tool, ToolCall, ToolChoice};
+use pavio_api::{ChatRequest, JsonSchema, Message, ResponseFormat, Tool, ToolCall};
 use serde_json::{Value, json};
 
 use super::memory::MAX_RECAP_LINES;
@@ -15,29 +15,21 @@ pub(super) const JSON_FORMAT: &str = "Reply with one JSON object and nothing els
 To call a tool: {\"tool\": \"NAME\", \"arguments\": {...}}\n\
 To give the final answer: {\"answer\": \"TEXT\"}";
 
-/// A question up to this size is said again after each turn's results, which keeps a small model on it.
-pub(super) const MAX_REPEATED_QUESTION_BYTES: usize = 400;
-
 impl Run {
     pub(crate) fn request(&self, purpose: &Purpose, native: bool) -> ChatRequest {
         let mut request = ChatRequest::new(self.settings.model_for(purpose), Vec::new());
-        request.temperature = Some(0.0);
+        request.temperature = self.settings.temperature;
         request.extra.extend(self.start.subject.iter().map(|subject| ("user".into(), json!(subject))));
         let constrain = |name, schema| ResponseFormat::JsonSchema(JsonSchema::new(name, schema));
         match purpose {
-            Purpose::Decide | Purpose::Fetch { .. } => {
+            Purpose::Decide => {
                 request.messages.extend(self.system((!native).then(|| self.json_instructions())));
-                request.messages.extend(match purpose {
-                    // The same tools and system prompt as ever, so that they are found in the server's cache.
-                    Purpose::Fetch { need } => vec![Message::user(need)],
-                    _ => self.history(native),
-                });
+                request.messages.extend(self.history(native));
                 if native {
                     let tool = |tool: &ToolSpec| {
                         Tool::function(&tool.name, &tool.description, tool.parameters.clone())
                     };
                     request.tools = self.settings.tools.iter().map(tool).collect();
-                    request.tool_choice = (*purpose != Purpose::Decide).then_some(ToolChoice::Required);
                 } else {
                     request.response_format = Some(constrain("step", self.step_schema()));
                 }
@@ -78,19 +70,18 @@ impl Run {
             .remembered(|answer| if native { answer.into() } else { json!({"answer": answer}).to_string() });
         messages.push(Message::user(&self.start.question));
         let dropped = self.settings.keep_last.map_or(0, |kept| self.exchanges.len().saturating_sub(kept));
-        let question =
-            Some(&self.start.question).filter(|question| question.len() <= MAX_REPEATED_QUESTION_BYTES);
-        let reminder = question.map(|question| format!("\n\nQuestion: {question}")).unwrap_or_default();
         for exchange in &self.exchanges[dropped..] {
             let render = if native && exchange.native { Exchange::as_native } else { Exchange::as_text };
-            messages.extend(render(exchange, &reminder));
+            messages.extend(render(exchange));
         }
         messages
     }
 
     fn json_instructions(&self) -> String {
-        let mut text =
-            String::from("Answer the user's question. Call these tools when they help, one at a time:\n");
+        let mut text = String::from(
+            "Answer the user's question. Call these tools when they help, one at a time. The message after a call \
+             is its result.\n",
+        );
         for tool in &self.settings.tools {
             let _ = writeln!(text, "- {}: {} Arguments: {}", tool.name, tool.description, tool.parameters);
         }
@@ -120,8 +111,7 @@ impl Run {
     }
 
     fn summarising(&self, id: &str) -> Vec<Message> {
-        let result =
-            self.calls().find(|call| call.call.id == id).map(|call| call.labelled(&call.call.label()));
+        let result = self.calls().find(|call| call.call.id == id).map(Progress::labelled);
         vec![Message::user(format!(
             "{}\n\nSummarise this result in at most 5 lines. Keep the exact names and numbers that bear on this \
              question: {}",
@@ -144,51 +134,53 @@ impl Run {
 }
 
 impl Exchange {
-    fn as_native(&self, reminder: &str) -> Vec<Message> {
+    fn as_native(&self) -> Vec<Message> {
         let mut reply = Message::assistant(&self.said);
         reply.content.take_if(|_| self.said.is_empty());
         // Thinking models expect their reasoning back while a tool is in use.
-        reply.reasoning_content = Some(self.reasoning.clone()).filter(|reasoning| !reasoning.is_empty());
+        reply.extra.clone_from(&self.reasoning);
         let mut results = Vec::new();
         for progress @ Progress { call, .. } in &self.calls {
             let mut sent = ToolCall::new(&call.id, &call.tool, call.arguments.to_string());
             sent.extra.clone_from(&call.extra);
             reply.tool_calls.push(sent);
-            let is_last = reply.tool_calls.len() == self.calls.len();
-            results.push(Message::tool(
-                &call.id,
-                progress.labelled(&call.tool) + if is_last { reminder } else { "" },
-            ));
+            results.push(Message::tool(&call.id, progress.result_text()));
         }
         std::iter::once(reply).chain(results).collect()
     }
 
-    fn as_text(&self, reminder: &str) -> Vec<Message> {
+    fn as_text(&self) -> Vec<Message> {
         let said = if self.native {
-            let call =
-                |Progress { call, .. }: &Progress| json!({"tool": call.tool, "arguments": call.arguments});
-            self.calls.iter().map(|progress| call(progress).to_string()).collect::<Vec<_>>().join("\n")
+            let call = |Progress { call, .. }: &Progress| {
+                format!(r#"{{"tool":{},"arguments":{}}}"#, json!(call.tool), call.arguments)
+            };
+            self.calls.iter().map(call).collect::<Vec<_>>().join("\n")
         } else if self.said.is_empty() {
             // Some servers refuse an empty message.
             "(nothing)".into()
         } else {
             self.said.clone()
         };
-        let results =
-            self.calls.iter().map(|call| call.labelled(&call.call.tool)).chain(self.feedback.clone());
-        vec![Message::assistant(said), Message::user(results.collect::<Vec<_>>().join("\n\n") + reminder)]
+        // One message holds all the results, so several need telling apart.
+        let show = if self.calls.len() > 1 { Progress::labelled } else { Progress::result_text };
+        let results: Vec<_> = self.calls.iter().map(show).chain(self.feedback.clone()).collect();
+        vec![Message::assistant(said), Message::user(results.join("\n\n"))]
     }
 }
 
 impl Progress {
-    pub(super) fn labelled(&self, label: &str) -> String {
+    /// The result alone. The API has no field that marks a failure, so the text does.
+    fn result_text(&self) -> String {
         match (&self.result, &self.summary) {
-            (None, _) => {
-                format!("Error from {label}: {}", self.call.rejected.as_deref().unwrap_or("No result."))
-            }
-            (Some((_, output)), _) if output.is_error => format!("Error from {label}: {}", output.text),
-            (Some(_), Some(Some(summary))) => format!("Summary of the result of {label}:\n{summary}"),
-            (Some((_, output)), _) => format!("Result of {label}:\n{}", output.text),
+            (None, _) => format!("Error: {}", self.call.rejected.as_deref().unwrap_or("No result.")),
+            (Some((_, output)), _) if output.is_error => format!("Error: {}", output.text),
+            (Some(_), Some(Some(summary))) => format!("Summary of the result:\n{summary}"),
+            (Some((_, output)), _) => output.text.clone(),
         }
+    }
+
+    /// For a prompt in which the result does not follow its call.
+    pub(super) fn labelled(&self) -> String {
+        format!("Result of {}:\n{}", self.call.label(), self.result_text())
     }
 }

@@ -10,9 +10,13 @@ use serde_json::Value;
 use super::step::How;
 use super::{Progress, Run};
 use crate::client::NO_QUOTA;
+use crate::json;
 
 /// What sets apart the error of a price in the wrong currency.
 pub(crate) const OTHER_CURRENCY: &str = "; give its price in ";
+/// What sets apart the error of a cap on money that has no price to count with.
+pub(crate) const CANNOT_CAP: &str =
+    ", so the cost limit cannot be enforced; give a price, or leave the limit out";
 
 /// Why a run stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,11 +31,11 @@ pub enum Outcome {
     MaxTokens,
     /// The run's money ran out, or that of its [`Budget`](crate::Budget).
     MaxCost,
-    /// The model repeated itself, and the writer step gave no answer either.
+    /// The model kept making the same calls with the same results, and gave no answer when it had no tools.
     Loop,
     /// It waits for a decision on [`Run::pending`].
     AwaitingApproval,
-    /// The server failed, or the time ran out. [`Record::error`] says which.
+    /// The server failed or withheld the answer, the model refused, or the time ran out. [`Record::error`] says which.
     Failed,
 }
 
@@ -49,7 +53,7 @@ pub struct ToolCall {
     pub id: String,
     /// The tool's name.
     pub tool: String,
-    /// Exactly what the tool would get.
+    /// Exactly what the tool would get. An integer past 64 bits, which a `Value` cannot hold, is a string of its digits.
     pub arguments: Value,
     /// It was started once and its end was not recorded, so it may have taken effect already.
     pub interrupted: bool,
@@ -60,7 +64,7 @@ impl From<&Progress> for ToolCall {
         Self {
             id: call.id.clone(),
             tool: call.tool.clone(),
-            arguments: call.arguments.clone(),
+            arguments: call.arguments.value.clone(),
             interrupted: *interrupted,
         }
     }
@@ -96,7 +100,7 @@ pub struct Record {
     pub model: String,
     /// `None` if the run is in progress or was killed.
     pub outcome: Option<Outcome>,
-    /// A string, or the typed answer. See [`Run::answer`].
+    /// A string, or the typed answer, whose integers past 64 bits are strings of their digits. See [`Run::answer`].
     pub answer: Option<Value>,
     /// Replies that chose a tool or gave the answer.
     pub turns: u32,
@@ -137,6 +141,11 @@ impl Record {
         self.error.as_ref().is_some_and(|error| error.ends_with(&format!("({NO_QUOTA})")))
     }
 
+    /// Whether the run was not started because it has a cap on money, and a model has no price.
+    pub fn lacks_price(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.ends_with(CANNOT_CAP))
+    }
+
     /// Whether the run failed because the server's price is in another currency, which resuming cannot mend.
     pub fn has_currency_mismatch(&self) -> bool {
         self.error.as_ref().is_some_and(|error| error.contains(OTHER_CURRENCY))
@@ -155,7 +164,7 @@ impl Run {
         let settled =
             |wanted| self.calls().filter(move |call| call.result.as_ref().is_some_and(|r| r.0 == wanted));
         let is_typed = self.settings.answer_schema.is_some();
-        let typed = || self.answer_as().ok().filter(|_| is_typed);
+        let typed = || json::value(self.answer()?).ok().filter(|_| is_typed);
         Record {
             run_id: self.start.id.clone(),
             question: self.start.question.clone(),

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::memory::Memory;
+use crate::arguments::Arguments;
 use crate::tool::{Output, ToolSpec};
 use crate::{Limits, Outcome, Price};
 
@@ -89,6 +90,7 @@ pub(crate) struct Settings {
     pub writer_model: Option<String>,
     pub summary_model: Option<String>,
     pub system: Option<String>,
+    pub temperature: Option<f64>,
     pub tools: Vec<ToolSpec>,
     pub answer_schema: Option<Value>,
     pub limits: Limits,
@@ -117,7 +119,11 @@ pub(crate) enum Reading {
     /// `native` is false when the calls were read from `said`.
     Calls {
         said: String,
+        /// The `reasoning_content` of a journal that has no `reasoning_fields`.
         reasoning: String,
+        /// What a server wants back with the calls, under its own names.
+        #[serde(default, skip_serializing_if = "Map::is_empty")]
+        reasoning_fields: Map<String, Value>,
         native: bool,
         calls: Vec<Call>,
     },
@@ -128,7 +134,7 @@ pub(crate) enum Reading {
     Handover {
         said: String,
     },
-    /// The writer lacks a fact, and a tool is to be picked for it.
+    /// The writer lacked a fact. Only journals of 0.1.0 hold it.
     Missing {
         need: String,
     },
@@ -137,7 +143,7 @@ pub(crate) enum Reading {
         said: String,
         feedback: String,
     },
-    /// The writer's answer does not fit the schema, or holds a false equation.
+    /// The writer's answer does not fit the schema.
     Rewrite {
         said: String,
         feedback: String,
@@ -147,9 +153,11 @@ pub(crate) enum Reading {
         text: String,
         limit: Outcome,
     },
-    /// The writer gave no answer.
+    /// No answer came. `cause` is set if the model refused, or the server withheld it.
     Silent {
         said: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<String>,
     },
     /// A big result, in short. `None` when the summary was unusable and the result stays whole.
     Summary {
@@ -166,13 +174,15 @@ pub(crate) enum Reading {
 pub(crate) struct Call {
     pub id: String,
     pub tool: String,
-    pub arguments: Value,
+    #[serde(flatten)]
+    pub arguments: Arguments,
     /// Fields that a server wants back with the call, such as Gemini's thought signature.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub extra: Map<String, Value>,
     /// Why the call is not made, in words for the model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rejected: Option<String>,
+    /// Whether it is rejected for repeating an earlier call.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeated: bool,
 }

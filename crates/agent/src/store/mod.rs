@@ -55,6 +55,15 @@ impl Store {
             .filter_map(|path| path.and_then(|path| journal::read(&path)).transpose()))
     }
 
+    /// Every run's id, in no set order. No journal is read.
+    ///
+    /// # Errors
+    /// If the folder cannot be listed.
+    pub fn run_ids(&self) -> Result<impl Iterator<Item = Result<String, Error>> + use<>, Error> {
+        let id = |path: PathBuf| path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(files(&self.runs, "jsonl")?.map(move |path| path.map(id)))
+    }
+
     /// # Errors
     /// If there is no such run, or it is in progress.
     pub fn delete_run(&self, id: &str) -> Result<(), Error> {

@@ -7,7 +7,6 @@ use serde::Deserialize;
 
 use crate::Tool;
 
-pub(crate) const NAME: &str = "calculate";
 const MAX_CHARS: usize = 1000;
 const MAX_DEPTH: usize = 64;
 /// Significant digits shown of a result that is not exact.
@@ -24,17 +23,18 @@ struct Arguments {
 /// `calculate(expression)`: exact decimals of up to 28 digits. A result that had to be rounded says so.
 pub fn calculate() -> Tool {
     Tool::new(
-        NAME,
+        "calculate",
         "Compute an arithmetic expression (somar, vezes, dividir). Call it only when you know every number.",
         |arguments: Arguments| {
             std::future::ready(evaluate(&arguments.expression).map_err(|fault| format!("{fault}.").into()))
         },
     )
+    .read_only()
 }
 
 type Parsed = Result<Decimal, String>;
 
-pub(crate) fn evaluate(expression: &str) -> Result<String, String> {
+fn evaluate(expression: &str) -> Result<String, String> {
     if expression.chars().count() > MAX_CHARS {
         return Err(format!("The expression is longer than {MAX_CHARS} characters"));
     }

@@ -6,14 +6,43 @@ use std::sync::Arc;
 
 use process_wrap::tokio::{ChildWrapper, CommandWrap};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
 use super::parameters::Parameters;
 use super::template::{Template, redact};
 use super::{MAX_OUTPUT_BYTES, configure};
+use crate::arguments::Arguments;
 use crate::{Error, Tool, ToolError};
+
+/// What a program inherits, beside its locale: enough to find programs and to speak the user's language. Any
+/// other variable may be a secret. Those after `TMPDIR` are Windows'.
+const INHERITED: [&str; 21] = [
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "TERM",
+    "LANG",
+    "LANGUAGE",
+    "TZ",
+    "TMPDIR",
+    "APPDATA",
+    "COMSPEC",
+    "LOCALAPPDATA",
+    "PATHEXT",
+    "PROGRAMFILES",
+    "SYSTEMDRIVE",
+    "SYSTEMROOT",
+    "TEMP",
+    "TMP",
+    "USERNAME",
+    "USERPROFILE",
+];
+/// A prefix would not do: SSH passes any `LC_*` on, so people put secrets there.
+const LOCALE: [&str; 7] =
+    ["LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"];
 
 /// A tool that runs one program, with a list of arguments and no shell.
 ///
@@ -28,7 +57,8 @@ use crate::{Error, Tool, ToolError};
 ///
 /// A value stays within its one argument, and cannot turn it into an option: unless `--` comes earlier, an
 /// argument that a value would start with `-` is refused. An argument that names an optional parameter is
-/// left out when the parameter is.
+/// left out when the parameter is. The program gets `env`, and of your environment only the likes of `PATH`, `HOME`
+/// and the locale.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CommandTool {
@@ -65,7 +95,7 @@ impl CommandTool {
         program.secrets.extend(arguments.iter().flat_map(Template::secrets));
 
         let shared = Arc::new((program, arguments));
-        let tool = Tool::with_schema(name, &self.description, self.parameters.schema()?, move |values| {
+        let tool = Tool::with_arguments(name, &self.description, self.parameters.schema()?, move |values| {
             let shared = Arc::clone(&shared);
             async move { shared.0.run(fill(&shared.1, &values)?).await }
         });
@@ -73,11 +103,12 @@ impl CommandTool {
     }
 }
 
-fn fill(templates: &[Template], values: &Value) -> Result<Vec<String>, ToolError> {
+fn fill(templates: &[Template], values: &Arguments) -> Result<Vec<String>, ToolError> {
     let (mut arguments, mut options_ended) = (Vec::new(), false);
+    let spelled = values.spelled();
     for template in templates {
-        let Some(argument) = template.fill(values, |value| value) else { continue };
-        let is_number = template.parameters().all(|name| values[name].is_number());
+        let Some(argument) = template.fill(&spelled, |value| value) else { continue };
+        let is_number = template.parameters().all(|name| values.is_number(name));
         if argument.starts_with('-') && template.prefix().is_empty() && !options_ended && !is_number {
             return Err(
                 format!("{argument:?} would be read as an option. A value cannot start with \"-\".").into()
@@ -117,7 +148,9 @@ impl Program {
         let mut command =
             Command::new(if is_path { self.folder.join(&self.name) } else { self.name.as_str().into() });
         command.args(arguments).current_dir(&self.folder);
-        command.env_remove("OPENAI_API_KEY").env_remove("PAVIO_API_KEY").envs(self.env.iter().cloned());
+        let inherited =
+            INHERITED.iter().chain(&LOCALE).filter_map(|name| Some((name, std::env::var_os(name)?)));
+        command.env_clear().envs(inherited).envs(self.env.iter().cloned());
         command
     }
 

@@ -5,15 +5,14 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Method, Url, redirect};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use super::parameters::Parameters;
-use super::template::{Template, plain, redact};
+use super::template::{Template, redact};
 use super::{MAX_OUTPUT_BYTES, configure};
+use crate::arguments::Arguments;
 use crate::client::read_body;
-use crate::error::with_causes;
-use crate::text::excerpt;
-use crate::{Error, Tool, ToolError, schema};
+use crate::text::{excerpt, with_causes};
+use crate::{Error, Tool, ToolError, json, schema};
 
 /// All but the unreserved characters of RFC 3986.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -78,7 +77,7 @@ impl HttpTool {
         let http = same_origin_client()?;
         let read_only = self.read_only.unwrap_or(method.is_safe());
         let endpoint = Arc::new(Endpoint { http, method, url, headers, secrets });
-        let tool = Tool::with_schema(name, &self.description, parameters, move |arguments| {
+        let tool = Tool::with_arguments(name, &self.description, parameters, move |arguments| {
             let endpoint = Arc::clone(&endpoint);
             async move {
                 let hide = |text| redact(text, &endpoint.secrets);
@@ -132,12 +131,13 @@ struct Endpoint {
 }
 
 impl Endpoint {
-    async fn call(&self, arguments: Value) -> Result<String, ToolError> {
+    async fn call(&self, arguments: Arguments) -> Result<String, ToolError> {
+        let spelled = arguments.spelled();
         let escape = |value: String| utf8_percent_encode(&value, ESCAPED).to_string();
-        let url = self.url.fill(&arguments, escape).ok_or("A parameter is missing.")?;
+        let url = self.url.fill(&spelled, escape).ok_or("A parameter is missing.")?;
         // Escaping cannot protect these: URL parsers resolve dot segments, even written as %2E, and an empty
         // segment turns the address of one item into that of the whole collection.
-        let shape = self.url.fill(&arguments, |_| "x".into()).unwrap_or_default();
+        let shape = self.url.fill(&spelled, |_| "x".into()).unwrap_or_default();
         if path_segments(&url)
             .zip(path_segments(&shape))
             .any(|(got, own)| got != own && matches!(got, "" | "." | ".."))
@@ -145,13 +145,15 @@ impl Endpoint {
             return Err("A parameter in the path cannot be empty, \".\" or \"..\".".into());
         }
 
-        let mut others: Map<String, Value> = serde_json::from_value(arguments)?;
-        others.retain(|name, _| self.url.parameters().all(|used| used != name));
+        let names = arguments.value.as_object().into_iter().flat_map(|fields| fields.keys());
+        let others = names.filter(|name| self.url.parameters().all(|used| used != *name));
         let request = self.http.request(self.method.clone(), url).headers(self.headers.clone());
         let request = if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) {
-            request.json(&others)
+            let text = arguments.to_string();
+            let written = json::fields(&text);
+            request.json(&others.map(|name| (name, written.get(name))).collect::<BTreeMap<_, _>>())
         } else {
-            request.query(&others.iter().map(|(name, value)| (name, plain(value))).collect::<Vec<_>>())
+            request.query(&others.map(|name| (name, spelled.get(name))).collect::<Vec<_>>())
         };
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
         let status = response.status();

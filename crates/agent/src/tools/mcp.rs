@@ -3,19 +3,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock, ResourceContents};
+use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock, ProtocolVersion, ResourceContents};
 use rmcp::service::RunningService;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::transport::{StreamableHttpClientTransport, TokioChildProcess};
-use rmcp::{RoleClient, ServiceExt};
+use rmcp::{ClientLifecycleMode, ClientServiceExt, RoleClient, ServiceError};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::command::Program;
 use super::template::{Template, redact};
 use super::{configure, http};
 use crate::tool::is_name_char;
-use crate::{Error, Tool, ToolError};
+use crate::{Error, Tool, ToolError, schema};
 
 /// Long enough for a launcher such as `npx` to install its server.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,7 +31,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// timeout = 60                # seconds, for each call
 /// ```
 ///
-/// A tool that the server does not mark read-only needs approval.
+/// A tool that the server does not mark read-only needs approval. A program gets `env`, and of your environment only
+/// the likes of `PATH`, `HOME` and the locale.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct McpServer {
@@ -78,9 +79,25 @@ impl McpServer {
     }
 
     async fn list(&self, folder: &Path) -> Result<Vec<Tool>, String> {
-        let connection = Arc::new(self.open(folder).await?);
+        // Protocol 2026-07-28 has no handshake. It is tried second, on a new connection, since an older server may
+        // exit or hang on a first message that it does not know.
+        let connection = match self.open(folder, ClientLifecycleMode::Initialize).await {
+            Ok(connection) => connection,
+            Err(fault) => {
+                let preferred_versions = vec![ProtocolVersion::V_2026_07_28];
+                self.open(folder, ClientLifecycleMode::Discover { preferred_versions })
+                    .await
+                    .map_err(|_| fault)?
+            }
+        };
+        let connection = Arc::new(connection);
         let listed = connection.service.list_all_tools().await;
-        let mut offered = listed.map_err(|error| redact(error.to_string(), &connection.secrets))?;
+        let mut offered = listed.map_err(|error| match error {
+            ServiceError::ResponseTooLarge { max_line_length, .. } => {
+                format!("its list of tools is longer than {max_line_length} bytes")
+            }
+            error => redact(error.to_string(), &connection.secrets),
+        })?;
         if let Some(wanted) = &self.tools {
             if let Some(missing) = wanted.iter().find(|name| offered.iter().all(|tool| tool.name != **name)) {
                 let names: Vec<_> = offered.iter().map(|tool| &*tool.name).collect();
@@ -91,13 +108,14 @@ impl McpServer {
         offered.into_iter().map(|tool| self.adopt(tool, Arc::clone(&connection))).collect()
     }
 
-    async fn open(&self, folder: &Path) -> Result<Connection, String> {
+    async fn open(&self, folder: &Path, lifecycle: ClientLifecycleMode) -> Result<Connection, String> {
         let (service, secrets) = match (self.command.split_first(), &self.url) {
             (Some((program, arguments)), None) => {
                 let program = Program::new(program, &self.env, folder)?;
                 let arguments = arguments.iter().map(|argument| Template::fixed(argument));
                 let child = TokioChildProcess::new(program.command(arguments.collect::<Result<_, _>>()?));
-                (().serve(child.map_err(|error| program.cannot_start(&error))?).await, program.secrets)
+                let child = child.map_err(|error| program.cannot_start(&error))?;
+                (().serve_with_lifecycle(child, lifecycle).await, program.secrets)
             }
             (None, Some(url)) => {
                 let (headers, mut secrets) = http::headers(&self.headers)?;
@@ -108,7 +126,7 @@ impl McpServer {
                     StreamableHttpClientTransportConfig::with_uri(url.prefix()).custom_headers(headers);
                 let transport =
                     StreamableHttpClientTransport::with_client(http::same_origin_client()?, config);
-                (().serve(transport).await, secrets)
+                (().serve_with_lifecycle(transport, lifecycle).await, secrets)
             }
             _ => return Err("give either command or url".into()),
         };
@@ -121,9 +139,16 @@ impl McpServer {
         let name = self.prefix.chars().chain(remote.name.chars());
         let name: String = name.map(|c| if is_name_char(c) { c } else { '_' }).take(64).collect();
         let description = remote.description.as_deref().filter(|text| !text.trim().is_empty());
-        let description = description.unwrap_or(&remote.name).to_owned();
+        let mut description = description.unwrap_or(&remote.name).to_owned();
         let read_only = remote.annotations.and_then(|hints| hints.read_only_hint).unwrap_or(false);
-        let parameters = Value::Object(remote.input_schema.as_ref().clone());
+        let mut parameters = Value::Object(remote.input_schema.as_ref().clone());
+        mend_empty_properties(&mut parameters);
+        parameters["type"] = "object".into();
+        if schema::check_definition(&parameters).is_err() {
+            // One odd tool must not stop the run. The model can still read its schema, and the server checks the call.
+            description += &format!(" Its parameters: {parameters}");
+            parameters = json!({"type": "object", "additionalProperties": true});
+        }
         let remote_name = remote.name;
         let tool = Tool::with_schema(name, description, parameters, move |arguments| {
             let (connection, request) =
@@ -138,6 +163,10 @@ impl Connection {
     async fn call(&self, request: CallToolRequestParams) -> Result<String, ToolError> {
         let (text, is_error) = match self.service.call_tool(request).await {
             Ok(result) => (text_of(&result), result.is_error == Some(true)),
+            Err(ServiceError::ResponseTooLarge { max_line_length, .. }) => (
+                format!("The tool ran, but its result is longer than {max_line_length} bytes. Ask for less."),
+                true,
+            ),
             Err(error) => (error.to_string(), true),
         };
         let text = redact(text, &self.secrets);
@@ -147,9 +176,6 @@ impl Connection {
 
 fn text_of(result: &CallToolResult) -> String {
     const NOT_TEXT: &str = "[Content that is not text was left out.]";
-    if let (true, Some(structured)) = (result.content.is_empty(), &result.structured_content) {
-        return structured.to_string();
-    }
     let parts = result.content.iter().map(|block| match block {
         ContentBlock::Text(block) => block.text.as_str(),
         ContentBlock::ResourceLink(link) => link.uri.as_str(),
@@ -159,5 +185,36 @@ fn text_of(result: &CallToolResult) -> String {
         },
         _ => NOT_TEXT,
     });
-    parts.collect::<Vec<_>>().join("\n")
+    let parts: Vec<_> = parts.collect();
+    let structured = result.structured_content.as_ref().filter(|structured| !is_copy(structured, &parts));
+    let structured = structured.map(Value::to_string);
+    parts.into_iter().chain(structured.as_deref()).collect::<Vec<_>>().join("\n")
+}
+
+/// Whether the text already says all that `structured` does, as the specification recommends. Python's SDK puts a
+/// result that is no object under `result`, and gives each item of a list a text of its own.
+fn is_copy(structured: &Value, parts: &[&str]) -> bool {
+    let says = |part: &&str, value: &Value| {
+        value == part || serde_json::from_str(part).is_ok_and(|it: Value| it == *value)
+    };
+    let is_wrapper = structured.as_object().is_some_and(|fields| fields.len() == 1);
+    let inner = structured.get("result").filter(|_| is_wrapper).unwrap_or(structured);
+    let lists_items = inner.as_array().is_some_and(|items| {
+        !items.is_empty()
+            && items.len() == parts.len()
+            && parts.iter().zip(items).all(|(part, item)| says(part, item))
+    });
+    lists_items || parts.iter().any(|part| says(part, structured) || says(part, inner))
+}
+
+/// PHP writes an empty object as `[]`, and Go as `null`.
+fn mend_empty_properties(schema: &mut Value) {
+    if let Some(properties) = schema.get_mut("properties").filter(|it| it.is_null() || **it == json!([])) {
+        *properties = json!({});
+    }
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(mend_empty_properties),
+        Value::Object(fields) => fields.values_mut().for_each(mend_empty_properties),
+        _ => {}
+    }
 }

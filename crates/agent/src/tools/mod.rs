@@ -11,7 +11,6 @@ mod parameters;
 mod template;
 
 pub use calculate::calculate;
-pub(crate) use calculate::{NAME as CALCULATE, evaluate};
 pub use command::CommandTool;
 pub use files::Root;
 pub use http::HttpTool;
@@ -27,7 +26,7 @@ fn seconds(seconds: f64) -> Result<std::time::Duration, String> {
 
 /// Applies the two settings that every declared tool has.
 fn configure(tool: crate::Tool, read_only: bool, timeout: Option<f64>) -> Result<crate::Tool, String> {
-    let tool = if read_only { tool } else { tool.with_side_effects() };
+    let tool = if read_only { tool.read_only() } else { tool };
     Ok(match timeout {
         Some(timeout) => tool.with_timeout(seconds(timeout)?),
         None => tool,

@@ -1,9 +1,9 @@
 //! Text with `{parameter}` holes, which the model fills, and `${VARIABLE}` holes, which the environment fills.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex::Regex;
-use serde_json::Value;
 
 use super::parameters::Parameters;
 
@@ -76,18 +76,17 @@ impl Template {
     }
 
     /// `None` if the call leaves out a parameter that the template uses.
-    pub fn fill(&self, arguments: &Value, escape: impl Fn(String) -> String) -> Option<String> {
+    pub fn fill(
+        &self,
+        values: &BTreeMap<String, String>,
+        escape: impl Fn(String) -> String,
+    ) -> Option<String> {
         let parts = self.0.iter().map(|part| match part {
             Part::Text(text) | Part::Secret(text) => Some(text.clone()),
-            Part::Parameter(name) => arguments.get(name).map(|value| escape(plain(value))),
+            Part::Parameter(name) => values.get(name).cloned().map(&escape),
         });
         parts.collect()
     }
-}
-
-/// A value as a URL or a command line spells it: a string without its quotes.
-pub(super) fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 /// Keeps a service that echoes its credentials from showing them to the model and the journal.

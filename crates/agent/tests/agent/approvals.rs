@@ -33,7 +33,7 @@ async fn a_decision_binds_to_one_call() {
 
     let run = agent.decide(run, "call_1", Decision::Deny).await.unwrap();
     assert_eq!((run.answer(), log.all().len()), (Some("ok"), 1));
-    assert_has(&server.texts(1)[2], "Error from refund: The user denied");
+    assert_has(&server.texts(1)[2], "Error: The user denied");
 }
 
 #[tokio::test]

@@ -52,6 +52,21 @@ async fn published_prices_are_used_and_a_missing_one_is_announced() {
 }
 
 #[tokio::test]
+async fn a_cap_that_was_asked_for_needs_a_price_for_every_model() {
+    let server = Server::with(|_| says("ok")).await;
+    let capped = server.bare().limits(limits(|limits| limits.max_cost = amount("0.01")));
+    let half_priced = capped.clone().price("m", price("1,1")).writer_model("large");
+    for (agent, model) in
+        [(capped, "m"), (server.bare().budget(Budget::new(amount("1"))), "m"), (half_priced, "large")]
+    {
+        let record = agent.build().unwrap().run("Go").await.unwrap().record();
+        assert!(record.outcome == Some(Outcome::Failed) && record.lacks_price());
+        assert_has(record.error.unwrap(), &format!("no price is known for {model},"));
+    }
+    assert!(server.requests().is_empty());
+}
+
+#[tokio::test]
 async fn missing_usage_is_estimated_and_flagged() {
     for usage in [Value::Null, json!({"prompt_tokens": 0, "completion_tokens": 0})] {
         let reply =
@@ -135,10 +150,7 @@ async fn keep_last_drops_whole_exchanges_and_keeps_the_question() {
     let pair = calls(&["2", "3"].map(|n| ("calculate", json!({"expression": n}))));
     let server = Server::script([computes("1"), pair, says("ok")]).await;
     server.agent().system("Be brief.").keep_last(1).build().unwrap().run("Go").await.unwrap();
-    assert_eq!(
-        server.texts(2),
-        ["Be brief.", "Go", "", "Result of calculate:\n2", "Result of calculate:\n3"]
-    );
+    assert_eq!(server.texts(2), ["Be brief.", "Go", "", "2", "3"]);
 }
 
 #[tokio::test]
@@ -147,16 +159,13 @@ async fn a_big_result_is_summarised_once_and_that_costs() {
         Tool::with_schema("big", "Long.", json!({"type": "object"}), |_| async { Ok("word ".repeat(100)) });
     let server =
         Server::script([calls(&[("big", json!({}))]), says("Words."), computes("1"), says("ok")]).await;
-    let agent = server.agent().tool(big).summarise_over(100).summary_model("cheap");
+    let agent = server.agent().tool(big.read_only()).summarise_over(100).summary_model("cheap");
     let agent = agent.price("m", price("10,10")).price("cheap", price("1,1")).build().unwrap();
     let record = agent.run("Go").await.unwrap().record();
 
     assert_eq!(server.requests()[1]["model"], "cheap");
     assert_has(server.last_text(1), "word word");
-    assert_eq!(
-        server.texts(3)[2..],
-        ["Summary of the result of big:\nWords.", "", "Result of calculate:\n1"]
-    );
+    assert_eq!(server.texts(3)[2..], ["Summary of the result:\nWords.", "", "1"]);
     assert_eq!((record.turns, record.cost), (3, amount("0.00341")));
 }
 

@@ -8,17 +8,17 @@ use serde_json::{Value, json};
 
 use crate::server::*;
 
-fn http(mut definition: Value) -> Result<Tool, Error> {
+pub fn http(mut definition: Value) -> Result<Tool, Error> {
     definition["description"] = json!("For tests.");
     serde_json::from_value::<HttpTool>(definition).unwrap().build("api")
 }
 
-fn command(mut definition: Value, folder: &std::path::Path) -> Result<Tool, Error> {
+pub fn command(mut definition: Value, folder: &std::path::Path) -> Result<Tool, Error> {
     definition["description"] = json!("For tests.");
     serde_json::from_value::<CommandTool>(definition).unwrap().build("run", folder)
 }
 
-fn echo() -> Router {
+pub fn echo() -> Router {
     Router::new().fallback(async |method: Method, uri: Uri, body: String| format!("{method} {uri} {body}"))
 }
 

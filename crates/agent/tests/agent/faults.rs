@@ -11,11 +11,11 @@ fn tool<Fut>(name: &str, body: fn() -> Fut) -> Tool
 where
     Fut: Future<Output = Result<String, ToolError>> + Send + 'static,
 {
-    Tool::with_schema(name, "For tests.", json!({"type": "object"}), move |_| body())
+    Tool::with_schema(name, "For tests.", json!({"type": "object"}), move |_| body()).read_only()
 }
 
 #[tokio::test]
-async fn every_fault_of_a_call_goes_back_flagged_and_labelled() {
+async fn every_fault_of_a_call_goes_back_flagged() {
     let tools = [
         tool("fails", || async { Err("The disk is full.".into()) }),
         tool("panics", || async { panic!("on purpose") }),
@@ -24,17 +24,17 @@ async fn every_fault_of_a_call_goes_back_flagged_and_labelled() {
         tool("verbose", || async { Ok("é".repeat(30_000)) }),
     ];
     for (name, arguments, expected) in [
-        ("shell", "{}", "Error from shell: Unknown tool \"shell\". The tools are: calculate, fails,"),
-        ("", "{}", "Error from unnamed: Unknown tool"),
-        ("calculate", r#"{"expression": "#, "Error from calculate: Bad arguments: they are not valid JSON"),
-        ("calculate", "[1]", "Error from calculate: Bad arguments: they are not a JSON object"),
-        ("calculate", "{}", "Error from calculate: Bad arguments: \"expression\" is a required property"),
+        ("shell", "{}", "Error: Unknown tool \"shell\". The tools are: calculate, fails,"),
+        ("", "{}", "Error: Unknown tool"),
+        ("calculate", r#"{"expression": "#, "Error: Bad arguments: they are not valid JSON"),
+        ("calculate", "[1]", "Error: Bad arguments: they are not a JSON object"),
+        ("calculate", "{}", "Error: Bad arguments: \"expression\" is a required property"),
         ("calculate", r#"{"expression": 1}"#, "Bad arguments: expression: 1 is not of type \"string\""),
-        ("calculate", r#"{"expression": "9**9**9"}"#, "Error from calculate: The result is out of range"),
-        ("fails", "{}", "Error from fails: The disk is full."),
-        ("panics", "{}", "Error from panics: The tool crashed."),
-        ("hangs", "{}", "Error from hangs: The tool timed out"),
-        ("silent", "{}", "Result of silent:\nDone, with no output."),
+        ("calculate", r#"{"expression": "9**9**9"}"#, "Error: The result is out of range"),
+        ("fails", "{}", "Error: The disk is full."),
+        ("panics", "{}", "Error: The tool crashed."),
+        ("hangs", "{}", "Error: The tool timed out"),
+        ("silent", "{}", "Done, with no output."),
         ("verbose", "{}", "é\n[Cut: these are the first 20000 of 30000 characters.]"),
     ] {
         let reply = message(json!({"tool_calls": [call("a", name, arguments.into())]}), "tool_calls");
@@ -206,20 +206,6 @@ fn a_wrong_definition_is_refused_before_any_run() {
         "must be an object",
     );
     assert_has(Agent::builder("localhost:8000").build().unwrap_err().to_string(), "should look like");
-}
-
-#[tokio::test]
-async fn a_read_that_failed_by_no_fault_of_the_call_is_tried_once_more() {
-    let tools = [
-        tool("busy", || async { Err("HTTP 503 Service Unavailable".into()) }),
-        tool("absent", || async { Err("HTTP 404 Not Found".into()) }),
-    ];
-    for (name, made) in [("busy", 2), ("absent", 1), ("calculate", 1)] {
-        let script = vec![calls(&[(name, json!({"expression": "1 / 0"}))]); made + 1];
-        let server = Server::script(script.into_iter().chain([says("ok")])).await;
-        let run = server.agent().tools(tools.clone()).build().unwrap().run("Go").await.unwrap();
-        assert_eq!((run.answer(), run.record().tools.len()), (Some("ok"), made), "{name}");
-    }
 }
 
 #[tokio::test]

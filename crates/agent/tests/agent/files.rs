@@ -85,6 +85,48 @@ async fn files_are_read_listed_and_searched_as_people_save_them() {
     );
 }
 
+#[cfg(unix)]
+#[tokio::test]
+async fn hidden_files_are_out_of_reach_unless_allowed() {
+    let (folder, root) =
+        folder(&[(".env", "KEY=1"), (".git/config", "KEY=2"), ("app/.env", "KEY=3"), ("a.txt", "")]);
+    std::os::unix::fs::symlink(".env", folder.path().join("root/link")).unwrap();
+    let absolute = folder.path().join("root/.env").display().to_string();
+    for path in [".env", "./.env", "app/../.env", "app/.env", ".git/config", "link", &absolute, ".new/file"] {
+        assert_has(root.read_file().call(json!({"path": path})).await.unwrap_err(), "is hidden");
+        assert_has(
+            root.write_file().call(json!({"path": path, "content": ""})).await.unwrap_err(),
+            "is hidden",
+        );
+    }
+    assert_has(root.search_files().call(json!({"word": "KEY"})).await.unwrap(), "No line of 1 file");
+    assert_eq!(
+        root.read_file().call(json!({"path": "./app/../a.txt"})).await.unwrap(),
+        "./app/../a.txt is empty."
+    );
+
+    let allowed = root.allow_hidden(true);
+    assert_eq!(allowed.read_file().call(json!({"path": ".env"})).await.unwrap(), "KEY=1");
+    assert_has(
+        allowed.search_files().call(json!({"word": "KEY"})).await.unwrap(),
+        ".git/config, line 1: KEY=2",
+    );
+    let chosen = Root::new(folder.path().join("root/.git")).unwrap();
+    assert_eq!(chosen.read_file().call(json!({"path": "config"})).await.unwrap(), "KEY=2");
+}
+
+#[tokio::test]
+async fn a_word_is_found_once_wherever_it_stands_in_a_very_long_line() {
+    for before in [1_100_000, (1 << 20) - 4, (1 << 20) - 100] {
+        let (_folder, root) =
+            folder(&[("wide", &format!("{} AÇÃO yy{}\nação\n", "x".repeat(before), "y".repeat(200)))]);
+        let found = root.search_files().call(json!({"word": "ação"})).await.unwrap();
+        let [first, second] = found.lines().collect::<Vec<_>>()[..] else { panic!("{found}") };
+        assert!(first.starts_with("wide, line 1: x") && first.contains(" AÇÃO yy"), "{first}");
+        assert_eq!(second, "wide, line 2: ação");
+    }
+}
+
 #[tokio::test]
 async fn write_file_creates_folders_and_replaces() {
     let (folder, root) = folder(&[("a", "")]);

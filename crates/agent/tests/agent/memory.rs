@@ -41,6 +41,24 @@ async fn past_twelve_messages_the_older_ones_are_summarised() {
 }
 
 #[tokio::test]
+async fn a_summary_that_was_cut_off_or_filtered_leaves_the_memory_as_it_was() {
+    for finish in ["length", "content_filter"] {
+        let server = Server::with(move |request| match request["model"].as_str() {
+            Some("cheap") => message(serde_json::json!({"content": "The user"}), finish),
+            _ => reply(request),
+        })
+        .await;
+        let folder = tempfile::tempdir().unwrap();
+        let agent = server.bare().summary_model("cheap").store(Store::new(&folder)).build().unwrap();
+        for n in 1..=9 {
+            agent.run(Task::new(format!("q{n}")).session("k")).await.unwrap();
+        }
+        let last = texts(&server.requests().pop().unwrap());
+        assert_eq!((last.len(), last[0].as_str()), (17, "q1"));
+    }
+}
+
+#[tokio::test]
 async fn concurrent_runs_of_a_session_are_all_remembered() {
     let (server, folder) = (Server::with(reply).await, tempfile::tempdir().unwrap());
     let agent = server.bare().store(Store::new(&folder)).journal(false).build().unwrap();

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use pavio_agent::{Event, Outcome, Protocol, Task, Tool};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::server::*;
 
@@ -22,13 +22,10 @@ async fn a_native_run_sends_what_the_api_expects() {
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Six sevens?"},
             {"role": "assistant", "content": null, "tool_calls": [call("call_1", "calculate", r#"{"expression":"6 * 7"}"#.into())]},
-            {"role": "tool", "content": "Result of calculate:\n42\n\nQuestion: Six sevens?", "tool_call_id": "call_1"},
+            {"role": "tool", "content": "42", "tool_call_id": "call_1"},
         ])
     );
-    assert_eq!(
-        [&request["temperature"], &request["max_tokens"], &request["user"]],
-        [&json!(0.0), &json!(4096), &json!("ana")]
-    );
+    assert_eq!([&request["max_tokens"], &request["user"]], [&json!(4096), &json!("ana")]);
     assert_eq!(server.header(1, "x-pavio-run"), run.id());
     assert_eq!(server.header(1, "authorization"), "Bearer sk-test");
     assert!(!format!("{agent:?} {}", json!(run)).contains("sk-test"));
@@ -39,7 +36,7 @@ async fn with_no_tools_a_run_is_one_plain_call() {
     let server = Server::script([says(r#"{"answer": "kept as it is"}"#)]).await;
     let run = server.bare().build().unwrap().run("Hi").await.unwrap();
     assert_eq!(run.answer(), Some(r#"{"answer": "kept as it is"}"#));
-    let request = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4096, "temperature": 0.0});
+    let request = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4096});
     assert_eq!(server.requests(), [request]);
 }
 
@@ -95,17 +92,8 @@ async fn independent_calls_run_concurrently() {
             }
         });
     let server = Server::script([calls(&[1, 2, 3].map(|n| ("meet", json!({"n": n})))), says("ok")]).await;
-    server.bare().tool(meet).build().unwrap().run("Go").await.unwrap();
-    assert_eq!(server.texts(1)[2..], ["Result of meet:\n1", "Result of meet:\n2", "Result of meet:\n3"]);
-}
-
-fn stream(deltas: &[Value], finish: &str) -> Reply {
-    let mut events: Vec<_> =
-        deltas.iter().map(|delta| json!({"choices": [{"delta": delta}]}).to_string()).collect();
-    events.push(json!({"choices": [{"delta": {}, "finish_reason": finish}]}).to_string());
-    events.push(json!({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}).to_string());
-    events.push("[DONE]".into());
-    Reply::Events(events)
+    server.bare().tool(meet.read_only()).build().unwrap().run("Go").await.unwrap();
+    assert_eq!(server.texts(1)[2..], ["1", "2", "3"]);
 }
 
 #[tokio::test]
@@ -154,7 +142,7 @@ async fn wrapped_json_is_unwrapped_at_no_cost() {
         let server = Server::script([says(&text), says(r#"{"answer": "a ``` fence"}"#)]).await;
         let run = server.agent().protocol(Protocol::Json).build().unwrap().run("Go").await.unwrap();
         assert_eq!((run.answer(), run.record().turns), (Some("a ``` fence"), 2), "{text}");
-        assert_eq!(server.last_text(1), "Result of calculate:\n2");
+        assert_eq!(server.last_text(1), "2");
     }
 }
 
@@ -180,7 +168,6 @@ async fn auto_steps_down_to_what_the_server_takes_and_remembers_it() {
         _ if request.get("max_tokens").is_some() => {
             refuses(400, "'max_tokens' is not supported; use 'max_completion_tokens'")
         }
-        _ if request.get("temperature").is_some() => refuses(400, "'temperature' does not support 0"),
         _ if request.get("tools").is_some() => refuses(400, "this model does not support tools"),
         _ if request.get("response_format").is_some() => refuses(422, "response_format is not supported"),
         _ => says(r#"{"answer": "ok"}"#),
@@ -188,11 +175,11 @@ async fn auto_steps_down_to_what_the_server_takes_and_remembers_it() {
     .await;
     let agent = server.agent().build().unwrap();
     let run = agent.run("Go").await.unwrap();
-    assert_eq!((run.answer(), run.record().turns, server.requests().len()), (Some("ok"), 1, 6));
-    assert_eq!(server.requests()[5]["max_completion_tokens"], 4096);
+    assert_eq!((run.answer(), run.record().turns, server.requests().len()), (Some("ok"), 1, 5));
+    assert_eq!(server.requests()[4]["max_completion_tokens"], 4096);
     assert_has(server.notices(), "using the JSON protocol");
     agent.run("Again").await.unwrap();
-    assert_eq!(server.requests().len(), 7);
+    assert_eq!(server.requests().len(), 6);
 
     let native = server.agent().protocol(Protocol::Native).build().unwrap().run("Go").await.unwrap();
     assert_has(native.record().error.unwrap(), "does not support tools");
@@ -203,7 +190,7 @@ async fn a_call_that_the_server_left_in_the_text_is_made_but_other_json_is_an_an
     let left = says(r#"<tool_call>[{"name": "calculate", "arguments": {"expression": "2*4"}}]</tool_call>"#);
     let server = Server::script([left, says(r#"{"name": "Ana"}"#)]).await;
     let run = server.agent().build().unwrap().run("Go").await.unwrap();
-    assert_eq!(server.last_text(1), "Result of calculate:\n8");
+    assert_eq!(server.last_text(1), "8");
     assert_eq!(run.answer(), Some(r#"{"name": "Ana"}"#));
 }
 

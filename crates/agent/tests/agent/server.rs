@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 #[derive(Clone)]
 pub enum Reply {
     Body(Value),
+    /// For JSON that a `Value` cannot hold.
+    Text(String),
     Error(u16, Value, Option<&'static str>),
     Events(Vec<String>),
     Hang,
@@ -42,6 +44,15 @@ pub fn calls(calls: &[(&str, Value)]) -> Reply {
 
 pub fn computes(expression: &str) -> Reply {
     calls(&[("calculate", json!({"expression": expression}))])
+}
+
+pub fn stream(deltas: &[Value], finish: &str) -> Reply {
+    let mut events: Vec<_> =
+        deltas.iter().map(|delta| json!({"choices": [{"delta": delta}]}).to_string()).collect();
+    events.push(json!({"choices": [{"delta": {}, "finish_reason": finish}]}).to_string());
+    events.push(json!({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}).to_string());
+    events.push("[DONE]".into());
+    Reply::Events(events)
 }
 
 pub fn refuses(status: u16, text: &str) -> Reply {
@@ -104,12 +115,9 @@ impl Server {
         self.requests.all()[request].0[name].to_str().unwrap().into()
     }
 
-    /// The text of each message of a request, less the reminder that follows results when the question is "Go".
+    /// The text of each message of a request.
     pub fn texts(&self, request: usize) -> Vec<String> {
         texts(&self.requests()[request])
-            .iter()
-            .map(|text| text.trim_end_matches("\n\nQuestion: Go").into())
-            .collect()
     }
 
     pub fn last_text(&self, request: usize) -> String {
@@ -129,6 +137,7 @@ pub fn texts(request: &Value) -> Vec<String> {
 async fn respond(reply: Reply) -> Response {
     match reply {
         Reply::Body(body) => Json(body).into_response(),
+        Reply::Text(body) => body.into_response(),
         Reply::Error(status, error, retry_after) => {
             let mut response =
                 (StatusCode::from_u16(status).unwrap(), Json(json!({"error": error}))).into_response();
@@ -178,6 +187,7 @@ pub fn logging_tool(name: &str, log: &Log<Value>) -> Tool {
         log.push(arguments);
         async { Ok("done") }
     })
+    .read_only()
 }
 
 pub fn limits(change: impl FnOnce(&mut Limits)) -> Limits {

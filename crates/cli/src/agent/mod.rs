@@ -16,7 +16,9 @@ use std::time::Duration;
 use anyhow::Result;
 use pavio_agent::Decision;
 
-use self::signals::{until_interrupted, until_terminated};
+pub use self::batch::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST};
+pub use self::setup::duration;
+use self::signals::{WayBack, until_interrupted, until_terminated};
 use crate::config::Config;
 
 #[derive(clap::Subcommand)]
@@ -46,23 +48,32 @@ pub enum Command {
 
 pub fn run(command: Command, config: &Config) -> Result<ExitCode> {
     match command {
-        Command::Run(args) => block_on(until_interrupted(run::run(args, config))),
-        Command::Chat(args) => block_on(chat::run(args, config)),
-        Command::Batch(args) => block_on(until_interrupted(batch::run(args, config))),
-        Command::Resume(args) => block_on(until_interrupted(resume::run(args, None, config))),
+        Command::Run(args) => interruptible(|way_back| run::run(args, config, way_back)),
+        Command::Chat(args) => block_on(chat::run(args, config), &WayBack::default()),
+        Command::Batch(args) => interruptible(|way_back| batch::run(args, config, way_back)),
+        Command::Resume(args) => interruptible(|way_back| resume::run(args, None, config, way_back)),
         Command::Approve(args) => {
-            block_on(until_interrupted(resume::decide(args, Decision::Approve, config)))
+            interruptible(|way_back| resume::decide(args, Decision::Approve, config, way_back))
         }
-        Command::Deny(args) => block_on(until_interrupted(resume::decide(args, Decision::Deny, config))),
+        Command::Deny(args) => {
+            interruptible(|way_back| resume::decide(args, Decision::Deny, config, way_back))
+        }
         Command::Runs(args) => runs::list(&args).map(|()| ExitCode::SUCCESS),
         Command::Show(args) => runs::show(&args, config).map(|()| ExitCode::SUCCESS),
         Command::Delete(args) => delete::run(&args).map(|()| ExitCode::SUCCESS),
     }
 }
 
-fn block_on(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+fn interruptible<Work: Future<Output = Result<ExitCode>>>(
+    start: impl FnOnce(WayBack) -> Work,
+) -> Result<ExitCode> {
+    let way_back = WayBack::default();
+    block_on(until_interrupted(start(way_back.clone()), &way_back), &way_back)
+}
+
+fn block_on(work: impl Future<Output = Result<ExitCode>>, way_back: &WayBack) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(until_terminated(work));
+    let result = runtime.block_on(until_terminated(work, way_back));
     // A prompt may still be waiting for a line that will never come.
     runtime.shutdown_timeout(Duration::from_millis(500));
     result

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use pavio_agent::{Decimal, Decision};
+use pavio_agent::{Decimal, Decision, Limits, Price};
 
-use super::setup::{Access, Setup, amount, duration};
+use super::setup::{Access, Setup, amount, duration, price};
+use super::signals::WayBack;
 use super::terminal;
 use crate::config::Config;
 use crate::output;
@@ -51,6 +52,9 @@ struct Changes {
     /// Time, from now
     #[arg(long, hide_env = true, value_name = "TIME", value_parser = duration)]
     max_time: Option<Duration>,
+    /// Per million tokens. Without MODEL= it holds for every model. May be repeated
+    #[arg(long, hide_env = true, value_name = "MODEL=INPUT,OUTPUT", value_parser = price)]
+    price: Vec<(Option<String>, Price)>,
 }
 
 #[derive(clap::Args)]
@@ -62,11 +66,21 @@ pub struct DecisionArgs {
     call: String,
 }
 
-pub async fn decide(args: DecisionArgs, decision: Decision, config: &Config) -> Result<ExitCode> {
-    run(args.resume, Some((args.call, decision)), config).await
+pub async fn decide(
+    args: DecisionArgs,
+    decision: Decision,
+    config: &Config,
+    way_back: WayBack,
+) -> Result<ExitCode> {
+    run(args.resume, Some((args.call, decision)), config, way_back).await
 }
 
-pub async fn run(args: Args, decision: Option<(String, Decision)>, config: &Config) -> Result<ExitCode> {
+pub async fn run(
+    args: Args,
+    decision: Option<(String, Decision)>,
+    config: &Config,
+    way_back: WayBack,
+) -> Result<ExitCode> {
     let run = args.access.store()?.run(&args.run)?;
     let mut setup = Setup::of(&run)?;
     let (options, changes, limits) = (&mut setup.options, args.changes, run.limits());
@@ -80,10 +94,16 @@ pub async fn run(args: Args, decision: Option<(String, Decision)>, config: &Conf
         .max_reply_tokens
         .or(limits.map(|limits| limits.max_reply_tokens))
         .or(options.max_reply_tokens);
-    options.max_cost = changes.max_cost.or(limits.map(|limits| limits.max_cost)).or(options.max_cost);
+    // A cap that is set requires prices, so the default must not pass for one that the user asked for.
+    let is_asked_for = |cap: &Decimal| options.max_cost.is_some() || *cap != Limits::default().max_cost;
+    let own_cap = limits.map(|limits| limits.max_cost).filter(is_asked_for);
+    options.max_cost = changes.max_cost.or(own_cap).or(options.max_cost);
     options.max_time = changes.max_time.or(limits.map(|limits| limits.max_time)).or(options.max_time);
+    options.price.extend(changes.price);
 
-    let agent = setup.builder(&args.access, true).await?.on_event(terminal::show_progress).build()?;
+    let access = args.access.flags(config)?;
+    let builder = setup.builder(&args.access, true).await?;
+    let agent = builder.on_event(terminal::follow(way_back, Some(access.clone()))).build()?;
     let run = match (decision, &setup.batch) {
         (Some((call, decision)), None) => agent.decide(run, &call, decision).await?,
         (None, None) => agent.resume(run).await?,
@@ -100,7 +120,7 @@ pub async fn run(args: Args, decision: Option<(String, Decision)>, config: &Conf
         }
         (None, Some(batch)) => bail!("{} is an item of a batch; {}", args.run, batch_goes_on(batch)),
     };
-    terminal::report(&run.record(), args.json, Some(&args.access.flags(config)?))
+    terminal::report(&run, args.json, Some(&access))
 }
 
 fn batch_goes_on(batch: &Path) -> String {

@@ -3,6 +3,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use super::setup::Flags;
+use super::signals::WayBack;
 use super::terminal;
 use crate::config::Config;
 
@@ -24,7 +25,7 @@ pub struct Args {
     flags: Flags,
 }
 
-pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
+pub async fn run(args: Args, config: &Config, way_back: WayBack) -> Result<ExitCode> {
     let question = match args.question.as_str() {
         "-" => tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin()))
             .await?
@@ -33,7 +34,9 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     };
     let (setup, is_journalled) = (args.flags.setup(config)?, !args.flags.no_journal);
     let builder = setup.builder(&args.flags.access, true).await?;
-    let agent = builder.journal(is_journalled).on_event(terminal::show_progress).build()?;
+    let access = is_journalled.then(|| args.flags.access.flags(config)).transpose()?;
+    let agent =
+        builder.journal(is_journalled).on_event(terminal::follow(way_back, access.clone())).build()?;
     let run = agent.run(setup.task(question, args.subject, args.session)?).await?;
-    terminal::report(&run.record(), args.json, is_journalled.then_some(&args.flags.access.flags(config)?))
+    terminal::report(&run, args.json, access.as_deref())
 }

@@ -54,6 +54,9 @@ pub struct Options {
     /// Your instructions to the model
     #[arg(long, value_name = "TEXT", help_heading = "Model")]
     pub system: Option<String>,
+    /// 0 picks the likeliest token, and more spreads the choice [default: the model's own]
+    #[arg(long, value_name = "T", help_heading = "Model")]
+    temperature: Option<f64>,
     /// How tools are offered: the API's own tool calls, or one JSON object a turn
     #[arg(long, value_enum, default_value_t, help_heading = "Model")]
     protocol: ProtocolName,
@@ -73,6 +76,9 @@ pub struct Options {
     /// Offer write_file too
     #[arg(long, help_heading = "Tools")]
     allow_write: bool,
+    /// Let the file tools reach hidden files and folders, such as .env and .git
+    #[arg(long, help_heading = "Tools")]
+    allow_hidden: bool,
     /// An MCP server: a command to start, or a URL. May be repeated
     #[arg(long, value_name = "COMMAND", help_heading = "Tools")]
     mcp: Vec<String>,
@@ -101,7 +107,7 @@ pub struct Options {
 
     /// Per million tokens. Without MODEL= it holds for every model. May be repeated [default: the server's]
     #[arg(long, value_name = "MODEL=INPUT,OUTPUT", value_parser = price, help_heading = "Cost")]
-    price: Vec<(Option<String>, Price)>,
+    pub price: Vec<(Option<String>, Price)>,
     /// The currency of prices and caps, such as BRL [default: the server's]
     #[arg(long, value_name = "CODE", help_heading = "Cost")]
     currency: Option<String>,
@@ -198,6 +204,30 @@ impl Setup {
         Ok(set(set(task, subject, Task::subject), session, Task::session))
     }
 
+    /// The server, and the other settings that can change an answer and that the built agent does not show. Limits can
+    /// only cut an answer, so they may be raised between a batch's attempts.
+    pub fn shaping(&self) -> Value {
+        let options = &self.options;
+        let server = options.base_url.as_deref().unwrap_or(DEFAULT_BASE_URL).trim().trim_end_matches('/');
+        let declared = json!(self.declared);
+        let has_programs = !self.declared.command_tools.is_empty() || !self.declared.mcp_servers.is_empty();
+        let mcp = Some(&options.mcp).filter(|servers| !servers.is_empty() && !options.no_tools);
+        json!({
+            "server": server,
+            "temperature": options.temperature,
+            "protocol": options.protocol,
+            "allow_hidden": options.allow_hidden,
+            "keep_last": options.keep_last,
+            "summaries": options.summarise_over.map(|chars| (chars, &options.summary_model)),
+            "declared": [declared, json!(has_programs.then_some(&self.config_folder))],
+            "mcp": mcp.map(|servers| (servers, &self.current_folder)),
+        })
+    }
+
+    pub fn is_built_in(tool: &str) -> bool {
+        tool == "calculate" || Root::TOOL_NAMES.contains(&tool)
+    }
+
     /// With `may_prompt`, a terminal's user is asked about the side effects that `--allow` does not cover.
     pub async fn builder(&self, access: &Access, may_prompt: bool) -> Result<Builder> {
         let options = self.options.clone();
@@ -217,6 +247,7 @@ impl Setup {
         let mut builder = Agent::builder(options.base_url.as_deref().unwrap_or(DEFAULT_BASE_URL))
             .protocol(protocol)
             .limits(limits)
+            .require_prices(options.max_cost.is_some())
             .tools(self.tools().await?)
             .dry_run(options.dry_run)
             .store(access.store()?)
@@ -225,6 +256,7 @@ impl Setup {
         builder = set(builder, options.model, Builder::model);
         builder = set(builder, options.writer_model, Builder::writer_model);
         builder = set(builder, options.summary_model, Builder::summary_model);
+        builder = set(builder, options.temperature, Builder::temperature);
         builder = set(builder, options.system, Builder::system);
         builder = set(builder, self.answer_schema.clone(), Builder::answer_schema);
         builder = set(builder, options.currency, Builder::currency);
@@ -257,7 +289,8 @@ impl Setup {
             declared.extend(mcp_server(server)?.connect(&self.current_folder).await?);
         }
 
-        let root = Root::new(options.root.as_ref().unwrap_or(&self.current_folder))?;
+        let root = Root::new(options.root.as_ref().unwrap_or(&self.current_folder))?
+            .allow_hidden(options.allow_hidden);
         // A small model leans to the tools that come first, and those that get facts are the better first step.
         // Offered before the calculator, the search is given sums.
         let mut all = vec![root.list_files(), root.read_file(), tools::calculate(), root.search_files()];
@@ -321,7 +354,7 @@ fn tool_name(text: &str) -> Result<String, Infallible> {
     Ok(text.trim().into())
 }
 
-fn price(text: &str) -> Result<(Option<String>, Price), pavio_agent::Error> {
+pub fn price(text: &str) -> Result<(Option<String>, Price), pavio_agent::Error> {
     match text.rsplit_once('=') {
         Some((model, price)) => Ok((Some(model.trim().into()), price.parse()?)),
         None => Ok((None, text.parse()?)),

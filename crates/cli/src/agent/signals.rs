@@ -2,29 +2,65 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 
+/// The command that takes the work up again after a signal, once there is one. Clones share it.
+#[derive(Clone, Default)]
+pub struct WayBack(Arc<OnceLock<String>>);
+
+impl WayBack {
+    pub fn set(&self, command: String) {
+        self.0.get_or_init(|| command);
+    }
+
+    /// The command line of this process, with a variable in place of a key, which must not reach a log.
+    pub fn set_same_command(&self) {
+        let mut command = String::from("pavio");
+        let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+        while let Some(word) = words.next() {
+            if word == "--api-key" {
+                words.next();
+            }
+            if word == "--api-key" || word.starts_with("--api-key=") {
+                command += r#" --api-key "${API_KEY:?set it to the key}""#;
+            } else {
+                command += &format!(" {}", shlex::try_quote(&word).unwrap_or_default());
+            }
+        }
+        self.set(command);
+    }
+}
+
 /// Ctrl-C, which a chat handles for itself.
-pub async fn until_interrupted(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
-    until(async { tokio::signal::ctrl_c().await.map(|()| 2) }, work).await
+pub async fn until_interrupted(
+    work: impl Future<Output = Result<ExitCode>>,
+    way_back: &WayBack,
+) -> Result<ExitCode> {
+    until(async { tokio::signal::ctrl_c().await.map(|()| 2) }, work, way_back).await
 }
 
 /// SIGTERM and SIGHUP.
-pub async fn until_terminated(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
-    until(termination(), work).await
+pub async fn until_terminated(
+    work: impl Future<Output = Result<ExitCode>>,
+    way_back: &WayBack,
+) -> Result<ExitCode> {
+    until(termination(), work, way_back).await
 }
 
 /// `signal` gives its number.
 async fn until(
     signal: impl Future<Output = io::Result<u8>>,
     work: impl Future<Output = Result<ExitCode>>,
+    way_back: &WayBack,
 ) -> Result<ExitCode> {
     tokio::select! {
         biased;
         Ok(number) = signal => {
+            let advice = way_back.0.get().map(|command| format!("\n  to go on: {command}"));
             // After a hang-up there is no terminal to write to.
-            let _ = writeln!(io::stderr(), "\ninterrupted; `pavio agent runs` lists what can be resumed");
+            let _ = writeln!(io::stderr(), "\ninterrupted{}", advice.unwrap_or_default());
             Ok(ExitCode::from(128 + number))
         }
         result = work => result,

@@ -4,8 +4,9 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use pavio_agent::{Decision, Event, Outcome, Record, ToolCall};
+use pavio_agent::{Decision, Event, Outcome, Record, Run, ToolCall};
 
+use super::signals::WayBack;
 use crate::output::{note, print, printable};
 
 /// One line a turn.
@@ -14,6 +15,16 @@ pub fn show_progress(event: Event<'_>) {
         Event::Turn { number, summary, .. } => eprintln!("turn {number}: {}", printable(summary)),
         Event::Notice { text, .. } => note(text),
         _ => {}
+    }
+}
+
+/// Shows a run's progress, and keeps the command that resumes it. `access` is as for [`explain`].
+pub fn follow(way_back: WayBack, access: Option<String>) -> impl Fn(Event<'_>) + Send + Sync {
+    move |event| match (event, &access) {
+        (Event::Started { run, .. }, Some(access)) => {
+            way_back.set(format!("pavio agent resume {run}{access}"))
+        }
+        _ => show_progress(event),
     }
 }
 
@@ -44,15 +55,17 @@ pub async fn decide(is_allowed: bool, may_prompt: bool, call: ToolCall) -> Optio
 }
 
 /// Prints the result on standard output, and what the user can do next on standard error.
-pub fn report(record: &Record, as_json: bool, access: Option<&str>) -> Result<ExitCode> {
-    match &record.answer {
-        _ if as_json => print(&format!("{}\n", serde_json::to_string(record)?))?,
+pub fn report(run: &Run, as_json: bool, access: Option<&str>) -> Result<ExitCode> {
+    let record = run.record();
+    match run.answer() {
+        _ if as_json => print(&format!("{}\n", serde_json::to_string(&record)?))?,
         Some(answer) => {
-            print(&format!("{}\n", answer.as_str().map_or_else(|| answer.to_string(), Into::into)))?
+            let text = record.answer.as_ref().and_then(|answer| answer.as_str());
+            print(&format!("{}\n", text.unwrap_or(answer)))?
         }
         None => {}
     }
-    explain(record, access);
+    explain(&record, access);
     Ok(exit_code(record.outcome).into())
 }
 
@@ -80,6 +93,7 @@ pub fn explain(record: &Record, access: Option<&str>) {
         _ if record.has_currency_mismatch() => {
             return note("start again with --price, or without --currency");
         }
+        _ if record.lacks_price() => " --price INPUT,OUTPUT",
         Outcome::MaxTurns => " --max-turns N",
         Outcome::MaxTokens => " --max-tokens N --max-reply-tokens N",
         Outcome::MaxCost => " --max-cost AMOUNT",

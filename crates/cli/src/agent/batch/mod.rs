@@ -1,33 +1,38 @@
-//! `batch`. An item's run id is a hash of the batch and the item, so the journals are the only state: the same
-//! command again finds what is done, and goes on with the rest.
+//! `batch`. Each item is a run whose id follows from the item and the settings, so the same command again finds what is
+//! done, and goes on with the rest.
 
+mod identity;
 mod items;
 mod prompt;
+mod results;
 mod table;
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs::Encoding;
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
-use pavio_agent::tools::Root;
-use pavio_agent::{Agent, Budget, Decimal, Event, Outcome, Record, Store, Tool};
+use pavio_agent::{Agent, Budget, Decimal, Event, Outcome, Record};
 use serde_json::json;
-use sha2::{Digest, Sha256};
-use tokio::sync::Semaphore;
 
-use self::items::{Item, Question};
+use self::identity::{Identity, Placed};
+use self::items::{Input, Item, LongNumbers, Question};
 use self::prompt::Prompt;
+use self::results::{Format, InOrder};
 use super::setup::{Flags, Setup, amount};
+use super::signals::WayBack;
 use super::terminal;
 use crate::config::Config;
 use crate::output;
 
-/// Results keep the input's order. This many per running item may wait for a slow one before them.
-const WAITING_PER_SLOT: usize = 8;
+pub const DEFAULT_CONCURRENCY: u16 = 8;
+pub const DEFAULT_MAX_TOTAL_COST: Decimal = Decimal::from_parts(1000, 0, 0, false, 2);
+/// As many as Excel opens, less the batch's own.
+const MAX_CSV_COLUMNS: usize = 16_000;
 const NOT_TRIED: &str = "it was not tried, as the account's quota ran out";
 
 #[derive(clap::Args)]
@@ -38,12 +43,21 @@ pub struct Args {
     /// What to ask of each item. {NAME} stands for one of its fields; with none, the item follows the prompt
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
+    /// The input's encoding, such as windows-1252 for Excel's plain CSV
+    #[arg(long, value_name = "NAME", default_value = "utf-8", value_parser = items::encoding)]
+    encoding: &'static Encoding,
+    /// The field that identifies an item [default: id, if there is one]
+    #[arg(long, value_name = "NAME")]
+    id_field: Option<String>,
+    /// Print CSV for a spreadsheet, in place of JSON Lines
+    #[arg(long)]
+    csv: bool,
     /// Items at a time
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=512))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CONCURRENCY, value_parser = clap::value_parser!(u16).range(1..=512))]
     concurrency: u16,
-    /// Money for the whole batch, counting its earlier attempts
-    #[arg(long, value_name = "AMOUNT", default_value = "10.00", value_parser = amount)]
-    max_total_cost: Decimal,
+    /// Money for the whole batch, counting its earlier attempts [default: 10.00]
+    #[arg(long, value_name = "AMOUNT", value_parser = amount)]
+    max_total_cost: Option<Decimal>,
     /// Tells batches of one file apart: under a new name, every item runs again
     #[arg(long, hide_env = true, default_value = "", hide_default_value = true)]
     name: String,
@@ -53,66 +67,71 @@ pub struct Args {
     /// The person whom items are about, unless --subject-field says
     #[arg(long)]
     subject: Option<String>,
-    /// Accepted as for `run`: results are always JSON Lines
+    /// Accepted as for `run`: results are JSON Lines by default
     #[arg(long, hide = true)]
     json: bool,
     #[command(flatten)]
     flags: Flags,
 }
 
-pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
+pub async fn run(args: Args, config: &Config, way_back: WayBack) -> Result<ExitCode> {
     let mut setup = args.flags.setup(config)?;
-    if let Some(layout) = items::layout(&args.file, &args.prompt())? {
-        output::note(&layout);
-    }
+    let layout = args.input().layout(&args.prompt())?;
+    layout.note.iter().for_each(|note| output::note(note));
     setup.batch = Some(args.file.canonicalize()?);
+    let is_journalled = !args.flags.no_journal;
+    if is_journalled {
+        way_back.set_same_command();
+    }
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {msg}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let budget = Budget::new(args.max_total_cost);
+    let max_total_cost = args.max_total_cost.unwrap_or(DEFAULT_MAX_TOTAL_COST);
+    let budget = Budget::new(max_total_cost);
+    let spent = || (max_total_cost - budget.left()).normalize();
     let notices = bar.clone();
     let builder = setup.builder(&args.flags.access, false).await?.on_event(move |event| {
         if let Event::Notice { text, .. } = event {
             notices.suspend(|| output::note(text));
         }
     });
-    let agent = builder.journal(!args.flags.no_journal).budget(budget.clone()).build()?;
-    let batch = identity(&args, &setup, &agent).await?;
-    let store = args.flags.access.store()?;
-    let store = Some(&store).filter(|_| !args.flags.no_journal);
-    let Survey { total, answered, spent } = survey(&args, &batch, store)?;
-    if answered < total {
-        // Otherwise each item would wait out the same failure to get the prices.
-        agent.model().await?;
+    let has_own_cap = args.max_total_cost.is_some() || setup.options.max_cost.is_some();
+    let agent = builder.journal(is_journalled).budget(budget.clone()).require_prices(has_own_cap).build()?;
+    let store = is_journalled.then(|| args.flags.access.store()).transpose()?;
+    let identity = Identity::of(&args.name, &setup, &agent, store).await?;
+    let survey = survey(&args, &identity)?;
+    if survey.answered < survey.total {
+        agent.check().await?;
     }
-    budget.charge(spent);
-    bar.set_length(total);
+    budget.charge(survey.spent);
+    bar.set_length(survey.total);
 
-    let runner = Runner { agent: &agent, setup: &setup, store, is_out_of_quota: Cell::new(false) };
-    let concurrency = usize::from(args.concurrency);
-    let slots = Semaphore::new(concurrency);
-    let work = args.items(&batch)?.map(|Item { id, question }| async {
-        let _slot = slots.acquire().await;
-        let record = runner.answer(question).await;
-        bar.set_message(format!("spent {}", (args.max_total_cost - budget.left()).normalize()));
-        bar.inc(1);
-        (id, record)
+    let delimiter = layout.delimiter.filter(|delimiter| b";\t".contains(delimiter)).unwrap_or(b',');
+    let format =
+        if args.csv { Format::Csv { delimiter, columns: survey.columns } } else { Format::JsonLines };
+    let print = |text: &str| bar.suspend(|| output::print(text));
+    print(&format.header()?)?;
+
+    let runner =
+        Runner { agent: &agent, setup: &setup, identity: &identity, is_out_of_quota: Cell::new(false) };
+    let work = args.items(&identity)?.enumerate().map(|(position, Item { id, carried, question })| {
+        let record = runner.answer(question);
+        async move { (position, id, carried, record.await) }
     });
-    let mut results = futures::stream::iter(work).buffered(concurrency * WAITING_PER_SLOT);
-    let (mut counts, mut exit_code) = (BTreeMap::<String, u64>::new(), 0);
-    while let Some((id, record)) = results.next().await {
+    let mut results = futures::stream::iter(work).buffer_unordered(args.concurrency.into());
+    let (mut in_order, mut counts, mut exit_code) = (InOrder::new(), BTreeMap::<String, u64>::new(), 0);
+    while let Some((position, id, carried, record)) = results.next().await {
         let outcome = record.as_ref().ok().and_then(|record| record.outcome).unwrap_or(Outcome::Failed);
-        let fields = match record {
+        let record = match record {
             Ok(record) => json!(record),
             Err(error) => json!({"outcome": outcome, "answer": null, "error": format!("{error:#}")}),
         };
-        let mut line = serde_json::Map::from_iter([("id".into(), json!(id))]);
-        line.extend(fields.as_object().cloned().unwrap_or_default());
-        bar.suspend(|| {
-            if outcome == Outcome::Failed && fields["error"] != NOT_TRIED {
-                output::note(&format!("item {id} failed: {}", fields["error"].as_str().unwrap_or_default()));
-            }
-            output::print(&format!("{}\n", json!(line)))
-        })?;
+        if outcome == Outcome::Failed && record["error"] != NOT_TRIED {
+            let cause = record["error"].as_str().unwrap_or_default();
+            bar.suspend(|| output::note(&format!("item {id} failed: {cause}")));
+        }
+        in_order.push(position, &format.line(&id, &carried, &record)?, print)?;
+        bar.set_message(format!("spent {}", spent()));
+        bar.inc(1);
         *counts.entry(outcome.to_string()).or_default() += 1;
         // The gravest outcome has the lowest code that is not zero.
         exit_code =
@@ -121,12 +140,11 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     bar.finish_and_clear();
 
     let counts: Vec<_> = counts.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
-    let spent = (args.max_total_cost - budget.left()).normalize();
-    eprintln!("{}; spent {spent} of {} (--max-total-cost)", counts.join(", "), args.max_total_cost);
+    eprintln!("{}; spent {} of {max_total_cost} (--max-total-cost)", counts.join(", "), spent());
     if runner.is_out_of_quota.get() {
         output::note("the account's quota ran out, so no further item was started");
     }
-    if exit_code != 0 && !args.flags.no_journal {
+    if exit_code != 0 && is_journalled {
         output::note("the same command again goes on with the items that have no answer");
     }
     Ok(exit_code.into())
@@ -135,16 +153,15 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
 struct Runner<'a> {
     agent: &'a Agent,
     setup: &'a Setup,
-    /// `None` with no journal.
-    store: Option<&'a Store>,
+    identity: &'a Identity,
     is_out_of_quota: Cell<bool>,
 }
 
 impl Runner<'_> {
-    async fn answer(&self, question: Result<(String, Question)>) -> Result<Record> {
-        let (run_id, Question { text, subject }) = question?;
+    async fn answer(&self, question: Result<(Placed, Question)>) -> Result<Record> {
+        let (Placed { run_id, .. }, Question { text, subject, .. }) = question?;
         if self.is_out_of_quota.get() {
-            let earlier = self.store.and_then(|store| store.run(&run_id).ok());
+            let earlier = self.identity.stored(&run_id)?;
             return earlier.filter(|run| run.outcome().is_some()).map(|run| run.record()).context(NOT_TRIED);
         }
         let record = self.agent.run(self.setup.task(text, subject, None)?.id(run_id)).await?.record();
@@ -155,67 +172,69 @@ impl Runner<'_> {
     }
 }
 
-/// All that tells this batch's answers from another's.
-async fn identity(args: &Args, setup: &Setup, agent: &Agent) -> Result<String> {
-    let options = &setup.options;
-    let model = match &options.model {
-        Some(model) => model.as_str(),
-        None => agent.model().await?,
-    };
-    let tools: BTreeSet<_> = agent.tools().iter().map(Tool::name).collect();
-    let root = options.root.as_ref().filter(|_| Root::TOOL_NAMES.iter().any(|name| tools.contains(name)));
-    let places = [setup.batch.clone(), root.map(|root| root.canonicalize()).transpose()?];
-    let places = places.map(|path| path.map(|path| path.to_string_lossy().into_owned()));
-    let settings =
-        json!([model, options.writer_model, options.system, setup.answer_schema, options.dry_run, tools]);
-    Ok(json!([places, args.name, settings]).to_string())
-}
-
+#[derive(Default)]
 struct Survey {
     total: u64,
     answered: u64,
     spent: Decimal,
+    /// For CSV, the names of the fields that any item carries.
+    columns: Vec<String>,
 }
 
-/// Counts the items, and what earlier attempts spent on them.
-fn survey(args: &Args, batch: &str, store: Option<&Store>) -> Result<Survey> {
-    let (mut total, mut answered, mut spent) = (0, 0, Decimal::ZERO);
-    for item in args.items(batch)? {
-        total += 1;
-        let earlier = item.question.ok().and_then(|(id, _)| store?.run(&id).ok());
-        if let Some(run) = earlier {
-            answered += u64::from(run.outcome() == Some(Outcome::Answered));
-            spent = spent.saturating_add(run.committed_cost());
+/// Counts the items, and what earlier attempts spent on them. Refuses a batch that could repeat a side effect.
+fn survey(args: &Args, identity: &Identity) -> Result<Survey> {
+    let (mut survey, mut names) = (Survey::default(), HashSet::new());
+    for item in args.items(identity)? {
+        survey.total += 1;
+        let carried = item.carried.0.into_iter().map(|(name, _)| name);
+        survey.columns.extend(carried.filter(|name| args.csv && names.insert(name.clone())));
+        ensure!(
+            names.len() <= MAX_CSV_COLUMNS,
+            "the items have more than {MAX_CSV_COLUMNS} fields; leave out --csv"
+        );
+        let Ok((placed, _)) = item.question else { continue };
+        identity.refuse_repeat(&item.id, &placed)?;
+        // A journal that cannot be read fails its own item.
+        if let Ok(Some(run)) = identity.stored(&placed.run_id) {
+            survey.answered += u64::from(run.outcome() == Some(Outcome::Answered));
+            survey.spent = survey.spent.saturating_add(run.committed_cost());
         }
     }
-    ensure!(total > 0, "{} holds no items", args.file.display());
+    let Survey { total, answered, .. } = survey;
     if answered > 0 {
         output::note(&format!(
             "{answered} of {total} items have their answer already; a new --name asks them again"
         ));
     }
-    Ok(Survey { total, answered, spent })
+    Ok(survey)
 }
 
 impl Args {
-    fn prompt(&self) -> Prompt {
-        Prompt { text: self.prompt.clone(), subject_field: self.subject_field.clone() }
+    fn input(&self) -> Input {
+        Input { path: self.file.clone(), encoding: self.encoding }
     }
 
-    /// Each item with its run id, which does not depend on its position: rows may be added or fixed between attempts.
-    fn items(&self, batch: &str) -> Result<impl Iterator<Item = Item<(String, Question)>>> {
-        let items = items::read(&self.file, self.prompt())?;
-        let mut occurrences = HashMap::<u128, u32>::new();
-        Ok(items.map(move |Item { id, question }| {
-            let question = question.map(|(own_id, mut question)| {
-                question.subject = question.subject.or_else(|| self.subject.clone());
-                let digest =
-                    Sha256::digest(json!([batch, own_id, question.text, question.subject]).to_string());
-                let hash = digest[..16].iter().fold(0, |hash, &byte| hash << 8 | u128::from(byte));
-                let occurrence = occurrences.entry(hash).and_modify(|count| *count += 1).or_insert(0);
-                (format!("run_{:032x}", hash.wrapping_add((*occurrence).into())), question)
+    fn prompt(&self) -> Prompt {
+        Prompt {
+            text: self.prompt.clone(),
+            id_field: self.id_field.clone(),
+            subject_field: self.subject_field.clone(),
+            subject: self.subject.clone(),
+        }
+    }
+
+    /// Each item with its run.
+    fn items(&self, identity: &Identity) -> Result<impl Iterator<Item = Item<(Placed, Question)>>> {
+        let items = self.input().items(self.prompt(), LongNumbers::Kept)?;
+        let as_released =
+            self.input().items(Prompt { id_field: None, ..self.prompt() }, LongNumbers::Rounded)?;
+        let mut place = identity.placer();
+        Ok(items.zip(as_released).map(move |(Item { id, carried, question }, as_released)| {
+            let question = question.and_then(|question| {
+                let placed = place(&question, as_released.question.as_ref().unwrap_or(&question))?;
+                Ok((placed, question))
             });
-            Item { id, question }
+            Item { id, carried, question }
         }))
     }
 }

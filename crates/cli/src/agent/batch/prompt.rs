@@ -1,8 +1,9 @@
 //! From an item's fields to its question.
 
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use regex::{Captures, Regex};
 
 const QUESTION_FIELDS: [&str; 3] = ["question", "pergunta", "prompt"];
@@ -10,6 +11,7 @@ static BRACES: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{([^{}]+)\}").ex
 static PLAIN_NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^\w[\w .-]*$").expect("a valid pattern"));
 
 /// An item's fields by name, in their order.
+#[derive(Default)]
 pub struct Fields(pub Vec<(String, String)>);
 
 impl Fields {
@@ -30,18 +32,20 @@ fn is_same_name(one: &str, other: &str) -> bool {
 pub struct Prompt {
     /// With none, each item holds its own question. If it names no field, the item's fields follow it.
     pub text: Option<String>,
+    /// The field that identifies the item, in place of `id`.
+    pub id_field: Option<String>,
     /// The field that says whom the item is about.
     pub subject_field: Option<String>,
+    /// Whom an item is about if no field says.
+    pub subject: Option<String>,
 }
 
 impl Prompt {
     pub fn question(&self, fields: &Fields) -> Result<String> {
-        if let Some(name) = &self.subject_field {
-            ensure!(
-                fields.get(name).is_some(),
-                "--subject-field is {name:?}, but the fields are {}",
-                fields.names()
-            );
+        for (flag, name) in [("--id-field", &self.id_field), ("--subject-field", &self.subject_field)] {
+            if let Some(name) = name.as_ref().filter(|name| fields.get(name).is_none()) {
+                bail!("{flag} is {name:?}, but the fields are {}", fields.names());
+            }
         }
         let question = match &self.text {
             None => QUESTION_FIELDS.iter().find_map(|name| fields.get(name)).map(Into::into).with_context(
@@ -59,8 +63,38 @@ impl Prompt {
         Ok(question)
     }
 
-    pub fn subject(&self, fields: &Fields) -> Option<String> {
-        fields.get(self.subject_field.as_ref()?).filter(|subject| !subject.is_empty()).map(Into::into)
+    pub fn id(&self, fields: &Fields) -> Option<String> {
+        fields.get(self.id_name()).filter(|id| !id.is_empty()).map(Into::into)
+    }
+
+    fn id_name(&self) -> &str {
+        self.id_field.as_deref().unwrap_or("id")
+    }
+
+    /// A run with no subject could never be erased on its person's request, so a blank one is an error.
+    pub fn subject(&self, fields: &Fields) -> Result<Option<String>> {
+        let Some(name) = &self.subject_field else { return Ok(self.subject.clone()) };
+        let own = fields.get(name).filter(|subject| !subject.is_empty()).map(Into::into);
+        let subject = own.or_else(|| self.subject.clone());
+        ensure!(subject.is_some(), "its subject, the field {name:?}, is blank; fill it in");
+        Ok(subject)
+    }
+
+    /// Every field but the id, which has its own place in the output. Spreadsheets allow columns of one name, or none.
+    pub fn carried(&self, fields: &Fields) -> Fields {
+        let mut occurrences = HashMap::<&str, u32>::new();
+        let mut carried = Vec::new();
+        for (name, value) in &fields.0 {
+            let name = name.trim();
+            let occurrence = *occurrences.entry(name).and_modify(|count| *count += 1).or_insert(1);
+            let is_id = occurrence == 1 && is_same_name(name, self.id_name());
+            let is_blank = name.is_empty() && value.trim().is_empty();
+            if !is_id && !is_blank {
+                let name = if occurrence == 1 { name.into() } else { format!("{name}_{occurrence}") };
+                carried.push((name, value.clone()));
+            }
+        }
+        Fields(carried)
     }
 
     /// Whether the question is made of fields that are chosen by name, and not of all that there are.
@@ -69,7 +103,7 @@ impl Prompt {
     }
 
     fn content(&self, fields: &Fields) -> Result<String> {
-        let left_out = [Some(""), Some("id"), self.subject_field.as_deref()];
+        let left_out = [Some(""), Some(self.id_name()), self.subject_field.as_deref()];
         let is_content = |name: &str| !left_out.iter().flatten().any(|other| is_same_name(name, other));
         let content: Vec<_> = fields.0.iter().filter(|(name, _)| is_content(name)).collect();
         ensure!(content.iter().any(|(_, value)| !value.trim().is_empty()), "the item is empty");

@@ -1,13 +1,11 @@
 //! CSV as spreadsheets save it: with commas, semicolons or tabs, and perhaps a title above the header.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
+use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 
-use super::items::text;
+use super::items::{Input, text};
 use super::prompt::{Fields, Prompt};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -29,10 +27,10 @@ impl Header {
     }
 }
 
-pub fn rows(path: &Path, header: Header) -> Result<impl Iterator<Item = Result<Fields>> + use<>> {
+pub fn rows(input: &Input, header: Header) -> Result<impl Iterator<Item = Result<Fields>> + use<>> {
     let Header { row, delimiter, names } = header;
-    check_quotes(path, delimiter)?;
-    let records = reader(path, delimiter)?.into_byte_records().skip(row + 1);
+    check_quotes(input, delimiter)?;
+    let records = reader(input, delimiter)?.into_byte_records().skip(row + 1);
     Ok(records.filter_map(move |record| {
         let record = match record {
             Ok(record) => Some(record).filter(|record| !is_blank(record))?,
@@ -55,11 +53,11 @@ fn fields(names: &[String], record: &ByteRecord) -> Result<Fields> {
 }
 
 /// The first row that has the columns that the prompt needs, under the delimiter that gives it the most.
-pub fn header(path: &Path, prompt: &Prompt) -> Result<Header> {
+pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
     let (mut candidates, mut readings) = (Vec::new(), Vec::new());
     for delimiter in DELIMITERS {
         let mut reading = Vec::new();
-        for (row, record) in reader(path, delimiter)?.byte_records().take(MAX_TITLE_ROWS).enumerate() {
+        for (row, record) in reader(input, delimiter)?.byte_records().take(MAX_TITLE_ROWS).enumerate() {
             let record = record?;
             let is_hint = record.get(0).is_some_and(|cell| cell.starts_with(b"sep="));
             if !is_blank(&record) && !is_hint {
@@ -109,7 +107,7 @@ fn has_title(readings: &[(u8, Vec<ByteRecord>)]) -> bool {
 
 /// A quote that is never closed would silently turn later rows into one cell: up to the end of the file, or up to
 /// the next quote, which then has text after it.
-fn check_quotes(path: &Path, delimiter: u8) -> Result<()> {
+fn check_quotes(input: &Input, delimiter: u8) -> Result<()> {
     #[derive(Clone, Copy, PartialEq)]
     enum Place {
         CellStart,
@@ -118,7 +116,7 @@ fn check_quotes(path: &Path, delimiter: u8) -> Result<()> {
         AtQuote,
         AfterQuotes,
     }
-    let mut reader = BufReader::new(File::open(path)?);
+    let mut reader = input.open(&input.path)?;
     if reader.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
         reader.consume(3);
     }
@@ -145,8 +143,12 @@ fn check_quotes(path: &Path, delimiter: u8) -> Result<()> {
     Ok(())
 }
 
-fn reader(path: &Path, delimiter: u8) -> Result<Reader<File>> {
-    Ok(ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_path(path)?)
+fn reader(input: &Input, delimiter: u8) -> Result<Reader<Box<dyn BufRead>>> {
+    Ok(ReaderBuilder::new()
+        .delimiter(delimiter)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(input.open(&input.path)?))
 }
 
 fn cells(record: &ByteRecord) -> Result<Vec<String>> {

@@ -1,7 +1,9 @@
 //! The file tools. They stream, so a file's size costs time but no memory.
 
+mod lines;
+
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use walkdir::WalkDir;
 
+use self::lines::{each_line, each_piece};
 use crate::text::{excerpt, head};
 use crate::{Error, Tool, ToolError};
 
@@ -22,14 +25,16 @@ const MAX_SHOWN_CHARS: usize = 240;
 const MAX_WALKED: usize = 20_000;
 /// A listing counts lines only in files up to this size.
 const MAX_COUNTED_BYTES: u64 = 4 << 20;
-/// The rest of a longer line is neither shown nor searched.
-const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// A folder that the file tools cannot leave, whether by `..`, an absolute path or a symbolic link.
 ///
-/// Listings and searches skip hidden entries, such as `.git` and `.env`, and links to folders.
+/// Hidden files and folders, such as `.env` and `.git`, are where secrets lie, so the tools neither show, read nor write
+/// them unless you [allow it](Self::allow_hidden). Listings and searches skip links to folders.
 #[derive(Clone, Debug)]
-pub struct Root(Arc<Path>);
+pub struct Root {
+    folder: Arc<Path>,
+    allows_hidden: bool,
+}
 
 // A small model fills in every parameter that it is shown. So there are few, and each has a harmless value to copy.
 #[derive(Deserialize, JsonSchema)]
@@ -67,7 +72,14 @@ impl Root {
         if !path.is_dir() {
             return Err(Error::Invalid(format!("the root {} is not a folder", folder.display())));
         }
-        Ok(Self(path.into()))
+        Ok(Self { folder: path.into(), allows_hidden: false })
+    }
+
+    /// Whether the tools reach files and folders whose names begin with a dot. By default they do not.
+    #[must_use]
+    pub fn allow_hidden(mut self, allowed: bool) -> Self {
+        self.allows_hidden = allowed;
+        self
     }
 
     /// `read_file(path, start_line?, end_line?)`: up to 8,000 characters, with the full size when cut.
@@ -77,26 +89,27 @@ impl Root {
             "Read a file. Call it first whenever the question names a file, such as notes.txt.",
             Self::read,
         )
+        .read_only()
     }
 
     /// `list_files()`: the 100 biggest files at any depth, with their sizes and line counts.
     pub fn list_files(&self) -> Tool {
         let description = "List the files (arquivos), with their sizes and line counts. Call it to count files or \
                            lines, or to find the biggest or smallest file.";
-        self.tool("list_files", description, Self::list)
+        self.tool("list_files", description, Self::list).read_only()
     }
 
     /// `search_files(word)`: the first 50 lines and file names that hold a word or phrase, in any letter case.
     pub fn search_files(&self) -> Tool {
         let description = "Search (procurar) for a word inside all files. Call it only when asked to search, or \
                            which file mentions or contains a word.";
-        self.tool("search_files", description, Self::search)
+        self.tool("search_files", description, Self::search).read_only()
     }
 
     /// `write_file(path, content)`: creates or replaces a file, atomically. It needs approval.
     pub fn write_file(&self) -> Tool {
         let description = "Create or replace a file. Call it only when asked to save something.";
-        self.tool("write_file", description, Self::write).with_side_effects()
+        self.tool("write_file", description, Self::write)
     }
 
     fn tool<A>(
@@ -118,29 +131,41 @@ impl Root {
     /// The real place that `path` names, which need not exist yet.
     fn resolve(&self, path: &str) -> Result<PathBuf, ToolError> {
         let outside = || format!("{path:?} is outside the root folder. Use a path from list_files.");
-        let joined = self.0.join(path);
+        let joined = self.folder.join(path);
         // A dangling link counts as existing and then fails to resolve, so nothing is created through it.
         let existing =
             joined.ancestors().find(|place| place.symlink_metadata().is_ok()).ok_or_else(outside)?;
         let missing = joined.strip_prefix(existing)?;
         let mut real = existing.canonicalize().map_err(|_| outside())?;
-        if !real.starts_with(&self.0) || missing.components().any(|part| part == Component::ParentDir) {
+        if !real.starts_with(&self.folder) || missing.components().any(|part| part == Component::ParentDir) {
             return Err(outside().into());
         }
         real.extend(missing);
+        if self.hides(&joined) || self.hides(&real) {
+            return Err(format!("{path:?} is hidden, and the user has not allowed hidden files.").into());
+        }
         Ok(real)
     }
 
+    /// The root itself may lie in a hidden folder: the user chose it.
+    fn hides(&self, path: &Path) -> bool {
+        let is_hidden =
+            |part| matches!(part, Component::Normal(name) if name.as_encoded_bytes().starts_with(b"."));
+        !self.allows_hidden
+            && path.strip_prefix(&self.folder).is_ok_and(|inner| inner.components().any(is_hidden))
+    }
+
     fn name_of(&self, path: &Path) -> String {
-        path.strip_prefix(&self.0).unwrap_or(path).display().to_string()
+        path.strip_prefix(&self.folder).unwrap_or(path).display().to_string()
     }
 
     /// The files in name order, and a notice if there were too many entries to visit.
     fn files(&self) -> (Vec<PathBuf>, Option<String>) {
-        let is_visible = |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
-        let walk = WalkDir::new(&self.0).sort_by_file_name().into_iter();
-        let mut entries = walk.filter_entry(|entry| entry.depth() == 0 || is_visible(entry)).flatten();
-        let is_inside = |path: &Path| path.canonicalize().is_ok_and(|real| real.starts_with(&self.0));
+        let walk = WalkDir::new(&self.folder).sort_by_file_name().into_iter();
+        let mut entries = walk.filter_entry(|entry| !self.hides(entry.path())).flatten();
+        let is_inside = |path: &Path| {
+            path.canonicalize().is_ok_and(|real| real.starts_with(&self.folder) && !self.hides(&real))
+        };
         let files = (entries.by_ref().take(MAX_WALKED))
             .filter(|entry| entry.path().is_file() && (!entry.path_is_symlink() || is_inside(entry.path())))
             .map(walkdir::DirEntry::into_path)
@@ -248,11 +273,13 @@ impl Root {
         let (mut lines, mut total, mut skipped) = (Vec::new(), 0, 0);
         for file in &files {
             let (is_named, mut beginning) = (pattern.is_match(&self.name_of(file)), String::new());
-            let searched = each_line(file, |number, line| {
+            let mut last_match = 0;
+            let searched = each_piece(file, |number, line| {
                 if is_named && beginning.len() < MAX_SHOWN_CHARS {
                     beginning.extend(["\n    ", head(line, MAX_SHOWN_CHARS)]);
                 }
-                let Some(found) = pattern.find(line) else { return };
+                let Some(found) = pattern.find(line).filter(|_| number != last_match) else { return };
+                last_match = number;
                 total += 1;
                 if lines.len() < MAX_MATCHES {
                     let from = line.floor_char_boundary(found.start().saturating_sub(100));
@@ -302,25 +329,4 @@ impl Root {
 
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// Visits each line, numbered from 1 and without its ending, and returns how many there are.
-fn each_line(path: &Path, mut visit: impl FnMut(usize, &str)) -> io::Result<usize> {
-    let mut reader = BufReader::new(File::open(path)?);
-    if reader.fill_buf()?.contains(&0) {
-        return Err(io::Error::other("it is not UTF-8 text"));
-    }
-    let (mut bytes, mut number) = (Vec::new(), 0);
-    while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
-        if !bytes.ends_with(b"\n") {
-            reader.skip_until(b'\n')?;
-        }
-        number += 1;
-        visit(
-            number,
-            String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']),
-        );
-        bytes.clear();
-    }
-    Ok(number)
 }
