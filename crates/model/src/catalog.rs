@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use bytesize::ByteSize;
+use pavio_kernels::Quantization;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 #[derive(Debug, Deserialize)]
 pub struct CatalogEntry {
@@ -11,6 +13,27 @@ pub struct CatalogEntry {
     pub repository: String,
     memory: ByteSize,
     pub tool_format: Option<String>,
+    cpu_quantize: Option<Format>,
+    #[serde(default)]
+    pub template_variables: Map<String, Value>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+enum Format {
+    #[serde(rename = "q8_0")]
+    Q8_0,
+    #[serde(rename = "q4_k")]
+    Q4K,
+}
+
+impl CatalogEntry {
+    /// The number format on a CPU, when the user names none.
+    pub fn cpu_quantization(&self) -> Option<Quantization> {
+        self.cpu_quantize.map(|format| match format {
+            Format::Q8_0 => Quantization::Q8_0,
+            Format::Q4K => Quantization::Q4K,
+        })
+    }
 }
 
 #[derive(Deserialize)]
@@ -58,7 +81,7 @@ mod tests {
     fn the_default_is_the_largest_that_the_device_holds() {
         let default =
             |is_gpu, gib: u64| Catalog::built_in().default_for(is_gpu, gib << 30).repository.as_str();
-        assert_eq!(default(false, 64), "HuggingFaceTB/SmolLM2-1.7B-Instruct");
+        assert_eq!(default(false, 64), "HuggingFaceTB/SmolLM3-3B");
         assert_eq!(default(true, 23), "Qwen/Qwen3-8B");
         assert_eq!(default(true, 15), "Qwen/Qwen3-4B");
         assert_eq!(default(true, 2), "HuggingFaceTB/SmolLM2-1.7B-Instruct");

@@ -11,11 +11,11 @@ use anyhow::{Context, Result, bail};
 use pavio_chat::{Chat, Level};
 use pavio_engine::Engine;
 use pavio_kernels::{Backend, DeviceChoice};
-use pavio_model::{Adapter, Catalog, Checkpoint, ModelConfig, Source, embedding::Embedder};
+use pavio_model::{Adapter, Catalog, CatalogEntry, Checkpoint, ModelConfig, Source, embedding::Embedder};
 use pavio_server::Embedding;
 
 use super::{
-    args::{Args, Settings},
+    args::{Args, Dtype, Settings},
     model::{FoundAdapter, Model, ReadAdapter},
     report,
 };
@@ -81,6 +81,7 @@ pub fn load(args: &Args) -> Result<Loaded> {
     let (is_gpu, free_bytes) = (backend.is_gpu(), backend.free_memory()?);
     let typed = args.model.as_ref().unwrap_or(&Catalog::built_in().default_for(is_gpu, free_bytes).name);
     let (mut model, own_adapter) = Model::open(typed, settings)?;
+    apply_catalog(&mut model, typed, settings, is_gpu);
     let precision = model.config.describe_weights(model.precision);
     report("model", format_args!("{} ({}, {precision})", model.name, model.config.family));
     model.plan(settings, is_gpu, free_bytes)?;
@@ -153,6 +154,19 @@ pub fn load(args: &Args) -> Result<Loaded> {
         adapters,
         adapter_loader,
     })
+}
+
+/// A catalog's short name stands for a way to serve its model, too. Flags come first.
+fn apply_catalog(model: &mut Model, typed: &str, settings: &Settings, is_gpu: bool) {
+    let is_short_name =
+        |entry: &&CatalogEntry| entry.name.eq_ignore_ascii_case(typed) && !Path::new(typed).exists();
+    let Some(entry) = Catalog::built_in().find(typed).filter(is_short_name) else { return };
+    if !is_gpu && settings.quantize.is_none() && matches!(settings.dtype, Dtype::Auto) {
+        model.precision.quantization = entry.cpu_quantization();
+    }
+    let chat =
+        Arc::get_mut(&mut model.chat).expect("nothing shares the chat of a model that was just opened");
+    chat.set_template_variables(entry.template_variables.clone());
 }
 
 fn report_chat(chat: &Chat, vocab_size: usize) {
