@@ -1,9 +1,11 @@
 """A trained adapter with a token and a template of its own, against PEFT's answers."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from folder import Folder, ok
 
 QUESTION = [{"role": "user", "content": "The password?"}]
 
@@ -73,3 +75,49 @@ def test_a_template_from_the_command_line_holds_for_adapters_too(serve, adapter,
         tokens = server.http.post("/tokenize", json={"model": "vela", "messages": QUESTION}).json()["tokens"]
         prompt = server.http.post("/detokenize", json={"model": "vela", "tokens": tokens}).json()["prompt"]
         assert prompt == "Q: The password?"
+
+
+def test_a_swap_a_load_and_an_unload_outlast_a_restart(pavio, serve, adapter, tmp_path):
+    def with_alpha(name, alpha):
+        """A copy that says what the base does if `alpha` is small."""
+        settings = json.loads((adapter / "adapter_config.json").read_text())
+        copy = shutil.copytree(adapter, tmp_path / "later" / name, dirs_exist_ok=True)
+        (copy / "adapter_config.json").write_text(json.dumps(settings | {"lora_alpha": alpha}))
+        return copy
+
+    def running(*flags, model=adapter):
+        flags = ("--name=vela", "--name=gpt", f"--lora=spare={adapter}", "--kv-memory=64MiB", *flags)
+        return serve(
+            model, *flags, "--lora-dir", tmp_path / "later", data_dir=folder.path, api_key=key.secret
+        )
+
+    def versions(server):
+        listed = ok(server.http.get("/admin/adapters"))["data"]
+        return {it["name"]: it["fingerprints"]["adapter"] for it in listed}
+
+    folder = Folder(pavio, tmp_path / "data")
+    key, third = folder.key("--admin"), with_alpha("v3", 3)
+    with_alpha("v2", 0.001)
+    with running() as server:
+        given = versions(server)
+        assert answer(server, "gpt") == "<vela> 42"
+        second = ok(server.http.post("/admin/adapters", json={"name": "vela", "path": "v2"}))
+        ok(server.http.post("/admin/adapters", json={"name": "v3"}))
+        ok(server.http.delete("/admin/adapters/spare"))
+        changed, swapped = versions(server), answer(server, "gpt")
+    assert set(changed) == {"vela", "gpt", "v3"} and swapped != "<vela> 42"
+    assert changed["vela"] == changed["gpt"] == second["fingerprints"]["adapter"] != given["vela"]
+    with running() as server:
+        assert versions(server) == changed and answer(server, "vela") == swapped
+
+    # Neither the old version nor one that nobody loaded takes the place of one that is gone.
+    with_alpha("v2", 5)
+    with running() as server:
+        assert set(versions(server)) == {"v3"} and "now holds other weights" in server.stderr()
+    # A new version on the command line is the later wish.
+    with running(model=third) as server:
+        assert versions(server)["vela"] == changed["v3"] and "the command line now gives" in server.stderr()
+    with running("--reset-adapters") as server:
+        assert versions(server) == given
+    kinds = [it["kind"] for it in folder.records() if it["kind"].startswith("adapter")]
+    assert kinds == [*["adapter_loaded"] * 3, "adapter_unloaded", "adapters_reset"]

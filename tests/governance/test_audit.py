@@ -120,7 +120,8 @@ def test_by_default_no_content_reaches_the_disk_or_the_log(governed, shared):
     ):
         assert refused.is_client_error
     assert not shared.holds(word) and not shared.holds(word.upper()) and word not in governed.stderr().lower()
-    assert shared.holds(stored["id"]) and stored["id"] in governed.stderr()
+    record_id = shared.record(stored["id"])["id"]
+    assert shared.holds(record_id) and record_id in governed.stderr()
 
 
 def test_redaction_reaches_tool_calls_results_and_token_ids(governed, shared):

@@ -21,7 +21,7 @@ def test_an_erasure_reaches_every_file_and_the_running_server(governed, shared, 
     on_disk = ok(respond(governed, logged, input=word, user=subject))["id"]
     # It names no one, but holds a copy of the turn before.
     next_turn = ok(respond(governed, logged, previous_response_id=on_disk))["id"]
-    in_memory = ok(respond(governed, unlogged, input=word, safety_identifier=subject))["id"]
+    encrypted = ok(respond(governed, unlogged, input=word, safety_identifier=subject))["id"]
     agent = ("--base-url", governed.base_url, "--api-key", logged.secret, "--model", MODEL, "--no-tools")
     agent += ("--max-reply-tokens", 40, "--max-cost", 1000, "--session", "s", "--subject", subject, "--json")
     run = shared.json("agent", "run", f"Say only: {word}", *agent, status=None)["run_id"]
@@ -33,12 +33,12 @@ def test_an_erasure_reaches_every_file_and_the_running_server(governed, shared, 
     printed = shared.run("audit", "erase", "--subject", subject).stdout
     receipt = json.loads(printed)
     counts = [receipt[name] for name in ("complete", "stored_responses", "agent_runs", "servers_cleared")]
-    assert counts == [True, 2, 1, 1] and receipt["records"] >= 6 and subject not in printed
+    assert counts == [True, 3, 1, 1] and receipt["records"] >= 6 and subject not in printed
     assert not shared.holds(word) and not shared.holds(subject)
     assert not shared.holds(hashlib.sha256(subject.encode()).hexdigest()) and subject not in governed.stderr()
     for key, response, status in [(logged, kept, 200), (logged, on_disk, 404), (logged, next_turn, 404)]:
         assert governed.http.get(f"/v1/responses/{response}", headers=key.headers).status_code == status
-    assert governed.http.get(f"/v1/responses/{in_memory}", headers=unlogged.headers).status_code == 404
+    assert governed.http.get(f"/v1/responses/{encrypted}", headers=unlogged.headers).status_code == 404
 
     record = shared.record(on_disk)
     assert (record["erased"], record["subject"], record["key"]) == (True, None, logged.name)
@@ -115,8 +115,10 @@ def test_a_stored_response_is_exported_with_its_subject_and_deleted_from_every_f
         reply = ok(respond(server, input="okapi", user="ana"))
         ok(respond(server, user="mariana"))
         record, stored = fresh.lines("audit", "export", "--subject", "ana")
-        assert (record["kind"], stored["kind"], stored["id"]) == ("request", "stored_response", reply["id"])
-        assert stored["content"]["response"] == reply and "okapi" in json.dumps(stored["content"]["input"])
+        assert (record["kind"], stored["kind"], stored["id"]) == ("request", "stored_response", record["id"])
+        without_secret = json.loads(json.dumps(reply).replace(reply["id"].removeprefix(record["id"]), ""))
+        assert stored["content"]["response"] == without_secret
+        assert "okapi" in json.dumps(stored["content"]["input"])
         assert "okapi" in fresh.run("audit", "export", "--subject", "ana", "--format", "csv").stdout
         assert fresh.lines("audit", "export", "--subject", "ana", "--run", "other") == []
         ok(server.http.delete(f"/v1/responses/{reply['id']}"))

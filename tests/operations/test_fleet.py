@@ -159,7 +159,9 @@ def test_killing_one_loses_no_record_of_an_answered_request_and_its_reservations
         try:
             eventually(lambda: servers_of(fleet, answered) == {0, 1})
             pool.submit(hold_the_budget)
-            eventually(lambda: victim.health()["num_used_blocks"] > 1 and reservations(fleet.folder) == 1)
+            eventually(
+                lambda: victim.health()["num_used_blocks"] > 1 and reservations(fleet.folder, held) == 1
+            )
             victim.process.kill()
             assert refusal(complete(survivor, held)) == (429, "budget_reserved")
             num_before = len(answered)
@@ -173,7 +175,15 @@ def test_killing_one_loses_no_record_of_an_answered_request_and_its_reservations
     assert records >= set(answered) and fleet.folder.json("audit", "verify", "--json")["ok"]
     eventually(lambda: complete(survivor, held).status_code == 200)
 
+    # The survivor takes it for dead after a minute of silence.
+    query(fleet.folder, f"UPDATE servers SET heartbeat = 0 WHERE url = '{victim.root}'")
+    eventually(lambda: "interrupted" in [it["outcome"] for it in fleet.folder.records("--key", held.name)])
 
-def reservations(folder):
+
+def reservations(folder, key):
+    return int(query(folder, f"SELECT count(*) FROM reservations WHERE key_name = '{key.name}'"))
+
+
+def query(folder, sql):
     url = folder.flags[folder.flags.index("--ledger") + 1]
-    return int(subprocess.check_output(["psql", url, "-Atc", "SELECT count(*) FROM reservations"]))
+    return subprocess.check_output(["psql", url, "-Atc", sql])

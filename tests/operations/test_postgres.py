@@ -15,10 +15,11 @@ from folder import MODEL, PRICED, SMALL, Folder, chat, complete, eventually, ok,
 def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_database, tmp_path):
     local, url = Folder(pavio, tmp_path / "data"), new_database()
     shared, key = Folder(pavio, local.path, "--ledger", url), local.key("--budget", 500)
-    flags = (MODEL, *SMALL, *PRICED, "--log-content", "full")
+    flags, unlogged = (MODEL, *SMALL, *PRICED, "--log-content", "full"), local.key("--log-content", "none")
     with serve(*flags, data_dir=local.path, api_key=key.secret) as server:
         stored = ok(respond(server, input="Olá, ação \u0000 🕯", user="bia"))
         ok(chat(server, user="ana"))
+        encrypted = ok(respond(server, unlogged))
         for _ in range(450):
             server.http.get("/v1/models")
         receipt = local.run("audit", "erase", "--subject", "ana").stdout
@@ -38,6 +39,7 @@ def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_dat
     with serve(*flags, "--ledger", url, data_dir=local.path, api_key=key.secret) as server:
         assert ok(server.http.get(f"/v1/responses/{stored['id']}")) == stored
         ok(respond(server, previous_response_id=stored["id"]))
+        assert ok(server.http.get(f"/v1/responses/{encrypted['id']}", headers=unlogged.headers)) == encrypted
         assert refusal(server.http.get("/v1/responses/a%00b")) == (400, "invalid_value")
     verdict = shared.json("audit", "verify", "--json", "--checkpoint", checkpoints)
     assert (verdict["ok"], verdict["erased"]) == (True, 1)
@@ -73,7 +75,11 @@ def test_every_replica_needs_the_first_ones_signing_key(pavio, check, new_databa
         ("mysql://u:hunter2@127.0.0.1/db", "should look like"),
         ("postgres://u:hunter2/@127.0.0.1/db", "should look like"),
         ("postgres://u:p@ss/hunter2@127.0.0.1/db", "should look like"),
-        ("postgres://pavio:x@{address}/postgres?sslpassword=hunter2", "password authentication failed"),
+        (
+            "postgres://pavio:x@{address}/postgres?sslpassword=hunter2",
+            "`sslpassword` in the URL is not supported",
+        ),
+        ("postgres://pavio@{address}/postgres?password=a&hunter2", "a setting in the URL is not"),
         ("postgres://pavio:hunter2@{address}/postgres", "password authentication failed"),
     ],
 )
@@ -149,7 +155,8 @@ def test_a_commit_whose_answer_is_lost_is_billed_once(
         with serve(
             MODEL, *SMALL, *PRICED, "--ledger", relayed, data_dir=folder.path, api_key=key.secret
         ) as server:
-            relay.marker = b"quokka"
+            # Only a request's last write says this.
+            relay.marker = b'"outcome":"completed"'
             assert refusal(complete(server, user="quokka")) == (503, "ledger_unavailable")
             eventually(lambda: server.http.get("/health").status_code == 200)
             assert 'route="POST /v1/completions",outcome="failed"} 1' in server.http.get("/metrics").text
@@ -171,3 +178,52 @@ def test_a_server_outlives_the_loss_of_all_its_connections(pavio, serve, new_dat
         reply = eventually(lambda: (it := complete(server)).status_code == 200 and it.json())
         assert urlsplit(url).password not in server.stderr()
     assert folder.record(reply["id"])["outcome"] == "completed"
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "said"),
+    [
+        # The test's database has no TLS, so each demand for it that is honoured ends in this.
+        ("ssl=true", {}, "does not support TLS"),
+        ("requiressl=1", {}, "does not support TLS"),
+        ("sslrootcert=system", {}, "does not support TLS"),
+        ("sslrootcert=authority.pem", {}, "does not support TLS"),
+        ("", {"PGREQUIRESSL": "1"}, "does not support TLS"),
+        ("", {"PGSSLMODE": "required"}, "PGSSLMODE takes disable"),
+        ("ssl=true&sslmode=prefer", {}, "asks for more than sslmode"),
+        ("channel_binding=require", {}, "`channel_binding` in the URL cannot be required"),
+        ("", {"PGCHANNELBINDING": "require"}, "PGCHANNELBINDING cannot be required"),
+        ("sslMode=require", {}, "`sslMode` in the URL is not supported"),
+        ("target_session_attrs=read-write", {}, "`target_session_attrs` in the URL is not supported"),
+        ("channel_binding=prefer&connect_timeout=20&application_name=a%20b", {}, "there is no ledger"),
+        ("sslmode=disable", {"PGSSLMODE": "require"}, "there is no ledger"),
+    ],
+)
+def test_a_setting_is_honoured_or_refused(check, new_database, settings, variables, said):
+    url = f"{new_database().rpartition('/')[0]}/postgres?{settings}"
+    assert said in check("list", "--ledger", url, command="keys", env=variables).stderr
+
+
+def test_a_database_that_never_answers_is_given_up_on(check):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"postgres://u@127.0.0.1:{silent.getsockname()[1]}/db?connect_timeout=1"
+        assert "no answer in 1s" in check("list", "--ledger", url, command="keys").stderr
+
+
+def test_locked_tables_fail_requests_and_commands_and_the_server_recovers(
+    pavio, serve, new_database, tmp_path
+):
+    url = new_database()
+    folder = Folder(pavio, tmp_path / "data", "--ledger", url)
+    with serve(MODEL, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret) as server:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(["psql", url, "-qAt"], **pipes) as holder:
+            print("BEGIN; LOCK TABLE head; SELECT 1;", file=holder.stdin, flush=True)
+            holder.stdout.readline()
+            assert "it is locked" in complete(server).json()["error"]["message"]
+            print("LOCK TABLE keys; SELECT 1;", file=holder.stdin, flush=True)
+            holder.stdout.readline()
+            assert "it does not answer" in complete(server).json()["error"]["message"]
+            assert "lock timeout" in folder.run("keys", "list", status=1).stderr
+        eventually(lambda: complete(server).status_code == 200)
+    assert folder.json("audit", "verify", "--json")["ok"]

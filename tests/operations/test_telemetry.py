@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from folder import MODEL, SMALL, chat, ok
+from folder import MODEL, SMALL, chat, ok, respond
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 
@@ -77,8 +77,13 @@ def test_one_trace_joins_an_agents_run_to_the_servers_work_and_holds_no_content(
             "--json",
         ]
         record = json.loads(subprocess.run(command, capture_output=True, cwd=tmp_path).stdout)
+        stored = ok(respond(server))["id"]
+        ok(server.http.get(f"/v1/responses/{stored}"))
         stop(server)
 
+    public, secret = stored.encode().split(b"sk", 1)
+    sent = b"".join(body for _, body in collector.posts)
+    assert public in sent and secret not in sent
     spans = spans_by_service(collector)
     [run] = [it for it in spans["pavio-agent"] if it.name == "invoke_agent"]
     assert (

@@ -30,8 +30,8 @@ pub fn start_logging(format: LogFormat) {
     let _ = FORMAT.set(format);
     let wanted =
         EnvFilter::try_from_env("PAVIO_LOG").unwrap_or_else(|_| EnvFilter::new("warn,rmcp=off,pavio=info"));
-    // The tokenizer and the HTTP libraries quote what they handle at their finer levels, and sqlx warns of an unknown
-    // setting with its value, which may be a password.
+    // The tokenizer and the HTTP libraries quote what they handle at their finer levels, and sqlx warns of a
+    // malformed password file with its line.
     let safe = filter::filter_fn(|site| match site.target() {
         target if target.starts_with("sqlx_postgres::options") => false,
         target => target.starts_with("pavio") || *site.level() <= Level::INFO,

@@ -12,8 +12,6 @@ use crate::{Error, Price};
 /// What a request asks of its key's budget.
 #[derive(Clone, Debug)]
 pub struct Quote {
-    /// The id of the record that will settle it.
-    pub id: String,
     pub key: String,
     pub price: Price,
     pub currency: String,
@@ -35,15 +33,23 @@ pub enum Shortfall {
     Currency(String),
 }
 
-/// On success, the most tokens that any choice may generate.
-pub(crate) async fn reserve(
+/// What a budget allows a request.
+pub(crate) struct Grant {
+    /// The most that any choice may generate.
+    pub max_tokens: u64,
+    /// To reserve, before the writers' lock is let go.
+    pub amount: Decimal,
+}
+
+pub(crate) async fn grant(
     connection: &mut Connection,
-    server: &str,
     quote: &Quote,
-) -> Result<Result<u64, Shortfall>, Error> {
+) -> Result<Result<Grant, Shortfall>, Error> {
     let key = keys::by_name(connection, &quote.key).await?;
     let wanted = quote.max_tokens.iter().copied().max().unwrap_or(0);
-    let Some(budget) = key.settings.budget else { return Ok(Ok(wanted)) };
+    let Some(budget) = key.settings.budget else {
+        return Ok(Ok(Grant { max_tokens: wanted, amount: Decimal::ZERO }));
+    };
     if let Some(currency) = key.currency.filter(|currency| *currency != quote.currency) {
         return Ok(Err(Shortfall::Currency(currency)));
     }
@@ -68,15 +74,7 @@ pub(crate) async fn reserve(
     if held + amount > left {
         return Ok(Err(Shortfall::Reserved));
     }
-    let insert =
-        sqlx::query("INSERT INTO reservations (id, server, key_name, amount) VALUES ($1, $2, $3, $4)");
-    insert.bind(&quote.id).bind(server).bind(&quote.key).bind(amount.to_string()).execute(connection).await?;
-    Ok(Ok(limit))
-}
-
-pub(crate) async fn release(connection: &mut Connection, id: &str) -> Result<(), Error> {
-    sqlx::query("DELETE FROM reservations WHERE id = $1").bind(id).execute(connection).await?;
-    Ok(())
+    Ok(Ok(Grant { max_tokens: limit, amount }))
 }
 
 pub(crate) async fn charge(

@@ -6,10 +6,12 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
-use crate::database::{Connection, begin_write};
+use crate::database::{Connection, answered, begin_write};
 use crate::{Entry, Error, Ledger};
 
 pub(crate) type Hash = [u8; 32];
+
+const HEAD: &str = "SELECT seq, hash FROM head";
 
 /// The columns of a record.
 pub(crate) struct Link<'a> {
@@ -65,8 +67,10 @@ impl Chain {
     pub const EMPTY: Self = Self { seq: 0, hash: [0; 32] };
 
     pub async fn read(connection: &mut Connection) -> Result<Self, Error> {
-        let row: Option<(i64, Vec<u8>)> =
-            sqlx::query_as("SELECT seq, hash FROM head").fetch_optional(connection).await?;
+        Self::from_head(sqlx::query_as(HEAD).fetch_optional(connection).await?)
+    }
+
+    fn from_head(row: Option<(i64, Vec<u8>)>) -> Result<Self, Error> {
         let head = row.and_then(|(seq, hash)| Some(Self { seq, hash: hash.try_into().ok()? }));
         head.ok_or_else(|| Error::damaged("the trail's head is missing"))
     }
@@ -134,17 +138,20 @@ impl Chain {
 }
 
 impl Ledger {
-    /// Writes one event in a transaction of its own.
-    pub async fn note(&self, entry: &Entry) -> Result<(), Error> {
-        self.append(entry).await.map(drop)
+    /// Writes one event in a transaction of its own, and gives the new head.
+    pub(crate) async fn append(&self, entry: &Entry) -> Result<Chain, Error> {
+        let _room = self.make_room();
+        answered(async {
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            let chain = Chain::append_one(&mut transaction, entry).await?;
+            transaction.commit().await?;
+            Ok(chain)
+        })
+        .await
     }
 
-    /// The same, and gives the new head.
-    pub(crate) async fn append(&self, entry: &Entry) -> Result<Chain, Error> {
-        let mut connection = self.connect().await?;
-        let mut transaction = begin_write(&mut connection).await?;
-        let chain = Chain::append_one(&mut transaction, entry).await?;
-        transaction.commit().await?;
-        Ok(chain)
+    pub(crate) async fn head(&self) -> Result<Chain, Error> {
+        Chain::from_head(sqlx::query_as(HEAD).fetch_optional(&self.readers).await?)
     }
 }

@@ -93,8 +93,4 @@ impl Ledger {
     pub fn public_key(&self) -> Option<String> {
         self.signing_key().ok().map(public_half)
     }
-
-    pub(crate) async fn head(&self) -> Result<Chain, Error> {
-        Chain::read(&mut *self.readers.acquire().await?).await
-    }
 }

@@ -5,19 +5,32 @@
 //! has also cleared its memory.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::AssertSqlSafe;
 
-use crate::database::{now, timestamp};
+use crate::database::{Connection, answered, begin_write, let_writers_in, list, now, timestamp};
 use crate::day::DAY_MS;
-use crate::{Checkpoint, Day, Entry, Error, Ledger, Subjects};
+use crate::{Checkpoint, Day, Entry, Error, Ledger, Subjects, responses, without_secrets};
 
-/// Rows emptied in one transaction. Requests wait for no more than that.
-const CHUNK: usize = 500;
+/// About how much one transaction overwrites. Requests wait for no more than that.
+const CHUNK_BYTES: i64 = 2 << 20;
+/// The same on a full disk, where the write-ahead log must fit in the spare space.
+const SMALL_CHUNK_BYTES: i64 = 128 << 10;
+/// However small a row is, its whole page is written.
+const PAGE_BYTES: i64 = 4096;
+
+/// A table whose rows can be emptied.
+#[derive(Clone, Copy)]
+pub(crate) enum Rows {
+    Personal,
+    Responses,
+}
+
+/// Rows' numbers in order, each with its size in bytes.
+type Found = Vec<(i64, i64)>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Erasure {
@@ -83,12 +96,12 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    fn of(erasure: &Erasure, seqs: &[i64]) -> Self {
+    fn of(erasure: &Erasure, rows: &Found) -> Self {
         match erasure {
             Erasure::Before(time) => Self { before: Some(*time), ranges: Vec::new() },
             Erasure::Subject(_) => {
-                let runs = seqs.chunk_by(|a, b| a + 1 == *b);
-                Self { before: None, ranges: runs.map(|run| (run[0], run[run.len() - 1])).collect() }
+                let runs = rows.chunk_by(|a, b| a.0 + 1 == b.0);
+                Self { before: None, ranges: runs.map(|run| (run[0].0, run[run.len() - 1].0)).collect() }
             }
         }
     }
@@ -97,11 +110,14 @@ impl Scope {
 impl Ledger {
     pub async fn erase(&self, erasure: &Erasure, actor: &str, files: &AgentFiles) -> Result<Receipt, Error> {
         let erasure = match erasure {
-            Erasure::Subject(subject) => Subjects::one(subject).map(|_| erasure.clone())?,
+            Erasure::Subject(subject) => {
+                Subjects::one(subject).map(|_| Erasure::Subject(without_secrets(subject).into()))?
+            }
             // A time to come would excuse the removal of content that is not yet written.
             Erasure::Before(time) => Erasure::Before((*time).min(Timestamp::now())),
         };
         let signing_key = self.signing_key()?;
+        let room = self.make_room();
         let (servers_cleared, servers_silent) = self.notify(&erasure).await?;
         let mut problems = Vec::new();
         if servers_silent > 0 {
@@ -134,14 +150,10 @@ impl Ledger {
             let head = self.append(&Entry::event("erasure", actor, details)).await?;
             checkpoint = Some(Checkpoint::sign(head, signing_key));
         }
-        self.empty("personal SET salt = NULL, subjects = NULL, content = NULL", &records).await?;
-        self.empty("responses SET subjects = NULL, input = NULL, response = NULL", &responses).await?;
+        self.empty(Rows::Personal, &records, room.is_some()).await?;
+        self.empty(Rows::Responses, &responses, room.is_some()).await?;
         match &erasure {
-            Erasure::Subject(subject) => {
-                let update =
-                    sqlx::query("UPDATE notices SET subject = NULL WHERE subject = $1").bind(subject);
-                update.execute(&mut self.connect().await?).await?;
-            }
+            Erasure::Subject(subject) => answered(self.empty_notices(subject)).await?,
             Erasure::Before(_) => self.reclaim().await?,
         }
         if !self.scrub().await? {
@@ -160,35 +172,76 @@ impl Ledger {
         })
     }
 
-    /// The rows of `personal` and of `responses`, in order.
-    async fn find(&self, erasure: &Erasure) -> Result<(Vec<i64>, Vec<i64>), Error> {
+    /// The rows of `personal` and of `responses`.
+    async fn find(&self, erasure: &Erasure) -> Result<(Found, Found), Error> {
+        let records = "SELECT seq, CAST(COALESCE(octet_length(content), 0) AS BIGINT) FROM personal";
+        let responses = "SELECT seq, COALESCE(size, 0) + COALESCE(octet_length(responses.input), 0)
+                             + COALESCE(octet_length(responses.response), 0)
+                         FROM responses LEFT JOIN sealed USING (id)";
         let [records, responses] = match erasure {
             Erasure::Subject(subject) => {
                 let needle = Subjects::one(subject)?;
-                [
-                    "SELECT seq FROM personal WHERE replace(subjects, $1, '') <> subjects ORDER BY seq",
-                    "SELECT seq FROM responses WHERE replace(subjects, $1, '') <> subjects ORDER BY seq",
-                ]
-                .map(|sql| sqlx::query_scalar(sql).bind(needle.stored().map(str::to_owned)))
+                [records, responses]
+                    .map(|select| format!("{select} WHERE replace(subjects, $1, '') <> subjects ORDER BY seq"))
+                    .map(|sql| sqlx::query_as(AssertSqlSafe(sql)).bind(needle.stored().map(str::to_owned)))
             }
             Erasure::Before(time) => [
-                "SELECT seq FROM personal JOIN records USING (seq) WHERE salt IS NOT NULL AND time < $1 ORDER BY seq",
-                "SELECT seq FROM responses WHERE time < $1 AND response IS NOT NULL ORDER BY seq",
+                format!("{records} JOIN records USING (seq) WHERE salt IS NOT NULL AND time < $1 ORDER BY seq"),
+                format!(
+                    "{responses} WHERE time < $1 AND (responses.response IS NOT NULL OR salt IS NOT NULL) ORDER BY seq"
+                ),
             ]
-            .map(|sql| sqlx::query_scalar(sql).bind(time.as_millisecond())),
+            .map(|sql| sqlx::query_as(AssertSqlSafe(sql)).bind(time.as_millisecond())),
         };
-        Ok((records.fetch_all(&self.readers).await?, responses.fetch_all(&self.readers).await?))
+        let readers = self.readers.for_scan();
+        Ok((records.fetch_all(&readers).await?, responses.fetch_all(&readers).await?))
     }
 
-    async fn empty(&self, update: &'static str, seqs: &[i64]) -> Result<(), Error> {
+    pub(crate) async fn empty(
+        &self,
+        table: Rows,
+        mut rows: &[(i64, i64)],
+        is_disk_full: bool,
+    ) -> Result<(), Error> {
+        let chunk_bytes = if is_disk_full { SMALL_CHUNK_BYTES } else { CHUNK_BYTES };
         let mut connection = self.connect().await?;
-        for chunk in seqs.chunks(CHUNK) {
-            let list = chunk.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
-            let sql = AssertSqlSafe(format!("UPDATE {update} WHERE seq IN ({list})"));
-            sqlx::query(sql).persistent(false).execute(&mut connection).await?;
-            // Writers poll for the lock, so they get it only if it stays free for a while.
-            tokio::time::sleep(Duration::from_millis(10)).await;
+        while !rows.is_empty() {
+            let (mut seqs, mut num_bytes) = (Vec::new(), 0);
+            while num_bytes < chunk_bytes
+                && let Some((seq, size)) = rows.split_off_first()
+            {
+                seqs.push(*seq);
+                num_bytes += size + PAGE_BYTES;
+            }
+            if is_disk_full {
+                self.scrub().await?;
+            }
+            answered(empty_chunk(&mut connection, table, &seqs)).await?;
+            let_writers_in().await;
         }
         Ok(())
     }
+
+    async fn empty_notices(&self, subject: &str) -> Result<(), Error> {
+        let mut connection = self.connect().await?;
+        let mut transaction = begin_write(&mut connection).await?;
+        let update = sqlx::query("UPDATE notices SET subject = NULL WHERE subject = $1").bind(subject);
+        update.execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+}
+
+async fn empty_chunk(connection: &mut Connection, table: Rows, seqs: &[i64]) -> Result<(), Error> {
+    let mut transaction = begin_write(connection).await?;
+    match table {
+        Rows::Personal => {
+            let update = format!(
+                "UPDATE personal SET salt = NULL, subjects = NULL, content = NULL WHERE seq IN ({})",
+                list(seqs)
+            );
+            sqlx::query(AssertSqlSafe(update)).persistent(false).execute(&mut *transaction).await?;
+        }
+        Rows::Responses => responses::discard(&mut transaction, seqs).await?,
+    }
+    Ok(transaction.commit().await?)
 }

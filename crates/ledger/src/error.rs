@@ -50,7 +50,7 @@ impl Error {
         move |cause| Self::File { path: path.to_owned(), cause }
     }
 
-    pub(crate) fn no_answer() -> Self {
+    pub fn no_answer() -> Self {
         Self::Database("it does not answer".into())
     }
 

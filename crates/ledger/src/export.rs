@@ -102,9 +102,11 @@ fn response_line(stored: &StoredResponse, format: Format) -> Result<Vec<u8>, Err
     struct Line {
         #[serde(flatten)]
         fields: Value,
-        content: Box<RawValue>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        content: Option<Box<RawValue>>,
     }
 
+    let is_encrypted = stored.response.is_empty();
     let mut subjects = stored.subjects.iter();
     let (subject, others) = (subjects.next(), Vec::from_iter(subjects));
     let fields = json!({
@@ -114,13 +116,14 @@ fn response_line(stored: &StoredResponse, format: Format) -> Result<Vec<u8>, Err
         "key": Some(&stored.key).filter(|key| !key.is_empty()),
         "subject": subject,
         "other_subjects": others,
+        "encrypted": is_encrypted,
     });
-    let content =
-        RawValue::from_string(format!(r#"{{"input":{},"response":{}}}"#, stored.input, stored.response));
+    let content = format!(r#"{{"input":{},"response":{}}}"#, stored.input, stored.response);
+    let content = (!is_encrypted).then(|| RawValue::from_string(content)).transpose();
     let content = content.map_err(|_| Error::damaged(format_args!("{} is not JSON", stored.id)))?;
     Ok(match format {
         Format::Jsonl => json_lines(&[Line { fields, content }]),
-        Format::Csv => csv_lines([cells(fields, Some(&content))]),
+        Format::Csv => csv_lines([cells(fields, content.as_deref())]),
     })
 }
 

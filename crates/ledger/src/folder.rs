@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ed25519_dalek::SigningKey;
 
+use crate::spare::Spare;
 use crate::{Error, Place};
 
 const MOVED: &str = "moved";
@@ -29,6 +30,10 @@ impl Folder {
 
     pub fn key_file(&self) -> PathBuf {
         self.given_key.clone().unwrap_or_else(|| self.path.join("signing.key"))
+    }
+
+    pub fn spare(&self) -> Spare {
+        Spare(self.path.join("reserve"))
     }
 
     pub fn is_key_given(&self) -> bool {
@@ -74,6 +79,7 @@ impl Folder {
             }
             self.create_key()?;
         }
+        self.spare().create();
         Ok(lock)
     }
 
@@ -175,7 +181,7 @@ fn create_private_folder(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn private_file() -> OpenOptions {
+pub(crate) fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use sqlx::Row as _;
 
 use crate::chain::Chain;
-use crate::database::{Connection, Row, begin_write, now, timestamp};
+use crate::database::{Connection, Row, answered, begin_write, now, timestamp};
 use crate::money::{check_amount, stored_amount};
 use crate::{Entry, Error, Ledger};
 
@@ -156,6 +156,8 @@ impl Ledger {
             return Err(Error::Invalid("`expires` is in the past".into()));
         }
         let secret = format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
+        let _room = self.make_room();
+        answered(async {
         let mut connection = self.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
         let insert = sqlx::query(
@@ -170,6 +172,7 @@ impl Ledger {
         Chain::append_one(&mut transaction, &entry).await?;
         transaction.commit().await?;
         Ok(secret)
+}).await
     }
 
     /// Applies `changes` as [`KeySettings::with`] does.
@@ -179,37 +182,48 @@ impl Ledger {
         changes: &Map<String, Value>,
         actor: &str,
     ) -> Result<Key, Error> {
-        let mut connection = self.connect().await?;
-        let mut transaction = begin_write(&mut connection).await?;
-        let key = by_name(&mut transaction, name).await?;
-        if key.revoked.is_some() {
-            return Err(Error::Invalid(format!(
-                "the key `{name}` was revoked, which is final; make another"
-            )));
-        }
-        let settings = key.settings.with(changes)?;
-        settings.check()?;
-        let update = sqlx::query("UPDATE keys SET settings = $1 WHERE name = $2");
-        update.bind(json!(settings).to_string()).bind(name).execute(&mut *transaction).await?;
-        let entry = Entry::event("key_updated", actor, json!({"name": name, "settings": settings}));
-        Chain::append_one(&mut transaction, &entry).await?;
-        let key = by_name(&mut transaction, name).await?;
-        transaction.commit().await?;
-        Ok(key)
+        let _room = self.make_room();
+        answered(async {
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            let key = by_name(&mut transaction, name).await?;
+            if key.revoked.is_some() {
+                return Err(Error::Invalid(format!(
+                    "the key `{name}` was revoked, which is final; make another"
+                )));
+            }
+            let settings = key.settings.with(changes)?;
+            settings.check()?;
+            let update = sqlx::query("UPDATE keys SET settings = $1 WHERE name = $2");
+            update.bind(json!(settings).to_string()).bind(name).execute(&mut *transaction).await?;
+            let entry = Entry::event("key_updated", actor, json!({"name": name, "settings": settings}));
+            Chain::append_one(&mut transaction, &entry).await?;
+            let key = by_name(&mut transaction, name).await?;
+            transaction.commit().await?;
+            Ok(key)
+        })
+        .await
     }
 
     /// Revoking twice changes nothing.
     pub async fn revoke_key(&self, name: &str, actor: &str) -> Result<Key, Error> {
-        let mut connection = self.connect().await?;
-        let mut transaction = begin_write(&mut connection).await?;
-        let update = sqlx::query("UPDATE keys SET revoked = $1 WHERE name = $2 AND revoked IS NULL");
-        if update.bind(now()).bind(name).execute(&mut *transaction).await?.rows_affected() > 0 {
-            Chain::append_one(&mut transaction, &Entry::event("key_revoked", actor, json!({"name": name})))
+        let _room = self.make_room();
+        answered(async {
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            let update = sqlx::query("UPDATE keys SET revoked = $1 WHERE name = $2 AND revoked IS NULL");
+            if update.bind(now()).bind(name).execute(&mut *transaction).await?.rows_affected() > 0 {
+                Chain::append_one(
+                    &mut transaction,
+                    &Entry::event("key_revoked", actor, json!({"name": name})),
+                )
                 .await?;
-        }
-        let key = by_name(&mut transaction, name).await?;
-        transaction.commit().await?;
-        Ok(key)
+            }
+            let key = by_name(&mut transaction, name).await?;
+            transaction.commit().await?;
+            Ok(key)
+        })
+        .await
     }
 
     pub async fn keys(&self) -> Result<Vec<Key>, Error> {

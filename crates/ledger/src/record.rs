@@ -7,7 +7,7 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, LogContent, Notice};
+use crate::{Error, LogContent, Notice, SealedResponse, without_secrets};
 
 const MAX_SUBJECT_BYTES: usize = 512;
 
@@ -23,7 +23,7 @@ impl Subjects {
             let message = format!("a subject has 1 to {MAX_SUBJECT_BYTES} bytes and no control characters");
             return Err(Error::Invalid(message));
         }
-        Ok(Self(format!("\n{subject}\n")))
+        Ok(Self(format!("\n{}\n", without_secrets(subject))))
     }
 
     pub fn extend(&mut self, more: &Self) {
@@ -68,8 +68,12 @@ pub struct Entry {
     pub subjects: Subjects,
     /// JSON text.
     pub content: Option<String>,
-    /// Whether a reservation with this id may exist.
-    pub is_reserved: bool,
+    /// Stored in the same commit.
+    pub response: Option<Box<SealedResponse>>,
+    /// Whether a request with this id may have been noted as running.
+    pub is_admitted: bool,
+    /// Whether it is an operator's, whose work must go on when the disk is full.
+    pub is_urgent: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -91,10 +95,25 @@ impl Entry {
 
     fn new(id: String, key: Option<String>, details: Details) -> Self {
         let (time, subjects) = (Timestamp::now(), Subjects::default());
-        Self { id, time, details, key, run: None, subjects, content: None, is_reserved: false }
+        Self {
+            id,
+            time,
+            details,
+            key,
+            run: None,
+            subjects,
+            content: None,
+            response: None,
+            is_admitted: false,
+            is_urgent: false,
+        }
     }
 
-    /// Drops the subjects and the content if one of these erasures covers them.
+    pub(crate) fn is_erasable(&self) -> bool {
+        !self.subjects.is_empty() || self.content.is_some() || self.response.is_some()
+    }
+
+    /// Drops the subjects, the content and the response if one of these erasures covers them.
     pub(crate) fn obey(&mut self, notices: &[Notice]) {
         let elapsed_ms = match &self.details {
             Details::Request(request) => request.timings.total_ms,
@@ -105,10 +124,12 @@ impl Entry {
             self.subjects = Subjects::default();
             self.drop_content();
         }
+        // A response is as old as the oldest turn that it copies.
+        self.response.take_if(|it| notices.iter().any(|notice| notice.covers(&it.subjects, it.time)));
     }
 
     pub(crate) fn drop_content(&mut self) {
-        self.content = None;
+        (self.content, self.response) = (None, None);
         if let Details::Request(request) = &mut self.details {
             request.log_content = LogContent::None;
         }
@@ -156,11 +177,14 @@ pub struct Request {
 }
 
 impl Request {
+    /// The error of a request that failed because the ledger did.
+    pub const UNWRITTEN: &str = "ledger_unavailable";
+
     /// What a client that still waits is told when this record cannot be written.
     pub fn fail_unwritten(&mut self) {
         if self.outcome != Outcome::Cancelled {
             (self.outcome, self.status) = (Outcome::Failed, Some(503));
-            self.error = Some("ledger_unavailable".to_owned());
+            self.error = Some(Self::UNWRITTEN.to_owned());
         }
     }
 }
@@ -173,6 +197,8 @@ pub enum Outcome {
     Failed,
     #[default]
     Cancelled,
+    /// Its server died while it ran.
+    Interrupted,
 }
 
 impl Outcome {
@@ -182,6 +208,7 @@ impl Outcome {
             Self::Refused => "refused",
             Self::Failed => "failed",
             Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
         }
     }
 }

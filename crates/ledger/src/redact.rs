@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::Error;
+use crate::{Error, without_secrets};
 
 /// The names under which people write a secret, in text or as a JSON field.
 const SECRET_NAME: &str = r"(?i-u:pass(?:word|wd|phrase)|_pass|pwd|senha|secret|segredo|token|authorization|(?:api|access|secret|private)[ _-]?key)";
@@ -151,6 +151,8 @@ impl Redactor {
     }
 
     pub fn text(&self, text: &str) -> String {
+        // First, as a label inside an id would hide its secret.
+        let text = &*without_secrets(text);
         // Every rule reads the original, so that one rule's label cannot cut another's match in two.
         let mut spans: Vec<(Range<usize>, &str)> = Vec::new();
         for rule in RULES.iter() {

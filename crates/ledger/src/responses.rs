@@ -1,48 +1,161 @@
-//! Responses that are stored on disk for later turns.
+//! Responses that are stored for later turns.
+//!
+//! A row of `responses` has what erasure and retention search by, and the salt. The text is in `sealed`. Release 0.1
+//! stored text in the row itself, under an id with no secret, and a readable copy now goes there.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
-use sqlx::Row as _;
+use sqlx::{AssertSqlSafe, Row as _};
 
-use crate::database::{Connection, timestamp};
-use crate::{Day, Error, Filter, Ledger, Subjects};
+use crate::database::{Connection, list, now, timestamp};
+use crate::seal::{Salt, Secret, without_secrets};
+use crate::{Day, Error, Filter, Ledger, Subjects, shares};
+
+/// From when it is stored, as in the hosted API.
+const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Whether a row of `responses` has not been emptied.
+pub(crate) const IS_HELD: &str = "(response IS NOT NULL OR salt IS NOT NULL)";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredResponse {
+    /// Without its secret.
     pub id: String,
     /// The only key that can read it. Empty while the server has no keys.
     pub key: String,
     /// That of the oldest turn whose text it holds, so that retention reaches the copy with the original.
     pub time: Timestamp,
     pub subjects: Subjects,
-    /// Every item before the response's own, as JSON text, so that a chain outlives its earlier responses.
+    /// Every item before the response's own, as JSON text, so that a chain outlives its earlier responses. Empty if
+    /// it was not asked for.
     pub input: String,
     /// JSON text.
     pub response: String,
 }
 
-pub(crate) async fn insert(connection: &mut Connection, stored: &StoredResponse) -> Result<(), Error> {
+/// A response as it goes to disk.
+#[derive(Clone, Debug)]
+pub struct SealedResponse {
+    id: String,
+    key: String,
+    pub(crate) time: Timestamp,
+    pub(crate) subjects: Subjects,
+    salt: Salt,
+    input: Vec<u8>,
+    response: Vec<u8>,
+    /// The input and the response again.
+    readable: Option<(String, String)>,
+}
+
+impl StoredResponse {
+    /// One that `is_readable` also gets a copy that exports and replays can read, and is kept until it is deleted or
+    /// erased.
+    pub fn seal(self, secret: &Secret, is_readable: bool) -> SealedResponse {
+        let Self { id, key, time, subjects, input, response } = self;
+        let salt = rand::random();
+        SealedResponse {
+            readable: is_readable
+                .then(|| (without_secrets(&input).into(), without_secrets(&response).into())),
+            input: secret.seal(&salt, "input", input.as_bytes()),
+            response: secret.seal(&salt, "response", response.as_bytes()),
+            id,
+            key,
+            time,
+            subjects,
+            salt,
+        }
+    }
+}
+
+/// Which stored response to read, and how much of it.
+#[derive(Clone, Copy)]
+pub struct Lookup<'a> {
+    pub key: &'a str,
+    /// As the client has it.
+    pub id: &'a str,
+    pub with_input: bool,
+    /// Whether an id that has lost its secret, as a logged one has, finds the readable copy.
+    pub is_operator: bool,
+}
+
+pub(crate) async fn insert(connection: &mut Connection, stored: &SealedResponse) -> Result<(), Error> {
+    let (input, response) = stored.readable.as_ref().map(|(input, response)| (input, response)).unzip();
     sqlx::query(
-        "INSERT INTO responses (id, key_name, time, subjects, input, response) VALUES ($1, $2, $3, $4, $5, $6)",
+        "INSERT INTO responses (id, key_name, time, subjects, input, response, salt)
+         VALUES ($1, $2, $3, $4, $5, $6, $7)",
     )
     .bind(&stored.id)
     .bind(&stored.key)
     .bind(stored.time.as_millisecond())
     .bind(stored.subjects.stored())
-    .bind(&stored.input)
-    .bind(&stored.response)
-    .execute(connection)
+    .bind(input)
+    .bind(response)
+    .bind(&stored.salt[..])
+    .execute(&mut *connection)
     .await?;
+
+    let expires = stored.readable.is_none().then(|| now() + LIFETIME.as_millis() as i64);
+    let size = (stored.input.len() + stored.response.len()) as i64;
+    sqlx::query(
+        "INSERT INTO sealed (id, key_name, expires, size, response, input) VALUES ($1, $2, $3, $4, $5, $6)",
+    )
+    .bind(&stored.id)
+    .bind(&stored.key)
+    .bind(expires)
+    .bind(size)
+    .bind(&stored.response[..])
+    .bind(&stored.input[..])
+    .execute(&mut *connection)
+    .await?;
+    if expires.is_some() {
+        shares::add(connection, &stored.key, size).await?;
+    }
     Ok(())
 }
 
+/// Empties these rows of `responses`, and frees their shares. It needs the writers' lock.
+pub(crate) async fn discard(connection: &mut Connection, seqs: &[i64]) -> Result<(), Error> {
+    let seqs = list(seqs);
+    let delete = format!(
+        "DELETE FROM sealed WHERE id IN (SELECT id FROM responses WHERE seq IN ({seqs}))
+         RETURNING key_name, expires, size"
+    );
+    let delete = sqlx::query_as::<_, (String, Option<i64>, i64)>(AssertSqlSafe(delete)).persistent(false);
+    let deleted = delete.fetch_all(&mut *connection).await?;
+    let counted = Vec::from_iter(deleted.into_iter().filter(|(_, expires, _)| expires.is_some()));
+    for of_one_key in counted.chunk_by(|one, next| one.0 == next.0) {
+        let size: i64 = of_one_key.iter().map(|(_, _, size)| size).sum();
+        shares::add(connection, &of_one_key[0].0, -size).await?;
+    }
+    let update = format!(
+        "UPDATE responses SET subjects = NULL, input = NULL, response = NULL, salt = NULL
+         WHERE seq IN ({seqs}) AND {IS_HELD}"
+    );
+    sqlx::query(AssertSqlSafe(update)).persistent(false).execute(connection).await?;
+    Ok(())
+}
+
+pub(crate) async fn delete(connection: &mut Connection, id: &str) -> Result<(), Error> {
+    let select = sqlx::query_scalar("SELECT seq FROM responses WHERE id = $1").bind(id);
+    match select.fetch_optional(&mut *connection).await? {
+        Some(seq) => discard(connection, &[seq]).await,
+        None => Ok(()),
+    }
+}
+
+/// The time, the subjects, the input and the response.
+type Found = (i64, Option<String>, String, String);
+
 impl Ledger {
-    pub async fn stored_response(&self, key: &str, id: &str) -> Result<Option<StoredResponse>, Error> {
-        let select = sqlx::query_as(
-            "SELECT time, subjects, input, response FROM responses
-             WHERE id = $1 AND key_name = $2 AND response IS NOT NULL",
-        );
-        let row = select.bind(id).bind(key).fetch_optional(&self.readers).await?;
-        let Some((time, subjects, input, response)) = row else { return Ok(None) };
+    /// A wrong secret finds nothing, like a wrong key.
+    pub async fn stored_response(&self, lookup: Lookup<'_>) -> Result<Option<StoredResponse>, Error> {
+        let (id, secret) = Secret::split(lookup.id);
+        let found = match secret {
+            Some(secret) => self.open_sealed(Lookup { id, ..lookup }, &secret).await?,
+            None => self.find_readable(lookup).await?,
+        };
+        let Some((time, subjects, input, response)) = found else { return Ok(None) };
         let (time, subjects) = (timestamp(time)?, Subjects::from_stored(subjects));
         // An erasure that is under way has not emptied the row yet, and a new turn would copy it.
         if !subjects.is_empty() {
@@ -52,10 +165,38 @@ impl Ledger {
                 return Ok(None);
             }
         }
-        Ok(Some(StoredResponse { id: id.to_owned(), key: key.to_owned(), time, subjects, input, response }))
+        let (id, key) = (id.to_owned(), lookup.key.to_owned());
+        Ok(Some(StoredResponse { id, key, time, subjects, input, response }))
     }
 
-    /// The first of the filter's subject after row `after`, with its row. One at a time, as each may be megabytes.
+    async fn open_sealed(&self, lookup: Lookup<'_>, secret: &Secret) -> Result<Option<Found>, Error> {
+        let select = sqlx::query_as::<_, (i64, Option<String>, Vec<u8>, Option<Vec<u8>>, Vec<u8>)>(
+            "SELECT time, subjects, salt, CASE WHEN $3 = 1 THEN sealed.input END, sealed.response
+             FROM responses JOIN sealed USING (id)
+             WHERE id = $1 AND responses.key_name = $2 AND salt IS NOT NULL AND (expires IS NULL OR expires > $4)",
+        );
+        let select = select.bind(lookup.id).bind(lookup.key).bind(i64::from(lookup.with_input)).bind(now());
+        let row = select.fetch_optional(&self.readers).await?;
+        Ok(row.and_then(|(time, subjects, salt, input, response)| {
+            let salt = salt.try_into().ok()?;
+            let open = |label, sealed| String::from_utf8(secret.open(&salt, label, sealed)?).ok();
+            let input = input.map_or(Some(String::new()), |input| open("input", input))?;
+            Some((time, subjects, input, open("response", response)?))
+        }))
+    }
+
+    async fn find_readable(&self, lookup: Lookup<'_>) -> Result<Option<Found>, Error> {
+        let select = sqlx::query_as(
+            "SELECT time, subjects, CASE WHEN $3 = 1 THEN input ELSE '' END, response FROM responses
+             WHERE id = $1 AND key_name = $2 AND response IS NOT NULL AND (salt IS NULL OR $4 = 1)",
+        );
+        let select = select.bind(lookup.id).bind(lookup.key);
+        let select = select.bind(i64::from(lookup.with_input)).bind(i64::from(lookup.is_operator));
+        Ok(select.fetch_optional(&self.readers).await?)
+    }
+
+    /// The first of the filter's subject after row `after`, with its row. One at a time, as each may be megabytes. Its
+    /// texts are empty unless it has a readable copy.
     pub(crate) async fn next_response(
         &self,
         filter: &Filter,
@@ -74,38 +215,21 @@ impl Ledger {
         .bind(subject)
         .bind(filter.since.map_or(i64::MIN, Day::start))
         .bind(filter.until.map_or(i64::MAX, Day::end))
-        .bind(&filter.id)
+        .bind(filter.public_id())
         .bind(&filter.key)
-        .bind(&filter.run)
-        .fetch_optional(&self.readers)
+        .bind(filter.public_run())
+        .fetch_optional(&self.readers.for_scan())
         .await?;
         let Some(row) = row else { return Ok(None) };
+        let text = |column| row.try_get::<Option<String>, _>(column).map(Option::unwrap_or_default);
         let stored = StoredResponse {
             id: row.try_get("id")?,
             key: row.try_get("key_name")?,
             time: timestamp(row.try_get("time")?)?,
             subjects: Subjects::from_stored(row.try_get("subjects")?),
-            input: row.try_get("input")?,
-            response: row.try_get("response")?,
+            input: text("input")?,
+            response: text("response")?,
         };
         Ok(Some((row.try_get("seq")?, stored)))
-    }
-
-    pub async fn delete_response(&self, key: &str, id: &str) -> Result<(), Error> {
-        let update = sqlx::query(
-            "UPDATE responses SET subjects = NULL, input = NULL, response = NULL WHERE id = $1 AND key_name = $2",
-        );
-        let update = update.bind(id).bind(key);
-        if !self.is_local {
-            // Any key may ask for this, so it takes no connection of its own, and leaves the rest to autovacuum.
-            return Ok(update.execute(&self.readers).await.map(drop)?);
-        }
-        update.execute(&mut self.connect().await?).await?;
-        if !self.scrub().await? {
-            tracing::warn!(
-                "another program reads the database, so a deleted response stays in its write-ahead log"
-            );
-        }
-        Ok(())
     }
 }

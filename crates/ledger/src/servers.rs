@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 use hmac::Mac;
 use jiff::Timestamp;
 
-use crate::chain::mac;
-use crate::database::{Connection, begin_write, now, timestamp};
-use crate::{Erasure, Error, Ledger, Recorder, Subjects};
+use crate::chain::{Chain, mac};
+use crate::database::{Connection, answered, begin_write, now, timestamp};
+use crate::{Erasure, Error, Ledger, Recorder, Subjects, running};
 
 /// The reservations of a server that is silent for this long lapse. It is longer than a writer waits for the
 /// database's lock.
 const SILENCE_MS: i64 = 15_000;
 /// A server on another machine that is silent for this long is taken to be gone, and no erasure waits for it.
-const GONE_MS: i64 = 60_000;
+pub(crate) const GONE: Duration = Duration::from_secs(60);
 /// How long an erasure waits for servers to act on its notice.
 const NOTICE_WAIT: Duration = Duration::from_secs(3);
 
@@ -35,23 +35,20 @@ pub(crate) struct Presence {
 
 impl Presence {
     pub async fn join(ledger: &Ledger, url: &str) -> Result<Self, Error> {
+        let _room = ledger.make_room();
+        answered(Self::register(ledger, url)).await
+    }
+
+    async fn register(ledger: &Ledger, url: &str) -> Result<Self, Error> {
         let mut connection = ledger.connect().await?;
         let mut transaction = begin_write(&mut connection).await?;
         if ledger.is_local {
             // It may have been moved while the server loaded its model.
             ledger.folder.check_not_moved()?;
         }
-        let living = ledger.living_servers(&mut transaction).await?;
-        let ids: Vec<String> =
-            sqlx::query_scalar("SELECT id FROM servers").fetch_all(&mut *transaction).await?;
-        for id in ids {
-            if !living.contains_key(&id) {
-                sqlx::query("DELETE FROM servers WHERE id = $1").bind(&id).execute(&mut *transaction).await?;
-                ledger.folder.forget_server(&id)?;
-            }
-        }
-        let release = sqlx::query("DELETE FROM reservations WHERE server NOT IN (SELECT id FROM servers)");
-        release.execute(&mut *transaction).await?;
+        let mut chain = Chain::read(&mut transaction).await?;
+        ledger.remove_dead_servers(&mut transaction, &mut chain).await?;
+        chain.save(&mut transaction).await?;
         let first_notice = last_notice(&mut transaction).await?;
         let id = hex::encode(rand::random::<[u8; 16]>());
         let lock = ledger.is_local.then(|| ledger.folder.hold_server(&id)).transpose()?.map(Arc::new);
@@ -66,10 +63,12 @@ async fn last_notice(connection: &mut Connection) -> Result<i64, Error> {
     Ok(sqlx::query_scalar("SELECT COALESCE(MAX(seq), 0) FROM notices").fetch_one(connection).await?)
 }
 
+/// One that follows another within a second writes nothing, which saves a busy server a page in each commit.
 pub(crate) async fn beat(connection: &mut Connection, server: &Presence, notice: i64) -> Result<(), Error> {
     let upsert = sqlx::query(
         "INSERT INTO servers (id, url, heartbeat, notice) VALUES ($1, $2, $3, $4)
-         ON CONFLICT (id) DO UPDATE SET heartbeat = $3, notice = $4",
+         ON CONFLICT (id) DO UPDATE SET heartbeat = $3, notice = $4
+             WHERE servers.heartbeat NOT BETWEEN $3 - 1000 AND $3 OR servers.notice <> $4",
     );
     upsert.bind(&server.id).bind(&server.url).bind(now()).bind(notice).execute(connection).await?;
     Ok(())
@@ -95,9 +94,13 @@ impl Notice {
     }
 }
 
+const NOTICES: &str = "SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq";
+
 pub(crate) async fn notices_after(connection: &mut Connection, seq: i64) -> Result<Vec<Notice>, Error> {
-    let select = sqlx::query_as("SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq");
-    let rows: Vec<(i64, Option<i64>, Option<String>)> = select.bind(seq).fetch_all(connection).await?;
+    read_notices(sqlx::query_as(NOTICES).bind(seq).fetch_all(connection).await?)
+}
+
+fn read_notices(rows: Vec<(i64, Option<i64>, Option<String>)>) -> Result<Vec<Notice>, Error> {
     let notice = |(seq, older_than, subject): (i64, Option<i64>, Option<String>)| {
         let before = older_than.map(timestamp).transpose()?;
         Ok(Notice { seq, erasure: before.map(Erasure::Before).or(subject.map(Erasure::Subject)) })
@@ -117,7 +120,8 @@ impl Recorder {
     }
 
     pub async fn notices_after(&self, seq: i64) -> Result<Vec<Notice>, Error> {
-        let reading = async { notices_after(&mut *self.ledger.readers.acquire().await?, seq).await };
+        let reading =
+            async { read_notices(sqlx::query_as(NOTICES).bind(seq).fetch_all(&self.ledger.readers).await?) };
         // The caller sends the heartbeats too, so a connection that has gone silent must not hold it.
         tokio::time::timeout(NOTICE_WAIT, reading).await.unwrap_or_else(|_| Err(Error::no_answer()))
     }
@@ -135,19 +139,41 @@ impl Ledger {
         Ok(mac(self.signing_key()?.as_bytes()).chain_update("pavio server token ").chain_update(id))
     }
 
-    /// Their ids, each with the last notice that it has confirmed. One that is paused lives.
-    pub(crate) async fn living_servers(
-        &self,
-        connection: &mut Connection,
-    ) -> Result<BTreeMap<String, i64>, Error> {
+    /// One that is paused lives.
+    fn lives(&self, id: &str, heartbeat: i64) -> Result<bool, Error> {
+        if self.is_local {
+            self.folder.server_lives(id)
+        } else {
+            Ok(heartbeat >= now() - GONE.as_millis() as i64)
+        }
+    }
+
+    /// Their ids, each with the last notice that it has confirmed.
+    pub(crate) async fn living_servers(&self) -> Result<BTreeMap<String, i64>, Error> {
         let select = sqlx::query_as::<_, (String, i64, i64)>("SELECT id, heartbeat, notice FROM servers");
         let mut living = BTreeMap::new();
-        for (id, heartbeat, notice) in select.fetch_all(connection).await? {
-            let lives =
-                if self.is_local { self.folder.server_lives(&id)? } else { heartbeat >= now() - GONE_MS };
-            living.extend(lives.then_some((id, notice)));
+        for (id, heartbeat, notice) in select.fetch_all(&self.readers).await? {
+            living.extend(self.lives(&id, heartbeat)?.then_some((id, notice)));
         }
         Ok(living)
+    }
+
+    /// Their running requests go on record as interrupted.
+    pub(crate) async fn remove_dead_servers(
+        &self,
+        connection: &mut Connection,
+        chain: &mut Chain,
+    ) -> Result<(), Error> {
+        let select = sqlx::query_as::<_, (String, i64)>("SELECT id, heartbeat FROM servers");
+        for (id, heartbeat) in select.fetch_all(&mut *connection).await? {
+            if !self.lives(&id, heartbeat)? {
+                sqlx::query("DELETE FROM servers WHERE id = $1").bind(&id).execute(&mut *connection).await?;
+                if self.is_local {
+                    self.folder.forget_server(&id)?;
+                }
+            }
+        }
+        running::record_interrupted(connection, chain).await
     }
 
     /// The one last heard from comes first.
@@ -167,16 +193,21 @@ impl Ledger {
             Erasure::Before(time) => (Some(time.as_millisecond()), None),
             Erasure::Subject(subject) => (None, Some(subject)),
         };
-        let mut connection = self.connect().await?;
-        let mut transaction = begin_write(&mut connection).await?;
-        let seq = last_notice(&mut transaction).await? + 1;
-        let insert = sqlx::query("INSERT INTO notices (seq, older_than, subject) VALUES ($1, $2, $3)");
-        insert.bind(seq).bind(older_than).bind(subject).execute(&mut *transaction).await?;
-        transaction.commit().await?;
+        let seq = answered(async {
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            let seq = last_notice(&mut transaction).await? + 1;
+            let insert = sqlx::query("INSERT INTO notices (seq, older_than, subject) VALUES ($1, $2, $3)");
+            insert.bind(seq).bind(older_than).bind(subject).execute(&mut *transaction).await?;
+            running::erase(&mut transaction, erasure).await?;
+            transaction.commit().await?;
+            Ok::<_, Error>(seq)
+        })
+        .await?;
 
         let deadline = Instant::now() + NOTICE_WAIT;
         loop {
-            let seen = self.living_servers(&mut connection).await?;
+            let seen = self.living_servers().await?;
             let num_silent = seen.values().filter(|&&notice| notice < seq).count();
             if num_silent == 0 || Instant::now() > deadline {
                 return Ok((seen.len() - num_silent, num_silent));

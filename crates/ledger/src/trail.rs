@@ -1,5 +1,7 @@
 //! Reads records. Each page is a query of its own, so a slow reader holds no lock and little memory.
 
+use std::borrow::Cow;
+
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -8,7 +10,7 @@ use serde_json::value::RawValue;
 use sqlx::Row as _;
 
 use crate::database::{Row, timestamp};
-use crate::{Day, Entry, Error, Ledger, Record, Subjects};
+use crate::{Day, Entry, Error, Ledger, Record, Subjects, without_secrets};
 
 const MAX_PAGE_ROWS: usize = 1000;
 /// A page ends early once it holds this much content.
@@ -34,6 +36,15 @@ pub struct Filter {
 impl Filter {
     pub(crate) fn subjects(&self) -> Result<Subjects, Error> {
         self.subject.as_deref().map_or(Ok(Subjects::default()), Subjects::one)
+    }
+
+    /// A record has a response's id without its secret, which must not even reach the database's own log.
+    pub(crate) fn public_id(&self) -> Option<String> {
+        self.id.as_deref().map(without_secrets).map(Cow::into_owned)
+    }
+
+    pub(crate) fn public_run(&self) -> Option<String> {
+        self.run.as_deref().map(without_secrets).map(Cow::into_owned)
     }
 }
 
@@ -69,9 +80,9 @@ impl Ledger {
     pub async fn read(&self, id: &str, kind: &'static str, actor: &str) -> Result<Record, Error> {
         let filter = Filter { id: Some(id.to_owned()), ..Filter::default() };
         let record = self.page(NEWEST_WITH_CONTENT, &filter, (0, i64::MAX), 1).await?.pop();
-        let record = record.ok_or_else(|| Error::UnknownRecord(id.to_owned()))?;
+        let record = record.ok_or_else(|| Error::UnknownRecord(without_secrets(id).into()))?;
         if record.content.is_some() {
-            self.note(&Entry::event(kind, actor, json!({"record": id}))).await?;
+            self.append(&Entry::event(kind, actor, json!({"record": record.id}))).await?;
         }
         Ok(record)
     }
@@ -91,7 +102,7 @@ impl Ledger {
         let select = sqlx::query(
             "SELECT 1 FROM keys WHERE name = $1 UNION ALL SELECT 1 FROM records WHERE key_name = $1 LIMIT 1",
         );
-        let found = select.bind(key).fetch_optional(&self.readers).await?;
+        let found = select.bind(key).fetch_optional(&self.readers.for_scan()).await?;
         found.map(drop).ok_or_else(|| Error::UnknownKey(key.to_owned()))
     }
 
@@ -103,17 +114,18 @@ impl Ledger {
         between: (i64, i64),
         limit: i64,
     ) -> Result<Vec<Record>, Error> {
+        let readers = self.readers.for_scan();
         let mut rows = sqlx::query(sql)
             .bind(between.0)
             .bind(between.1)
             .bind(filter.since.map_or(i64::MIN, Day::start))
             .bind(filter.until.map_or(i64::MAX, Day::end))
-            .bind(&filter.id)
+            .bind(filter.public_id())
             .bind(&filter.key)
-            .bind(&filter.run)
+            .bind(filter.public_run())
             .bind(filter.subjects()?.stored())
             .bind(limit)
-            .fetch(&self.readers);
+            .fetch(&readers);
         let (mut page, mut num_bytes) = (Vec::new(), 0);
         while num_bytes < MAX_PAGE_BYTES
             && let Some(row) = rows.try_next().await?

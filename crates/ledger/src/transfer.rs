@@ -12,10 +12,13 @@ use crate::{Error, Ledger, Place};
 const ROWS_PER_INSERT: usize = 200;
 
 /// Each table's name, order, and columns with their types. What concerns only running servers is left behind.
-const TABLES: [(&str, &str, &str); 5] = [
+const TABLES: [(&str, &str, &str); 8] = [
     ("records", "seq", "seq:int time:int kind id key_name run details commitment:bytes hash:bytes"),
     ("personal", "seq", "seq:int salt:bytes subjects content"),
-    ("responses", "seq", "id key_name time:int subjects input response"),
+    ("responses", "seq", "id key_name time:int subjects input response salt:bytes"),
+    ("sealed", "id", "id key_name expires:int size:int response:bytes input:bytes"),
+    ("shares", "key_name", "key_name size:int"),
+    ("adapters", "name", "name replaces path fingerprint"),
     ("keys", "name", "name hash:bytes settings created:int revoked:int currency spent month month_spent"),
     (
         "usage",
@@ -33,8 +36,10 @@ impl Ledger {
         // No other process opens it from here on, and none that has can write.
         let _lock = source.folder.enter()?;
         let mut reader = source.connect().await?;
+        let _room = source.make_room();
+        source.record_dead_servers(&mut reader).await?;
         let mut frozen = begin_write(&mut reader).await?;
-        if !source.living_servers(&mut frozen).await?.is_empty() {
+        if !source.living_servers().await?.is_empty() {
             return Err(Error::Invalid("a server is running on this data folder; stop it first".into()));
         }
         let (head, checkpoint) = (Chain::read(&mut frozen).await?, source.checkpoint().await?);
@@ -68,6 +73,15 @@ impl Ledger {
         target.close().await;
         Ok(head.seq)
     }
+
+    /// The requests that a crash cut short would otherwise be left behind with no record.
+    async fn record_dead_servers(&self, connection: &mut Connection) -> Result<(), Error> {
+        let mut transaction = begin_write(connection).await?;
+        let mut chain = Chain::read(&mut transaction).await?;
+        self.remove_dead_servers(&mut transaction, &mut chain).await?;
+        chain.save(&mut transaction).await?;
+        Ok(transaction.commit().await?)
+    }
 }
 
 async fn copy(
@@ -98,13 +112,17 @@ async fn copy(
     }
 }
 
-/// Gives the bytes of its text.
+/// Gives the size of its texts and bytes.
 fn add_row(row: &Row, types: &[&str], values: &mut AnyArguments) -> Result<usize, Error> {
     let mut num_bytes = 0;
     for (column, &kind) in types.iter().enumerate() {
         let added = match kind {
             "int" => values.add(row.try_get::<Option<i64>, _>(column)?),
-            "bytes" => values.add(row.try_get::<Option<Vec<u8>>, _>(column)?),
+            "bytes" => {
+                let bytes = row.try_get::<Option<Vec<u8>>, _>(column)?;
+                num_bytes += bytes.as_ref().map_or(0, Vec::len);
+                values.add(bytes)
+            }
             _ => {
                 let text = row.try_get::<Option<String>, _>(column)?;
                 num_bytes += text.as_ref().map_or(0, String::len);

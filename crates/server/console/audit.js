@@ -6,7 +6,7 @@ import {
 } from "./dom.js";
 
 const PAGE = 100;
-const TONES = { completed: "good", refused: "warn", failed: "bad" };
+const TONES = { completed: "good", refused: "warn", failed: "bad", interrupted: "bad" };
 
 export const outcome = (record) => badge(record.error ?? record.outcome ?? "event", TONES[record.outcome]);
 

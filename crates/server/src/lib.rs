@@ -2,10 +2,12 @@
 //!
 //! `governance` stands before every route: it admits a request and gives it a `Call`, which becomes its audit record.
 //! Each file in `routes` converts its dialect to one `generation::Job`, and writes its reply from the one stream of
-//! `generation::Event`s that `generation::start` returns. `served` maps names to models, `body` reads requests,
+//! `generation::Event`s that `generation::start` returns. `served` maps names to models, `adapters` changes
+//! them while serving, `body` reads requests,
 //! `sampling` reads the fields that all dialects share, `sse` writes streams, and `limits` bounds all that a request
 //! controls. `metrics` is fed from each `Call` as it ends. The console's page is in `../console`.
 
+mod adapters;
 mod app;
 mod body;
 mod error;
@@ -38,8 +40,8 @@ pub struct Config {
     pub fingerprint: String,
     pub precision: String,
     pub embedding: Option<Embedding>,
-    /// Each with its name.
-    pub adapters: Vec<(String, Adapter)>,
+    /// Each with its names, of which it has at least one.
+    pub adapters: Vec<(Vec<String>, Adapter)>,
     /// Without one, the admin routes load no adapter.
     pub adapter_folder: Option<AdapterFolder>,
 }
@@ -82,6 +84,7 @@ impl Server {
         let governance = governance::Governance::start(policy, ledger, url).await?;
         let app = Arc::new(app::App::new(config, governance));
         app.check_prices()?;
+        adapters::restore(&app).await?;
         governance::keep_up(&app);
         Ok(Self(app))
     }
@@ -102,7 +105,7 @@ impl Server {
 
     /// Returns once the records of all requests that have ended, or were dropped, are on disk.
     pub async fn stop(self) -> Result<(), pavio_ledger::Error> {
-        self.0.governance.recorder.stop().await
+        self.0.governance.stop().await
     }
 }
 

@@ -14,8 +14,6 @@ pub const MAX_DETOKENIZED_TOKENS: usize = 1 << 20;
 pub const MAX_EMBEDDING_INPUTS: usize = 2048;
 /// Of one text to embed. Encoders read a few thousand tokens at most.
 pub const MAX_EMBEDDING_INPUT_BYTES: usize = 128 << 10;
-/// Of all stored responses in memory together.
-pub const MAX_STORED_BYTES: usize = 64 * MIB;
 /// Of the header that names an agent's run.
 pub const MAX_RUN_ID_BYTES: usize = 64;
 /// Of one request, with those of the stored responses that it builds on.

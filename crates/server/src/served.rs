@@ -16,12 +16,31 @@ pub struct ServedModel {
     pub fingerprints: Fingerprints,
 }
 
+impl ServedModel {
+    /// Empty for the base.
+    pub fn adapter_fingerprint(&self) -> &str {
+        self.fingerprints.adapter.as_deref().unwrap_or_default()
+    }
+}
+
+/// What the command line gave under a name.
+#[derive(Clone)]
+pub struct Given {
+    /// All its names, which always serve the same weights.
+    pub names: Vec<String>,
+    /// The adapter's, or the base model's if it gave no adapter this name.
+    pub fingerprint: String,
+}
+
 type Adapters = BTreeMap<String, Arc<ServedModel>>;
 
 pub struct Models {
     base_names: Vec<String>,
     base: Arc<ServedModel>,
     adapters: RwLock<Adapters>,
+    given: RwLock<Vec<Given>>,
+    /// Held through a change of adapters, so that the ledger has the changes in the order in which they were made.
+    pub changing: tokio::sync::Mutex<()>,
     pub embedding: Option<Arc<Embedding>>,
 }
 
@@ -36,7 +55,14 @@ impl Models {
         let fingerprints =
             Fingerprints { weights, adapter: None, template: chat.template_fingerprint(), precision };
         let base = Arc::new(ServedModel { chat, adapter: None, fingerprints });
-        Self { base_names, base, adapters: RwLock::default(), embedding: embedding.map(Arc::new) }
+        Self {
+            base_names,
+            base,
+            adapters: RwLock::default(),
+            given: RwLock::default(),
+            changing: tokio::sync::Mutex::default(),
+            embedding: embedding.map(Arc::new),
+        }
     }
 
     pub fn adapters(&self) -> RwLockReadGuard<'_, Adapters> {
@@ -53,13 +79,38 @@ impl Models {
         ServedModel { chat, adapter: Some(weights), fingerprints }
     }
 
-    /// It takes the place of any adapter of that name.
-    pub fn insert_adapter(&self, name: String, model: ServedModel) {
-        self.adapters.write().unwrap_or_else(PoisonError::into_inner).insert(name, Arc::new(model));
+    /// Adds an adapter of the command line.
+    pub fn insert_adapter(&self, names: Vec<String>, model: ServedModel) {
+        let (name, fingerprint) = (names[0].clone(), model.adapter_fingerprint().to_owned());
+        self.given.write().unwrap_or_else(PoisonError::into_inner).push(Given { names, fingerprint });
+        self.set_adapter(&name, Some(model));
     }
 
-    pub fn remove_adapter(&self, name: &str) {
-        self.adapters.write().unwrap_or_else(PoisonError::into_inner).remove(name);
+    /// Replaces or removes the adapter of this name, under all its names at once.
+    pub fn set_adapter(&self, name: &str, model: Option<ServedModel>) {
+        let (names, model) = (self.given(name).names, model.map(Arc::new));
+        let mut adapters = self.adapters.write().unwrap_or_else(PoisonError::into_inner);
+        for name in names {
+            match &model {
+                Some(model) => adapters.insert(name, model.clone()),
+                None => adapters.remove(&name),
+            };
+        }
+    }
+
+    fn given_adapter(&self, name: &str) -> Option<Given> {
+        let given = self.given.read().unwrap_or_else(PoisonError::into_inner);
+        given.iter().find(|given| given.names.iter().any(|own| own == name)).cloned()
+    }
+
+    pub fn was_given(&self, name: &str) -> bool {
+        self.given_adapter(name).is_some()
+    }
+
+    pub fn given(&self, name: &str) -> Given {
+        let base =
+            || Given { names: vec![name.to_owned()], fingerprint: self.base.fingerprints.weights.clone() };
+        self.given_adapter(name).unwrap_or_else(base)
     }
 
     pub fn is_base(&self, name: &str) -> bool {

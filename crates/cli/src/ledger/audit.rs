@@ -188,7 +188,7 @@ fn show_table(records: &[Record]) -> Result<()> {
             cell(&["/key"]),
             if record.erased { "(erased)".into() } else { cell(&["/subject"]) },
             cell(&["/route", "/kind"]),
-            cell(&["/model", "/name", "/record"]),
+            cell(&["/model", "/name", "/record", "/count"]),
             cell(&["/error", "/outcome"]),
             cell(&["/tokens/input"]),
             cell(&["/tokens/output"]),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
-use pavio_ledger::Ledger;
+use pavio_ledger::{Ledger, without_secrets};
 use reqwest::{StatusCode, Url};
 use serde_json::Value;
 
@@ -13,7 +13,7 @@ use crate::output::print;
 const EXIT_DIFFERS: u8 = 3;
 
 pub async fn run(ledger: &Ledger, id: &str, as_json: bool) -> Result<ExitCode> {
-    let report = ask(ledger, id).await?;
+    let report = ask(ledger, &without_secrets(id)).await?;
     if as_json {
         print_json(&report)?
     } else {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use pavio_ledger::{Ledger, LogContent, Pattern, Price, Redactor};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use pavio_ledger::{COMMAND_LINE, DEFAULT_RESPONSE_STORAGE, Ledger, LogContent, Pattern, Price, Redactor};
 use pavio_server::{Policy, Prices};
 
 use super::report;
@@ -32,9 +33,15 @@ pub struct Governance {
     /// Erase subjects, content and agent journals at this age, such as 30d or 6mo [default: never]
     #[arg(long, value_name = "PERIOD", value_parser = period)]
     retention: Option<Duration>,
-    /// Keep stored responses on disk, unredacted, even without full logging
+    /// Keep stored responses readable, unredacted and past 30 days, as full logging does [default: encrypted]
     #[arg(long)]
     store_responses: bool,
+    /// The space for encrypted responses. When it is full, the key that holds the most loses its oldest
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_RESPONSE_STORAGE), value_parser = storage)]
+    response_storage: ByteSize,
+    /// Forget what the admin routes loaded, swapped and unloaded, and serve the adapters that are given here
+    #[arg(long)]
+    reset_adapters: bool,
     /// Serve beyond loopback although no key has been made
     #[arg(long)]
     allow_anonymous: bool,
@@ -53,6 +60,12 @@ fn currency(text: &str) -> Result<String> {
     Ok(text.to_uppercase())
 }
 
+/// A bare number is bytes, and a limit of 2 for 2 GiB would drop every conversation.
+fn storage(text: &str) -> Result<ByteSize> {
+    let size = text.parse().ok().filter(|size| *size >= ByteSize::mib(1));
+    size.context("it takes a size of 1MiB or more, such as 500MiB or 20GiB")
+}
+
 impl Governance {
     /// Opens the ledger, and refuses to put a server without keys on a network. Also says whether there are keys.
     pub async fn open(&self, address: SocketAddr) -> Result<(Ledger, bool)> {
@@ -65,7 +78,10 @@ impl Governance {
              `pavio keys create NAME` and the same --data-dir or --ledger, or add --allow-anonymous",
             address.ip()
         );
-        Ok((ledger, has_keys))
+        if self.reset_adapters {
+            ledger.reset_adapters(COMMAND_LINE).await?;
+        }
+        Ok((ledger.with_response_storage(self.response_storage.as_u64()), has_keys))
     }
 
     pub fn policy(self) -> Result<Policy> {
@@ -78,9 +94,6 @@ impl Governance {
             LogContent::Full => "full content",
         };
         report("audit", format_args!("{place} ({content})"));
-        if place.postgres.is_some() && !self.store_responses && self.log_content != LogContent::Full {
-            report("note", "stored responses stay in this replica's memory; --store-responses shares them");
-        }
 
         let mut prices = Prices { by_name: BTreeMap::new(), default: None, currency: self.currency };
         for (model, price) in self.price {

@@ -7,6 +7,7 @@ pub(crate) mod load;
 pub(crate) mod model;
 
 use std::fmt::Display;
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -61,8 +62,8 @@ fn serve(
     let loaded = load::load(&args)?;
     let listener = bind(&args)?;
     let (address, model) = (listener.local_addr()?, loaded.default_name.clone());
-    let own_chat =
-        loaded.adapters.iter().find(|(name, _)| *name == model).and_then(|(_, it)| it.chat.as_ref());
+    let own_adapter = loaded.adapters.iter().find(|(names, _)| names.contains(&model));
+    let own_chat = own_adapter.and_then(|(_, it)| it.chat.as_ref());
     let is_chat = own_chat.unwrap_or(&loaded.chat).tool_format().is_some();
     let config = config(loaded, lora_dir);
     keep_text_out_of_panics();
@@ -85,7 +86,7 @@ fn config(loaded: load::Loaded, lora_dir: Option<PathBuf>) -> Config {
         names, chat, engine, fingerprint, precision, embedding, adapters, adapter_loader, ..
     } = loaded;
     let served = |load::LoadedAdapter { adapter, chat }| Adapter { weights: adapter, chat };
-    let adapters = adapters.into_iter().map(|(name, adapter)| (name, served(adapter))).collect();
+    let adapters = adapters.into_iter().map(|(names, adapter)| (names, served(adapter))).collect();
     let adapter_folder = lora_dir.map(|path| AdapterFolder {
         path,
         load: Box::new(move |folder| {
@@ -145,6 +146,7 @@ fn announce(url: &str, model: &str, is_chat: bool, has_keys: bool) -> Result<()>
 fn report(label: &str, value: impl Display) {
     match logs_json() {
         true => tracing::info!(value = %value, "{label}"),
-        false => eprintln!("{label:<10} {value}"),
+        // `eprintln!` would panic on a full disk.
+        false => drop(writeln!(io::stderr(), "{label:<10} {value}")),
     }
 }

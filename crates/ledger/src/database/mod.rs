@@ -1,20 +1,35 @@
-//! The ledger's connections. All that differs between the two databases is in `sqlite` and `postgres`.
+//! The ledger's connections. All that differs between the two databases is in this folder.
+//!
+//! A pooler may stand before PostgreSQL, so every statement with parameters runs in a transaction: that of
+//! [`begin_write`], or the one that `readers` gives it.
 
 mod postgres;
+mod readers;
 mod sqlite;
+mod url;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
 
 use ed25519_dalek::SigningKey;
 use jiff::Timestamp;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::{AnyPool, ConnectOptions, Connection as _, SqlSafeStr};
+use sqlx::{ConnectOptions, Connection as _, SqlSafeStr};
 
-pub use self::postgres::PostgresUrl;
-use crate::Error;
+use self::readers::Readers;
+pub use self::url::PostgresUrl;
 use crate::folder::Folder;
+use crate::spare::Spare;
+use crate::{DEFAULT_RESPONSE_STORAGE, Error, responses};
+
+/// How long anything waits for another's lock.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+/// A database on another machine may never answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// For work that grows with the ledger.
+const SCAN_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) type Connection = sqlx::AnyConnection;
 pub(crate) type Row = sqlx::any::AnyRow;
@@ -48,10 +63,14 @@ impl fmt::Display for Place {
 /// An open ledger. Clones share it.
 #[derive(Clone)]
 pub struct Ledger {
-    /// For reading, and writes that need no transaction. After a failed write sqlx may be wrong about whether a transaction is open, so each
-    /// writer has a connection of its own, which it can drop.
-    pub(crate) readers: AnyPool,
+    /// After a failed write sqlx may be wrong about whether a transaction is open, so each writer has a connection of
+    /// its own, which it can drop.
+    pub(crate) readers: Readers,
     pub(crate) folder: Folder,
+    /// Only SQLite has any.
+    pub(crate) spare: Option<Spare>,
+    /// In bytes.
+    pub(crate) response_storage: u64,
     /// Whether it is in SQLite, and so all its servers are on this machine.
     pub(crate) is_local: bool,
     /// An auditor's copy has none.
@@ -72,14 +91,17 @@ impl Ledger {
     async fn start(place: &Place, may_create: bool) -> Result<Self, Error> {
         sqlx::any::install_default_drivers();
         let folder = Folder::new(place);
-        let (readers, signing_key) = match &place.postgres {
+        let (pool, signing_key) = match &place.postgres {
             Some(url) => postgres::open(url, &folder, may_create).await?,
             None => (sqlite::open(&folder, may_create).await?, folder.read_key()?),
         };
+        let is_local = place.postgres.is_none();
         Ok(Self {
-            readers,
+            readers: Readers::new(pool, is_local),
+            spare: is_local.then(|| folder.spare()),
             folder,
-            is_local: place.postgres.is_none(),
+            response_storage: DEFAULT_RESPONSE_STORAGE,
+            is_local,
             signing_key: signing_key.map(Arc::new),
         })
     }
@@ -98,11 +120,14 @@ impl Ledger {
 
     /// The last process to close folds SQLite's write-ahead log into the database.
     pub async fn close(self) {
-        self.readers.close().await;
+        let _room = self.make_room();
+        let _ = tokio::time::timeout(LOCK_TIMEOUT, self.readers.pool.close()).await;
     }
 
     pub(crate) async fn connect(&self) -> Result<Connection, Error> {
-        let mut connection = self.readers.connect_options().connect().await?;
+        let pool = &self.readers.pool;
+        let mut connection =
+            within(pool.options().get_acquire_timeout(), pool.connect_options().connect()).await?;
         if self.is_local {
             sqlite::configure(&mut connection).await?;
         }
@@ -111,6 +136,7 @@ impl Ledger {
 
     /// Drops the earlier versions of emptied rows. False if a reader is in the way.
     pub(crate) async fn scrub(&self) -> Result<bool, Error> {
+        let _room = self.make_room();
         let mut connection = self.connect().await?;
         match self.is_local {
             true => sqlite::scrub(&mut connection).await,
@@ -121,12 +147,15 @@ impl Ledger {
     /// Frees the space of emptied rows.
     pub(crate) async fn reclaim(&self) -> Result<(), Error> {
         let mut connection = self.connect().await?;
-        for (table, column) in [("personal", "salt"), ("responses", "response")] {
-            let sql = match self.is_local {
-                true => sqlite::deletion(table, column),
-                false => format!("DELETE FROM {table} WHERE {column} IS NULL"),
-            };
-            sqlx::query(sqlx::AssertSqlSafe(sql)).execute(&mut connection).await?;
+        for (table, held) in [
+            ("personal", "(salt IS NOT NULL)"),
+            ("responses", responses::IS_HELD),
+            ("running_subjects", "(subjects IS NOT NULL)"),
+        ] {
+            match self.is_local {
+                true => sqlite::reclaim(&mut connection, table, held).await?,
+                false => postgres::reclaim(&mut connection, table, held).await?,
+            }
         }
         Ok(())
     }
@@ -138,6 +167,34 @@ pub(crate) async fn begin_write(connection: &mut Connection) -> Result<Transacti
     Ok(connection.begin_with(if is_sqlite { sqlite::BEGIN } else { postgres::BEGIN }).await?)
 }
 
+/// Fails work that a database has not answered in good time.
+pub(crate) async fn answered<T, E: From<sqlx::Error>>(
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    within(ANSWER_TIMEOUT, work).await
+}
+
+async fn within<T, E: From<sqlx::Error>>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| {
+        Err(sqlx::Error::Io(io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}")))
+            .into())
+    })
+}
+
+/// Between the transactions of a long job. SQLite's writers poll for the lock, so they get it only if it stays free for
+/// a while.
+pub(crate) async fn let_writers_in() {
+    tokio::time::sleep(Duration::from_millis(10)).await;
+}
+
+/// For `IN (…)`.
+pub(crate) fn list(numbers: &[i64]) -> String {
+    Vec::from_iter(numbers.iter().map(i64::to_string)).join(",")
+}
+
 pub(crate) fn now() -> i64 {
     Timestamp::now().as_millisecond()
 }
@@ -146,13 +203,16 @@ pub(crate) fn timestamp(milliseconds: i64) -> Result<Timestamp, Error> {
     Timestamp::from_millisecond(milliseconds).map_err(Error::damaged)
 }
 
-/// `migrations` are names and scripts, from version 1 on.
-async fn migrate(pool: &AnyPool, migrations: &[(&'static str, &'static str)]) -> Result<(), Error> {
+/// `migrations` are names and scripts, from version 1 on. The caller keeps other processes from migrating.
+async fn migrate(
+    connection: &mut Connection,
+    migrations: &[(&'static str, &'static str)],
+) -> Result<(), Error> {
     let migration = |(version, &(name, sql)): (i64, &(&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
     };
-    let migrator = Migrator::with_migrations((1..).zip(migrations).map(migration).collect());
-    migrator.run(pool).await.map_err(|error| match error {
+    let mut migrator = Migrator::with_migrations((1..).zip(migrations).map(migration).collect());
+    migrator.set_locking(false).run(connection).await.map_err(|error| match error {
         MigrateError::VersionMissing(version) => Error::TooNew(version),
         other => Error::Database(other.to_string()),
     })

@@ -4,13 +4,18 @@ use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
-use sqlx::{AnyPool, ConnectOptions};
+use sqlx::{AnyPool, AssertSqlSafe, ConnectOptions};
 
 use super::{Connection, migrate};
 use crate::Error;
 use crate::folder::Folder;
 
-const MIGRATIONS: &[(&str, &str)] = &[("ledger", include_str!("../../migrations/sqlite/0001_ledger.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("ledger", include_str!("../../migrations/sqlite/0001_ledger.sql")),
+    ("running and sealed", include_str!("../../migrations/sqlite/0002_running_and_sealed.sql")),
+];
+/// Rows deleted in one transaction. Requests wait for no more than that.
+const DELETED_AT_ONCE: i64 = 2000;
 
 pub const BEGIN: &str = "BEGIN IMMEDIATE";
 
@@ -31,6 +36,8 @@ pub async fn open(folder: &Folder, may_create: bool) -> Result<AnyPool, Error> {
         move || if may_create { folder.prepare().map(Some) } else { folder.enter() }
     });
     let _lock = locking.await.expect("preparing files does not panic")?;
+    // Even a reader makes the log's index file.
+    let _room = folder.spare().release();
 
     let path = folder.database();
     let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
@@ -49,7 +56,7 @@ pub async fn open(folder: &Folder, may_create: bool) -> Result<AnyPool, Error> {
         return Err(folder.no_ledger());
     }
     let pool = pool.connect_with(options).await?;
-    migrate(&pool, MIGRATIONS).await?;
+    migrate(&mut *pool.acquire().await?, MIGRATIONS).await?;
     Ok(pool)
 }
 
@@ -71,12 +78,22 @@ pub async fn scrub(connection: &mut Connection) -> Result<bool, Error> {
     Ok(false)
 }
 
-/// Deletes rows whose `column` is null. A deletion moves the rows of neighbouring pages (see the migration), so it
-/// stays several pages' worth of rows short of the first that is in use.
-pub fn deletion(table: &str, column: &str) -> String {
-    format!(
-        "DELETE FROM {table} WHERE seq < (SELECT seq FROM {table} WHERE seq <= COALESCE(
-             (SELECT MIN(seq) FROM {table} WHERE {column} IS NOT NULL), (SELECT MAX(seq) FROM {table}))
-         ORDER BY seq DESC LIMIT 1 OFFSET 4096)"
-    )
+/// Deletes rows of `table` that are not `held`. A deletion moves the rows of neighbouring pages (see the migration), so
+/// it stays several pages' worth of rows short of the first that is.
+pub async fn reclaim(connection: &mut Connection, table: &str, held: &str) -> Result<(), Error> {
+    let select = format!(
+        "SELECT (SELECT MIN(seq) FROM {table}), seq FROM {table} WHERE seq <= COALESCE(
+             (SELECT MIN(seq) FROM {table} WHERE {held}), (SELECT MAX(seq) FROM {table}))
+         ORDER BY seq DESC LIMIT 1 OFFSET 4096"
+    );
+    let range: Option<(i64, i64)> =
+        sqlx::query_as(AssertSqlSafe(select)).fetch_optional(&mut *connection).await?;
+    let Some((mut next, end)) = range else { return Ok(()) };
+    while next < end {
+        next = end.min(next + DELETED_AT_ONCE);
+        let delete = sqlx::query(AssertSqlSafe(format!("DELETE FROM {table} WHERE seq < $1")));
+        delete.bind(next).execute(&mut *connection).await?;
+        super::let_writers_in().await;
+    }
+    Ok(())
 }

@@ -2,21 +2,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pavio_ledger::{AgentFilesErased, Erasure, Filter, StoredResponse, Subjects, Timestamp};
+use pavio_ledger::{AgentFilesErased, Entry, Erasure, Filter, Lookup, Secret, Subjects, Timestamp};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{Fixture, either, said};
+use crate::{Fixture, either, response, said, storing};
 
-fn response(id: impl ToString, subject: &str, text: &str) -> StoredResponse {
-    StoredResponse {
-        id: id.to_string(),
-        key: "k".into(),
-        time: Timestamp::now(),
-        subjects: Subjects::one(subject).unwrap(),
-        input: text.into(),
-        response: text.into(),
-    }
+/// With a readable copy, so that what is left of it can be seen.
+fn stored(id: impl ToString, subject: &str, text: &str) -> Entry {
+    storing(response(id, subject, text), &Secret::random(), true)
 }
 
 /// Rows of many sizes, erased among others and between writes, as that is when SQLite would move and copy them.
@@ -34,9 +28,12 @@ async fn no_byte_of_an_erased_subject_stays_in_any_file() {
             let longest = [5, 50, 300, 2000][rng.random_range(0..4)];
             let text = subject.repeat(rng.random_range(1..longest));
             id += 1;
-            pending.push(test.recorder.record(said(id, &subject, &text)));
+            let mut entry = said(id, &subject, &text);
+            drop(test.recorder.admit(entry.clone(), None));
+            entry.is_admitted = true;
+            pending.push(test.recorder.record(entry));
             if i % 4 == 0 {
-                pending.push(test.recorder.store(response(id, &subject, &text)));
+                pending.push(test.recorder.record(stored(id, &subject, &text)));
             }
         }
         futures::future::try_join_all(pending).await.unwrap();
@@ -58,9 +55,10 @@ async fn the_salt_goes_too_and_a_subject_is_matched_whole() {
     let mut shared = said("shared", "bia", "about both");
     shared.subjects.extend(&Subjects::one("ana").unwrap());
     test.record_all([said("1", "ana", "a"), said("2", "mariana", "b"), said("3", "Ana", "c"), shared]).await;
-    test.recorder.store(response("r", "ana", "a")).await.unwrap();
-    assert!(test.ledger.stored_response("k", "r").await.unwrap().is_some());
-    assert!(test.ledger.stored_response("other", "r").await.unwrap().is_none());
+    test.recorder.record(stored("r", "ana", "a")).await.unwrap();
+    let lookup = |key| Lookup { key, id: "r", with_input: true, is_operator: true };
+    assert!(test.ledger.stored_response(lookup("k")).await.unwrap().is_some());
+    assert!(test.ledger.stored_response(lookup("other")).await.unwrap().is_none());
     let select = sqlx::query_scalar("SELECT salt FROM personal WHERE seq = 1");
     let salt: Vec<u8> = select.fetch_one(&mut test.connect().await).await.unwrap();
 
@@ -68,7 +66,7 @@ async fn the_salt_goes_too_and_a_subject_is_matched_whole() {
     assert_eq!((receipt.records, receipt.stored_responses, receipt.servers_cleared), (2, 1, 1));
     let left: Vec<_> = test.newest().await.into_iter().filter_map(|record| record.subject).collect();
     assert_eq!(left, ["Ana", "mariana"]);
-    assert!(test.ledger.stored_response("k", "r").await.unwrap().is_none());
+    assert!(test.ledger.stored_response(lookup("k")).await.unwrap().is_none());
     let (stored, salt) = match crate::postgres() {
         Some(_) => (test.bytes().await.into_bytes(), hex::encode(salt).into_bytes()),
         None => (std::fs::read(test.site.folder.path().join("ledger/ledger.db")).unwrap(), salt),
@@ -123,7 +121,7 @@ async fn a_server_that_was_paused_for_long_counts_as_silent_and_writes_nothing_e
     assert_eq!((receipt.complete, receipt.servers_cleared, receipt.servers_silent), (false, 0, 1));
 
     test.record_all([said("begun", "person-6", "quokka")]).await;
-    test.recorder.store(response("begun", "person-6", "quokka")).await.unwrap();
+    test.recorder.record(stored("begun", "person-6", "quokka")).await.unwrap();
     assert!(!test.bytes().await.contains("person-6") && !test.bytes().await.contains("quokka"));
     // After it has confirmed, the person may come back.
     test.recorder.heartbeat(1).await.unwrap();

@@ -56,7 +56,7 @@ async fn the_files_are_private() {
     let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(mode(&folder), 0o700);
     let modes: Vec<_> = folder.read_dir().unwrap().map(|file| mode(&file.unwrap().path())).collect();
-    assert_eq!(modes, vec![0o600; crate::either(6, 1)]);
+    assert_eq!(modes, vec![0o600; crate::either(7, 1)]);
 }
 
 #[tokio::test]

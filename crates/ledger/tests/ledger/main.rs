@@ -2,9 +2,11 @@
 //! Tampering goes around the crate, in plain SQL.
 
 mod budgets;
+mod crashes;
 mod erasure;
 mod keys;
 mod redaction;
+mod responses;
 mod tampering;
 mod trail;
 
@@ -13,7 +15,7 @@ use std::sync::Arc;
 
 use pavio_ledger::{
     AgentFilesErased, Entry, Erasure, Filter, Ledger, Outcome, Place, Receipt, Record, Recorder, Request,
-    Subjects,
+    Secret, StoredResponse, Subjects, Timestamp,
 };
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
@@ -101,16 +103,16 @@ impl Fixture {
     /// What an erasure must reach, as text: all bytes of all of SQLite's files, or all rows and statistics of PostgreSQL.
     async fn bytes(&self) -> String {
         if postgres().is_some() {
-            self.sql("ANALYZE personal, responses, notices").await;
-            let tables = ["records", "personal", "responses", "notices", "keys", "pg_stats"];
+            self.sql("ANALYZE personal, responses, notices, running_subjects").await;
+            let tables =
+                ["records", "personal", "responses", "notices", "running_subjects", "keys", "pg_stats"];
             let select = tables.map(|table| format!("SELECT it::text FROM {table} it")).join(" UNION ALL ");
             let select = sqlx::query_scalar::<_, String>(AssertSqlSafe(select));
             return select.fetch_all(&mut self.connect().await).await.unwrap().concat();
         }
         let files = fs::read_dir(self.site.folder.path().join("ledger")).unwrap();
-        files
-            .map(|file| String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).into_owned())
-            .collect()
+        let paths = files.map(|file| file.unwrap().path()).filter(|path| !path.ends_with("reserve"));
+        paths.map(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned()).collect()
     }
 }
 
@@ -123,5 +125,23 @@ fn said(id: impl ToString, subject: &str, text: &str) -> Entry {
     let mut entry = Entry::request(id.to_string(), completed());
     entry.subjects = Subjects::one(subject).unwrap();
     entry.content = Some(serde_json::json!({"request": text}).to_string());
+    entry
+}
+
+fn response(id: impl ToString, subject: &str, text: &str) -> StoredResponse {
+    StoredResponse {
+        id: id.to_string(),
+        key: "k".into(),
+        time: Timestamp::now(),
+        subjects: Subjects::one(subject).unwrap(),
+        input: text.into(),
+        response: text.into(),
+    }
+}
+
+/// The record of a request that stores a response, and has nothing else to erase.
+fn storing(response: StoredResponse, secret: &Secret, is_readable: bool) -> Entry {
+    let mut entry = Entry::request(response.id.clone(), completed());
+    entry.response = Some(Box::new(response.seal(secret, is_readable)));
     entry
 }

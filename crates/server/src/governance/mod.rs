@@ -2,23 +2,28 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `gate` | the middleware: who is asking, and no reply without its record |
-//! | `browser`, `rate` | two of its checks |
-//! | `call` | one request's record, from its arrival to the ledger |
+//! | `gate` | the middleware: no request without admission, and no reply without its record |
+//! | `call` | one request, and the notes that become its record |
+//! | `admit` | its key, its rate and its budget |
+//! | `browser`, `rate` | two of those checks |
+//! | `settle` | its cost and its record |
+//! | `strangers` | the refusals that are only counted |
 //! | `report` | its line of the log, its metrics and its span |
-//! | `responses` | stored responses, in memory or on disk |
-//! | `upkeep` | heartbeats, erasures that reach this server's memory, and retention |
+//! | `responses` | the stored responses that it reads and writes |
+//! | `upkeep` | heartbeats, erasures that reach this server's memory, expiry and retention |
 
+mod admit;
 mod browser;
 mod call;
 mod gate;
 mod rate;
 mod report;
 mod responses;
+mod settle;
+mod strangers;
 mod upkeep;
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
@@ -26,6 +31,7 @@ use pavio_ledger::{AgentFiles, Ledger, LogContent, Price, Recorder, Redactor};
 
 pub use self::call::Call;
 pub use self::gate::gate;
+pub use self::responses::ToStore;
 pub use self::upkeep::keep_up;
 
 /// What the operator decides for a whole server.
@@ -36,7 +42,7 @@ pub struct Policy {
     pub redactor: Redactor,
     /// How long subjects and content are kept. `None` keeps them until they are erased.
     pub retention: Option<Duration>,
-    /// Whether stored responses go to disk even without full logging.
+    /// Whether stored responses are kept readable and for good, as under full logging.
     pub store_responses: bool,
     /// Whether a server without keys answers under any host name.
     pub allow_anonymous: bool,
@@ -57,7 +63,7 @@ pub struct Governance {
     /// It never turns back, so once it is true the ledger is not asked again.
     has_keys: AtomicBool,
     rates: rate::Rates,
-    responses: Mutex<responses::Memory>,
+    strangers: strangers::Strangers,
     erasures: upkeep::Erasures,
 }
 
@@ -69,8 +75,14 @@ impl Governance {
             ledger,
             has_keys: AtomicBool::new(false),
             rates: rate::Rates::default(),
-            responses: Mutex::new(responses::Memory::new(crate::limits::MAX_STORED_BYTES)),
+            strangers: strangers::Strangers::default(),
             erasures: upkeep::Erasures::default(),
         })
+    }
+
+    /// Returns once all records are on disk.
+    pub async fn stop(&self) -> Result<(), pavio_ledger::Error> {
+        drop(self.strangers.record(&self.recorder));
+        self.recorder.stop().await
     }
 }

@@ -1,4 +1,4 @@
-//! What a server does beside requests: it says that it lives, applies erasures to its memory, and enforces retention.
+//! What a server does beside requests: it says that it lives, applies erasures to its memory, and removes what is due.
 
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
@@ -10,6 +10,8 @@ use crate::app::App;
 const NOTICE_PERIOD: Duration = Duration::from_millis(200);
 /// Well within the silence after which the ledger takes a server for dead.
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(3);
+const TALLY_PERIOD: Duration = Duration::from_secs(10);
+const SWEEP_PERIOD: Duration = Duration::from_secs(3600);
 const RETENTION_ACTOR: &str = "(retention)";
 
 /// A moment between two erasures, which leads to all later ones. A call holds that of its start, so an erased
@@ -51,6 +53,8 @@ impl Erasures {
 
 pub fn keep_up(app: &Arc<App>) {
     tokio::spawn(follow_notices(app.clone()));
+    tokio::spawn(record_strangers(app.clone()));
+    tokio::spawn(sweep(app.clone()));
     if let Some(retention) = app.governance.policy.retention {
         tokio::spawn(enforce_retention(app.clone(), retention));
     }
@@ -67,7 +71,6 @@ async fn follow_notices(app: Arc<App>) {
         let has_news = !notices.is_empty();
         for notice in notices {
             governance.erasures.add(notice.clone());
-            governance.memory().remove_all(|stored| notice.covers(&stored.subjects, stored.time));
             // Retention runs often, and the caches hold nothing from before they were last cleared.
             if !matches!(notice.erasure, Some(Erasure::Before(time)) if time <= last_cleared) {
                 last_cleared = Timestamp::now();
@@ -80,6 +83,24 @@ async fn follow_notices(app: Arc<App>) {
             last_beat = Instant::now();
             let _ = recorder.heartbeat(seen).await;
         }
+    }
+}
+
+async fn record_strangers(app: Arc<App>) {
+    let governance = &app.governance;
+    loop {
+        tokio::time::sleep(TALLY_PERIOD).await;
+        // A record that fails is written later.
+        drop(governance.strangers.record(&governance.recorder));
+    }
+}
+
+async fn sweep(app: Arc<App>) {
+    loop {
+        if let Err(error) = app.governance.ledger.sweep().await {
+            tracing::warn!("expired responses could not be removed, and the server will try again: {error}");
+        }
+        tokio::time::sleep(SWEEP_PERIOD).await;
     }
 }
 

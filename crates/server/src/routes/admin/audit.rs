@@ -10,7 +10,7 @@ use pavio_ledger::{Checkpoint, Day, Erasure, Format, Receipt, Record, Verdict};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Fields, Name, Params};
+use super::{Fields, Name, Params, to_its_end};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::governance::Call;
@@ -77,9 +77,9 @@ pub(super) async fn erase(
         Erase { subject: None, before: Some(day) } => Erasure::before_day(day)?,
         _ => return Err(ApiError::invalid("subject", "send either `subject` or `before`")),
     };
-    // In a task of its own, so that a client that leaves does not stop it halfway.
-    let erasing = tokio::spawn(async move {
-        app.governance.ledger.erase(&erasure, call.scope(), &app.governance.policy.agent_files).await
-    });
-    Ok(Json(erasing.await.map_err(|_| ApiError::internal("the erasure failed; ask for it again"))??))
+    to_its_end(async move {
+        let governance = &app.governance;
+        Ok(governance.ledger.erase(&erasure, call.scope(), &governance.policy.agent_files).await?)
+    })
+    .await
 }

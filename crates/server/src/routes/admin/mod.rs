@@ -15,7 +15,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::routing::{delete, get, patch, post};
-use axum::{Router, middleware};
+use axum::{Json, Router, middleware};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -42,6 +42,14 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/admin/audit/records", get(audit::list))
         .route("/admin/audit/export", get(audit::export))
         .route("/admin/usage", get(usage::report))
+}
+
+/// Runs `work` in a task of its own, so that a client that leaves does not stop it halfway.
+async fn to_its_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<Json<T>, ApiError> {
+    let ended = tokio::spawn(work).await;
+    ended.map_err(|_| ApiError::internal("the server failed halfway; ask for it again"))?.map(Json)
 }
 
 /// A JSON object with its nulls, or no body at all. It is never logged: that of an erasure names its subject.

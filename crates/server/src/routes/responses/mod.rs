@@ -16,11 +16,12 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, RawQuery, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use pavio_ledger::StoredResponse;
 use serde_json::{Value, json};
 
 use self::output::Writer;
 use self::request::Options;
-use self::store::ResponseStore;
+use self::store::{Reader, ResponseStore};
 use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
@@ -29,12 +30,11 @@ use crate::governance::Call;
 use crate::sse;
 
 pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let store = ResponseStore::new(&call, call.scope());
-    let (job, options) = read(&app, store.clone(), body).await?;
+    let (job, options) = read(&app, &call, Reader::Client, body).await?;
     let generation = generation::start(&app, &call, job).await;
     let mut generation = generation.map_err(|error| options.rename_param(error))?;
     let stream = options.stream;
-    let mut writer = Writer::new(store, &generation.identity, options);
+    let mut writer = Writer::new(&call, &generation.identity, options);
     if stream {
         return Ok(sse::respond(generation, writer));
     }
@@ -44,13 +44,14 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
     Ok(Json(writer.finish(generation.usage())).into_response())
 }
 
-async fn read(app: &App, store: ResponseStore, body: Body) -> Result<(Job, Options), ApiError> {
+async fn read(app: &App, call: &Call, reader: Reader<'_>, body: Body) -> Result<(Job, Options), ApiError> {
+    let store = ResponseStore::fetch(app, call, reader, &body).await?;
     app.text_workers.run(move || request::read(&store, &body)).await
 }
 
-/// The job of a request that `key` made.
+/// The job of a logged request that `key` made.
 pub async fn job(app: &App, call: &Call, key: &str, body: Body) -> Result<Job, ApiError> {
-    Ok(read(app, ResponseStore::new(call, key), body).await?.0)
+    Ok(read(app, call, Reader::Replay { key }, body).await?.0)
 }
 
 type Id = Result<Path<String>, PathRejection>;
@@ -60,17 +61,19 @@ pub async fn retrieve(call: Call, id: Id, RawQuery(query): RawQuery) -> Result<R
         return Err(ApiError::unsupported("stream", "a stored response can only be read whole"));
     }
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    let stored = call.stored_response(call.scope(), &id).await?.ok_or_else(|| not_found(&id))?;
-    Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
+    Ok(([(CONTENT_TYPE, "application/json")], find(&call, &id).await?.response).into_response())
 }
 
 pub async fn delete(State(app): State<Arc<App>>, call: Call, id: Id) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    call.stored_response(call.scope(), &id).await?.ok_or_else(|| not_found(&id))?;
-    app.governance.delete_response(call.scope(), &id).await?;
+    let stored = find(&call, &id).await?;
+    app.governance.recorder.delete_response(&stored.id).await?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 
-fn not_found(id: &str) -> ApiError {
-    ApiError::not_found("response_not_found", store::not_found(id)).with_param("response_id")
+async fn find(call: &Call, id: &str) -> Result<StoredResponse, ApiError> {
+    let stored = call.stored_response(Reader::Client.lookup(call, id)).await?;
+    stored.ok_or_else(|| {
+        ApiError::not_found("response_not_found", store::not_found(id)).with_param("response_id")
+    })
 }

@@ -4,10 +4,11 @@ use pavio_api::{FinishReason, TokenLogprob, Usage};
 use serde_json::{Value, json};
 
 use super::request::Options;
-use super::store::{ResponseStore, item_id};
+use super::store::{Slot, item_id};
 use crate::app::unix_time;
 use crate::error::ApiError;
 use crate::generation::{Event, Identity, Piece};
+use crate::governance::Call;
 use crate::sse::{self, Frame, Framing};
 
 enum Kind {
@@ -165,7 +166,8 @@ impl Output {
 }
 
 pub struct Writer {
-    store: ResponseStore,
+    /// `None` if it is not to be stored.
+    slot: Option<Slot>,
     options: Options,
     /// The response as it stands before any output.
     response: Value,
@@ -175,8 +177,9 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(store: ResponseStore, identity: &Identity, mut options: Options) -> Self {
-        let response_id = identity.id.clone();
+    pub fn new(call: &Call, identity: &Identity, mut options: Options) -> Self {
+        let slot = options.input_to_store.take().map(|input| Slot::new(call, input));
+        let response_id = slot.as_ref().map_or_else(|| identity.id.clone(), Slot::response_id);
         let response = json!({
             "id": response_id,
             "object": "response",
@@ -190,7 +193,7 @@ impl Writer {
         });
         let response = merge(response, options.repeated.take());
         let output = Output { response_id, events: options.stream.then(Vec::new), ..Output::default() };
-        Self { store, options, response, output, is_cut_off: false, num_events: 0 }
+        Self { slot, options, response, output, is_cut_off: false, num_events: 0 }
     }
 
     pub fn add(&mut self, piece: Piece) {
@@ -240,8 +243,8 @@ impl Writer {
             "total_tokens": usage.total_tokens,
         });
         let response = self.conclude(status, merge(ending, json!({"usage": usage})));
-        if let Some(input) = self.options.input_to_store.take() {
-            self.store.insert(input, &response);
+        if let Some(slot) = self.slot.take() {
+            slot.fill(&response);
         }
         response
     }

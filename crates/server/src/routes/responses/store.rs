@@ -1,54 +1,152 @@
-//! One request's view of the stored responses: those of its key. The readers block.
+//! One request's view of the stored responses: those of its key.
+//!
+//! All that it builds on is fetched first, so that no worker waits for the ledger while it reads the request.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use pavio_ledger::StoredResponse;
+use pavio_ledger::{Lookup, Secret, StoredResponse};
+use serde::Deserialize;
 use serde_json::Value;
-use tokio::runtime::Handle;
+use serde_json::value::RawValue;
 
+use crate::app::App;
+use crate::body::Body;
 use crate::error::ApiError;
-use crate::governance::Call;
+use crate::governance::{Call, ToStore};
+use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS};
 
-#[derive(Clone)]
+/// Whose stored responses a request reads.
+#[derive(Clone, Copy)]
+pub enum Reader<'a> {
+    /// Its own key's, by ids that have their secrets.
+    Client,
+    /// This key's, by the ids in a logged body, which have none.
+    Replay { key: &'a str },
+}
+
+impl<'a> Reader<'a> {
+    pub fn lookup(self, call: &'a Call, id: &'a str) -> Lookup<'a> {
+        match self {
+            Self::Client => Lookup { key: call.scope(), id, with_input: false, is_operator: false },
+            Self::Replay { key } => Lookup { key, id, with_input: false, is_operator: true },
+        }
+    }
+}
+
+/// The earlier turns that a request names.
 pub struct ResponseStore {
-    call: Call,
-    key: String,
+    /// With the id that the request gave.
+    previous: Option<(String, StoredResponse)>,
+    /// By id.
+    items: HashMap<String, Box<RawValue>>,
 }
 
 impl ResponseStore {
-    pub fn new(call: &Call, key: &str) -> Self {
-        Self { call: call.clone(), key: key.to_owned() }
-    }
-
-    /// `input` is a list of items as JSON text. It is stored together with the request's record.
-    pub fn insert(&self, input: String, response: &Value) {
-        self.call.store_response(input, response.to_string());
-    }
-
-    fn get(&self, id: &str) -> Result<Option<Arc<StoredResponse>>, ApiError> {
-        Handle::current().block_on(self.call.stored_response(&self.key, id))
+    /// Whatever is missing or malformed is left for the request's reader to report.
+    pub async fn fetch(app: &App, call: &Call, reader: Reader<'_>, body: &Body) -> Result<Self, ApiError> {
+        let mut store = Self { previous: None, items: HashMap::new() };
+        if let Some(id) = body.get("previous_response_id").and_then(Value::as_str) {
+            let stored = call.stored_response(Lookup { with_input: true, ..reader.lookup(call, id) }).await?;
+            store.previous = stored.map(|stored| (id.to_owned(), stored));
+        }
+        let mut num_bytes = 0;
+        for (response_id, wanted) in references(body) {
+            let Some(stored) = call.stored_response(reader.lookup(call, &response_id)).await? else { break };
+            let items = app.text_workers.run(move || pick_items(&stored, &wanted)).await?;
+            num_bytes += items.iter().map(|(_, item)| item.get().len()).sum::<usize>();
+            if num_bytes > MAX_BODY_BYTES {
+                let reason = format!("it refers to more than {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(ApiError::invalid("input", reason));
+            }
+            store.items.extend(items);
+        }
+        Ok(store)
     }
 
     /// All items up to the end of this response.
     pub fn conversation(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
-        Ok(self.get(id)?.and_then(|stored| {
-            let mut items: Vec<Value> = serde_json::from_str(&stored.input).ok()?;
-            items.extend(output(&stored)?);
-            Some(items)
-        }))
+        let Some((_, stored)) = self.previous.as_ref().filter(|(own, _)| own == id) else { return Ok(None) };
+        let mut items: Vec<Value> = parse(&stored.input)?;
+        items.extend(parse::<Reply<Value>>(&stored.response)?.output);
+        Ok(Some(items))
     }
 
     /// An output item, by an id that [`item_id`] made.
     pub fn item(&self, id: &str) -> Result<Option<Value>, ApiError> {
-        let [_, response_id, _] = id.splitn(3, '_').collect::<Vec<_>>()[..] else { return Ok(None) };
-        let stored = self.get(&format!("resp_{response_id}"))?;
-        Ok(stored.and_then(|stored| output(&stored)?.into_iter().find(|item| item["id"] == id)))
+        self.items.get(id).map(|item| parse(item.get())).transpose()
     }
 }
 
-fn output(stored: &StoredResponse) -> Option<Vec<Value>> {
-    let mut response: Value = serde_json::from_str(&stored.response).ok()?;
-    response["output"].as_array_mut().map(std::mem::take)
+/// The part of a stored response that a later turn needs.
+#[derive(Deserialize)]
+struct Reply<Item> {
+    output: Vec<Item>,
+}
+
+fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, ApiError> {
+    serde_json::from_str(text).map_err(|_| ApiError::internal("a stored response is damaged; start anew"))
+}
+
+/// The ids of the items that `input` refers to, by their responses' ids, in the order of each one's first mention.
+fn references(body: &Body) -> Vec<(String, HashSet<String>)> {
+    let items = body.get("input").and_then(Value::as_array).into_iter().flatten().take(MAX_INPUT_ITEMS);
+    let (mut responses, mut places) = (Vec::new(), BTreeMap::new());
+    for item in items {
+        let is_reference =
+            item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+        let Some(id) = item["id"].as_str().filter(|_| is_reference) else { continue };
+        let Some(response) = id.split('_').nth(1) else { continue };
+        let place = *places.entry(response).or_insert_with(|| {
+            responses.push((format!("resp_{response}"), HashSet::new()));
+            responses.len() - 1
+        });
+        responses[place].1.insert(id.to_owned());
+    }
+    responses
+}
+
+fn pick_items(
+    stored: &StoredResponse,
+    wanted: &HashSet<String>,
+) -> Result<Vec<(String, Box<RawValue>)>, ApiError> {
+    #[derive(Deserialize)]
+    struct Named {
+        id: String,
+    }
+
+    let mut picked = Vec::new();
+    for item in parse::<Reply<&RawValue>>(&stored.response)?.output {
+        let Named { id } = parse(item.get())?;
+        if wanted.contains(&id) {
+            picked.push((id, item.to_owned()));
+        }
+    }
+    Ok(picked)
+}
+
+/// Where a response that is being written will be stored.
+pub struct Slot {
+    call: Call,
+    secret: Secret,
+    /// The items before it, as JSON text.
+    input: String,
+}
+
+impl Slot {
+    pub fn new(call: &Call, input: String) -> Self {
+        Self { call: call.clone(), secret: Secret::random(), input }
+    }
+
+    /// Its record's id, and then the secret that opens it.
+    pub fn response_id(&self) -> String {
+        self.secret.join(self.call.id())
+    }
+
+    /// It is stored together with the request's record.
+    pub fn fill(self, response: &Value) {
+        let Self { call, secret, input } = self;
+        call.store_response(ToStore { secret, input, response: response.to_string() });
+    }
 }
 
 /// An output item's id holds its response's, so that the store needs no second index.
@@ -58,7 +156,7 @@ pub fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
 
 pub fn not_found(id: &str) -> String {
     format!(
-        "`{id:.100}` was not found: it was made with `store` false or by another key, deleted or erased, or it was \
-         kept in memory and dropped to make room or by a restart"
+        "`{id:.100}` was not found: it is not the whole id, was made with `store` false or by another key, is past its \
+         30 days, or was deleted, erased or dropped to make room for this key's newer ones"
     )
 }

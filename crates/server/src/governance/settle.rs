@@ -1,0 +1,123 @@
+//! Ends a request: prices what it used, and writes its record with the response that it stores.
+
+use std::time::SystemTime;
+
+use axum::http::StatusCode;
+use pavio_ledger::{Entry, LogContent, Outcome, Pending, Request, StoredResponse, Tokens};
+
+use super::Call;
+use super::call::{Notes, Shared};
+use super::report::Report;
+use crate::error::ApiError;
+
+/// The largest body that is logged for a request that used no tokens. No budget limits those, so they could fill the
+/// disk.
+const MAX_UNPAID_BYTES: usize = 16 << 10;
+
+impl Call {
+    /// Returns once the record is on disk. If it cannot be, the client gets the error in place of its reply.
+    pub async fn finish(&self, status: StatusCode, error: Option<&str>) -> Result<(), ApiError> {
+        self.note(|record| {
+            record.outcome = match error {
+                _ if status.is_client_error() => Outcome::Refused,
+                None if !status.is_server_error() => Outcome::Completed,
+                _ => Outcome::Failed,
+            };
+            (record.status, record.error) = (Some(status.as_u16()), error.map(str::to_owned));
+        });
+        let Some((pending, mut report)) = self.0.settle() else { return Ok(()) };
+        // Waiting could only end in the answer that it has already.
+        if error == Some(Request::UNWRITTEN) {
+            return Ok(());
+        }
+        Ok(pending.await.inspect_err(|_| report.record.fail_unwritten())?)
+    }
+}
+
+impl Shared {
+    /// Queues the record, the first time that it is called. `None` if there is nothing to wait for.
+    fn settle(&self) -> Option<(Pending, Report)> {
+        let mut notes = self.notes().take()?;
+        let governance = &self.app.governance;
+        let (first_token, elapsed) = (self.first_token.get().copied(), self.started.elapsed());
+        let record = &mut notes.record;
+        record.timings.first_token_ms = first_token.map(|time| time.as_millis() as u64);
+        record.timings.total_ms = elapsed.as_millis() as u64;
+        record.stored_responses.sort();
+        record.stored_responses.dedup();
+        if let Some(price) = notes.price {
+            record.cost = price.cost(record.tokens.input, record.tokens.output);
+            record.currency = Some(governance.policy.prices.currency.clone());
+        }
+        if notes.is_stranger && governance.strangers.count_if_past_limit(self.key_name(), record) {
+            self.app.metrics.observe(record, first_token, elapsed);
+            return None;
+        }
+        let report = Report {
+            app: self.app.clone(),
+            id: self.id.clone(),
+            key: self.key_name(),
+            run: notes.run.clone(),
+            record: record.clone(),
+            parent: self.parent_span.clone(),
+            arrival: SystemTime::now() - elapsed,
+            first_token,
+            elapsed,
+        };
+        Some((self.queue_record(notes), report))
+    }
+
+    fn queue_record(&self, notes: Notes) -> Pending {
+        let Notes { mut record, subjects, mut body, output, .. } = notes;
+        let governance = &self.app.governance;
+        if record.tokens == Tokens::default() {
+            record.unlogged_bytes = body.take_if(|body| body.len() > MAX_UNPAID_BYTES).map(|body| body.len());
+        }
+        let content = body.map(|body| match output {
+            Some(output) => format!(r#"{{"request":{body},"output":{output}}}"#),
+            None => format!(r#"{{"request":{body}}}"#),
+        });
+        let oldest = notes.oldest.unwrap_or(self.time);
+        let response = notes.to_store.map(|to_store| {
+            let stored = StoredResponse {
+                id: self.id.clone(),
+                key: self.key_name().unwrap_or_default(),
+                time: oldest,
+                subjects: subjects.clone(),
+                input: to_store.input,
+                response: to_store.response,
+            };
+            let is_readable = governance.policy.store_responses || self.log_content() == LogContent::Full;
+            Box::new(stored.seal(&to_store.secret, is_readable))
+        });
+
+        governance.erasures.since(&self.epoch, &subjects, |covers| {
+            let is_erased = covers(self.time);
+            if content.is_some() && !is_erased {
+                record.log_content = self.log_content();
+            }
+            let mut entry = Entry::request(self.id.clone(), record);
+            (entry.key, entry.run) = (self.key_name(), notes.run);
+            (entry.is_admitted, entry.is_urgent) = (notes.is_admitted, notes.is_urgent);
+            if is_erased {
+                // The request may have reached the caches after the erasure emptied them.
+                self.app.clear_caches();
+            } else {
+                (entry.subjects, entry.content) = (subjects.clone(), content);
+                entry.response = response.filter(|_| !covers(oldest));
+            }
+            governance.recorder.record(entry)
+        })
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if std::thread::panicking()
+            && let Some(notes) = self.notes().as_mut()
+        {
+            notes.record.outcome = Outcome::Failed;
+        }
+        self.settle();
+    }
+}

@@ -1,0 +1,49 @@
+"""Ledgers that a release wrote, through scripts/ledger_fixture.py."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from folder import MODEL, PRICED, SMALL, Folder, ok, respond
+
+RELEASED = Path(__file__).with_name("ledger-1")
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_ledger_of_the_first_release_opens_whole(pavio, serve, new_database, tmp_path, database):
+    facts = json.loads((RELEASED / "facts.json").read_text(encoding="utf-8"))[database]
+    (signing_key := tmp_path / "signing.key").write_bytes(bytes(range(32)))
+    (checkpoints := tmp_path / "checkpoints").write_text(facts["checkpoints"])
+    place = ["--signing-key", signing_key]
+    if database == "sqlite":
+        (tmp_path / "data/ledger").mkdir(parents=True)
+        shutil.copy(RELEASED / "ledger.db", tmp_path / "data/ledger")
+    else:
+        place += ["--ledger", url := new_database()]
+        subprocess.run(["psql", url, "-qv", "ON_ERROR_STOP=1", "-f", RELEASED / "ledger.sql"], check=True)
+        # However recently the fixture was made, its server is long dead.
+        subprocess.run(["psql", url, "-qc", "UPDATE servers SET heartbeat = 0"], check=True)
+    folder = Folder(pavio, tmp_path / "data", *place)
+    for view, printed in facts["views"]:
+        assert folder.run(*view).stdout == printed
+
+    first, second = facts["responses"]
+    with serve(MODEL, *SMALL, *PRICED, *place, data_dir=folder.path, api_key=facts["key"]) as server:
+        assert [ok(server.http.get(f"/v1/responses/{it['id']}")) for it in (first, second)] == [first, second]
+        assert {server.http.get(f"/v1/responses/{it}").status_code for it in facts["gone"]} == {404}
+        third = ok(respond(server, previous_response_id=second["id"]))
+        assert third["usage"]["input_tokens"] > second["usage"]["total_tokens"]
+        ok(respond(server, input=[{"id": first["output"][0]["id"]}, {"role": "user", "content": "Hi"}]))
+        # It ends with an error if the earlier turn cannot be read, whatever this processor's rounding.
+        assert "output: " in folder.run("audit", "replay", second["id"], status=None).stdout
+        assert (
+            "Olá, ação 🕯"
+            in folder.lines("audit", "export", "--subject", "bia")[-4]["content"]["input"][0].values()
+        )
+        assert folder.json("audit", "erase", "--subject", "bia")["stored_responses"] == 4
+        assert {server.http.get(f"/v1/responses/{it['id']}").status_code for it in (first, third)} == {404}
+    interrupted = folder.record(facts["running"])
+    assert (interrupted["outcome"], interrupted["key"]) == ("interrupted", "app")
+    assert folder.json("audit", "verify", "--json", "--checkpoint", checkpoints)["ok"]
