@@ -30,11 +30,11 @@ pub struct Loaded {
     pub fingerprint: String,
     pub precision: String,
     pub embedding: Option<Embedding>,
-    pub adapters: Vec<(String, LoadedAdapter)>,
+    /// Each with its names.
+    pub adapters: Vec<(Vec<String>, LoadedAdapter)>,
     pub adapter_loader: AdapterLoader,
 }
 
-#[derive(Clone)]
 pub struct LoadedAdapter {
     pub adapter: Arc<Adapter>,
     /// `None` if the base's serves.
@@ -131,7 +131,7 @@ pub fn load(args: &Args) -> Result<Loaded> {
     let mut adapters = Vec::new();
     for (names, adapter) in read {
         let adapter = attach(&engine, adapter).with_context(|| format!("the adapter {}", names[0]))?;
-        adapters.extend(names.into_iter().map(|name| (name, adapter.clone())));
+        adapters.push((names, adapter));
     }
     let Model { config, chat, .. } = model;
     let adapter_loader = AdapterLoader {
