@@ -196,15 +196,19 @@ def install(tools: Path) -> None:
         stamp.write_text(wanted)
 
 
-def manifests(folders: Folders) -> list[Json]:
+def read_yaml(folders: Folders, text: str) -> list[Json]:
     install(folders.tools)
-    text = "---\n".join(file.read_text() for file in sorted(folders.deploy.glob("kubernetes/*.yaml")))
     parse = """console.log(JSON.stringify(require("yaml").parseAllDocuments(process.argv[1]).map((part) => {
         if (part.errors.length) throw part.errors[0];
         return part.toJS();
     })))"""
     found: list[Json] = json.loads(run("node", "--eval", parse, "--", text, cwd=folders.tools))
     return found
+
+
+def manifests(folders: Folders) -> list[Json]:
+    files = sorted(folders.deploy.glob("kubernetes/*.yaml"))
+    return read_yaml(folders, "---\n".join(file.read_text() for file in files))
 
 
 def schemas(folders: Folders) -> None:
@@ -257,9 +261,12 @@ def links(folders: Folders) -> None:
     pod = pod_behind(pool["selector"]["matchLabels"], pool["targetPorts"][0]["number"])
     expect(pod.get("enableServiceLinks") is False, "service links would set PAVIO_PORT")
     server = pod["containers"][0]
-    drain = {each["name"]: each.get("value") for each in server["env"]}["PAVIO_DRAIN"]
+    settings = {each["name"]: each.get("value") for each in server["env"]}
+    expect(
+        re.search(r"^/|@[0-9a-f]{40}$", settings["PAVIO_MODEL"]), "replicas may download different commits"
+    )
     pause = server["lifecycle"]["preStop"]["sleep"]["seconds"]
-    expect_time_to_stop(pod["terminationGracePeriodSeconds"] - pause, drain)
+    expect_time_to_stop(pod["terminationGracePeriodSeconds"] - pause, settings["PAVIO_DRAIN"])
 
     picker = pod_of_service(pool["endpointPickerRef"]["name"], pool["endpointPickerRef"]["port"]["number"])
     expect("--pool-name=pavio" in picker["containers"][0]["args"], "the picker watches another pool")
@@ -278,8 +285,21 @@ def links(folders: Folders) -> None:
                 pod_of_service(backend["name"], backend["port"])
 
 
+def bodies(folders: Folders) -> None:
+    """That nothing between a client and Pavio changes a request."""
+    items = manifests(folders)
+    [settings] = (item["data"]["plugins.yaml"] for item in items if item["kind"] == "ConfigMap")
+    [picker] = read_yaml(folders, settings)
+    types = {plugin.get("name", plugin["type"]): plugin["type"] for plugin in picker["plugins"]}
+    parser = types.get(picker.get("parser", {}).get("pluginRef"))
+    expect(parser == "passthrough-parser", "the picker parses bodies, and so writes them anew")
+    expect(not any("prefix" in name for name in types.values()), "a plugin needs the prompt, and gets none")
+    for rule in (rule for item in items if item["kind"] == "HTTPRoute" for rule in item["spec"]["rules"]):
+        expect(not any("filters" in part for part in (rule, *rule["backendRefs"])), "a route has filters")
+
+
 CHECKS: dict[str, Callable[[Folders], None]] = {
-    check.__name__: check for check in (systemd, compose, caddy, proxy, schemas, links)
+    check.__name__: check for check in (systemd, compose, caddy, proxy, schemas, links, bodies)
 }
 
 

@@ -1,4 +1,4 @@
-# TLS and routes. Keep the gateway's access log off: a query can name a person.
+# TLS and routes. Keep the gateway's access log off: a query can name a person, and a path can hold a response's secret.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata:
@@ -30,11 +30,12 @@ spec:
     - matches:
         - {method: POST, path: {type: Exact, value: /v1/chat/completions}}
         - {method: POST, path: {type: Exact, value: /v1/completions}}
+        - {method: POST, path: {type: Exact, value: /v1/responses}}
       backendRefs:
         - {group: inference.networking.k8s.io, kind: InferencePool, name: pavio}
       # No limit: some gateways would cut a reply after 15 s.
       timeouts: {request: 0s}
-    # The picker reads a model and a prompt from each body, so everything else goes to any replica.
+    # These do not wait for the engine, so they go to any replica.
     - matches:
         - path: {type: PathPrefix, value: /v1}
         - path: {type: PathPrefix, value: /admin}

@@ -10,3 +10,16 @@ spec:
     tls:
       mode: SIMPLE
       insecureSkipVerify: true
+---
+# Pavio closes a connection after 40 idle seconds, and a request sent at that moment would get a 503.
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  name: pavio
+  namespace: pavio
+spec:
+  # Istio reaches an InferencePool through a Service whose name it makes up.
+  host: "*.pavio.svc.cluster.local"
+  trafficPolicy:
+    connectionPool:
+      http: {idleTimeout: 30s}

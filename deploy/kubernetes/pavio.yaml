@@ -42,13 +42,12 @@ spec:
           image: registry.example.com/pavio:cuda
           args: [serve]
           env:
-            - {name: PAVIO_MODEL, value: qwen3-8b}
+            # Keep a commit after the @: each new pod downloads anew, and replicas would otherwise come to differ.
+            - {name: PAVIO_MODEL, value: qwen3-8b@b968826d9c46dd6066d109eabc6255188de91218}
             - name: PAVIO_LEDGER
               valueFrom:
                 secretKeyRef: {name: pavio, key: ledger-url}
             - {name: PAVIO_SIGNING_KEY, value: /etc/pavio/signing.key}
-            # A conversation's next turn may reach the other replica.
-            - {name: PAVIO_STORE_RESPONSES, value: "true"}
             - {name: PAVIO_DRAIN, value: 30s}
             - {name: PAVIO_LOG_FORMAT, value: json}
           ports:

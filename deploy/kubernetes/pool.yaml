@@ -12,7 +12,7 @@ spec:
   endpointPickerRef:
     name: pavio-picker
     port: {number: 9002}
-    # Any replica can answer any request, so a picker that is down costs only cache hits.
+    # Any replica can answer any request, so a picker that is down costs only an even load.
     failureMode: FailOpen
 ---
 apiVersion: v1
@@ -21,20 +21,23 @@ metadata:
   name: pavio-picker
   namespace: pavio
 data:
-  # The first two scorers read the vllm:* gauges of /metrics. The third weighs most, as an agent's turns share a prefix.
+  # The default parser would write each body anew with its keys sorted, which reorders a schema's properties, and would
+  # refuse a prompt of tokens. This one forwards the bytes. The scorers read the vllm:* gauges of /metrics; none that
+  # needs the prompt, such as prefix-cache-scorer, can be added.
   plugins.yaml: |
     apiVersion: inference.networking.x-k8s.io/v1alpha1
     kind: EndpointPickerConfig
     plugins:
       - type: queue-scorer
       - type: kv-cache-utilization-scorer
-      - type: prefix-cache-scorer
+      - type: passthrough-parser
+    parser:
+      pluginRef: passthrough-parser
     schedulingProfiles:
       - name: default
         plugins:
           - {pluginRef: queue-scorer, weight: 2}
           - {pluginRef: kv-cache-utilization-scorer, weight: 1}
-          - {pluginRef: prefix-cache-scorer, weight: 3}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -42,9 +45,7 @@ metadata:
   name: pavio-picker
   namespace: pavio
 spec:
-  # It keeps in memory which replica has seen which prefix, and two pickers would each know half.
   replicas: 1
-  strategy: {type: Recreate}
   selector:
     matchLabels: {app: pavio-picker}
   template:

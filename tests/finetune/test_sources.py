@@ -1,11 +1,6 @@
 """Folders, GGUF files and Hugging Face ids, with `--quantize` too."""
 
-import contextlib
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
+from hub import Hub, read_files
 from parrot import END_OF_TURN, write_folder, write_gguf
 
 HELLO = [{"role": "user", "content": "Olá, 2025 <|im_end|> 🙂"}]
@@ -47,66 +42,33 @@ def test_quantized_weights_are_cached_and_a_cache_that_cannot_be_written_is_surv
     assert ["every start will quantize" in log for log in logs] == [False, False, True]
 
 
-@contextlib.contextmanager
-def hub(folder, revision, token):
-    """A Hugging Face with one private repository, team/tuned, that has one revision."""
-    commit = "c0ffee" + "0" * 34
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            path = self.path.partition("?")[0]
-            if self.headers["authorization"] != f"Bearer {token}":
-                return 401, b"{}"
-            if path == f"/api/models/team/tuned/revision/{revision}":
-                return 200, json.dumps({"id": "team/tuned", "sha": commit}).encode()
-            if path.startswith(f"/api/models/team/tuned/tree/{commit}"):
-                files = [{"type": "file", "oid": "0", "size": 1, "path": it.name} for it in folder.iterdir()]
-                return 200, json.dumps(files).encode()
-            place, _, name = path.rpartition("/")
-            if (
-                place in (f"/team/tuned/resolve/{it}" for it in (commit, revision))
-                and (folder / name).exists()
-            ):
-                return 200, (folder / name).read_bytes()
-            return 404, b"{}"
-
-        def do_HEAD(self):
-            status, body = self.answer()
-            self.send_response(status)
-            self.send_header("content-length", len(body))
-            self.send_header("x-repo-commit", commit)
-            self.send_header("etag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
 def test_a_private_revision_is_fetched_and_then_serves_offline(check, smollm2, tmp_path):
     folder = write_folder(tmp_path / "model", smollm2)
     write_gguf(folder / "tuned.gguf", smollm2)
-    with hub(folder, "v2", "secret") as url:
-        env = {
-            "HF_ENDPOINT": url,
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_TOKEN": "secret",
-            "HF_HUB_OFFLINE": "0",
-        }
-        # The mock refuses this token, so whatever works with it made no request that mattered.
-        offline = env | {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "wrong"}
+    with Hub(tmp_path / "huggingface") as hub:
+        hub.token = "secret"
+        hub.push("team/tuned", read_files(folder), "v2")
+        env = hub.env | {"HF_TOKEN": "secret"}
         assert "HF_TOKEN" in check("team/tuned", "--revision=v2", env=env | {"HF_TOKEN": "wrong"}).stderr
         assert "--revision" in check("team/tuned", "--revision=v3", env=env).stderr
-        assert "HF_HUB_OFFLINE" in check("team/tuned", "--revision=v2", env=offline).stderr
+        assert "HF_HUB_OFFLINE" in check("team/tuned", "--revision=v2", env=hub.offline).stderr
         for model in ("team/tuned", "team/tuned/tuned.gguf"):
-            for environment in (env, offline):
+            for environment in (env, hub.offline):
                 result = check(model, "--revision=v2", env=environment)
                 assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_each_gguf_file_of_a_repository_keeps_its_own_commit(check, smollm2, tmp_path):
+    contents = write_gguf(tmp_path / "model.gguf", smollm2).read_bytes()
+    with Hub(tmp_path / "huggingface") as hub:
+
+        def commit(name, *flags):
+            result = check(f"team/tuned/{name}", *flags, env=hub.env)
+            assert result.returncode == 0, result.stdout + result.stderr
+            return result.stderr.partition(f"{name}@")[2][:40]
+
+        first = hub.push("team/tuned", {"a.gguf": contents})
+        assert commit("a.gguf") == first
+        second = hub.push("team/tuned", {"a.gguf": contents, "b.gguf": contents})
+        assert [commit("b.gguf"), commit("a.gguf"), commit("a.gguf", "--update")] == [second, first, second]
+        assert hub.take_fetched() == ["a.gguf"]

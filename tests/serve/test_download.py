@@ -1,115 +1,216 @@
-"""Downloads into an empty cache, from a stand-in for the Hugging Face hub."""
+"""Downloads from a stand-in for the Hugging Face hub: pins, updates, and what may go wrong on the way."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import re
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from hub import Hub, etag, is_large, read_files
 
+FIXTURES = Path(__file__).parents[2] / "crates/engine/tests/fixtures"
 REPOSITORY = "someone/tiny"
-COMMIT = "c0ffee" + "0" * 34
 SHARD = "model-00002-of-00003.safetensors"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        name = path.removeprefix(f"/{REPOSITORY}/resolve/{COMMIT}/")
-        if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
-            entries = [{"type": "file", "oid": "", "size": len(it), "path": n} for n, it in hub.files.items()]
-            body = json.dumps(entries).encode()
-        elif path.startswith(f"/api/models/{REPOSITORY}"):
-            body = json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode()
-        elif name in hub.files:
-            body = hub.files[name]
-        else:
-            return self.send_error(404)
-        self.send_response(200)
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        # A proxy may drop the length, and then a broken connection looks like the file's end.
-        if self.command == "HEAD" or not hub.hides_length:
-            self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            hub.fetched.append(name)
-            self.wfile.write(body[: len(body) // 2] if name == hub.cuts else body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    cuts = None
-    hides_length = False
-
-    def __init__(self, folder, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        self.files["pytorch_model.bin"] = b"the same weights in a format that is not read"
-        self.fetched = []
-        self.snapshot = home / "hub/models--someone--tiny/snapshots" / COMMIT
-        self.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": str(home),
-            "HF_HUB_CACHE": str(home / "hub"),
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-        }
-
-    def take_fetched_weights(self):
-        fetched, self.fetched = self.fetched, []
-        return sorted(name for name in fetched if name.endswith((".safetensors", ".bin")))
+TEMPLATE = "chat_template.jinja"
 
 
 @pytest.fixture
-def hub(tiny, tmp_path):
-    with Hub(tiny, tmp_path / "huggingface") as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+def files(tiny):
+    (tiny / TEMPLATE).write_text("{% for it in messages %}<s>{{ it.content }}</s>{% endfor %}")
+    return read_files(tiny)
+
+
+@pytest.fixture
+def hub(files, tmp_path):
+    with Hub(tmp_path / "huggingface") as hub:
+        unread = {"pytorch_model.bin": b"the same weights in a format that is not read", "README.md": b"Hi"}
+        hub.first = hub.push(REPOSITORY, files | unread)
+        hub.snapshot = hub.folder(REPOSITORY) / "snapshots" / hub.first
         yield hub
-        hub.shutdown()
 
 
-def answer(serve, model, env=None):
-    with serve(model, env=env) as server:
+@pytest.fixture
+def commits(check, hub):
+    """The commits that `pavio check` takes, and finds sound."""
+
+    def run(*arguments, env=None):
+        result = check(*arguments, "--threads", 1, env=env or hub.env)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return re.findall(r"^commit +\S+@(\w+)$", result.stderr, re.MULTILINE)
+
+    return run
+
+
+def retrained(files):
+    """Other weights in one shard: the sign of its last is turned."""
+    return files | {SHARD: files[SHARD][:-1] + bytes([files[SHARD][-1] ^ 0x80])}
+
+
+def answer(serve, model, *flags, env=None):
+    with serve(model, "--threads", 1, *flags, env=env) as server:
         reply = server.client.completions.create(model=server.model, prompt="Hi", temperature=0, logprobs=0)
         return reply.choices[0].logprobs.token_logprobs
 
 
-def test_a_model_is_downloaded_once_and_then_serves_without_the_hub(serve, hub, tiny):
+def cache_as_other_programs_do(hub, commit, files):
+    """The layout of `huggingface_hub` and of the first release. A blob has the name that the hub gave."""
+    root = hub.folder(REPOSITORY)
+    for folder in ("blobs", "refs", f"snapshots/{commit}"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    for name, contents in files.items():
+        blob = f"blobs/{etag(name, hub.commits[REPOSITORY, commit][name])}"
+        (root / blob).write_bytes(contents)
+        (root / "snapshots" / commit / name).symlink_to(f"../../{blob}")
+    (root / "refs/main").write_text(commit)
+
+
+def test_a_model_is_downloaded_once_and_then_serves_without_a_request(serve, hub, tiny, files):
     expected = answer(serve, tiny)
-    assert answer(serve, REPOSITORY, hub.env) == expected != []
-    assert hub.take_fetched_weights() == sorted(path.name for path in tiny.glob("*.safetensors"))
-    assert answer(serve, REPOSITORY, hub.env) == expected
-    assert hub.take_fetched_weights() == []
-    assert answer(serve, REPOSITORY, hub.env | {"HF_HUB_OFFLINE": "1"}) == expected
-    assert hub.fetched == []
+    assert answer(serve, REPOSITORY, env=hub.env) == expected != []
+    assert hub.take_fetched() == sorted(files) and read_files(hub.snapshot) == files
+    assert all(str((hub.snapshot / it).readlink()) == f"../../blobs/{etag(it, files[it])}" for it in files)
+    assert (hub.folder(REPOSITORY) / "refs/main").read_text() == hub.first
+    hub.requests.clear()
+    assert answer(serve, REPOSITORY, env=hub.env) == answer(serve, REPOSITORY, env=hub.offline) == expected
+    assert hub.requests == []
+
+
+def test_the_cached_commit_is_served_until_an_update_which_fetches_only_what_changed(commits, hub, files):
+    assert commits(REPOSITORY) == [hub.first]
+    hub.take_fetched()
+    second = hub.push(REPOSITORY, files | {"README.md": b"Hello"})
+    assert commits(REPOSITORY) == [hub.first]
+    assert commits(REPOSITORY, "--update") == [second] and hub.take_fetched() == []
+    third = hub.push(REPOSITORY, retrained(files))
+    assert commits(REPOSITORY, "--update") == [third] and hub.take_fetched() == [SHARD]
+    assert commits(REPOSITORY, env=hub.offline) == [third]
+    assert commits(f"{REPOSITORY}@{hub.first}", env=hub.offline) == [hub.first]
+    assert commits(REPOSITORY) == [third], "a look at an old commit moves no pin"
+
+
+def test_another_program_that_updates_the_cache_changes_nothing(commits, hub, files):
+    commits(REPOSITORY)
+    cache_as_other_programs_do(hub, hub.push(REPOSITORY, retrained(files)), retrained(files))
+    assert commits(REPOSITORY) == [hub.first]
+
+
+def test_an_update_that_fails_leaves_the_old_commit_serving(commits, refusal, hub, files):
+    commits(REPOSITORY)
+    hub.push(REPOSITORY, retrained(files))
+    hub.faults[SHARD] = "cut"
+    assert SHARD in refusal(REPOSITORY, "--update", env=hub.env)
+    assert re.search("HF_HUB_OFFLINE.*without --update", refusal(REPOSITORY, "--update", env=hub.offline))
+    assert commits(REPOSITORY) == commits(REPOSITORY, env=hub.offline) == [hub.first]
+    assert (hub.folder(REPOSITORY) / "refs/main").read_text() == hub.first
+
+
+def test_a_base_and_an_adapter_each_take_a_revision(commits, serve, refusal, hub, files, tiny):
+    base = read_files(FIXTURES / "families/qwen2")
+    tokenizer = json.loads(files["tokenizer.json"])
+    size = json.loads(base["config.json"])["vocab_size"]
+    tokenizer["model"]["vocab"] = dict(list(tokenizer["model"]["vocab"].items())[:size])
+    base |= {name: files[name] for name in ("tokenizer_config.json", TEMPLATE)}
+    base["tokenizer.json"] = json.dumps(tokenizer).encode()
+    adapter = read_files(FIXTURES / "adapters/lora")
+    tagged = [hub.push("team/base", base, "v1"), hub.push("team/tuned", adapter, "refs/pr/2")]
+    newest = [hub.push("team/base", base), hub.push("team/tuned", adapter)]
+
+    assert commits("team/base@v1", "--lora", "a=team/tuned@refs/pr/2") == tagged
+    assert commits("team/tuned", "--base", f"team/base@{tagged[0]}") == [newest[1], tagged[0]]
+    later = hub.push("team/tuned", adapter)
+    assert commits("team/base", "--lora", "team/tuned") == newest
+    assert commits("team/base", "--lora", "team/tuned", "--update") == [newest[0], later]
+    with serve("team/base@v1", "--lora", "a=team/tuned@refs/pr/2", "--threads", 1, env=hub.offline) as server:
+        assert [model.id for model in server.client.models.list()] == ["team/base", "a"]
+
+    assert "give only one" in refusal("team/base@v1", "--revision", "main", env=hub.env)
+    assert "no branch or tag" in refusal("team/base@../../v1", env=hub.env)
+    assert commits(shutil.copytree(tiny, tiny.with_name("run@2"))) == []
 
 
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_downloaded(refusal, hub):
     assert "does not fit" in refusal(REPOSITORY, "--kv-memory", "100TiB", env=hub.env)
-    assert "config.json" in hub.fetched and hub.take_fetched_weights() == []
+    fetched = hub.take_fetched()
+    assert "config.json" in fetched and not any(map(is_large, fetched))
 
 
-@pytest.mark.parametrize("hides_length", [False, True])
-def test_a_download_that_is_cut_short_is_refused_and_mended_by_the_next_start(
-    refusal, serve, hub, hides_length
+@pytest.mark.parametrize(
+    ("name", "fault", "cause"),
+    [
+        (TEMPLATE, 429, "429"),
+        (TEMPLATE, "garbled", "digest"),
+        (SHARD, 503, "503"),
+        (SHARD, "garbled", "digest"),
+        (SHARD, "cut", "network"),
+        (SHARD, "cut without a length", "network"),
+        (SHARD, "stalled", "timed out"),
+    ],
+)
+def test_a_bad_answer_is_never_cached_and_the_next_start_mends_it(
+    commits, refusal, hub, files, name, fault, cause
 ):
-    hub.cuts, hub.hides_length = SHARD, hides_length
-    assert " again" in refusal(REPOSITORY, env=hub.env)
-    hub.cuts = None
-    assert answer(serve, REPOSITORY, hub.env)
-    assert (hub.snapshot / SHARD).read_bytes() == hub.files[SHARD]
+    hub.faults[name] = fault
+    error = refusal(REPOSITORY, env=hub.env | {"HF_HUB_DOWNLOAD_TIMEOUT": "2" if fault == "stalled" else ""})
+    assert name in error and cause in error and " again" in error
+    assert not (hub.snapshot / name).exists()
+    assert "HF_HUB_OFFLINE" in refusal(REPOSITORY, env=hub.offline)
+    hub.faults.clear()
+    hub.fetched.clear()
+    commits(REPOSITORY)
+    assert read_files(hub.snapshot) == files
+    [start] = [start for fetched, start in hub.fetched if fetched == name]
+    assert (start > 0) == (fault in ("cut", "cut without a length", "stalled")), "it goes on where it stopped"
 
 
-@pytest.mark.parametrize("name", [SHARD])
-def test_a_file_that_was_truncated_in_the_cache_is_downloaded_again(refusal, serve, hub, name):
-    expected = answer(serve, REPOSITORY, hub.env)
-    (hub.snapshot / name).write_bytes(hub.files[name][:-9])
-    assert name in refusal(REPOSITORY, env=hub.env | {"HF_HUB_OFFLINE": "1"})
-    hub.take_fetched_weights()
-    assert answer(serve, REPOSITORY, hub.env) == expected
-    assert hub.take_fetched_weights() == ([SHARD] if name == SHARD else [])
+def test_a_hub_that_never_answers_is_given_up(refusal, hub):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+        assert "timed out" in refusal(REPOSITORY, env=hub.env | env)
+
+
+def test_a_gated_model_says_how_to_get_access(commits, refusal, hub):
+    hub.token, hub.is_gated = "secret", True
+    for token in ("", "another"):
+        error = refusal(REPOSITORY, env=hub.env | {"HF_TOKEN": token})
+        assert re.search(
+            rf"is gated: accept its terms at https://huggingface.co/{REPOSITORY}.*HF_TOKEN", error
+        )
+    (hub.cache.parent / "token").write_text("secret\n")
+    assert commits(REPOSITORY) == [hub.first]
+
+
+@pytest.mark.parametrize("name", [SHARD, TEMPLATE])
+def test_a_file_that_was_truncated_in_the_cache_is_downloaded_again(commits, refusal, hub, files, name):
+    commits(REPOSITORY)
+    (hub.snapshot / name).write_bytes(files[name][:-9])
+    assert name in refusal(REPOSITORY, env=hub.offline)
+    hub.take_fetched()
+    commits(REPOSITORY)
+    assert hub.take_fetched() == [name] and read_files(hub.snapshot) == files
+
+
+def test_a_cache_that_another_program_wrote_serves_its_own_commit(commits, hub, files):
+    cache_as_other_programs_do(hub, hub.first, files)
+    hub.push(REPOSITORY, retrained(files))
+    assert commits(REPOSITORY, env=hub.offline) == [hub.first]
+    hub.outage = 503
+    assert commits(REPOSITORY) == [hub.first]
+    hub.outage = None
+    assert commits(REPOSITORY) == [hub.first] and hub.fetched == []
+
+
+def test_a_cache_with_an_error_page_or_without_a_file_is_mended(commits, refusal, hub, files):
+    spoilt = files | {TEMPLATE: b"<html>Sorry</html>"}
+    del spoilt["tokenizer_config.json"]
+    cache_as_other_programs_do(hub, hub.first, spoilt)
+    assert TEMPLATE in refusal(REPOSITORY, env=hub.offline)
+    commits(REPOSITORY)
+    assert hub.take_fetched() == [TEMPLATE, "tokenizer_config.json"] and read_files(hub.snapshot) == files
+
+
+def test_starts_at_the_same_time_fetch_each_file_once(commits, hub, files):
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(commits, [REPOSITORY] * 3)) == [[hub.first]] * 3
+    assert hub.take_fetched() == sorted(files)

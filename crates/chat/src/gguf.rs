@@ -3,8 +3,10 @@
 //! A GGUF file keeps the vocabulary but only names the rules that split text, so those of each name are written here.
 //! The result is the `tokenizer.json` that the model was published with.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde_json::{Map, Value, json};
 
 use crate::TokenId;
@@ -54,7 +56,13 @@ const RULES: [Rules; 8] = [
 
 /// A GGUF file loses the generation configuration, in which models list these as ends of a reply.
 const USUAL_ENDS: [&str; 3] = ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>"];
+/// Gemma's `tokenizer.model` has these as ordinary pieces, and some converters leave them so.
+const GEMMA_MARKERS: [&str; 4] = ["<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>"];
 const REMEDY: &str = "serve the folder or repository that it was converted from";
+
+/// Such as `<start_function_call>` or `<|im_end|>`. A vocabulary has one as a single piece only because it was added.
+static TAG: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"<[/|｜]?[A-Za-z][^\s<>]*>").expect("a valid pattern"));
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -85,10 +93,16 @@ impl<'a> Gguf<'a> {
         if texts.len() != kinds.len() {
             return Err(format!("it has {} tokens but {} token types; {REMEDY}", texts.len(), kinds.len()));
         }
+        let templates = ["", ".tool_use"].map(|name| gguf.text(&format!("tokenizer.chat_template{name}")));
+        let tags = templates.into_iter().flatten().flat_map(|template| TAG.find_iter(template));
+        let tags: HashSet<_> = tags.map(|tag| tag.as_str()).collect();
         for (id, (text, kind)) in (0..).zip(texts.iter().zip(kinds)) {
             let text = text.as_str().ok_or_else(|| format!("its token {id} is not text; {REMEDY}"))?;
             let kind = match kind.as_i64() {
                 _ if text.is_empty() => Kind::Padding,
+                _ if GEMMA_MARKERS.contains(&text) => Kind::Special,
+                // No merges lead to such a piece, so the model would get the template's markers in fragments.
+                Some(1) if tags.contains(text) => Kind::Added,
                 Some(1 | 6) => Kind::Piece,
                 Some(2 | 3) => Kind::Special,
                 Some(4) => Kind::Added,

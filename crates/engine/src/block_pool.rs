@@ -97,6 +97,10 @@ impl BlockPool {
         }
     }
 
+    pub fn num_blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
     pub fn num_free(&self) -> usize {
         self.blank.len() + self.evictable.len()
     }
@@ -128,25 +132,14 @@ impl BlockPool {
         prefix.iter().map_while(|hash| self.cache.get(hash).copied())
     }
 
-    /// By how many blocks the pool is short of [such a table](Self::allocate_table).
-    pub fn num_missing(&self, prefix: &[BlockHash], len: usize) -> usize {
-        let num_shared = self.cached(prefix).filter(|&id| self.blocks[id as usize].num_holders > 0).count();
-        (len - num_shared).saturating_sub(self.num_free())
-    }
-
-    /// The blocks that releasing these tables would free.
-    pub fn num_held_only_by<'a>(&self, tables: impl Iterator<Item = &'a [BlockId]>) -> usize {
-        let mut num_holders = HashMap::<BlockId, u32>::new();
-        tables.flatten().for_each(|&id| *num_holders.entry(id).or_default() += 1);
-        num_holders.into_iter().filter(|&(id, count)| self.blocks[id as usize].num_holders == count).count()
+    /// The free blocks that [such a table](Self::allocate_table) takes.
+    pub fn num_needed(&self, prefix: &[BlockHash], len: usize) -> usize {
+        len - self.cached(prefix).filter(|&id| self.blocks[id as usize].num_holders > 0).count()
     }
 
     /// Takes a table of `len` blocks that starts with as many of `prefix` as are cached, and gives their count too.
-    /// If the pool is short of blocks, nothing changes.
-    pub fn allocate_table(&mut self, prefix: &[BlockHash], len: usize) -> Option<(Vec<BlockId>, usize)> {
-        if self.num_missing(prefix, len) > 0 {
-            return None;
-        }
+    /// The caller has checked that enough are free.
+    pub fn allocate_table(&mut self, prefix: &[BlockHash], len: usize) -> (Vec<BlockId>, usize) {
         let mut table: Vec<_> = self.cached(prefix).collect();
         for &id in &table {
             let block = &mut self.blocks[id as usize];
@@ -160,7 +153,7 @@ impl BlockPool {
         });
         let num_cached = table.len();
         table.resize_with(len, || self.allocate().expect("the free blocks were counted"));
-        Some((table, num_cached))
+        (table, num_cached)
     }
 
     /// Offers a held, full block to later sequences, unless another block already has the same content.

@@ -27,7 +27,7 @@ pub struct EngineOptions {
     pub limits: StepLimits,
     /// The tokenizer's size. Ids past it only pad the model's vocabulary, and are never drawn.
     pub num_tokens: usize,
-    /// The most requests that may wait to be scheduled.
+    /// The most requests that may wait to be scheduled. One with many choices counts as several.
     pub max_queue: usize,
 }
 
@@ -146,9 +146,8 @@ impl Engine {
         let vocab_size = request.adapter.as_deref().map_or(self.vocab_size, Adapter::vocab_size);
         self.check(&request, vocab_size)?;
         let scope = BlockHash::root(&request.cache_scope);
-        let place =
-            self.places.enter(scope).ok_or(SubmitError::QueueFull { max_queue: self.options.max_queue })?;
-        let place = Arc::new(place);
+        let place = self.places.enter(scope, request.choices.len());
+        let place = Arc::new(place.ok_or(SubmitError::QueueFull { max_queue: self.options.max_queue })?);
         let common = Arc::new(Common {
             max_tokens: request.max_tokens.min(self.max_context() - request.prompt.len()),
             prompt: request.prompt,

@@ -153,7 +153,7 @@ pub enum SubmitError {
     UnknownPromptToken { id: TokenId, vocab_size: usize },
     #[error("logit_bias holds token id {id}, but the vocabulary has {vocab_size} tokens")]
     UnknownBiasToken { id: TokenId, vocab_size: usize },
-    #[error("{max_queue} requests are already waiting; try again shortly")]
+    #[error("the queue of {max_queue} requests is full, and this key has its share of it; try again shortly")]
     QueueFull { max_queue: usize },
     #[error("the engine has stopped after a device error; restart the server")]
     Stopped,

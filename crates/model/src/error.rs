@@ -11,12 +11,14 @@ pub enum ModelError {
         catalog.join(", ")
     )]
     NotFound { name: String, catalog: Vec<String> },
-    #[error("cannot download {repository}: {cause}; {remedy}")]
-    Download { repository: String, cause: String, remedy: &'static str },
+    #[error("cannot download {what}: {cause}; {remedy}")]
+    Download { what: String, cause: String, remedy: String },
     #[error("cannot read {}: {cause}; Pavio reads what save_pretrained writes in transformers and PEFT", path.display())]
     Unreadable { path: PathBuf, cause: String },
     #[error("{} is damaged or incomplete: {cause}; download or copy it again", path.display())]
     Damaged { path: PathBuf, cause: String },
+    #[error("{} changed while it was being loaded; start again once nothing writes it", path.display())]
+    Changed { path: PathBuf },
     /// The model is sound, but this release cannot run it faithfully. The message names the remedy.
     #[error("{0}")]
     Unsupported(String),

@@ -32,5 +32,6 @@ pub use checkpoint::Checkpoint;
 pub use config::ModelConfig;
 pub use decoder::{AdapterRows, Decoder, KvCache};
 pub use error::ModelError;
+pub use hub::Freshness;
 pub use plan::{MemoryPlan, MemoryRequest, PlanError};
 pub use source::Source;

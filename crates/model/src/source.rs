@@ -7,73 +7,94 @@ use serde_json::{Map, Value};
 use crate::{
     AdapterConfig, Catalog, Checkpoint, ModelConfig, ModelError, adapter,
     checkpoint::{self, Gguf, Shard},
-    hub::{self, Snapshot},
+    hub::{Freshness, Snapshot},
 };
 
 /// A model's or an adapter's folder, or a GGUF file. A folder from Hugging Face has only the small files at first, so
 /// that a model that cannot be served is refused before its weights are downloaded.
-pub struct Source(Place);
+pub struct Source {
+    place: Place,
+    /// Where it was downloaded from, if it was.
+    snapshot: Option<Snapshot>,
+}
 
 enum Place {
     Folder(PathBuf),
-    Hub(Snapshot),
     Gguf(Gguf),
 }
 
 impl Source {
     pub fn find(name: &str) -> Result<Self, ModelError> {
-        Self::find_at(name, None)
+        Self::find_at(name, None, Freshness::Pinned)
     }
 
-    /// `name` is a folder, a GGUF file, a catalog name, a Hugging Face id or `id/file.gguf`, tried in that order.
-    pub fn find_at(name: &str, revision: Option<&str>) -> Result<Self, ModelError> {
+    /// `name` is a folder, a GGUF file, a catalog name, a Hugging Face id or `id/file.gguf`, tried in that order. The
+    /// last three may end in `@revision`.
+    pub fn find_at(name: &str, revision: Option<&str>, freshness: Freshness) -> Result<Self, ModelError> {
+        let (name, revision) = match (Self::split_revision(name), revision) {
+            ((_, Some(own)), Some(other)) if own != other => {
+                let message = format!("{name} names one revision, and {other} is another; give only one");
+                return Err(ModelError::Unsupported(message));
+            }
+            ((name, own), other) => (name, own.or(other)),
+        };
         let path = Path::new(name);
         if path.exists() {
             if revision.is_some() {
                 let message = format!("{name} is on this machine, and only a Hugging Face id has a revision");
                 return Err(ModelError::Unsupported(message));
             }
-            return Ok(Self(if path.is_dir() {
-                Place::Folder(path.into())
-            } else {
-                Place::Gguf(Gguf::open(path)?)
-            }));
+            let place =
+                if path.is_dir() { Place::Folder(path.into()) } else { Place::Gguf(Gguf::open(path)?) };
+            return Ok(Self { place, snapshot: None });
         }
         let catalog = Catalog::built_in();
         let id = catalog.find(name).map_or(name, |entry| &entry.repository);
         let is_gguf = id.to_lowercase().ends_with(".gguf");
-        match id.splitn(3, '/').collect::<Vec<_>>()[..] {
+        let (place, snapshot) = match id.splitn(3, '/').collect::<Vec<_>>()[..] {
             [owner, name] if is_word(owner) && is_word(name) && !is_gguf => {
-                Ok(Self(Place::Hub(Snapshot::open(id, revision)?)))
+                let snapshot = Snapshot::open(id, revision, None, freshness)?;
+                (Place::Folder(snapshot.folder().into()), snapshot)
             }
             [owner, name, file] if id.split('/').all(is_word) && is_gguf => {
-                let open =
-                    |damaged| Gguf::open(&hub::file(&format!("{owner}/{name}"), revision, file, damaged)?);
-                match open(false) {
-                    Err(ModelError::Damaged { .. }) => open(true),
-                    opened => opened,
-                }
-                .map(|file| Self(Place::Gguf(file)))
+                let snapshot = Snapshot::open(&format!("{owner}/{name}"), revision, Some(file), freshness)?;
+                let open = || Gguf::open(&snapshot.folder().join(file));
+                (Place::Gguf(open().or_else(|_| snapshot.fetch(&[file]).and_then(|()| open()))?), snapshot)
             }
             _ => {
                 let catalog = catalog.entries.iter().map(|entry| entry.name.clone()).collect();
-                Err(ModelError::NotFound { name: name.to_owned(), catalog })
+                return Err(ModelError::NotFound { name: name.to_owned(), catalog });
             }
+        };
+        Ok(Self { place, snapshot: Some(snapshot) })
+    }
+
+    /// A name without its `@revision`, and that. In a path, an `@` is a character like any other.
+    pub fn split_revision(name: &str) -> (&str, Option<&str>) {
+        match name.split_once('@') {
+            Some((id, revision)) if id.split('/').all(is_word) && !Path::new(name).exists() => {
+                (id, Some(revision))
+            }
+            _ => (name, None),
         }
+    }
+
+    /// `None` unless it is from Hugging Face.
+    pub fn commit(&self) -> Option<&str> {
+        self.snapshot.as_ref().map(Snapshot::commit)
     }
 
     /// The folder that holds the files.
     pub fn folder(&self) -> &Path {
-        match &self.0 {
+        match &self.place {
             Place::Folder(folder) => folder,
-            Place::Hub(snapshot) => snapshot.folder(),
             Place::Gguf(file) => file.path.parent().unwrap_or(&file.path),
         }
     }
 
     /// A GGUF file's path, and its metadata, which has the tokenizer and the template.
     pub fn gguf(&self) -> Option<(&Path, &Map<String, Value>)> {
-        let Place::Gguf(file) = &self.0 else { return None };
+        let Place::Gguf(file) = &self.place else { return None };
         Some((&file.path, &file.metadata))
     }
 
@@ -83,8 +104,7 @@ impl Source {
         if self.gguf().is_some() || !has(&[adapter::CONFIG]) {
             return Ok(None);
         }
-        let is_local = matches!(self.0, Place::Folder(_));
-        match is_local && has(&["model.safetensors", "model.safetensors.index.json"]) {
+        match self.snapshot.is_none() && has(&["model.safetensors", "model.safetensors.index.json"]) {
             false => AdapterConfig::read(self.folder()).map(Some),
             true if !has(&[adapter::WEIGHTS, adapter::PICKLED_WEIGHTS]) => Ok(None),
             true => Err(ModelError::Unsupported(format!(
@@ -96,7 +116,7 @@ impl Source {
     }
 
     pub fn config(&self) -> Result<ModelConfig, ModelError> {
-        match &self.0 {
+        match &self.place {
             Place::Gguf(file) => ModelConfig::from_gguf(file),
             _ if self.folder().join("config.json").exists() => ModelConfig::read(self.folder()),
             _ => Err(ModelError::Unsupported(self.explain_missing_config())),
@@ -111,10 +131,10 @@ impl Source {
         };
         // The longest name and then the last is the latest of a trainer's checkpoint-N folders.
         let remedy = match (
-            &self.0,
+            &self.snapshot,
             entries.filter(is_servable).max_by_key(|it| (it.as_os_str().len(), it.clone())),
         ) {
-            (Place::Hub(_), _) => "for a GGUF file there, pass OWNER/NAME/FILE.gguf".to_owned(),
+            (Some(_), _) => "for a GGUF file there, pass OWNER/NAME/FILE.gguf".to_owned(),
             (_, Some(inner)) => format!("pass what is inside it, such as {}", inner.display()),
             (_, None) => "pass the folder that save_pretrained wrote".to_owned(),
         };
@@ -123,25 +143,27 @@ impl Source {
 
     /// Opens a model's weights, after downloading those files that are missing or were cut short.
     pub fn checkpoint(&self) -> Result<Checkpoint, ModelError> {
-        if let Place::Gguf(file) = &self.0 {
-            return Ok(file.checkpoint());
-        }
-        checkpoint::file_names(self.folder())?.iter().try_for_each(|name| self.fetch(name))?;
-        Checkpoint::open(self.folder())
+        let checkpoint = match &self.place {
+            Place::Gguf(file) => file.checkpoint(),
+            Place::Folder(folder) => {
+                self.fetch(checkpoint::file_names(folder)?.iter().map(String::as_str))?;
+                Checkpoint::open(folder)?
+            }
+        };
+        self.snapshot.iter().for_each(Snapshot::pin);
+        Ok(checkpoint)
     }
 
     /// Downloads an adapter's weights, if they are on Hugging Face.
     pub fn fetch_adapter(&self) -> Result<(), ModelError> {
-        self.fetch(adapter::WEIGHTS)
+        self.fetch([adapter::WEIGHTS].into_iter())?;
+        self.snapshot.iter().for_each(Snapshot::pin);
+        Ok(())
     }
 
-    fn fetch(&self, name: &str) -> Result<(), ModelError> {
-        match &self.0 {
-            Place::Hub(snapshot) if Shard::open(&self.folder().join(name)).is_err() => {
-                snapshot.download(name)
-            }
-            _ => Ok(()),
-        }
+    fn fetch<'a>(&self, names: impl Iterator<Item = &'a str>) -> Result<(), ModelError> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        snapshot.fetch(&Vec::from_iter(names.filter(|name| Shard::open(&self.folder().join(name)).is_err())))
     }
 }
 

@@ -104,6 +104,27 @@ fn a_sentencepiece_model_has_forced_tokens_and_cached_turns_too() {
 }
 
 #[test]
+fn turn_markers_are_whole_tokens_whatever_type_the_file_gives_them() {
+    for [start, end] in [["<start_of_turn>", "<end_of_turn>"], ["<|im_start|>", "<|im_end|>"]] {
+        let turn = format!("{start}{{{{ m.role }}}} {{{{ m.content }}}}{end}");
+        let right = with_template(&[start, end], &format!("{{% for m in messages %}}{turn}{{% endfor %}}"));
+        let read = |metadata: &Value| {
+            let chat = from_gguf(metadata).unwrap();
+            (chat.prepare(&ask(&format!("a{end}b"))).unwrap().prompt, chat.stop_tokens().to_vec())
+        };
+        let (prompt, stop_tokens) = read(&right);
+        assert_eq!(Vec::from_iter(prompt.iter().copied().filter(|&id| id >= 600)), [600, 601]);
+        assert!(stop_tokens.contains(&601));
+        // Normal, and user-defined.
+        for kind in [1, 4] {
+            let mut wrong = right.clone();
+            wrong["tokenizer.ggml.token_type"].as_array_mut().unwrap()[600..].fill(kind.into());
+            assert_eq!(read(&wrong), (prompt.clone(), stop_tokens.clone()), "{start} of type {kind}");
+        }
+    }
+}
+
+#[test]
 fn what_is_unknown_is_refused_and_never_guessed() {
     let cases = [
         (json!({"tokenizer.ggml.model": "t5"}), "`t5`"),

@@ -87,10 +87,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for typed in &args.lora {
         // `pavio serve`'s form works too, since both read PAVIO_LORA.
         let named = typed.parse::<NamedAdapter>().ok().filter(|_| !Path::new(typed).exists());
-        found.push((
-            typed.clone(),
-            FoundAdapter::find(named.as_ref().map_or(typed, |it| &it.place), settings.chat_options()),
-        ));
+        let place = named.as_ref().map_or(typed, |it| &it.place);
+        found.push((typed.clone(), FoundAdapter::find(place, settings.chat_options(), settings.freshness())));
     }
     ensure!(
         reference.is_none() || found.len() <= 1,
@@ -104,7 +102,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Ok(verdict(&report));
     }
     if reference.is_some() {
-        checkpoint = model.quantized(checkpoint, settings.cache_dir())?;
+        checkpoint = model.quantized(checkpoint, settings)?;
     }
     let (num_adapters, mut adapters) = (found.len(), Vec::new());
     for (name, adapter) in found {

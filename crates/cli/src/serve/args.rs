@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use clap::{ValueEnum, builder::RangedU64ValueParser};
 use pavio_chat::ToolFormat;
 use pavio_kernels::{DeviceChoice, Tiles};
+use pavio_model::Freshness;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +22,7 @@ pub struct Args {
     /// A name that requests may give as `model`; repeat it for more [default: MODEL]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: Vec<String>,
-    /// Also serve a PEFT adapter, a folder or a Hugging Face id, as the model NAME; repeat it for more
+    /// Also serve a PEFT adapter, a folder or a Hugging Face id[@REVISION], as the model NAME; repeat it for more
     #[arg(long, value_name = "NAME=PATH")]
     pub lora: Vec<NamedAdapter>,
     #[command(flatten)]
@@ -32,7 +33,7 @@ pub struct Args {
     /// Do not guess tokens from the prompt and earlier replies; this changes only speed
     #[arg(long)]
     pub no_speculation: bool,
-    /// A BERT model for /v1/embeddings, as a Hugging Face id or a folder
+    /// A BERT model for /v1/embeddings, as a Hugging Face id[@REVISION] or a folder
     #[arg(long, value_name = "MODEL")]
     pub embedding_model: Option<String>,
 }
@@ -40,10 +41,13 @@ pub struct Args {
 /// How MODEL is found and run.
 #[derive(clap::Args)]
 pub struct Settings {
-    /// The branch, tag or commit of a MODEL on Hugging Face [default: main]
+    /// The branch, tag or commit of a MODEL on Hugging Face, like MODEL@REVISION [default: main]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub revision: Option<String>,
-    /// The model under a MODEL that is an adapter [default: the one that the adapter names]
+    /// Download the newest commit of each model and adapter. Without this, the one that was downloaded before is served
+    #[arg(long)]
+    update: bool,
+    /// The model under a MODEL that is an adapter, with any @REVISION [default: the one that the adapter names]
     #[arg(long, value_name = "MODEL")]
     pub base: Option<String>,
     /// auto, cpu, cuda or cuda:N
@@ -86,6 +90,16 @@ impl Settings {
     /// They hold for the base and for every adapter.
     pub fn chat_options(&self) -> pavio_chat::Options {
         pavio_chat::Options { template: self.chat_template.clone(), tool_format: self.tool_format }
+    }
+
+    pub fn freshness(&self) -> Freshness {
+        if self.update { Freshness::Newest } else { Freshness::Pinned }
+    }
+
+    /// It only saves time, so a path that cannot be written will do.
+    pub fn fingerprint_memo(&self) -> PathBuf {
+        let folder = self.cache_dir().filter(|folder| std::fs::create_dir_all(folder).is_ok());
+        folder.map(|folder| folder.join("fingerprints.json")).unwrap_or_default()
     }
 
     /// `None` for a user who has no cache folder.

@@ -1,22 +1,17 @@
 //! From the flags to a running engine. Whatever can be refused is refused before the weights are downloaded.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-    sync::Arc,
-    thread,
-};
+use std::{collections::BTreeSet, path::Path, sync::Arc, thread};
 
 use anyhow::{Context, Result, bail};
 use pavio_chat::{Chat, Level};
 use pavio_engine::Engine;
 use pavio_kernels::{Backend, DeviceChoice};
-use pavio_model::{Adapter, Catalog, Checkpoint, ModelConfig, Source, embedding::Embedder};
+use pavio_model::{Adapter, Catalog, Checkpoint, Freshness, ModelConfig, Source, embedding::Embedder};
 use pavio_server::Embedding;
 
 use super::{
     args::{Args, Settings},
-    model::{FoundAdapter, Model, ReadAdapter},
+    model::{FoundAdapter, Model, ReadAdapter, find},
     report,
 };
 
@@ -54,8 +49,11 @@ impl AdapterLoader {
     /// Blocking.
     pub fn load(&self, folder: &Path) -> Result<LoadedAdapter> {
         // An absolute path is never taken for a Hugging Face id.
-        let found =
-            FoundAdapter::find(&std::path::absolute(folder)?.to_string_lossy(), self.options.clone())?;
+        let found = FoundAdapter::find(
+            &std::path::absolute(folder)?.to_string_lossy(),
+            self.options.clone(),
+            Freshness::Pinned,
+        )?;
         attach(&self.engine, found.read(&self.config, &self.checkpoint, &self.chat)?)
     }
 }
@@ -85,27 +83,30 @@ pub fn load(args: &Args) -> Result<Loaded> {
     report("model", format_args!("{} ({}, {precision})", model.name, model.config.family));
     model.plan(settings, is_gpu, free_bytes)?;
 
-    let own_names = if args.name.is_empty() { vec![typed.clone()] } else { args.name.clone() };
+    let (typed, _) = Source::split_revision(typed);
+    let own_names = if args.name.is_empty() { vec![typed.to_owned()] } else { args.name.clone() };
     let default_name = own_names[0].clone();
     let (names, mut found) = match own_adapter {
         Some(adapter) => (vec![model.name.clone()], vec![(own_names, adapter)]),
         None => (own_names, Vec::new()),
     };
     for lora in &args.lora {
-        let adapter = FoundAdapter::find(&lora.place, settings.chat_options())
+        let adapter = FoundAdapter::find(&lora.place, settings.chat_options(), settings.freshness())
             .with_context(|| format!("the adapter {}", lora.name))?;
         found.push((vec![lora.name.clone()], adapter));
     }
-    let mut taken: BTreeSet<_> = names.iter().chain(&args.embedding_model).collect();
+    let embedding_name =
+        args.embedding_model.as_deref().map(|name| Source::split_revision(name).0.to_owned());
+    let mut taken: BTreeSet<_> = names.iter().chain(&embedding_name).collect();
     if let Some(name) = found.iter().flat_map(|(names, _)| names).find(|name| !taken.insert(name)) {
         bail!("two models would have the name {name}; give each its own with --name or --lora");
     }
-    let memo = fingerprint_memo(settings);
-    let embedding = args.embedding_model.as_deref().map(|name| load_embedding(name, &memo));
+    let memo = settings.fingerprint_memo();
+    let embedding = args.embedding_model.as_deref().map(|name| load_embedding(name, settings));
     let embedding = embedding.transpose().context("--embedding-model")?;
 
     let checkpoint = model.checkpoint()?;
-    let checkpoint = model.quantized(checkpoint, settings.cache_dir())?;
+    let checkpoint = model.quantized(checkpoint, settings)?;
     model.config.notes.iter().for_each(|note| report("note", note));
     report_chat(&model.chat, model.config.vocab_size);
     let mut read = Vec::new();
@@ -128,6 +129,7 @@ pub fn load(args: &Args) -> Result<Loaded> {
         (engine, fingerprint.join().expect("hashing does not panic"))
     });
     let engine = if args.no_speculation { engine?.without_speculation() } else { engine? };
+    checkpoint.check_unchanged()?;
     let mut adapters = Vec::new();
     for (names, adapter) in read {
         let adapter = attach(&engine, adapter).with_context(|| format!("the adapter {}", names[0]))?;
@@ -168,16 +170,11 @@ fn report_chat(chat: &Chat, vocab_size: usize) {
     }
 }
 
-/// It only saves time, so a path that cannot be written will do.
-fn fingerprint_memo(settings: &Settings) -> PathBuf {
-    let folder = settings.cache_dir().filter(|folder| std::fs::create_dir_all(folder).is_ok());
-    folder.map(|folder| folder.join("fingerprints.json")).unwrap_or_default()
-}
-
-fn load_embedding(name: &str, memo: &Path) -> Result<Embedding> {
-    let source = Source::find(name)?;
-    let fingerprint = source.checkpoint()?.fingerprint(memo)?;
+fn load_embedding(typed: &str, settings: &Settings) -> Result<Embedding> {
+    let (source, (name, _)) = (find(typed, None, settings.freshness())?, Source::split_revision(typed));
+    let checkpoint = source.checkpoint()?;
     let embedder = Embedder::load(source.folder())?;
+    let fingerprint = checkpoint.fingerprint(&settings.fingerprint_memo())?;
     report("embeddings", name);
     Ok(Embedding { name: name.to_owned(), embedder, fingerprint })
 }

@@ -1,14 +1,14 @@
 //! From MODEL and its settings to the parts that `pavio serve` and `pavio check` both work with.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pavio_chat::{Chat, Level};
 use pavio_engine::{Engine, EngineOptions};
 use pavio_kernels::{Backend, DType, Precision, Quantization};
 use pavio_model::{
-    AdapterConfig, AdapterWeights, Catalog, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
-    ModelError, Source,
+    AdapterConfig, AdapterWeights, Catalog, Checkpoint, Decoder, Freshness, MemoryPlan, MemoryRequest,
+    ModelConfig, ModelError, Source,
 };
 
 use super::args::{Dtype, KvDtype, Quantize, Settings};
@@ -25,7 +25,7 @@ pub struct Model {
 impl Model {
     /// Opens MODEL. If it is an adapter, this gives its base and the adapter.
     pub fn open(name: &str, settings: &Settings) -> Result<(Self, Option<FoundAdapter>)> {
-        let source = Source::find_at(name, settings.revision.as_deref())?;
+        let source = find(name, settings.revision.as_deref(), settings.freshness())?;
         let Some(config) = source.adapter()? else {
             ensure!(
                 settings.base.is_none(),
@@ -34,7 +34,7 @@ impl Model {
             return Ok((Self::open_base(name, source, settings)?, None));
         };
         let open_base = |base: &str, revision| {
-            let source = Source::find_at(base, revision)?;
+            let source = find(base, revision, settings.freshness())?;
             ensure!(
                 source.adapter()?.is_none(),
                 "it is an adapter too; merge that one into its own base first"
@@ -55,7 +55,7 @@ impl Model {
     }
 
     fn open_base(name: &str, source: Source, settings: &Settings) -> Result<Self> {
-        let config = source.config()?;
+        let (config, (name, _)) = (source.config()?, Source::split_revision(name));
         let listed_format = Catalog::built_in().find(name).and_then(|entry| entry.tool_format.as_ref());
         let listed_format =
             listed_format.map(|name| name.parse()).transpose().map_err(|error: String| anyhow!(error))?;
@@ -100,11 +100,12 @@ impl Model {
     }
 
     /// Takes what `--quantize` converts from the disk cache. Without one, it is converted as it loads.
-    pub fn quantized(&self, checkpoint: Checkpoint, cache: Option<PathBuf>) -> Result<Checkpoint> {
-        let Some(cache) = cache.filter(|_| self.precision.quantization.is_some()) else {
+    pub fn quantized(&self, checkpoint: Checkpoint, settings: &Settings) -> Result<Checkpoint> {
+        let Some(cache) = settings.cache_dir().filter(|_| self.precision.quantization.is_some()) else {
             return Ok(checkpoint);
         };
-        match checkpoint.quantized(&self.config, self.precision, &cache.join("quantized")) {
+        let (cache, memo) = (cache.join("quantized"), settings.fingerprint_memo());
+        match checkpoint.quantized(&self.config, self.precision, &cache, &memo) {
             Err(error @ ModelError::Cache { .. }) => {
                 super::report(
                     "note",
@@ -150,6 +151,15 @@ impl Model {
     }
 }
 
+/// Says which commit a download is, so that the log shows what was served and what to pin.
+pub fn find(name: &str, revision: Option<&str>, freshness: Freshness) -> Result<Source, ModelError> {
+    let source = Source::find_at(name, revision, freshness)?;
+    if let Some(commit) = source.commit() {
+        super::report("commit", format_args!("{}@{commit}", Source::split_revision(name).0));
+    }
+    Ok(source)
+}
+
 fn precision(settings: &Settings, config: &ModelConfig) -> Precision {
     let dtype = match settings.dtype {
         Dtype::Auto => config.natural_dtype,
@@ -181,8 +191,8 @@ pub struct ReadAdapter {
 
 impl FoundAdapter {
     /// `place` is a folder or a Hugging Face id.
-    pub fn find(place: &str, options: pavio_chat::Options) -> Result<Self> {
-        let source = match Source::find(place) {
+    pub fn find(place: &str, options: pavio_chat::Options, freshness: Freshness) -> Result<Self> {
+        let source = match find(place, None, freshness) {
             Err(ModelError::NotFound { .. }) => bail!("there is no folder {place}"),
             source => source?,
         };

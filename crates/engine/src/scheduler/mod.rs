@@ -1,16 +1,11 @@
 //! Decides which tokens each step computes. It has no tensors, I/O or clock.
 //!
-//! A step serves the streams first, then prompts, then drafts with whatever rows are still worth using.
-//!
-//! Within a scope, sequences start in order of arrival and read their prompts one after another, so that each finds
-//! in the cache what it shares with those before it. Between scopes, the one with the fewest sequences running goes
-//! first, and their prompts are read in turns.
-//!
-//! A sequence is admitted with blocks for all the tokens that it has, so only growth can exhaust the pool. Then the
-//! youngest of the largest scope is preempted, and later computes again whatever the cache has lost. That is never the
-//! oldest of all, which is also first in line while it waits, and the pool holds one whole context: so none starves.
+//! A step serves the streams first, then prompts, then drafts with whatever rows are still worth using. Scopes share
+//! each part equally. `admission` decides which sequences run at all, by what `shares` says that each scope holds.
 
+mod admission;
 mod sequence;
+mod shares;
 #[cfg(test)]
 mod tests;
 
@@ -31,22 +26,22 @@ const PROMPT_SHARE_BESIDE_STREAMS: usize = 4;
 /// The most rows of one stream that a CUDA graph takes.
 const MAX_STREAM_ROWS: usize = 16;
 
-/// What a scope has running.
-#[derive(Clone, Copy, Default)]
-struct Share {
-    num_sequences: usize,
-    is_reading: bool,
-}
+/// The steps that a scope goes without running before it is overdue, and those that it then streams undisturbed.
+/// Fewer would spend more on reading a preempted prompt again than on its reply.
+const TURN_STEPS: usize = 256;
 
 pub struct Scheduler {
     limits: StepLimits,
     /// See [`Pace::cheap_rows`](crate::Pace::cheap_rows).
     cheap_rows: f32,
     pool: BlockPool,
+    /// Those of one scope are in order of arrival.
     running: Vec<Sequence>,
     /// By scope. No line is empty, and each sequence is younger than those of its scope that run.
     waiting: BTreeMap<BlockHash, BTreeMap<SequenceId, Sequence>>,
-    num_turns: u64,
+    turn_steps: usize,
+    /// Admissions and turns at reading a prompt, so far.
+    num_reads: u64,
     num_preemptions: u64,
 }
 
@@ -59,7 +54,8 @@ impl Scheduler {
             pool: BlockPool::new(num_blocks),
             running: Vec::new(),
             waiting: BTreeMap::new(),
-            num_turns: 0,
+            turn_steps: TURN_STEPS,
+            num_reads: 0,
             num_preemptions: 0,
         }
     }
@@ -73,95 +69,22 @@ impl Scheduler {
     /// arrive together compute their common prefix once. `guess` is asked for what may follow a sequence's tokens.
     pub fn schedule(&mut self, guess: impl FnMut(SequenceId) -> Vec<Guess>) -> Vec<&Sequence> {
         self.running.iter_mut().for_each(|sequence| sequence.positions = 0..0);
-        let has_room = self.grow();
-        while has_room && self.admit(true) {}
+        self.grow();
+        for _ in 0..self.limits.max_sequences {
+            if !self.admit(true) {
+                break;
+            }
+        }
         let mut num_rows = self.serve_streams();
-        num_rows += self.read_prompts(num_rows, has_room);
+        num_rows += self.read_prompts(num_rows);
         self.add_drafts(num_rows, guess);
+        self.count_waits();
         self.running.iter().filter(|sequence| !sequence.positions.is_empty()).collect()
     }
 
-    /// Gives the running sequences a slot for each token, and says whether that preempted none.
-    fn grow(&mut self) -> bool {
-        let num_running = self.running.len();
-        while let Some(sequence) = self.running.iter_mut().find(|it| it.num_slots() < it.tokens.len()) {
-            match self.pool.allocate() {
-                Some(block) => sequence.blocks.push(block),
-                None => _ = self.preempt_from_scope_above(0),
-            }
-        }
-        self.running.len() == num_running
-    }
-
-    fn shares(&self) -> BTreeMap<BlockHash, Share> {
-        let mut shares = BTreeMap::<_, Share>::new();
-        for sequence in &self.running {
-            let share = shares.entry(sequence.scope).or_default();
-            share.num_sequences += 1;
-            share.is_reading |= sequence.is_reading();
-        }
-        shares
-    }
-
-    /// Preempts the youngest sequence of the largest scope, if that has more than `num_sequences` running.
-    fn preempt_from_scope_above(&mut self, num_sequences: usize) -> bool {
-        let shares = self.shares();
-        let ranked =
-            self.running.iter().enumerate().map(|(at, it)| (shares[&it.scope].num_sequences, it.id, at));
-        let Some((.., index)) = ranked.max().filter(|largest| largest.0 > num_sequences) else {
-            return false;
-        };
-        let mut sequence = self.running.remove(index);
-        sequence.release_blocks(&mut self.pool);
-        self.add(sequence);
-        self.num_preemptions += 1;
-        true
-    }
-
-    /// Starts the sequence that is first in line, if it fits. None may pass it, or a long prompt could starve.
-    /// With `may_displace`, scopes that would still run as many as its own make room for it, if they can.
-    fn admit(&mut self, may_displace: bool) -> bool {
-        if self.waiting.is_empty() {
-            return false;
-        }
-        let shares = self.shares();
-        let heads = self.waiting.iter().filter_map(|(scope, line)| {
-            let share = shares.get(scope).copied().unwrap_or_default();
-            (!share.is_reading).then_some((share.num_sequences, *line.keys().next()?, *scope))
-        });
-        let Some((num_sequences, id, scope)) = heads.min() else { return false };
-        loop {
-            let sequence =
-                self.waiting.get_mut(&scope).and_then(|line| line.get_mut(&id)).expect("it is a head");
-            if sequence.has_stand_in {
-                return false;
-            }
-            if self.running.len() < self.limits.max_sequences && sequence.take_blocks(&mut self.pool) {
-                self.num_turns += 1;
-                sequence.last_turn = self.num_turns;
-                let sequence = self.take_waiting(id);
-                self.running.extend(sequence);
-                return true;
-            }
-            if !may_displace {
-                return false;
-            }
-            let num_missing = sequence.num_missing_blocks(&self.pool);
-            let num_kept = num_sequences + 1;
-            if self.num_blocks_above(num_kept) < num_missing || !self.preempt_from_scope_above(num_kept) {
-                return false;
-            }
-        }
-    }
-
-    /// The blocks that would come free if each scope kept only its `num_kept` oldest sequences running.
-    fn num_blocks_above(&self, num_kept: usize) -> usize {
-        let has_place = |sequence: &Sequence| {
-            self.running.iter().filter(|it| it.scope == sequence.scope && it.id < sequence.id).count()
-                < num_kept
-        };
-        let displaced = self.running.iter().filter(|sequence| !has_place(sequence));
-        self.pool.num_held_only_by(displaced.map(|sequence| sequence.blocks.as_slice()))
+    fn take_running(&mut self, id: SequenceId) -> Option<Sequence> {
+        let index = self.running.iter().position(|sequence| sequence.id == id)?;
+        Some(self.running.remove(index))
     }
 
     fn take_waiting(&mut self, id: SequenceId) -> Option<Sequence> {
@@ -174,23 +97,29 @@ impl Scheduler {
 
     /// Gives the rows used. A stream has several tokens to compute after its constraint has forced some.
     fn serve_streams(&mut self) -> usize {
-        // The prompts' share is kept back, and a row for each stream that is still to come.
-        let mut num_unserved = self.running.iter().filter(|sequence| sequence.is_streaming).count();
+        let (mut num_streams, mut forced) = (0, BTreeMap::new());
+        for stream in self.running.iter().filter(|sequence| sequence.is_streaming) {
+            num_streams += 1;
+            *forced.entry(stream.scope).or_default() += stream.num_uncomputed().saturating_sub(1);
+        }
         let max_tokens = self.limits.max_tokens;
-        let allowance = match num_unserved < self.running.len() {
-            true => num_unserved.max(max_tokens - max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS)),
-            false => max_tokens,
-        };
+        let has_readers = num_streams < self.running.len();
+        let num_kept_back = if has_readers { max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS) } else { 0 };
+        // Every stream gets a row, and the scopes divide the rest.
+        let mut spare_rows = shares::divide(max_tokens.saturating_sub(num_streams + num_kept_back), forced);
         let mut num_rows = 0;
-        for sequence in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
-            num_unserved -= 1;
-            num_rows += sequence.advance(allowance - num_rows - num_unserved, &mut self.pool);
+        for stream in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
+            let num_spare = spare_rows.entry(stream.scope).or_default();
+            let num_taken = stream.advance(1 + *num_spare, &mut self.pool);
+            *num_spare -= num_taken.saturating_sub(1);
+            num_rows += num_taken;
+            stream.spend_turn();
         }
         num_rows
     }
 
-    /// Gives the rows used.
-    fn read_prompts(&mut self, num_stream_rows: usize, may_admit: bool) -> usize {
+    /// Gives the rows used. Each scope has at most one reader, and they take turns to go first.
+    fn read_prompts(&mut self, num_stream_rows: usize) -> usize {
         let StepLimits { max_tokens, max_sequences, .. } = self.limits;
         let allowance = match num_stream_rows {
             0 => max_tokens,
@@ -198,11 +127,14 @@ impl Scheduler {
         };
         let mut num_rows = 0;
         while num_rows < allowance {
-            while may_admit && num_rows > 0 && self.admit(false) {}
+            while num_rows > 0 && self.admit(false) {}
             let readers = self.running.iter_mut().filter(|sequence| sequence.is_reading());
-            let Some(reader) = readers.min_by_key(|sequence| sequence.last_turn) else { break };
-            self.num_turns += 1;
-            reader.last_turn = self.num_turns;
+            let Some(reader) = readers.min_by_key(|sequence| sequence.last_read) else { break };
+            // What another reader leaves over is no turn: it may be a single row.
+            if num_rows == 0 {
+                self.num_reads += 1;
+                reader.last_read = self.num_reads;
+            }
             if reader.wants_all_logits {
                 // Logits are wide, so such a sequence gets few rows and is the step's last.
                 return num_rows + reader.advance(max_sequences.min(allowance - num_rows), &mut self.pool);
@@ -264,10 +196,7 @@ impl Scheduler {
     /// Ends a sequence, whether it runs or waits. Its full blocks stay in the cache, and if its conversation
     /// `will_return` they are the last to be evicted.
     pub fn remove(&mut self, id: SequenceId, will_return: bool) {
-        let Some(index) = self.running.iter().position(|sequence| sequence.id == id) else {
-            return drop(self.take_waiting(id));
-        };
-        let mut sequence = self.running.remove(index);
+        let Some(mut sequence) = self.take_running(id) else { return drop(self.take_waiting(id)) };
         if will_return {
             sequence.claim_blocks(&mut self.pool);
         }

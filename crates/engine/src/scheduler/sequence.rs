@@ -32,8 +32,12 @@ pub struct Sequence {
     pub(super) is_streaming: bool,
     /// Whether its blocks may enter the cache.
     pub(super) is_cacheable: bool,
-    /// When it was admitted or last read some of its prompt, on the scheduler's count of such turns.
-    pub(super) last_turn: u64,
+    /// When it was admitted or last had a turn at reading its prompt, on the scheduler's count of those.
+    pub(super) last_read: u64,
+    /// The steps since its last turn in which its scope had nothing running.
+    num_steps_waited: usize,
+    /// The steps that it may still stream as one that is overdue.
+    num_steps_owed: usize,
     num_prompt_tokens: usize,
     /// Tokens whose keys and values are in `blocks`, or will be when the scheduled step has run.
     num_computed_tokens: usize,
@@ -63,7 +67,9 @@ impl Sequence {
             wants_all_logits,
             is_streaming: false,
             is_cacheable: true,
-            last_turn: 0,
+            last_read: 0,
+            num_steps_waited: 0,
+            num_steps_owed: 0,
             num_computed_tokens: 0,
             num_published_blocks: 0,
             hashes: vec![root],
@@ -85,26 +91,46 @@ impl Sequence {
 
     /// Whether some of its prompt is still to be scheduled.
     pub(super) fn is_reading(&self) -> bool {
-        !self.is_streaming && self.num_computed_tokens < self.tokens.len()
+        !self.is_streaming && self.num_uncomputed() > 0
+    }
+
+    pub(super) fn num_uncomputed(&self) -> usize {
+        self.tokens.len() - self.num_computed_tokens
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.num_steps_owed > 0
+    }
+
+    /// Counts a step in which its scope had nothing running. After `turn_steps` of them, it is owed as many.
+    pub(super) fn wait(&mut self, turn_steps: usize) {
+        self.num_steps_waited += usize::from(!self.is_overdue());
+        if self.num_steps_waited == turn_steps {
+            (self.num_steps_waited, self.num_steps_owed) = (0, turn_steps);
+        }
+    }
+
+    /// Counts a step in which it streams.
+    pub(super) fn spend_turn(&mut self) {
+        self.num_steps_owed = self.num_steps_owed.saturating_sub(1);
     }
 
     pub(super) fn num_slots(&self) -> usize {
         self.blocks.len() * BLOCK_SIZE
     }
 
-    /// Takes blocks for all its tokens, from the cache where it can, or says that the pool has too few.
-    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool) -> bool {
+    /// Takes blocks for all its tokens, from the cache where it can. The pool has [enough](Self::num_needed_blocks).
+    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool) {
         let (prefix, len) = self.wanted_table();
-        let Some((blocks, num_cached)) = pool.allocate_table(prefix, len) else { return false };
+        let (blocks, num_cached) = pool.allocate_table(prefix, len);
         (self.blocks, self.is_streaming) = (blocks, false);
         (self.num_published_blocks, self.num_computed_tokens) = (num_cached, num_cached * BLOCK_SIZE);
-        true
     }
 
-    /// How many more blocks must come free before [`take_blocks`](Self::take_blocks) succeeds.
-    pub(super) fn num_missing_blocks(&mut self, pool: &BlockPool) -> usize {
+    /// The free blocks that it would take to start.
+    pub(super) fn num_needed_blocks(&mut self, pool: &BlockPool) -> usize {
         let (prefix, len) = self.wanted_table();
-        pool.num_missing(prefix, len)
+        pool.num_needed(prefix, len)
     }
 
     /// The hashes of the blocks that it could reuse, and the number that it needs in all.

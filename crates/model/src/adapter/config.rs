@@ -6,7 +6,7 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{ModelError, error::read_json};
+use crate::{ModelError, checkpoint::COMPILED, error::read_json};
 
 const MERGE: &str = "merge it into the base with PEFT's merge_and_unload, and serve the result";
 
@@ -70,8 +70,8 @@ impl AdapterConfig {
         let path = folder.join(super::CONFIG);
         let json: Value = read_json(&path)?;
         refuse_unimplemented(&json)?;
-        let written: Written =
-            serde_path_to_error::deserialize(&json).map_err(|error| ModelError::unreadable(&path, error))?;
+        let written: Written = serde_path_to_error::deserialize(uncompiled(&json))
+            .map_err(|error| ModelError::unreadable(&path, error))?;
         let regex = |pattern: String| {
             Regex::new(&pattern)
                 .map_err(|error| ModelError::unreadable(&path, format!("in {pattern}: {error}")))
@@ -159,6 +159,13 @@ impl AdapterConfig {
             }
         }
     }
+}
+
+/// Takes `torch.compile`'s wrapper out of the names and patterns of modules, as it is taken out of the tensors' names.
+fn uncompiled(json: &Value) -> Value {
+    // A pattern may escape the dot. A dot that a quantifier follows is the pattern's own.
+    let wrapper = Regex::new(&format!(r"\b{COMPILED}(\\\\)?\.(?![*+?{{])")).expect("the pattern is valid");
+    serde_json::from_str(&wrapper.replace_all(&json.to_string(), "")).expect("only part of a string is cut")
 }
 
 fn is_match(pattern: &Regex, name: &str) -> bool {

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::AdapterConfig;
 use crate::{
     Checkpoint, ModelConfig, ModelError,
-    checkpoint::{Encoding, Shard, Stored, is_finite, text_name},
+    checkpoint::{Encoding, Shard, Stored, is_finite, text_name, uncompiled},
     config::{Module, Role},
 };
 
@@ -179,7 +179,7 @@ impl<'a> Reader<'a> {
         let file_len = bytes.len() as u64;
 
         let (mut unread, mut prefix, mut notes) = (BTreeMap::new(), "model.".to_owned(), Vec::new());
-        for (name, tensor) in Shard::read(&path, Cursor::new(bytes), file_len)?.tensors {
+        for (name, tensor) in uncompiled(Shard::read(&path, Cursor::new(bytes), file_len)?.tensors)? {
             let bare = name.strip_prefix("base_model.model.").unwrap_or(&name);
             let Some(ours) = text_name(bare) else {
                 notes = vec!["its tensors for images are left out, since only text is served".to_owned()];

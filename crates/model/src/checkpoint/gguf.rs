@@ -6,6 +6,7 @@ use std::{
     fs::File,
     io::{self, BufReader, Read, Take},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use candle_core::DType;
@@ -16,7 +17,7 @@ use super::{
     Checkpoint,
     stored::{DataFile, Encoding, Stored},
 };
-use crate::ModelError;
+use crate::{ModelError, fingerprint::ModelFile};
 
 /// Gemma's header, with its 262,000 tokens, has 7 MB.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -46,11 +47,13 @@ pub struct Gguf {
     pub metadata: Map<String, Value>,
     /// Under the file's own names.
     pub tensors: BTreeMap<String, Stored>,
+    files: Arc<[ModelFile]>,
 }
 
 impl Gguf {
     pub fn open(path: &Path) -> Result<Self, ModelError> {
         let damaged = |cause: String| ModelError::Damaged { path: path.to_owned(), cause };
+        let files = Arc::new([ModelFile::new(path.to_owned())]);
         let open = || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file.try_clone()?, file)));
         let (file_len, data, file) = open().map_err(|error| ModelError::unreadable(path, error))?;
         let mut reader = Reader(BufReader::new(file).take(MAX_HEADER_BYTES));
@@ -118,7 +121,7 @@ impl Gguf {
             }
             tensors.insert(name, tensor);
         }
-        Ok(Self { path: path.to_owned(), metadata, tensors })
+        Ok(Self { path: path.to_owned(), metadata, tensors, files })
     }
 
     pub fn architecture(&self) -> &str {
@@ -137,7 +140,7 @@ impl Gguf {
             let tensor = Stored { interleaved: self.interleaved(name, tensor), ..tensor.clone() };
             (self.rename(name).unwrap_or_else(|| name.clone()), tensor)
         });
-        Checkpoint { files: vec![self.path.clone()], tensors: tensors.collect(), has_offset_norms: true }
+        Checkpoint { files: self.files.clone(), tensors: tensors.collect(), has_offset_norms: true }
     }
 
     fn rename(&self, name: &str) -> Option<String> {

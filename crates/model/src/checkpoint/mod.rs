@@ -7,10 +7,11 @@ mod stored;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
+    sync::Arc,
 };
 
-use crate::{ModelConfig, ModelError, config::Module, hub::progress_bar};
+use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, hub::progress_bar};
 pub(crate) use {
     gguf::Gguf,
     safetensors::{Shard, file_names},
@@ -20,15 +21,33 @@ pub(crate) use {
 const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
+/// The attribute under which `torch.compile` keeps a module that it wraps: the whole model, or each layer.
+pub(crate) const COMPILED: &str = "_orig_mod";
 
 /// Clones share the open files.
 #[derive(Clone)]
 pub struct Checkpoint {
     /// Those that make the model what it is.
-    files: Vec<PathBuf>,
+    files: Arc<[ModelFile]>,
     tensors: BTreeMap<String, Stored>,
     /// Whether Gemma's 1 has been added to the norms' weights already.
     pub(crate) has_offset_norms: bool,
+}
+
+/// Tensors under the names that they have without `torch.compile`.
+pub(crate) fn uncompiled(
+    tensors: impl IntoIterator<Item = (String, Stored)>,
+) -> Result<BTreeMap<String, Stored>, ModelError> {
+    let mut renamed = BTreeMap::new();
+    for (saved, tensor) in tensors {
+        let name = Vec::from_iter(saved.split('.').filter(|&part| part != COMPILED)).join(".");
+        if renamed.insert(name.clone(), tensor).is_some() {
+            return Err(ModelError::Unsupported(format!(
+                "{name} is saved twice, and nothing says which is meant; save the weights again, into an empty folder"
+            )));
+        }
+    }
+    Ok(renamed)
 }
 
 /// A tensor's name in a text model, or `None` if it only serves images. transformers has nested the text part of a
@@ -47,6 +66,8 @@ impl Checkpoint {
     /// Opens a folder's safetensors files.
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let paths: Vec<_> = file_names(folder)?.iter().map(|name| folder.join(name)).collect();
+        let files =
+            [folder.join("config.json")].into_iter().chain(paths.clone()).map(ModelFile::new).collect();
         let has_pickle =
             ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|it| folder.join(it).exists());
         let shards = match paths.iter().map(|path| Shard::open(path)).collect::<Result<Vec<_>, _>>() {
@@ -59,7 +80,7 @@ impl Checkpoint {
             }
             shards => shards?,
         };
-        let tensors = shards.into_iter().flat_map(|shard| shard.tensors);
+        let tensors = uncompiled(shards.into_iter().flat_map(|shard| shard.tensors))?.into_iter();
         let mut tensors: BTreeMap<_, _> =
             tensors.filter_map(|(name, tensor)| Some((text_name(&name)?, tensor))).collect();
         // Of two tied tensors, some trainers save the head.
@@ -68,14 +89,19 @@ impl Checkpoint {
         {
             tensors.insert(EMBEDDING.to_owned(), head);
         }
-        let files = [folder.join("config.json")].into_iter().chain(paths).collect();
         Ok(Self { files, tensors, has_offset_norms: false })
     }
 
     /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF file. `memo` is a file that
     /// spares the next start from reading them again.
     pub fn fingerprint(&self, memo: &Path) -> Result<String, ModelError> {
-        crate::fingerprint::of_files(self.files.iter().cloned(), memo)
+        crate::fingerprint::of_files(&self.files, memo)
+    }
+
+    /// Once the weights have been read, refuses them if a file was written meanwhile: they may be of two models, and
+    /// the fingerprint of either.
+    pub fn check_unchanged(&self) -> Result<(), ModelError> {
+        self.files.iter().try_for_each(ModelFile::check_unchanged)
     }
 
     pub fn num_tensors(&self) -> usize {

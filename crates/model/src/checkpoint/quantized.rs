@@ -9,6 +9,7 @@ use std::{
 use pavio_kernels::{GgmlDType, Precision, quantize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
 use super::{Checkpoint, Encoding, Shard, Stored};
 use crate::{ModelConfig, ModelError, hub::progress_bar};
@@ -34,12 +35,14 @@ impl Conversion<'_> {
 
 impl Checkpoint {
     /// The same weights with their matrices in `precision`'s blocks, from a file in `cache` that is written if need be.
-    /// A model has one file for each format, which new weights in the same place replace.
+    /// A model has one file for each format, which new weights in the same place replace. They are told apart by their
+    /// [fingerprint](Self::fingerprint), which `memo` is for.
     pub fn quantized(
         &self,
         config: &ModelConfig,
         precision: Precision,
         cache: &Path,
+        memo: &Path,
     ) -> Result<Self, ModelError> {
         self.verify(config)?;
         let mut conversions = Vec::new();
@@ -55,14 +58,16 @@ impl Checkpoint {
 
         let failed = |cause: io::Error| ModelError::Cache { folder: cache.to_owned(), cause };
         let place = Sha256::digest(
-            std::path::absolute(&self.files[0]).map_err(failed)?.as_os_str().as_encoded_bytes(),
+            std::path::absolute(&self.files[0].path).map_err(failed)?.as_os_str().as_encoded_bytes(),
         );
         let path = cache.join(format!("{}-{precision}.safetensors", hex::encode(&place[..12])));
-        let source = self.identity(&conversions).map_err(failed)?;
+        let source = identity(&self.fingerprint(memo)?, &conversions);
         let mut shard = match Shard::open(&path) {
             Ok(shard) if shard.metadata.get("source") == Some(&source) => shard,
             _ => {
-                write(&path, &source, &conversions).map_err(failed)?;
+                let written = write(&path, &source, &conversions).map_err(failed)?;
+                self.check_unchanged()?;
+                written.persist(&path).map_err(|error| failed(error.into()))?;
                 Shard::open(&path)?
             }
         };
@@ -75,25 +80,18 @@ impl Checkpoint {
         }
         Ok(quantized)
     }
-
-    /// Changes with the weights, without reading them all. A row of each matrix counts too, since images and
-    /// archives can give every file the same time.
-    fn identity(&self, conversions: &[Conversion]) -> io::Result<String> {
-        let mut hasher = Sha256::new_with_prefix(VERSION.to_le_bytes());
-        for path in &self.files {
-            let about = path.metadata()?;
-            hasher.update(format!("{:?} {} {:?}", path.file_name(), about.len(), about.modified()?));
-        }
-        for Conversion { name, floats, format } in conversions {
-            hasher.update(format!("{name} {:?} {format:?}", floats.shape));
-            hasher.update(floats.read_bytes(0..1).map_err(io::Error::other)?);
-        }
-        Ok(hex::encode(hasher.finalize()))
-    }
 }
 
-/// Holds a few rows for each thread at a time. The file appears only when it is whole.
-fn write(path: &Path, source: &str, conversions: &[Conversion]) -> io::Result<()> {
+fn identity(fingerprint: &str, conversions: &[Conversion]) -> String {
+    let mut hasher = Sha256::new_with_prefix(VERSION.to_le_bytes()).chain_update(fingerprint);
+    for Conversion { name, floats, format } in conversions {
+        hasher.update(format!("{name} {:?} {format:?}", floats.shape));
+    }
+    hex::encode(hasher.finalize())
+}
+
+/// Writes a temporary file beside `path`, holding a few rows for each thread at a time.
+fn write(path: &Path, source: &str, conversions: &[Conversion]) -> io::Result<NamedTempFile> {
     let (mut header, mut end) =
         (json!({"__metadata__": {"version": VERSION.to_string(), "source": source}}), 0);
     for it in conversions {
@@ -127,8 +125,7 @@ fn write(path: &Path, source: &str, conversions: &[Conversion]) -> io::Result<()
     }
     let file = file.into_inner()?;
     file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
+    Ok(file)
 }
 
 /// A start that was killed has left its file, but not its lock.

@@ -1,10 +1,13 @@
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, thread, time::Duration};
 
 use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization};
-use pavio_model::{Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig, ModelError};
+use pavio_model::{
+    AdapterConfig, AdapterWeights, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig, ModelError,
+    Source,
+};
 use serde_json::json;
 
-use crate::{BF16, assert_refused, edit_tensors, model};
+use crate::{BF16, assert_refused, edit_tensors, fixture, model};
 
 fn load(folder: &Path) -> Result<Decoder, ModelError> {
     let (backend, config) = (Backend::open(DeviceChoice::Cpu, Some(1)).unwrap(), ModelConfig::read(folder)?);
@@ -85,6 +88,91 @@ fn the_fingerprint_is_what_sha256sum_gives() {
     assert!(ours() == theirs() && ours() != before);
 }
 
+/// Changes one weight that lies in no first row, in place, and keeps the file's size and date as `cp -p` would.
+fn change_one_weight(path: &Path) {
+    let (mut bytes, date) = (fs::read(path).unwrap(), path.metadata().unwrap().modified().unwrap());
+    let (header_len, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    let end = header.info("model.layers.0.mlp.up_proj.weight").unwrap().data_offsets.1;
+    // Its sign.
+    bytes[8 + header_len + end - 1] ^= 0x80;
+    fs::write(path, bytes).unwrap();
+    fs::File::options().write(true).open(path).unwrap().set_modified(date).unwrap();
+}
+
+/// A file that has only just been written is never remembered.
+fn let_files_settle() {
+    thread::sleep(Duration::from_millis(150));
+}
+
+#[test]
+fn a_remembered_digest_serves_only_the_same_bytes() {
+    let folder = model("tiny-qwen3", json!({}));
+    let (path, memo) = (folder.path().join("model.safetensors"), folder.path().join("memo"));
+    let fingerprint = |memo: &Path| Checkpoint::open(folder.path()).unwrap().fingerprint(memo).unwrap();
+    let_files_settle();
+    let before = fingerprint(&memo);
+
+    // A false digest shows whether the memo is believed. The samples stay, so that the stamp alone must tell.
+    let mut known: serde_json::Value = serde_json::from_slice(&fs::read(&memo).unwrap()).unwrap();
+    known[path.canonicalize().unwrap().to_str().unwrap()]["sha256"] = "false".into();
+    let plant = || fs::write(&memo, known.to_string()).unwrap();
+    plant();
+    assert_ne!(fingerprint(&memo), before);
+    change_one_weight(&path);
+    let after = fingerprint(&memo);
+    assert!(after != before && after == fingerprint(Path::new("")));
+    change_one_weight(&path);
+    plant();
+    assert_eq!(fingerprint(&memo), before);
+}
+
+#[test]
+fn weights_that_change_once_they_are_open_get_no_fingerprint() {
+    let folder = model("tiny-qwen3", json!({}));
+    let_files_settle();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    assert!(checkpoint.check_unchanged().is_ok());
+    change_one_weight(&folder.path().join("model.safetensors"));
+    assert_refused(checkpoint.fingerprint(Path::new("")), &["model.safetensors changed while"]);
+    assert_refused(checkpoint.check_unchanged(), &["model.safetensors changed while"]);
+}
+
+#[test]
+fn weights_saved_under_torch_compile_load() {
+    for (plain, wrapped) in [("model.", "_orig_mod.model."), (".mlp.", "._orig_mod.mlp.")] {
+        let folder = model("tiny-qwen3", json!({}));
+        let path = folder.path().join("model.safetensors");
+        edit_tensors(&path, |all| {
+            *all = all.drain().map(|it| (it.0.replace(plain, wrapped), it.1)).collect()
+        });
+        assert!(load(folder.path()).is_ok());
+        let name = "model.layers.0.mlp.up_proj.weight";
+        edit_tensors(&path, |all| {
+            drop(all.insert(name.to_owned(), all[&name.replace(plain, wrapped)].clone()))
+        });
+        assert_refused(load(folder.path()), &[name, "saved twice"]);
+    }
+}
+
+#[test]
+fn an_adapter_saved_under_torch_compile_loads_with_its_patterns() {
+    let base = Source::find(fixture("families/qwen2").to_str().unwrap()).unwrap();
+    let read = |wrapped: &str, changes| {
+        let folder = model("adapters/lora", changes);
+        edit_tensors(&folder.path().join("adapter_model.safetensors"), |all| {
+            *all = all.drain().map(|it| (it.0.replace("base_model.model.", wrapped), it.1)).collect();
+        });
+        let settings = AdapterConfig::read(folder.path())?;
+        AdapterWeights::read(&settings, &base.config()?, &base.checkpoint()?).map(|it| it.describe())
+    };
+    let plain = read("base_model.model.", json!({})).unwrap();
+    assert_eq!(read("_orig_mod.base_model.model.", json!({})).unwrap(), plain);
+    for pattern in [r"_orig_mod\.model\.layers\..*", "^_orig_mod.model.layers.*"] {
+        let ranks = json!({"r": 64, "rank_pattern": {pattern: 2}});
+        assert_eq!(read("base_model.model._orig_mod.", ranks).unwrap(), plain);
+    }
+}
+
 #[test]
 fn a_tied_model_may_have_saved_only_its_head() {
     let folder = model("tiny-qwen3", json!({}));
@@ -114,13 +202,15 @@ fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
     let (folder, cache) = (model("tiny-qwen3", json!({})), tempfile::tempdir().unwrap());
     let (config, path) = (ModelConfig::read(folder.path()).unwrap(), folder.path().join("model.safetensors"));
     let precision = Precision { quantization: Some(Quantization::Q4K), ..BF16 };
+    let memo = folder.path().join("memo");
     let quantize =
-        |cache: &Path| Checkpoint::open(folder.path()).unwrap().quantized(&config, precision, cache);
+        |cache: &Path| Checkpoint::open(folder.path()).unwrap().quantized(&config, precision, cache, &memo);
     let cached = || {
         assert!(quantize(cache.path()).unwrap().mismatches(&config).is_empty());
         let [file] = &cache.path().read_dir().unwrap().flatten().collect::<Vec<_>>()[..] else { panic!() };
         (file.path(), file.metadata().unwrap().modified().unwrap(), fs::read(file.path()).unwrap())
     };
+    let_files_settle();
     let first = cached();
     let header_len = 8 + u64::from_le_bytes(first.2[..8].try_into().unwrap());
     assert_eq!(first.2.len() as u64 - header_len, config.weight_bytes(precision));
@@ -129,13 +219,7 @@ fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
     fs::write(&first.0, &first.2[..first.2.len() / 2]).unwrap();
     assert!(cached().2 == first.2, "a file that was cut short is written again");
 
-    // The same size and the same time, as in a container's image.
-    let resave = |change: f64| {
-        let name = "model.layers.0.mlp.up_proj.weight";
-        edit_tensors(&path, |all| drop(all.insert(name.to_owned(), (&all[name] + change).unwrap())));
-        fs::File::options().write(true).open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        cached().2
-    };
-    assert!(resave(0.0) != resave(0.5));
+    change_one_weight(&path);
+    assert!(cached().2[header_len as usize..] != first.2[header_len as usize..]);
     assert_refused(quantize(&path), &["cannot keep the quantized weights"]);
 }

@@ -1,3 +1,4 @@
+mod fairness;
 mod world;
 
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -81,13 +82,17 @@ fn ask(token: TokenId, len: usize, num_new: usize) -> Ask {
     Ask { prompt: vec![token; len], num_new, ..Ask::default() }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 400,
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
 
     #[test]
     fn no_leak_no_double_use_no_starvation(
@@ -105,36 +110,6 @@ proptest! {
         world.drain();
         prop_assert!(!ends_by_clearing || world.slots.is_empty(), "keys and values outlast a cleared cache");
     }
-
-    /// Whether seats or blocks run out, and however much the other scope has queued.
-    #[test]
-    fn a_flood_from_one_scope_does_not_hold_up_another(
-        num_blocks in 32..80_usize,
-        max_sequences in 2..8_usize,
-        flood_len in 1..200_usize,
-        num_steps_before in 0..30_usize,
-        len in 1..32_usize,
-    ) {
-        let mut world = World::new(num_blocks, 64, max_sequences);
-        (0..30).for_each(|index| _ = world.add(ask(100 + index, flood_len, 200)));
-        (0..num_steps_before).for_each(|_| _ = world.step(Step::default()));
-        let id = world.add(Ask { scope: 1, ..ask(1, len, 4) });
-        // Two turns of 16 rows for its prompt, as many for the other's, its tokens, and a step lost to a preemption.
-        (0..2 + 2 + 4 + 1).for_each(|_| _ = world.step(Step::default()));
-        prop_assert!(!world.live.contains_key(&id));
-    }
-}
-
-#[test]
-fn busy_scopes_settle_at_equal_shares() {
-    let mut world = World::new(256, 64, 6);
-    for (scope, expected) in [(0, vec![6]), (1, vec![3, 3]), (2, vec![2, 2, 2])] {
-        (0..10).for_each(|_| _ = world.add(Ask { scope, ..ask(1, 4, 100) }));
-        (0..4).for_each(|_| _ = world.step(Step::default()));
-        let shares = world.scheduler.shares();
-        assert_eq!(shares.values().map(|share| share.num_sequences).collect::<Vec<_>>(), expected);
-    }
-    assert_eq!(world.scheduler.num_preemptions(), 3 + 2, "no seat changes hands twice");
 }
 
 #[test]

@@ -9,6 +9,8 @@ use std::{
 use super::super::*;
 
 pub const CHEAP_ROWS: usize = 12;
+/// Short, so that sequences fall overdue in small tests.
+pub const TURN_STEPS: usize = 12;
 const WRONG_TOKEN: TokenId = 99;
 
 /// A sequence generates its prompt's first token over and over, so sequences can share generated blocks too.
@@ -33,8 +35,8 @@ pub struct Step {
 }
 
 pub struct Live {
-    ask: Ask,
-    tokens: Vec<TokenId>,
+    pub ask: Ask,
+    pub tokens: Vec<TokenId>,
     final_len: usize,
 }
 
@@ -63,7 +65,7 @@ impl World {
     pub fn new(num_blocks: usize, max_tokens: usize, max_sequences: usize) -> Self {
         let limits = StepLimits { max_tokens, max_sequences, max_context: num_blocks * BLOCK_SIZE };
         Self {
-            scheduler: Scheduler::new(num_blocks, limits, CHEAP_ROWS),
+            scheduler: Scheduler { turn_steps: TURN_STEPS, ..Scheduler::new(num_blocks, limits, CHEAP_ROWS) },
             slots: HashMap::new(),
             live: BTreeMap::new(),
             unread: Vec::new(),
@@ -104,11 +106,23 @@ impl World {
         }
     }
 
+    /// The oldest sequence of each scope, if it runs and is alone or holds less than an equal share of the pool. Only
+    /// the growth of an overdue sequence comes before those.
+    fn safe_from_preemption(&self) -> Vec<SequenceId> {
+        let Scheduler { running, pool, .. } = &self.scheduler;
+        let oldest: BTreeMap<_, _> = self.live.iter().rev().map(|(&id, live)| (live.ask.scope, id)).collect();
+        let is_modest = |it: &Sequence| {
+            let num_blocks = it.blocks.len().max(it.tokens.len().div_ceil(BLOCK_SIZE));
+            num_blocks < pool.num_blocks() / oldest.len() && !running.iter().any(Sequence::is_overdue)
+        };
+        let firsts = running.iter().filter(|it| oldest.values().any(|&id| id == it.id));
+        firsts.filter(|it| oldest.len() == 1 || is_modest(it)).map(|it| it.id).collect()
+    }
+
     /// Gives the rows of each sequence that took part.
     pub fn step(&mut self, step: Step) -> BTreeMap<SequenceId, usize> {
         let limits = self.scheduler.limits;
-        let oldest =
-            self.live.keys().next().copied().filter(|&id| self.scheduler.running().any(|it| it == id));
+        let safe = self.safe_from_preemption();
         let planned = self.scheduler.schedule(|id| {
             let right = std::iter::repeat_n(self.live[&id].tokens[0], step.num_right_guesses);
             let tokens = right.chain(std::iter::repeat_n(WRONG_TOKEN, step.num_wrong_guesses));
@@ -159,7 +173,7 @@ impl World {
         let ends: Vec<_> = ends.map(|it| (it.id, it.positions.end, it.draft.len())).collect();
         let running = &self.scheduler.running;
         assert!(running.iter().all(|it| !it.is_streaming || rows.contains_key(&it.id)), "a stream sits out");
-        assert!(oldest.is_none_or(|id| running.iter().any(|it| it.id == id)), "the oldest is preempted");
+        assert!(safe.iter().all(|&id| running.iter().any(|it| it.id == id)), "a modest scope is preempted");
 
         for id in std::mem::take(&mut self.unread) {
             self.generate(id, 1 + step.num_forced);
@@ -192,10 +206,10 @@ impl World {
         }
     }
 
-    /// The oldest sequence is never preempted, and computes a token at least once in each round of turns.
+    /// Some sequence computes a token in each step, and few tokens are computed twice.
     pub fn drain(&mut self) {
         let num_tokens: usize = self.live.values().map(|live| live.final_len + 1).sum();
-        let mut num_steps_left = num_tokens * self.scheduler.limits.max_sequences;
+        let mut num_steps_left = num_tokens * self.scheduler.limits.max_sequences.max(2);
         while !self.live.is_empty() {
             num_steps_left = num_steps_left.checked_sub(1).expect("a sequence starves");
             self.step(Step::default());

@@ -1,13 +1,16 @@
-//! Accepting connections, and stopping without losing a record.
+//! Serving until a signal, and stopping without losing a record.
+
+mod accept;
+mod connection;
+mod seats;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use axum::serve::ListenerExt;
 use futures::FutureExt;
 use pavio_server::Server;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpStream};
+use socket2::SockRef;
+use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
@@ -15,8 +18,8 @@ use tokio::sync::oneshot;
 const CUT_WAIT: Duration = Duration::from_secs(10);
 /// How long the server answers 503 after its device has failed, so that a router learns why before the port closes.
 const FAILURE_NOTICE: Duration = Duration::from_secs(1);
-/// How long a client may take nothing of its reply, or be unreachable. Its request keeps a reservation until then.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
+/// Connections that the system holds until they are accepted. Past it, a client tries again only a second later.
+const BACKLOG: i32 = 4096;
 
 /// Serves until a signal, which is a success, or until the device fails. `writer` runs the ledger's writer, and
 /// `on_ready` is called once signals are caught.
@@ -28,16 +31,17 @@ pub fn until_stopped(
     on_ready: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     listener.set_nonblocking(true)?;
+    SockRef::from(&listener).listen(BACKLOG)?;
+    let limits = accept::Limits::of_this_process().context("cannot raise the limit on open files")?;
     // Requests have a runtime of their own. Ending it cuts them, whatever they wait for, while the ledger's writer
     // lives on to record them.
     let requests = Runtime::new()?;
     let served: Result<()> = requests.block_on(async {
         let mut next_signal = stop_signals()?;
-        let listener = TcpListener::from_std(listener)?.tap_io(|stream| drop(tune(stream)));
+        let listener = TcpListener::from_std(listener)?;
         on_ready()?;
         let (close, closed) = oneshot::channel();
-        let serving =
-            axum::serve(listener, server.routes()).with_graceful_shutdown(async { _ = closed.await });
+        let serving = accept::serve(listener, server.routes(), limits, async { _ = closed.await });
         let deadline = async {
             tokio::select! {
                 () = next_signal() => {}
@@ -49,7 +53,7 @@ pub fn until_stopped(
             let _ = tokio::time::timeout(drain, next_signal()).await;
         };
         tokio::select! {
-            result = serving => Ok(result?),
+            () = serving => Ok(()),
             () = deadline => Ok(()),
         }
     });
@@ -57,15 +61,6 @@ pub fn until_stopped(
     let failure = server.failure().now_or_never();
     writer.block_on(server.stop()).context("the last records were not written")?;
     failure.map_or(served, |cause| Err(anyhow!("{cause}")))
-}
-
-fn tune(stream: &TcpStream) -> std::io::Result<()> {
-    // Without this, the system holds each streamed token back for up to 40 ms.
-    stream.set_nodelay(true)?;
-    let socket = SockRef::from(stream);
-    #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(STALL_LIMIT))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(STALL_LIMIT / 2))
 }
 
 /// Catches SIGTERM and Ctrl-C from now on. Each call waits for one.

@@ -1,0 +1,114 @@
+//! Which sequences run: who starts next, and who is preempted.
+//!
+//! Within a scope, sequences start in order of arrival and read their prompts one after another, so that each finds
+//! in the cache what it shares with those before it. Between scopes, the one with the fewest sequences running goes
+//! first, displacing those that `shares` allows. If it does not fit, scopes within an equal share of the pool pass it.
+//!
+//! A sequence is admitted with blocks for all the tokens that it has, so only growth can exhaust the pool. One that is
+//! preempted later computes again whatever the cache has lost.
+//!
+//! A sequence that needs more than its share could be passed and displaced for ever. So one whose scope has had
+//! nothing running for long enough is *overdue*: none passes it, and none displaces it until it has had its turn. The
+//! pool holds one whole context, so none starves.
+
+use std::collections::BTreeMap;
+
+use super::{Scheduler, Sequence, SequenceId, shares::Shares};
+use crate::block_pool::BlockHash;
+
+/// The first waiting sequence of a scope. The least is the first in line.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Head {
+    can_wait: bool,
+    num_running: usize,
+    id: SequenceId,
+    scope: BlockHash,
+}
+
+impl Scheduler {
+    /// Gives the running sequences a slot for each token.
+    pub(super) fn grow(&mut self) {
+        while let Some(sequence) = self.running.iter_mut().find(|it| it.num_slots() < it.tokens.len()) {
+            match self.pool.allocate() {
+                Some(block) => sequence.blocks.push(block),
+                None => self.preempt(self.shares().most_exposed()),
+            }
+        }
+    }
+
+    /// Starts one sequence, and says whether any could. Only with `may_displace` is room made for it.
+    pub(super) fn admit(&mut self, may_displace: bool) -> bool {
+        let mut is_passing = false;
+        for head in self.heads() {
+            if self.try_start(head, is_passing, may_displace) {
+                return true;
+            }
+            if !head.can_wait {
+                break;
+            }
+            is_passing = true;
+        }
+        false
+    }
+
+    /// Counts a step for the scopes that it leaves out altogether.
+    pub(super) fn count_waits(&mut self) {
+        for head in self.heads().into_iter().filter(|head| head.num_running == 0) {
+            first_waiting(&mut self.waiting, head.scope).wait(self.turn_steps);
+        }
+    }
+
+    /// In order. A scope that is reading a prompt has none.
+    fn heads(&self) -> Vec<Head> {
+        let head = |(&scope, line): (&BlockHash, &BTreeMap<SequenceId, Sequence>)| {
+            let own = || self.running.iter().filter(|sequence| sequence.scope == scope);
+            let (&id, sequence) = line.first_key_value().filter(|_| !own().any(Sequence::is_reading))?;
+            Some(Head { can_wait: !sequence.is_overdue(), num_running: own().count(), id, scope })
+        };
+        let mut heads: Vec<_> = self.waiting.iter().filter_map(head).collect();
+        heads.sort();
+        heads
+    }
+
+    fn try_start(&mut self, Head { id, scope, .. }: Head, is_passing: bool, may_displace: bool) -> bool {
+        let sequence = first_waiting(&mut self.waiting, scope);
+        if sequence.has_stand_in {
+            return false;
+        }
+        let num_needed = sequence.num_needed_blocks(&self.pool);
+        let has_seat = self.running.len() < self.limits.max_sequences;
+        let fits = has_seat && num_needed <= self.pool.num_free();
+        let may_make_room = may_displace && self.running.iter().any(|other| other.scope != scope);
+        if !(fits || may_make_room) || is_passing && !self.shares().is_within_share(scope, num_needed) {
+            return false;
+        }
+        if !fits {
+            let Some(displaced) = self.shares().make_room(scope, num_needed, has_seat) else { return false };
+            displaced.into_iter().for_each(|id| self.preempt(id));
+        }
+        let mut sequence = self.take_waiting(id).expect("it is a head");
+        sequence.take_blocks(&mut self.pool);
+        self.num_reads += 1;
+        sequence.last_read = self.num_reads;
+        self.running.push(sequence);
+        true
+    }
+
+    fn shares(&self) -> Shares {
+        Shares::new(&self.running, self.waiting.keys().copied(), self.pool.num_blocks())
+    }
+
+    fn preempt(&mut self, id: SequenceId) {
+        let mut sequence = self.take_running(id).expect("only a running sequence gives way");
+        sequence.release_blocks(&mut self.pool);
+        self.add(sequence);
+        self.num_preemptions += 1;
+    }
+}
+
+fn first_waiting(
+    waiting: &mut BTreeMap<BlockHash, BTreeMap<SequenceId, Sequence>>,
+    scope: BlockHash,
+) -> &mut Sequence {
+    waiting.get_mut(&scope).and_then(|line| line.values_mut().next()).expect("the scope has a head")
+}
