@@ -26,7 +26,7 @@ impl LoadError {
     }
 }
 
-/// A request that cannot be served as it stands: an HTTP 400.
+/// A request that cannot be served as it stands: an HTTP 400, unless its code is [`Self::MEMORY_FULL`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct RequestError {
@@ -37,6 +37,9 @@ pub struct RequestError {
 }
 
 impl RequestError {
+    /// The code of a refusal that waiting mends.
+    pub const MEMORY_FULL: &str = "memory_full";
+
     pub(crate) fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
         Self { param: param.into(), code, message: message.into() }
     }
@@ -55,7 +58,11 @@ impl RequestError {
     }
 }
 
-/// A grammar passed its limit on work, or was given a token that it had not allowed.
 #[derive(Debug, thiserror::Error)]
-#[error("the output's grammar failed: {0}")]
-pub struct ConstraintError(pub(crate) String);
+pub enum ConstraintError {
+    /// What was written so far is valid, but the reply can go no further.
+    #[error("the output's grammar has reached a dead end, or its limit on work or memory")]
+    Exhausted,
+    #[error("the output's grammar did not allow token {0}")]
+    NotAllowed(TokenId),
+}

@@ -1,4 +1,4 @@
-//! Reads what a model's folder says about text: its tokenizer, templates, named tokens and end-of-sequence ids.
+//! Reads what a model's folder says about text: its tokenizer, templates, named tokens, stop tokens and sampling.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use crate::{LoadError, TokenId};
+use crate::{LoadError, SamplingDefaults, TokenId};
 
 #[derive(Default)]
 pub(crate) struct ModelFiles {
@@ -22,6 +22,7 @@ pub(crate) struct ModelFiles {
     pub added_tokens: BTreeMap<TokenId, AddedToken>,
     /// Each with the file that lists it.
     pub eos_ids: Vec<(TokenId, &'static str)>,
+    pub sampling: SamplingDefaults,
 }
 
 impl ModelFiles {
@@ -50,8 +51,11 @@ impl ModelFiles {
             }),
         );
 
-        for name in ["config.json", "generation_config.json"] {
-            let config = read_json(&folder.join(name))?;
+        let generation_path = folder.join("generation_config.json");
+        let (model, generation) = (read_json(&folder.join("config.json"))?, read_json(&generation_path)?);
+        files.sampling = SamplingDefaults::of_generation_config(&generation)
+            .map_err(|reason| LoadError::file(&generation_path, reason))?;
+        for (name, config) in [("config.json", model), ("generation_config.json", generation)] {
             let lists = [&config["eos_token_id"], &config["text_config"]["eos_token_id"]].into_iter();
             let ids = lists.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
             files.eos_ids.extend(ids.filter_map(token_id).map(|id| (id, name)));
@@ -78,6 +82,7 @@ impl ModelFiles {
         }
         self.special_tokens.extend_from_slice(&base.special_tokens);
         self.eos_ids.extend_from_slice(&base.eos_ids);
+        self.sampling = self.sampling.or(base.sampling);
     }
 
     /// All that decides how a conversation is rendered: the templates, and the named tokens that they use.

@@ -7,18 +7,23 @@
 //! |---|---|
 //! | `files` | reads a model folder's configuration and templates |
 //! | `gguf` | rebuilds the same from a GGUF file's metadata |
+//! | `sampling` | the sampling settings that either comes with |
+//! | `json` | reads JSON as clients write it, and counts it first |
 //! | `check` | whether tokenizer, template and stop tokens agree |
 //! | `token_cache` | the tokens of turns already seen |
 //! | `vocabulary` | text to tokens and back |
 //! | `guard` | keeps special-token text in users' strings as text |
 //! | `template` | Jinja as transformers runs it, and what a template can show |
 //! | `prompt` | fits a conversation to what its template can show |
+//! | `history` | the rewrites of its messages that this takes |
 //! | `format` | one description of each tool-call format |
 //! | `validate` | the limits on a request |
+//! | `cancellation` | ends the work on a request whose client has left |
 //! | `overlong` | refuses a huge prompt before it is tokenized whole |
-//! | `grammar` | schemas and formats to llguidance grammars, cached |
+//! | `grammar` | schemas and formats to llguidance grammars, cached, within limits on work and memory |
 //! | `output` | one state machine that parses the reply and tells the constraint where it is |
 
+mod cancellation;
 mod check;
 mod error;
 mod files;
@@ -26,10 +31,13 @@ mod format;
 mod gguf;
 mod grammar;
 mod guard;
+mod history;
+pub mod json;
 mod output;
 mod overlong;
 mod prompt;
 mod request;
+mod sampling;
 mod template;
 mod token_cache;
 mod validate;
@@ -41,12 +49,15 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+pub use cancellation::Cancellation;
 pub use check::{Finding, Level};
 pub use error::{ConstraintError, LoadError, RequestError};
 pub use format::ToolFormat;
 pub use output::{Constraint, Delta, Output, Parser, StopCheck};
 pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+pub use sampling::SamplingDefaults;
 pub use template::Template;
+pub use validate::{MAX_PROMPT_BYTES, MAX_SCHEMA_VALUES, MAX_TOOLS};
 
 use files::ModelFiles;
 use gguf::Gguf;
@@ -102,6 +113,8 @@ impl Chat {
     ) -> Result<Self, LoadError> {
         let gguf = Gguf::new(metadata).map_err(|reason| LoadError::file(path, reason))?;
         let mut files = gguf.files();
+        files.sampling =
+            SamplingDefaults::of_gguf(metadata).map_err(|reason| LoadError::file(path, reason))?;
         files.replace_template(options.template.as_deref())?;
         let tokenizer = gguf.tokenizer_json().map_err(|reason| LoadError::file(path, reason))?;
         let vocabulary = Vocabulary::new(tokenizer, &files).map_err(|error| LoadError::file(path, error))?;
@@ -137,6 +150,7 @@ impl Chat {
         }
         let is_same = renders_alike
             && chat.tool_format() == self.tool_format()
+            && chat.sampling_defaults() == self.sampling_defaults()
             && chat.vocabulary.is_same(&self.vocabulary);
         Ok((!is_same).then_some(chat))
     }
@@ -185,6 +199,10 @@ impl Chat {
         self.vocabulary.stop_tokens()
     }
 
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        self.files.sampling
+    }
+
     /// `None` for a model without a template.
     pub fn tool_format(&self) -> Option<ToolFormat> {
         self.prompter.as_ref().map(Prompter::format)
@@ -216,6 +234,7 @@ impl Chat {
             let message = format!("there is no token {id}: the vocabulary has {} tokens", self.vocab_size());
             return Err(RequestError::invalid("tokens", message));
         }
+        validate::prompt_size(tokens.iter().map(|&id| self.token_bytes(id).len()).sum(), "tokens")?;
         self.vocabulary
             .decode(tokens)
             .map_err(|error| RequestError::invalid("tokens", format!("cannot decode the tokens: {error}")))
@@ -240,13 +259,14 @@ impl Chat {
         }
         let text = prompter.render(request, self.template_variables.clone())?;
         validate::prompt_size(text.len(), "messages")?;
+        let prompt = self.encode_turns(prompter, &text, request)?;
 
         let calls = self.calls(request, prompter.format())?;
         let must_call = calls.as_ref().is_some_and(|calls| calls.required);
         let answer = if must_call {
             None
         } else {
-            self.compiler.answer(&request.response_format, &request.cache_scope)?
+            self.compiler.answer(&request.response_format, &request.cache_scope, &request.cancellation)?
         };
         let reasoning = self.think_tokens.as_ref().and_then(|tokens| Reasoning::after(&text, tokens));
         let plan =
@@ -255,7 +275,7 @@ impl Chat {
         if let Some(max_tokens) = request.max_tokens {
             output.fit_reasoning(max_tokens);
         }
-        Ok(Prepared { prompt: self.encode_turns(prompter, &text, request)?, output })
+        Ok(Prepared { prompt, output })
     }
 
     /// Tokenizes only the turns that the request's scope has not sent before.
@@ -273,6 +293,7 @@ impl Chat {
         for end in cuts.map(|(at, _)| at).chain([text.len()]) {
             let (turn, num_before) = (&text[start..end], prompt.len());
             self.token_cache.extend(&mut prompt, &request.cache_scope, turn, || {
+                request.cancellation.check()?;
                 // Past the context, what is left counts as one text, however short its turns are.
                 let counted = if num_before > max_context { &text[start..] } else { turn };
                 overlong::refuse(counted, num_before, max_context, "messages", encode)?;
@@ -284,7 +305,7 @@ impl Chat {
     }
 
     pub fn plain_output(&self, stop: &[String], format: &ResponseFormat) -> Result<Output, RequestError> {
-        self.raw_output(stop, format, &[])
+        self.raw_output(stop, format, &[], &Cancellation::default())
     }
 
     /// The output of a raw prompt: text and stop strings, with neither reasoning nor calls.
@@ -294,13 +315,14 @@ impl Chat {
         stop: &[String],
         format: &ResponseFormat,
         cache_scope: &[u8],
+        cancellation: &Cancellation,
     ) -> Result<Output, RequestError> {
         let plan = Plan {
             vocabulary: self.vocabulary.clone(),
             is_chat: false,
             stop: validate::stop_strings(stop)?,
             reasoning: None,
-            answer: self.compiler.answer(format, cache_scope)?,
+            answer: self.compiler.answer(format, cache_scope, cancellation)?,
             calls: None,
         };
         Ok(Output::new(plan, None))
@@ -324,7 +346,7 @@ impl Chat {
             beside_answer,
         };
         Ok(Some(Calls {
-            grammar: self.compiler.calls(&rules, &request.cache_scope)?,
+            grammar: self.compiler.calls(&rules, &request.cache_scope, &request.cancellation)?,
             required: rules.required,
         }))
     }

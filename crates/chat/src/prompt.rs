@@ -1,7 +1,6 @@
 //! Fits a conversation to its template. What the template can show reaches it untouched; the rest is rewritten as
 //! plain messages, so that nothing is dropped.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -10,6 +9,9 @@ use sha2::{Digest, Sha256};
 
 use crate::files::ModelFiles;
 use crate::guard::Guard;
+use crate::history::{
+    append, end_repetition, fit_roles, instruct, match_results, one_call_a_message, results_as_user_text,
+};
 use crate::output::{THINK_CLOSE, THINK_OPEN};
 use crate::template::{Abilities, Template, dumps};
 use crate::vocabulary::Vocabulary;
@@ -131,7 +133,7 @@ impl Prompter {
         let is_native = !matches!(self.format, ToolFormat::Generic | ToolFormat::SmolLm2);
         let tools_variable = abilities.tools_variable.filter(|_| is_native);
 
-        let mut messages = self.guarded(&request.messages);
+        let mut messages = self.guarded(match_results(&request.messages));
         match tools_variable {
             _ if tools.is_empty() => {}
             Some(name) => drop(variables.insert(name.into(), tools.into())),
@@ -178,34 +180,27 @@ impl Prompter {
         })
     }
 
-    /// Guards all but the calls' arguments, which are guarded once parsed, and names each result after its call.
-    fn guarded(&self, messages: &[Message]) -> Vec<Message> {
+    /// Guards all but the calls' arguments, which are guarded once parsed.
+    fn guarded(&self, messages: Vec<Message>) -> Vec<Message> {
         let text = |text: &str| self.guard.text(text);
         let is_mistral = matches!(self.format, ToolFormat::Mistral | ToolFormat::MistralArgs);
         let id = |id: &str| if is_mistral { mistral_id(id) } else { text(id) };
-        let mut names = HashMap::new();
-        let mut guarded = Vec::with_capacity(messages.len());
-        for message in messages {
-            names.extend(message.tool_calls.iter().map(|call| (&call.id, &call.name)));
-            let called = message.tool_call_id.as_ref().and_then(|id| names.get(id).copied());
-            let call =
-                |call: &ToolCall| ToolCall { id: id(&call.id), name: text(&call.name), ..call.clone() };
-            guarded.push(Message {
-                role: message.role,
-                content: text(&message.content),
-                name: message.name.as_ref().or(called).map(|name| text(name)),
-                reasoning: message.reasoning.as_deref().map(text),
-                tool_calls: message.tool_calls.iter().map(call).collect(),
-                tool_call_id: message.tool_call_id.as_deref().map(id),
-            });
-        }
-        guarded
+        let call = |call: ToolCall| ToolCall { id: id(&call.id), name: text(&call.name), ..call };
+        let guarded = |message: Message| Message {
+            role: message.role,
+            content: text(&message.content),
+            name: message.name.as_deref().map(text),
+            reasoning: message.reasoning.as_deref().map(text),
+            tool_calls: message.tool_calls.into_iter().map(call).collect(),
+            tool_call_id: message.tool_call_id.as_deref().map(id),
+        };
+        messages.into_iter().map(guarded).collect()
     }
 
     /// A call's arguments as an object. Those of a call that was cut off are unknown, and become an empty one.
     fn arguments(&self, call: &ToolCall) -> Value {
-        let parsed = match serde_json::from_str(&call.arguments) {
-            Ok(Value::String(encoded_twice)) => serde_json::from_str(&encoded_twice),
+        let parsed = match crate::json::parse(&call.arguments) {
+            Ok(Value::String(encoded_twice)) => crate::json::parse(&encoded_twice),
             other => other,
         };
         parsed.ok().filter(Value::is_object).map_or_else(|| json!({}), |object| self.guard.value(&object))
@@ -270,107 +265,4 @@ fn mistral_id(id: &str) -> String {
         .iter()
         .map(|&byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()]))
         .collect()
-}
-
-fn append(text: &mut String, separator: &str, more: &str) {
-    if !text.is_empty() && !more.is_empty() {
-        text.push_str(separator);
-    }
-    text.push_str(more);
-}
-
-/// Adds to the opening system message, making one if need be.
-fn instruct(messages: &mut Vec<Message>, instructions: &str) {
-    match messages.first_mut().filter(|first| first.role == Role::System) {
-        Some(system) => append(&mut system.content, "\n\n", instructions),
-        None => messages.insert(0, Message::new(Role::System, instructions)),
-    }
-}
-
-/// Asks for the answer if the model has just made the same calls twice, since SmolLM2 would go on making them.
-fn end_repetition(messages: &mut [Message]) {
-    let this_turn = messages.iter().rev().take_while(|message| message.role != Role::User);
-    let mut rounds = this_turn.filter(|message| message.role == Role::Assistant).map(|message| {
-        message.tool_calls.iter().map(|call| (&call.name, &call.arguments)).collect::<Vec<_>>()
-    });
-    let is_repeating = rounds.next().is_some_and(|last| rounds.next() == Some(last));
-    if let Some(result) = messages.last_mut().filter(|_| is_repeating) {
-        append(&mut result.content, "\n\n", "Now write the answer to my question in a plain sentence.");
-    }
-}
-
-/// Splits a message of several calls into one for each, followed by its own result.
-fn one_call_a_message(messages: Vec<Message>) -> Vec<Message> {
-    let mut split = Vec::with_capacity(messages.len());
-    let mut messages = messages.into_iter().peekable();
-    while let Some(mut message) = messages.next() {
-        if message.tool_calls.len() < 2 {
-            split.push(message);
-            continue;
-        }
-        let calls = std::mem::take(&mut message.tool_calls);
-        let order: HashMap<_, _> = calls.iter().enumerate().map(|(at, call)| (call.id.clone(), at)).collect();
-        let mut exchanges = Vec::new();
-        for call in calls {
-            let words = std::mem::replace(&mut message, Message::new(Role::Assistant, ""));
-            exchanges.push(vec![Message { tool_calls: vec![call], ..words }]);
-        }
-        let last = exchanges.len() - 1;
-        while let Some(result) = messages.next_if(|next| next.role == Role::Tool) {
-            let at = result.tool_call_id.as_ref().and_then(|id| order.get(id)).copied();
-            exchanges[at.unwrap_or(last)].push(result);
-        }
-        split.extend(exchanges.into_iter().flatten());
-    }
-    split
-}
-
-/// Turns each run of results into one user message.
-fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
-    let mut rewritten = Vec::with_capacity(messages.len());
-    for run in messages.chunk_by(|a, b| a.role == Role::Tool && b.role == Role::Tool) {
-        if run[0].role != Role::Tool {
-            rewritten.extend_from_slice(run);
-            continue;
-        }
-        // Plain words, since a model that was not trained on tags around results echoes them.
-        let describe = |result: &Message| match &result.name {
-            Some(name) => format!("The function {name} returned:\n{}", result.content),
-            None => format!("The function returned:\n{}", result.content),
-        };
-        rewritten.push(Message::new(Role::User, run.iter().map(describe).collect::<Vec<_>>().join("\n\n")));
-    }
-    rewritten
-}
-
-/// Moves system text to where the template takes it, and makes roles alternate if it demands that.
-fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
-    let mut fitted: Vec<Message> = Vec::with_capacity(messages.len());
-    let mut after_moved_system = false;
-    for mut message in messages {
-        let is_opening = fitted.last().is_none_or(|last| last.role == Role::System);
-        let is_moved =
-            message.role == Role::System && !(abilities.system && (is_opening || abilities.late_system));
-        if is_moved {
-            message.role = Role::User;
-        }
-        if is_opening && message.role == Role::Assistant && !abilities.opening_reply {
-            fitted.push(Message::new(Role::User, ""));
-        }
-        let must_join = match message.role {
-            Role::System => !abilities.late_system,
-            Role::User => after_moved_system || !abilities.repeated_role,
-            Role::Assistant => !abilities.repeated_role,
-            Role::Tool => false,
-        };
-        match fitted.last_mut() {
-            Some(last) if must_join && last.role == message.role && last.tool_calls.is_empty() => {
-                append(&mut last.content, "\n\n", &message.content);
-                last.tool_calls = message.tool_calls;
-            }
-            _ => fitted.push(message),
-        }
-        after_moved_system = is_moved;
-    }
-    fitted
 }

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::Cancellation;
+
 /// A conversation to continue, and what the reply may be.
 #[derive(Clone, Debug, Default)]
 pub struct ChatRequest {
@@ -23,6 +25,7 @@ pub struct ChatRequest {
     pub max_context: Option<usize>,
     /// Tokenized turns and compiled grammars are shared only between requests with the same scope.
     pub cache_scope: Vec<u8>,
+    pub cancellation: Cancellation,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

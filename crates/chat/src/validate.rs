@@ -4,17 +4,21 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use crate::{ChatRequest, RequestError, ResponseFormat, ToolChoice};
+use crate::json::{Scanned, count_values};
+use crate::{ChatRequest, Message, RequestError, ResponseFormat, ToolChoice};
 
 /// About a million tokens.
-const MAX_PROMPT_BYTES: usize = 4 << 20;
+pub const MAX_PROMPT_BYTES: usize = 4 << 20;
 const MAX_MESSAGES: usize = 16_384;
-const MAX_TOOLS: usize = 512;
+pub const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 1024;
 /// For the tools' schemas together, and for the response format's.
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
+/// Keys count too. It holds for the tools' schemas together, for the response format's, for the template's variables,
+/// and for the arguments of all earlier calls.
+pub const MAX_SCHEMA_VALUES: usize = 1 << 17;
 /// Levels of JSON, of which a nested object takes two.
 const MAX_SCHEMA_DEPTH: usize = 64;
 
@@ -24,8 +28,13 @@ pub(crate) fn request(request: &ChatRequest) -> Result<(), RequestError> {
         return Err(RequestError::new("empty_array", "messages", "send at least one message"));
     }
     at_most(messages.len(), MAX_MESSAGES, "messages", "messages")?;
-    let arguments = messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
-    prompt_size(messages.iter().map(|message| message.content.len()).chain(arguments).sum(), "messages")?;
+    let descriptions = request.tools.iter().flat_map(|tool| &tool.description).map(String::len);
+    prompt_size(messages.iter().map(text_bytes).chain(descriptions).sum(), "messages")?;
+    let calls = messages.iter().flat_map(|message| &message.tool_calls);
+    let num_values = calls.map(|call| count_arguments(&call.arguments)).sum();
+    at_most(num_values, MAX_SCHEMA_VALUES, "messages", "JSON values in the calls' arguments")?;
+    let num_values = request.template_kwargs.values().map(|value| 1 + count_values(value)).sum();
+    at_most(num_values, MAX_SCHEMA_VALUES, "chat_template_kwargs", "JSON values")?;
     if let Some(name) = ["messages", "tools"].iter().find(|&&name| request.template_kwargs.contains_key(name))
     {
         let message = format!("chat_template_kwargs cannot set `{name}`; use the request's own field");
@@ -35,10 +44,28 @@ pub(crate) fn request(request: &ChatRequest) -> Result<(), RequestError> {
     tools(request)
 }
 
+fn text_bytes(message: &Message) -> usize {
+    let calls = message.tool_calls.iter().map(|call| call.name.len() + call.arguments.len());
+    message.content.len() + calls.sum::<usize>()
+}
+
+/// Some clients encode them twice.
+fn count_arguments(arguments: &str) -> usize {
+    let count = |text: &str| {
+        let scanned = Scanned::new(text.as_bytes());
+        scanned.num_values + scanned.num_token_ids
+    };
+    let is_string = arguments.trim_ascii_start().starts_with('"');
+    match is_string.then(|| crate::json::parse(arguments)) {
+        Some(Ok(Value::String(inner))) => count(&inner),
+        _ => count(arguments),
+    }
+}
+
 fn tools(request: &ChatRequest) -> Result<(), RequestError> {
     at_most(request.tools.len(), MAX_TOOLS, "tools", "tools")?;
     let mut names = HashSet::new();
-    let mut schema_bytes = 0;
+    let mut total = SchemaSize::default();
     for (index, tool) in request.tools.iter().enumerate() {
         let param = |field: &str| format!("tools[{index}].function.{field}");
         let is_plain = tool.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:".contains(&byte));
@@ -52,7 +79,7 @@ fn tools(request: &ChatRequest) -> Result<(), RequestError> {
             return Err(RequestError::invalid(param("name"), message));
         }
         if let Some(parameters) = &tool.parameters {
-            schema(parameters, &mut schema_bytes, &param("parameters"))?;
+            schema(parameters, &mut total, &param("parameters"))?;
         }
     }
 
@@ -79,22 +106,31 @@ fn tools(request: &ChatRequest) -> Result<(), RequestError> {
 
 pub(crate) fn response_format(format: &ResponseFormat) -> Result<(), RequestError> {
     match format {
-        ResponseFormat::JsonSchema { schema: value, .. } => schema(value, &mut 0, "response_format"),
+        ResponseFormat::JsonSchema { schema: value, .. } => {
+            schema(value, &mut SchemaSize::default(), "response_format")
+        }
         _ => Ok(()),
     }
 }
 
-fn schema(schema: &Value, total_bytes: &mut usize, param: &str) -> Result<(), RequestError> {
+#[derive(Default)]
+struct SchemaSize {
+    num_bytes: usize,
+    num_values: usize,
+}
+
+fn schema(schema: &Value, total: &mut SchemaSize, param: &str) -> Result<(), RequestError> {
     let refuse = |message: String| Err(RequestError::new("schema_too_large", param, message));
     if is_deeper(schema, MAX_SCHEMA_DEPTH) {
         return refuse(format!(
             "the schema nests more than {MAX_SCHEMA_DEPTH} levels of JSON; flatten it with $ref"
         ));
     }
-    *total_bytes += schema.to_string().len();
-    if *total_bytes > MAX_SCHEMA_BYTES {
+    total.num_bytes += schema.to_string().len();
+    total.num_values += count_values(schema);
+    if total.num_bytes > MAX_SCHEMA_BYTES || total.num_values > MAX_SCHEMA_VALUES {
         return refuse(format!(
-            "the schemas take more than the limit of {MAX_SCHEMA_BYTES} bytes; shorten them"
+            "the schemas pass the limit of {MAX_SCHEMA_BYTES} bytes or {MAX_SCHEMA_VALUES} JSON values; shorten them"
         ));
     }
     Ok(())

@@ -1,15 +1,18 @@
 //! One choice of a request: how its next token is drawn, what its caller hears, and when it ends.
 
+mod adjustments;
+
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::VecDeque,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
-use pavio_kernels::{Adjustment, Draw};
+use pavio_kernels::Draw;
 use pavio_model::Adapter;
 use tokio::sync::mpsc::UnboundedSender;
 
+use self::adjustments::Adjustments;
 use crate::{
     Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId,
     block_pool::BlockHash,
@@ -18,6 +21,7 @@ use crate::{
 };
 
 /// What a [`Request`](crate::Request)'s choices have in common. `max_tokens` fits the context.
+#[derive(Clone)]
 pub struct Common {
     pub prompt: Vec<TokenId>,
     pub sampling: SamplingParams,
@@ -50,8 +54,8 @@ pub struct Generation {
     num_cached_tokens: usize,
     prompt_logprobs: Vec<Logprobs>,
     num_generated: usize,
-    /// How often each token was generated. Prompt tokens are here too, at 0, under a repetition penalty.
-    counts: HashMap<TokenId, u32>,
+    /// Made when the choice first draws, so that a long queue holds none.
+    adjustments: Option<Adjustments>,
     /// The tokens that must come next. `None` until the constraint has been asked.
     forced: Option<VecDeque<TokenId>>,
     /// Made when the choice first runs, so that a long queue holds no indexes.
@@ -68,9 +72,13 @@ impl Generation {
         events: UnboundedSender<Event>,
         queue_place: Arc<Place>,
     ) -> Self {
-        let penalised = if request.sampling.repetition_penalty == 1.0 { &[][..] } else { &request.prompt };
+        // Only the first choice scores the prompt, so that the others find it in the cache.
+        let request = match request.prompt_logprobs && index > 0 {
+            true => Arc::new(Common { prompt_logprobs: false, ..Common::clone(&request) }),
+            false => request,
+        };
         Self {
-            counts: penalised.iter().map(|&token| (token, 0)).collect(),
+            adjustments: None,
             request,
             index,
             choice,
@@ -172,6 +180,13 @@ impl Generation {
         self.prompt_logprobs.push(logprobs);
     }
 
+    /// Whether [`next_draw`](Self::next_draw) would not have to wait for the constraint.
+    pub fn is_ready(&mut self) -> bool {
+        let constraint = self.choice.constraint.as_mut();
+        // One that crashes fails again when it is asked for its mask.
+        contain(|| Ok(constraint.is_none_or(|it| it.is_ready()))).unwrap_or(true)
+    }
+
     /// How to draw the next token from the first `num_columns` of `row`, or `None` if the choice has failed.
     pub fn next_draw(&mut self, row: usize, num_columns: usize) -> Option<Draw> {
         let mask = match (self.forced().front().copied(), &mut self.choice.constraint) {
@@ -187,10 +202,11 @@ impl Generation {
             mask.resize(num_tokens / 32 + 1, 0);
             mask[num_tokens / 32] &= (1 << (num_tokens % 32)) - 1;
         }
+        let adjustments = self.adjustments().to_vec();
         let sampling = &self.request.sampling;
         Some(Draw {
             row,
-            adjustments: self.adjustments(),
+            adjustments,
             mask,
             temperature: sampling.temperature,
             top_k: sampling.top_k,
@@ -202,22 +218,8 @@ impl Generation {
         })
     }
 
-    fn adjustments(&self) -> Vec<Adjustment> {
-        let sampling = &self.request.sampling;
-        let mut by_token = BTreeMap::new();
-        if (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
-            != (1.0, 0.0, 0.0)
-        {
-            by_token.extend(self.counts.iter().map(|(&token, &count)| {
-                let bias = -sampling.frequency_penalty * count as f32
-                    - sampling.presence_penalty * count.min(1) as f32;
-                (token, Adjustment { token, penalty: sampling.repetition_penalty, bias })
-            }));
-        }
-        for &(token, bias) in &sampling.logit_bias {
-            by_token.entry(token).or_insert(Adjustment { token, penalty: 1.0, bias: 0.0 }).bias += bias;
-        }
-        by_token.into_values().collect()
+    fn adjustments(&mut self) -> &mut Adjustments {
+        self.adjustments.get_or_insert_with(|| Adjustments::new(&self.request.sampling, &self.request.prompt))
     }
 
     /// Reports the next token, and says whether the choice goes on.
@@ -256,7 +258,7 @@ impl Generation {
             drafter.push(id, was_forced);
         }
         self.num_generated += 1;
-        *self.counts.entry(id).or_default() += 1;
+        self.adjustments().count(id);
         self.send(Event::Token { choice: self.index, id, logprobs });
         if self.request.stop_tokens.contains(&id) {
             return Ok(Some(FinishReason::StopToken));

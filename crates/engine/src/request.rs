@@ -47,6 +47,12 @@ impl Default for SamplingParams {
 
 /// Limits which tokens may come next. It runs on the engine thread, while the device computes the step.
 pub trait TokenConstraint: Send {
+    /// False while `allowed` would keep the other sequences waiting. The choice then sits out the draw, and is asked
+    /// again in the next step.
+    fn is_ready(&mut self) -> bool {
+        true
+    }
+
     /// The allowed tokens, bit `id % 32` of word `id / 32`, or `None` if all are. Missing words are zero.
     /// A constraint ends its choice by allowing only stop tokens.
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, String>;
@@ -90,7 +96,7 @@ pub struct Request {
     pub stop_tokens: Vec<TokenId>,
     /// Report each token's log-probability with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
-    /// Also report them for the prompt. Such a request does not read the prefix cache.
+    /// Also report them for the prompt, with the first choice. That choice does not read the prefix cache.
     pub prompt_logprobs: bool,
     /// Who asks. Cached blocks and earlier outputs serve only the same scope, and scopes share the engine equally.
     pub cache_scope: Vec<u8>,
@@ -123,7 +129,7 @@ pub enum Event {
         choice: usize,
         /// Prompt tokens that came from the prefix cache.
         num_cached_tokens: usize,
-        /// If asked for, one for each prompt token but the first.
+        /// In the first choice, if asked for: one for each prompt token but the first.
         prompt_logprobs: Vec<Logprobs>,
     },
     Token {

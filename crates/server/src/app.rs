@@ -1,14 +1,18 @@
 //! The state that all requests share.
 
+mod shares;
+
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
 use pavio_engine::Engine;
 use pavio_ledger::{Fingerprints, Price};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
+pub use self::shares::{Memory, Pool, Portion, Workers};
 use crate::error::ApiError;
+use crate::generation::Pacing;
 use crate::governance::{Call, Governance};
 use crate::metrics::Metrics;
 use crate::served::{Models, ServedModel};
@@ -22,6 +26,8 @@ pub struct App {
     pub metrics: Metrics,
     pub started_at: u64,
     pub is_stopping: watch::Sender<bool>,
+    pub memory: Memory,
+    pub pacing: Pacing,
     /// For parsing, templating, tokenizing and compiling grammars.
     pub text_workers: Workers,
     /// Apart from the others, so that a bulk job of embeddings does not hold up chats.
@@ -47,6 +53,8 @@ impl App {
             metrics: Metrics::default(),
             started_at: unix_time(),
             is_stopping: watch::Sender::new(false),
+            memory: Memory::default(),
+            pacing: Pacing::new(Workers::new((num_cores / 2).clamp(2, 16))),
             text_workers: Workers::new(num_cores.clamp(4, 16)),
             // One batch already runs on every core.
             embedding_workers: Workers::new(1),
@@ -123,27 +131,6 @@ impl App {
     pub fn clear_caches(&self) {
         self.engine.clear_cache();
         self.models.clear_caches();
-    }
-}
-
-/// Runs slow work off the async threads, a few jobs at a time. A job whose client leaves while it waits never runs.
-pub struct Workers(Arc<Semaphore>);
-
-impl Workers {
-    fn new(count: usize) -> Self {
-        Self(Arc::new(Semaphore::new(count)))
-    }
-
-    pub async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let permit = self.0.clone().acquire_owned().await.expect("the semaphore is never closed");
-        let task = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            work()
-        });
-        task.await.map_err(|_| ApiError::internal("the server failed while it worked on this request"))?
     }
 }
 

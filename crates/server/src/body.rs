@@ -1,91 +1,173 @@
-//! Reads a request's JSON, with errors that name the field at fault.
+//! Reads a request's JSON within limits on time and memory, with errors that name the field at fault.
 
 use std::sync::Arc;
 
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
-use serde::Deserialize;
+use pavio_chat::json::{self, Scanned};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use tokio::time::{Instant, timeout_at};
 
-use crate::app::App;
+use crate::app::{App, Pool, Portion};
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::MAX_BODY_BYTES;
+use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_JSON_VALUES, MAX_TOKEN_IDS};
 
 /// How much of an unwanted body is read and dropped. Most clients read no reply until they have sent it all.
 const MAX_DRAINED_BYTES: usize = 16 * MAX_BODY_BYTES;
+/// A body up to this size takes no more than its connection's buffers, and too little time to be worth a worker.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+/// About the most that a request takes on its way to the engine: for a byte of text, which the tokenizer takes apart,
+/// for a JSON value in all its copies, and for a token id.
+const BYTES_PER_BYTE: usize = 100;
+const BYTES_PER_VALUE: usize = 1500;
+const BYTES_PER_TOKEN_ID: usize = 200;
 
 /// A JSON object without its null fields, since null means "not set" in every dialect. Reading one puts its subject
 /// on record, and its content if that is logged.
-pub struct Body(Value);
+pub struct Body {
+    fields: Value,
+    /// For it and for all that is made of it.
+    pub memory: Arc<Portion>,
+}
 
 impl FromRequest<Arc<App>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
         let call = Call::of(request.extensions());
-        let bytes = receive(request, MAX_BODY_BYTES).await?;
-        let work = move || {
-            let body = Self::parse(&bytes)?;
-            call.note_body(&body.0).map(|()| body)
+        let key = &call.scope().to_owned();
+        let (bytes, _received) =
+            receive_into(request, MAX_BODY_BYTES, Some((&app.memory.receiving, key))).await?;
+        let num_bytes = bytes.len();
+        let scanned = match num_bytes {
+            ..=SMALL_BODY_BYTES => scan(&bytes)?,
+            _ => app.text_workers.run_for(key, move |_| scan(&bytes)).await?,
         };
-        app.text_workers.run(work).await
+        let needed = BYTES_PER_BYTE * num_bytes
+            + BYTES_PER_VALUE * scanned.num_values
+            + BYTES_PER_TOKEN_ID * scanned.num_token_ids;
+        let memory = app.memory.preparing.take(key, needed).await;
+        let work = move |_: &_| {
+            let body = Self::new(fields(scanned)?, memory);
+            call.note_body(&body.fields).map(|()| body)
+        };
+        app.text_workers.run_for(key, work).await
     }
 }
 
 /// Reads a whole body, but keeps none of one that passes `limit`.
 pub async fn receive(request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
+    Ok(receive_into(request, limit, None).await?.0)
+}
+
+/// Once a body is no longer small, it is read no further until `share`, a pool and a key, has room for all of it.
+async fn receive_into(
+    request: Request,
+    limit: usize,
+    mut share: Option<(&Pool, &str)>,
+) -> Result<(Vec<u8>, Portion), ApiError> {
+    let deadline = Instant::now() + MAX_BODY_TIME;
+    let too_slow = |_| {
+        let message = format!("the body did not arrive within {} s; send it again", MAX_BODY_TIME.as_secs());
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+    };
+    let expected = request.body().size_hint().exact().map_or(limit, |size| size as usize);
     let mut chunks = request.into_body().into_data_stream();
-    let (mut bytes, mut num_bytes) = (Vec::new(), 0);
+    let (mut bytes, mut num_bytes, mut memory) = (Vec::new(), 0, Portion::default());
     while num_bytes <= MAX_DRAINED_BYTES
-        && let Some(chunk) = chunks.next().await
+        && let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(too_slow)?
     {
         let chunk = chunk.map_err(|error| invalid_json(format!("the body cannot be read: {error}")))?;
         num_bytes += chunk.len();
-        if num_bytes <= limit {
-            bytes.extend_from_slice(&chunk);
+        if num_bytes.max(expected) > limit {
+            continue;
         }
+        if let Some((pool, key)) = share.take_if(|_| num_bytes > SMALL_BODY_BYTES) {
+            memory = timeout_at(deadline, pool.take(key, expected)).await.map_err(too_slow)?;
+        }
+        bytes.extend_from_slice(&chunk);
     }
     if num_bytes > limit {
-        let message = format!("the body is larger than {} MiB; send less at a time", limit >> 20);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message));
+        return Err(too_large(format!("the body is larger than {} MiB", limit >> 20)));
     }
-    Ok(bytes)
+    Ok((bytes, memory))
+}
+
+fn scan(bytes: &[u8]) -> Result<Scanned, ApiError> {
+    let scanned = Scanned::new(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
+    let counts = [
+        (scanned.num_values, MAX_JSON_VALUES, "JSON values"),
+        (scanned.num_token_ids, MAX_TOKEN_IDS, "token ids"),
+    ];
+    match counts.into_iter().find(|(count, limit, _)| count > limit) {
+        Some((count, limit, what)) => {
+            Err(too_large(format!("the body has {count} {what}, and the limit is {limit}")))
+        }
+        None => Ok(scanned),
+    }
+}
+
+fn fields(scanned: Scanned) -> Result<Map<String, Value>, ApiError> {
+    match scanned.parse() {
+        Ok(Value::Object(fields)) => Ok(fields),
+        Ok(_) => Err(invalid_json("the body must be a JSON object")),
+        Err(reason) => Err(invalid_json(format!("the body is not valid JSON in UTF-8: {reason}"))),
+    }
 }
 
 pub fn object(bytes: &[u8]) -> Result<Map<String, Value>, ApiError> {
-    match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)) {
-        Ok(Value::Object(fields)) => Ok(fields),
-        Ok(_) => Err(invalid_json("the body must be a JSON object")),
-        Err(error) => Err(invalid_json(format!("the body is not valid JSON in UTF-8: {error}"))),
-    }
+    fields(scan(bytes)?)
 }
 
 fn invalid_json(message: impl Into<String>) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message)
 }
 
+fn too_large(fault: String) -> ApiError {
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", format!("{fault}; send less at a time"))
+}
+
+/// A reply of JSON, which holds on to `memory` until its client has read it.
+pub fn reply(data: &impl Serialize, memory: impl Send + 'static) -> Response {
+    struct Owner<T>(String, T);
+    impl<T> AsRef<[u8]> for Owner<T> {
+        fn as_ref(&self) -> &[u8] {
+            self.0.as_bytes()
+        }
+    }
+    let text = json::restore_integers(serde_json::to_string(data).expect("replies are plain data"));
+    ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(Owner(text, memory))).into_response()
+}
+
 impl Body {
-    pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
-        let mut fields = object(bytes)?;
+    fn new(mut fields: Map<String, Value>, memory: Portion) -> Self {
         fields.retain(|_, value| !value.is_null());
-        Ok(Self(fields.into()))
+        Self { fields: fields.into(), memory: memory.into() }
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
+        Ok(Self::new(object(bytes)?, Portion::default()))
     }
 
     pub fn get(&self, field: &str) -> Option<&Value> {
-        self.0.get(field)
+        self.fields.get(field)
     }
 
     pub fn set_default(&mut self, field: &str, value: &str) {
         if self.get(field).is_none() {
-            self.0[field] = value.into();
+            self.fields[field] = value.into();
         }
     }
 
     /// Reads the fields that `T` knows, and ignores the others.
     pub fn read<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
-        read_at("", &self.0)
+        read_at("", &self.fields)
     }
 
     /// Refuses each `(field, reason)` that is set to anything but false or empty.

@@ -107,7 +107,10 @@ impl ApiError {
 
 impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
-        Self::bad_request(error.code, error.param, error.message)
+        match error.code {
+            RequestError::MEMORY_FULL => Self::retry_later(error.code, 1, error.message),
+            code => Self::bad_request(code, error.param, error.message),
+        }
     }
 }
 
@@ -141,6 +144,9 @@ impl IntoResponse for ApiError {
             }
             None if self.status == StatusCode::UNAUTHORIZED => {
                 Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+            }
+            None if self.status == StatusCode::REQUEST_TIMEOUT => {
+                Some((header::CONNECTION, HeaderValue::from_static("close")))
             }
             None => None,
         };

@@ -1,16 +1,27 @@
 //! Bounds on what a request controls, beside those that `pavio-chat` sets on messages, tools and schemas.
 //! docs/switching.md states them for users.
 
+use std::time::Duration;
+
 const MIB: usize = 1 << 20;
 
 pub const MAX_BODY_BYTES: usize = 8 * MIB;
+/// From the end of a request's headers to the end of its body.
+pub const MAX_BODY_TIME: Duration = Duration::from_secs(50);
+/// In a body, and in a stored conversation. Keys count too, but token ids do not.
+pub const MAX_JSON_VALUES: usize = 1 << 18;
+/// Of a Responses request's `metadata`, as JSON.
+pub const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Of one Responses request.
 pub const MAX_INPUT_ITEMS: usize = 16_384;
 /// `n` times the number of prompts.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
+/// In one reply: those of each token and of its alternatives, in all choices.
+pub const MAX_LOGPROBS: usize = 1 << 20;
 pub const MAX_LOGIT_BIASES: usize = 1024;
-pub const MAX_DETOKENIZED_TOKENS: usize = 1 << 20;
+/// In a body.
+pub const MAX_TOKEN_IDS: usize = 1 << 20;
 pub const MAX_EMBEDDING_INPUTS: usize = 2048;
 /// Of one text to embed. Encoders read a few thousand tokens at most.
 pub const MAX_EMBEDDING_INPUT_BYTES: usize = 128 << 10;
@@ -28,3 +39,10 @@ pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
 
 /// What `/tokenize` counts of a text that is longer than the context.
 pub const MAX_COUNTED_TOKENS: usize = 1 << 18;
+
+/// A key's shares of the pools in [`Memory`](crate::app::Memory).
+pub const RECEIVING_BYTES_PER_KEY: usize = 32 * MIB;
+pub const PREPARING_BYTES_PER_KEY: usize = 256 * MIB;
+pub const KEPT_BYTES_PER_KEY: usize = 256 * MIB;
+/// How many times a key's share each pool holds.
+pub const MAX_KEYS_AT_FULL_SHARE: usize = 4;

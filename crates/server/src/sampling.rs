@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use pavio_chat::SamplingDefaults;
 use pavio_engine::SamplingParams;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::body::Body;
 use crate::error::ApiError;
@@ -24,13 +26,8 @@ const REFUSED: &[(&str, &str)] = &[
 
 #[derive(Deserialize)]
 struct Fields {
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<i64>,
-    min_p: Option<f32>,
     frequency_penalty: Option<f32>,
     presence_penalty: Option<f32>,
-    repetition_penalty: Option<f32>,
     #[serde(default)]
     logit_bias: BTreeMap<String, f32>,
     seed: Option<i64>,
@@ -39,8 +36,21 @@ struct Fields {
     ignore_eos: bool,
 }
 
+/// The fields that the model's own settings stand in for.
+#[derive(Default, Deserialize)]
+struct Given {
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<i64>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+}
+
 /// How to draw a request's choices, checked.
 pub struct Sampling {
+    given: Given,
+    defaults: SamplingDefaults,
+    /// Has the other fields.
     params: SamplingParams,
     seed: Option<u64>,
     pub n: usize,
@@ -50,28 +60,24 @@ pub struct Sampling {
 impl Sampling {
     pub fn read(body: &Body) -> Result<Self, ApiError> {
         body.refuse(REFUSED)?;
-        let fields: Fields = body.read()?;
+        let (given, fields): (Given, Fields) = (body.read()?, body.read()?);
+        let check = |param, value: Option<f32>, range| value.map(|it| within(param, it, range)).transpose();
+        check("temperature", given.temperature, 0.0..=2.0)?;
+        check("top_p", given.top_p, 0.0..=1.0)?;
+        // vLLM's clients turn it off with -1.
+        within("top_k", given.top_k.unwrap_or(0), -1..=i32::MAX.into())?;
+        check("min_p", given.min_p, 0.0..=1.0)?;
+        check("repetition_penalty", given.repetition_penalty, 0.01..=10.0)?;
         let params = SamplingParams {
-            temperature: within("temperature", fields.temperature.unwrap_or(1.0), 0.0..=2.0)?,
-            top_p: within("top_p", fields.top_p.unwrap_or(1.0), 0.0..=1.0)?,
-            // vLLM's clients turn it off with -1.
-            top_k: within("top_k", fields.top_k.unwrap_or(0), -1..=i32::MAX.into())?.max(0) as usize,
-            min_p: within("min_p", fields.min_p.unwrap_or(0.0), 0.0..=1.0)?,
-            frequency_penalty: within(
-                "frequency_penalty",
-                fields.frequency_penalty.unwrap_or(0.0),
-                -2.0..=2.0,
-            )?,
-            presence_penalty: within("presence_penalty", fields.presence_penalty.unwrap_or(0.0), -2.0..=2.0)?,
-            repetition_penalty: within(
-                "repetition_penalty",
-                fields.repetition_penalty.unwrap_or(1.0),
-                0.01..=10.0,
-            )?,
+            frequency_penalty: check("frequency_penalty", fields.frequency_penalty, -2.0..=2.0)?
+                .unwrap_or(0.0),
+            presence_penalty: check("presence_penalty", fields.presence_penalty, -2.0..=2.0)?.unwrap_or(0.0),
             logit_bias: logit_bias(&fields.logit_bias)?,
             ..SamplingParams::default()
         };
         Ok(Self {
+            given,
+            defaults: SamplingDefaults::default(),
             params,
             seed: fields.seed.map(i64::cast_unsigned),
             n: within("n", fields.n.unwrap_or(1), 1..=MAX_CHOICES)?,
@@ -79,10 +85,42 @@ impl Sampling {
         })
     }
 
+    pub fn fall_back_on(&mut self, defaults: SamplingDefaults) {
+        self.defaults = defaults;
+    }
+
+    /// Samples as an audit record's `parameters` say, whatever the model's own settings are now.
+    pub fn repeat(&mut self, parameters: &Map<String, Value>) {
+        let logged = Given::deserialize(parameters).unwrap_or_default();
+        let neutral = SamplingParams::default();
+        self.given = Given {
+            temperature: logged.temperature.or(Some(neutral.temperature)),
+            top_p: logged.top_p.or(Some(neutral.top_p)),
+            top_k: logged.top_k.or(Some(0)),
+            min_p: logged.min_p.or(Some(neutral.min_p)),
+            repetition_penalty: logged.repetition_penalty.or(Some(neutral.repetition_penalty)),
+        };
+    }
+
     /// For one prompt. Without a seed in the request, each call draws its own.
     pub fn params(&self) -> SamplingParams {
-        SamplingParams { seed: self.seed.unwrap_or_else(rand::random), ..self.params.clone() }
+        let (given, defaults, rest) = (&self.given, &self.defaults, self.params.clone());
+        let repetition_penalty = given.repetition_penalty.or(defaults.repetition_penalty);
+        SamplingParams {
+            temperature: given.temperature.or(defaults.temperature()).unwrap_or(rest.temperature),
+            top_p: given.top_p.or(defaults.top_p).unwrap_or(rest.top_p),
+            top_k: given.top_k.map(|count| count.max(0) as usize).or(defaults.top_k).unwrap_or(rest.top_k),
+            min_p: given.min_p.or(defaults.min_p).unwrap_or(rest.min_p),
+            repetition_penalty: repetition_penalty.unwrap_or(rest.repetition_penalty),
+            seed: self.seed.unwrap_or_else(rand::random),
+            ..rest
+        }
     }
+}
+
+/// As JSON should show it. Widening alone would turn 0.7 into 0.699999988.
+pub fn decimal(value: f32) -> Option<f64> {
+    value.to_string().parse().ok()
 }
 
 fn logit_bias(biases: &BTreeMap<String, f32>) -> Result<Vec<(u32, f32)>, ApiError> {

@@ -8,10 +8,19 @@ use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use pavio_api::Usage;
+use pavio_chat::json::restore_integers;
 use serde::Serialize;
 
 use crate::error::ApiError;
-use crate::generation::{Event, Generation};
+use crate::generation::{Event, Generation, Piece};
+
+/// Without a charset, Python's `requests` reads a stream as Latin-1. The second keeps nginx from buffering.
+pub const HEADERS: [(&str, &str); 2] =
+    [("content-type", "text/event-stream; charset=utf-8"), ("x-accel-buffering", "no")];
+
+/// JSON leaves these bare, but a client that splits on every line break of Unicode would cut a frame at them.
+const LINE_BREAKS: [(char, &str); 3] =
+    [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")];
 
 /// How a dialect writes a stream.
 pub trait Framing: Send + 'static {
@@ -27,12 +36,17 @@ pub trait Framing: Send + 'static {
 /// The response's body owns the generation, so a client that leaves cancels it.
 pub fn respond(generation: Generation, mut framing: impl Framing) -> Response {
     generation.call.begin_stream();
-    let opening = framing.open();
-    let rest = stream::unfold(Some((generation, framing)), async |state| {
+    let is_large = generation.is_large;
+    let opening = aside(is_large, || framing.open());
+    let rest = stream::unfold(Some((generation, framing)), move |state| async move {
         let (mut generation, mut framing) = state?;
         let (mut frames, outcome) = match generation.next().await {
             Ok(Some(event)) if !generation.is_over() => {
-                return Some((framing.write(event), Some((generation, framing))));
+                let is_echo = matches!(event.piece, Piece::Started(Some(_)));
+                return Some((
+                    aside(is_large && is_echo, || framing.write(event)),
+                    Some((generation, framing)),
+                ));
             }
             // Some clients stop reading at the last `finish_reason`, so that too waits for the record.
             Ok(last) => (last.map(|event| framing.write(event)).unwrap_or_default(), Ok(generation.usage())),
@@ -40,22 +54,34 @@ pub fn respond(generation: Generation, mut framing: impl Framing) -> Response {
         };
         let (call, error) = (generation.call.clone(), outcome.as_ref().err().map(|error| error.code));
         drop(generation);
-        frames.extend(framing.close(outcome));
+        frames.extend(aside(is_large, || framing.close(outcome)));
         // In every dialect, OpenAI's clients raise on a frame that has `error`.
         let recorded = call.finish(StatusCode::OK, error).await;
         Some((recorded.map_or_else(|error| done(Err::<Option<()>, _>(error)), |()| frames), None))
     });
     let frames = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
-    // Comments keep a proxy from timing out during a long prefill, and the header keeps nginx from buffering.
-    ([("x-accel-buffering", "no")], Sse::new(frames).keep_alive(KeepAlive::default())).into_response()
+    // Comments keep a proxy from timing out during a long prefill.
+    (HEADERS, Sse::new(frames).keep_alive(KeepAlive::default())).into_response()
+}
+
+/// Lets other streams go on while a frame of megabytes is written.
+fn aside<T>(is_large: bool, work: impl FnOnce() -> T) -> T {
+    if is_large { tokio::task::block_in_place(work) } else { work() }
+}
+
+fn one_line(data: &impl Serialize) -> String {
+    let text = restore_integers(serde_json::to_string(data).expect("replies are plain data"));
+    LINE_BREAKS.into_iter().fold(text, |text, (line_break, escape)| {
+        if text.contains(line_break) { text.replace(line_break, escape) } else { text }
+    })
 }
 
 pub fn json(data: &impl Serialize) -> Frame {
-    Frame::default().json_data(data).expect("replies are plain data")
+    Frame::default().data(one_line(data))
 }
 
 pub fn named_json(name: &str, data: &impl Serialize) -> Frame {
-    Frame::default().event(name).json_data(data).expect("replies are plain data")
+    Frame::default().event(name).data(one_line(data))
 }
 
 /// The end of a stream of either kind of completion: the usage or the error if there is one, then `[DONE]`.

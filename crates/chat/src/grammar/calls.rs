@@ -1,11 +1,12 @@
 //! The grammar of a reply's calls, built from its format's syntax and the tools' schemas.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use llguidance::Matcher;
 use serde_json::{Value, json};
 
-use super::schema::{self, Schema, Spacing};
+use super::lark::{Lark, Spacing};
+use super::schema::{self, Schema};
 use super::tagged::{self, ValueKind};
 use super::{Grammar, Job, literal};
 use crate::format::{Arguments, GAP, Syntax};
@@ -24,10 +25,11 @@ pub(crate) struct CallRules<'a> {
 }
 
 impl CallRules<'_> {
-    pub(super) fn cache_key(&self) -> Value {
+    pub(super) fn cache_key(&self) -> String {
         let tools: Vec<_> =
-            self.tools.iter().map(|(_, tool)| json!([tool.name, tool.parameters, tool.strict])).collect();
-        json!([self.format.to_string(), tools, self.required, self.parallel, self.beside_answer])
+            self.tools.iter().map(|(_, tool)| (&tool.name, &tool.parameters, tool.strict)).collect();
+        let rules = (self.format.to_string(), tools, self.required, self.parallel, self.beside_answer);
+        serde_json::to_string(&rules).expect("they are plain data")
     }
 
     /// The text that begins a call.
@@ -45,41 +47,41 @@ impl CallRules<'_> {
         syntax.open.iter().copied().flat_map(heads).collect()
     }
 
-    /// The Lark grammar of calls to these tools, with these schemas.
-    fn lark<'t, 'v>(&self, schemas: impl Iterator<Item = (&'t Tool, &'v Value)>) -> String {
+    /// Writes the grammar of calls to these tools, with these schemas.
+    fn write<'t, 'v>(
+        &self,
+        lark: &mut Lark,
+        schemas: impl Iterator<Item = (&'t Tool, &'v Value)>,
+    ) -> Result<(), String> {
         let syntax = self.format.syntax();
         let first: Vec<_> =
             syntax.open.iter().map(|open| terminal(&[open, syntax.before_name].concat())).collect();
-        let mut lark = format!("FIRST: {}\n", first.join(" | "));
+        lark.rule("FIRST", &first.join(" | "))?;
         let mut start = "FIRST call".to_owned();
         if let Some(separator) = syntax.separator.filter(|_| self.parallel) {
-            lark += &format!(
-                "NEXT: {}\n",
-                terminal(&[syntax.after_arguments, separator, syntax.before_name].concat())
-            );
+            lark.rule("NEXT", &terminal(&[syntax.after_arguments, separator, syntax.before_name].concat()))?;
             start += " (NEXT call)*";
         }
         let last = [syntax.after_arguments, syntax.close].concat();
         if !last.is_empty() {
-            lark += &format!("LAST: {}\n", terminal(&last));
+            lark.rule("LAST", &terminal(&last))?;
             start += " LAST";
         }
         if syntax.may_be_empty && !self.required && !self.beside_answer {
-            lark += &format!("EMPTY: {}\n", terminal(&[syntax.open[0], syntax.close].concat()));
+            lark.rule("EMPTY", &terminal(&[syntax.open[0], syntax.close].concat()))?;
             start += " | EMPTY";
         }
         let mut calls = Vec::new();
         for (index, (tool, schema)) in schemas.enumerate() {
             let name = format!("arguments_{index}");
             calls.push(format!("{} {name}", literal(&[&tool.name, syntax.after_name].concat())));
-            lark += &match &syntax.arguments {
-                Arguments::Json => {
-                    format!("{name}: {}\n", schema::rule(schema, tool.strict, Spacing::OneLine))
-                }
-                Arguments::Tagged(tags) => tagged::rules(&name, schema, tool.strict, tags),
-            };
+            match &syntax.arguments {
+                Arguments::Json => lark.json(&name, schema, tool.strict, Spacing::OneLine)?,
+                Arguments::Tagged(tags) => tagged::write(lark, &name, schema, tool.strict, tags)?,
+            }
         }
-        format!("start: {start}\ncall: {}\n{lark}", calls.join(" | "))
+        lark.rule("call", &calls.join(" | "))?;
+        lark.rule("start", &start)
     }
 }
 
@@ -97,7 +99,7 @@ pub(crate) struct CallGrammar {
     /// How each tool's arguments are written, in a tagged syntax.
     pub kinds: HashMap<String, HashMap<String, ValueKind>>,
     /// `None` if calls are forbidden.
-    pub grammar: Option<Grammar>,
+    pub grammar: Option<Arc<Grammar>>,
     /// The tokens that would finish a trigger and go on in a way that the grammar forbids.
     pub misfits: Crossings,
     /// The tokens that would finish a trigger at all.
@@ -117,15 +119,16 @@ impl CallGrammar {
 
         let mut grammar = None;
         if !schemas.is_empty() {
-            let mut compiled = job.compile(rules.lark(tools().zip(&values)));
+            let mut compiled = job.compile(|lark| rules.write(lark, tools().zip(&values)));
             if compiled.is_err() {
                 for ((tool, schema), value) in tools().zip(&schemas).zip(&mut values) {
-                    *value = schema
-                        .relax(|value| job.compile(rules.lark([(tool, value)].into_iter())).map(drop))?;
+                    *value = schema.relax(|value| {
+                        job.compile(|lark| rules.write(lark, [(tool, value)].into_iter())).map(drop)
+                    })?;
                 }
-                compiled = job.compile(rules.lark(tools().zip(&values)));
+                compiled = job.compile(|lark| rules.write(lark, tools().zip(&values)));
             }
-            grammar = Some(compiled.map_err(|reason| {
+            grammar = Some(compiled.map(Arc::new).map_err(|reason| {
                 RequestError::new(
                     "invalid_json_schema",
                     "tools",
@@ -138,7 +141,7 @@ impl CallGrammar {
         let finishers = Crossings::new(&triggers, job.vocabulary, |_| true);
         let mut matcher = grammar.as_ref().map(Grammar::start);
         let misfits = Crossings::new(&triggers, job.vocabulary, |text| {
-            matcher.as_mut().is_none_or(|matcher| !fits(matcher, text))
+            matcher.as_mut().is_none_or(|matcher| !matcher.fits(text))
         });
         let kinds = match syntax.arguments {
             Arguments::Json => HashMap::new(),
@@ -150,14 +153,6 @@ impl CallGrammar {
         let at_start_only = syntax.at_start_only || rules.beside_answer;
         Ok(Self { syntax, triggers, at_start_only, kinds, grammar, misfits, finishers })
     }
-}
-
-/// Whether the grammar can begin with `text`.
-fn fits(matcher: &mut Matcher, text: &[u8]) -> bool {
-    let Ok(environment) = matcher.tok_env() else { return false };
-    let tokens = environment.tok_trie().greedy_tokenize(text);
-    environment.tok_trie().decode_raw(&tokens) == text
-        && matcher.validate_tokens(&tokens).is_ok_and(|valid| valid == tokens.len())
 }
 
 /// A tool's schema, held to describing an object.
@@ -180,8 +175,9 @@ fn arguments_schema(index: usize, tool: &Tool, syntax: &Syntax) -> Result<Schema
         root.entry("additionalProperties").or_insert(false.into());
     }
     root.insert("type".into(), "object".into());
+    root.shift_remove("nullable");
 
-    let schema = Schema::new(&value, tool.strict, param)?;
+    let schema = Schema::new(value, tool.strict, param)?;
     let is_tagged = matches!(syntax.arguments, Arguments::Tagged(_));
     match tagged::unenforceable(schema.whole()).filter(|_| is_tagged && tool.strict) {
         Some(keyword) => Err(schema.cannot_enforce(keyword)),

@@ -1,43 +1,48 @@
 //! Compiles response formats and tool calls to llguidance grammars, and caches them.
+//!
+//! | module | job |
+//! |---|---|
+//! | `schema` | what of a user's schema is enforced, relaxed or refused |
+//! | `calls`, `tagged` | the grammar of a reply's calls |
+//! | `lark` | one attempt to compile, within limits on work |
+//! | `cost` | what a schema would cost to compile |
+//! | `integers` | integers that llguidance would round |
+//! | `matcher` | follows a reply through a grammar, within limits on work and memory |
+//! | `cache` | compiled grammars, shared fairly between scopes |
+//! | `trie` | the vocabulary as llguidance sees it |
 
+mod cache;
 mod calls;
+mod cost;
+mod integers;
+mod lark;
+mod matcher;
 mod schema;
 mod tagged;
 mod trie;
 
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use llguidance::api::TopLevelGrammar;
-use llguidance::{Matcher, ParserFactory};
-use lru::LruCache;
+use llguidance::ParserFactory;
 use serde_json::{Value, json};
 
+use cache::Cache;
 pub(crate) use calls::{CallGrammar, CallRules};
-use schema::{Schema, Spacing};
+use lark::{Lark, Spacing, TOO_COMPLEX};
+use matcher::ScopeMemory;
+pub(crate) use matcher::{Grammar, Matcher};
+use schema::Schema;
 pub(crate) use tagged::ValueKind;
 
-use crate::token_cache::scoped_key;
 use crate::vocabulary::Vocabulary;
-use crate::{RequestError, ResponseFormat, validate};
+use crate::{Cancellation, RequestError, ResponseFormat, validate};
 
-const CACHE_ENTRIES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
-const MAX_GRAMMAR_BYTES: usize = 8 << 20;
-/// No further attempt at a request's grammar starts after this long. llguidance's fuel bounds each one.
+/// No further attempt at a request's grammar starts after this long.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 /// llguidance recurses along chains of `$ref`, whose length only a schema's size bounds. Pages are touched as used.
 const COMPILE_STACK_BYTES: usize = 512 << 20;
-
-/// A compiled grammar, at its start.
-pub(crate) struct Grammar(Mutex<Matcher>);
-
-impl Grammar {
-    /// A matcher that shares nothing, so that one request's work counts against no other's limits.
-    pub fn start(&self) -> Matcher {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()
-    }
-}
 
 pub(crate) struct Compiler {
     vocabulary: Arc<Vocabulary>,
@@ -45,11 +50,18 @@ pub(crate) struct Compiler {
     factory: OnceLock<Result<ParserFactory, String>>,
     answers: Cache<Grammar>,
     calls: Cache<CallGrammar>,
+    memories: Mutex<HashMap<Vec<u8>, ScopeMemory>>,
 }
 
 impl Compiler {
     pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
-        Self { vocabulary, factory: OnceLock::new(), answers: Cache::new(), calls: Cache::new() }
+        Self {
+            vocabulary,
+            factory: OnceLock::new(),
+            answers: Cache::new(|grammar| Some(grammar)),
+            calls: Cache::new(|calls| calls.grammar.as_deref()),
+            memories: Mutex::default(),
+        }
     }
 
     /// The grammar of an answer in `format`, or `None` for free text.
@@ -57,6 +69,7 @@ impl Compiler {
         &self,
         format: &ResponseFormat,
         scope: &[u8],
+        cancellation: &Cancellation,
     ) -> Result<Option<Arc<Grammar>>, RequestError> {
         validate::response_format(format)?;
         let (value, strict, spacing) = match format {
@@ -64,47 +77,68 @@ impl Compiler {
             ResponseFormat::JsonObject => (&json!({"type": "object"}), false, Spacing::Free),
             ResponseFormat::JsonSchema { schema, strict } => (schema, *strict, Spacing::OneLine),
         };
-        let compile = || {
-            self.job("response_format", |job| {
-                let lark = |schema: &Value| format!("start: {}\n", schema::rule(schema, strict, spacing));
-                let schema = Schema::new(value, strict, "response_format".into())?;
-                job.compile(lark(schema.whole())).or_else(|_| {
-                    let relaxed = schema.relax(|schema| job.compile(lark(schema)).map(drop))?;
-                    job.compile(lark(&relaxed)).map_err(|reason| schema.error(&reason))
-                })
+        let compile = |job: &Job| {
+            let attempt = |schema: &Value| job.compile(|lark| lark.json("start", schema, strict, spacing));
+            let schema = Schema::new(value.clone(), strict, "response_format".into())?;
+            attempt(schema.whole()).or_else(|_| {
+                let relaxed = schema.relax(|schema| attempt(schema).map(drop))?;
+                attempt(&relaxed).map_err(|reason| schema.error(&reason))
             })
         };
-        self.answers
-            .get_or_insert(scope, &json!([value, strict, spacing == Spacing::Free]), compile)
-            .map(Some)
+        let key = format!("{strict} {} {value}", spacing == Spacing::Free);
+        let make = || self.job("response_format", scope, cancellation, compile);
+        self.answers.get_or_insert(scope, &key, make).map(Some)
     }
 
-    pub fn calls(&self, rules: &CallRules, scope: &[u8]) -> Result<Arc<CallGrammar>, RequestError> {
+    pub fn calls(
+        &self,
+        rules: &CallRules,
+        scope: &[u8],
+        cancellation: &Cancellation,
+    ) -> Result<Arc<CallGrammar>, RequestError> {
         self.calls.get_or_insert(scope, &rules.cache_key(), || {
-            self.job("tools", |job| CallGrammar::compile(rules, job))
+            self.job("tools", scope, cancellation, |job| CallGrammar::compile(rules, job))
         })
     }
 
     pub fn clear_cache(&self) {
-        self.answers.lock().clear();
-        self.calls.lock().clear();
+        self.answers.clear();
+        self.calls.clear();
     }
 
     fn job<T: Send>(
         &self,
         param: &str,
+        scope: &[u8],
+        cancellation: &Cancellation,
         work: impl FnOnce(&Job) -> Result<T, RequestError> + Send,
     ) -> Result<T, RequestError> {
         let failed = |reason: &str| RequestError::invalid(param, format!("cannot build a grammar: {reason}"));
         let factory = self.factory.get_or_init(|| trie::factory(&self.vocabulary));
         let factory = factory.as_ref().map_err(|reason| failed(reason))?;
-        let job = Job { factory, vocabulary: &self.vocabulary, deadline: Instant::now() + MAX_COMPILE_TIME };
-        std::thread::scope(|scope| {
+        let memory = self.memory_of(scope);
+        // Either may hold grammars that have grown since it was last used.
+        self.answers.trim();
+        self.calls.trim();
+        if memory.is_full() {
+            let message = "the schemas of this key's running requests fill its share of memory; try again when \
+                           they end";
+            return Err(RequestError::new(RequestError::MEMORY_FULL, param, message));
+        }
+        let deadline = Instant::now() + MAX_COMPILE_TIME;
+        let job = Job { factory, vocabulary: &self.vocabulary, memory, cancellation, deadline };
+        let made = std::thread::scope(|scope| {
             let builder = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK_BYTES);
             let thread =
                 builder.spawn_scoped(scope, || work(&job)).map_err(|error| failed(&error.to_string()))?;
             thread.join().map_err(|_| failed("the compiler failed on this schema"))?
-        })
+        });
+        cancellation.check().and(made)
+    }
+
+    fn memory_of(&self, scope: &[u8]) -> ScopeMemory {
+        let mut memories = self.memories.lock().unwrap_or_else(PoisonError::into_inner);
+        memories.entry(scope.to_owned()).or_default().clone()
     }
 }
 
@@ -112,61 +146,24 @@ impl Compiler {
 struct Job<'a> {
     factory: &'a ParserFactory,
     vocabulary: &'a Vocabulary,
+    memory: ScopeMemory,
+    cancellation: &'a Cancellation,
     deadline: Instant,
 }
 
 impl Job<'_> {
-    fn compile(&self, lark: String) -> Result<Grammar, String> {
-        if lark.len() > MAX_GRAMMAR_BYTES || Instant::now() > self.deadline {
-            return Err("it is too complex; simplify it".into());
+    /// Compiles the rules that `write` gives.
+    fn compile(&self, write: impl FnOnce(&mut Lark) -> Result<(), String>) -> Result<Grammar, String> {
+        if self.cancellation.check().is_err() || Instant::now() > self.deadline {
+            return Err(TOO_COMPLEX.into());
         }
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(|error| reason(&error.to_string()))?));
-        // Finds a grammar that nothing can match, and leaves the lexer's first states built for every later use.
-        matcher.compute_mask().map_err(|error| reason(&error.to_string()))?;
-        Ok(Grammar(Mutex::new(matcher)))
+        let mut lark = Lark::default();
+        write(&mut lark)?;
+        lark.compile(self.factory, &self.memory)
     }
-}
-
-/// llguidance's message without its listing of the grammar, which the user never wrote.
-pub(crate) fn reason(message: &str) -> String {
-    let is_listing = |line: &&str| line.contains(" | ") || line.starts_with("<");
-    let lines: Vec<_> = message.lines().map(str::trim).take_while(|line| !is_listing(line)).collect();
-    let text = lines.join(" ");
-    let text =
-        text.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(&*text, |(_, rest)| rest);
-    format!("{text:.300}")
 }
 
 /// A Lark string literal.
 fn literal(text: &str) -> String {
     Value::from(text).to_string()
-}
-
-struct Cache<T>(Mutex<LruCache<[u8; 32], Arc<T>>>);
-
-impl<T> Cache<T> {
-    fn new() -> Self {
-        Self(Mutex::new(LruCache::new(CACHE_ENTRIES)))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, LruCache<[u8; 32], Arc<T>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The lock is not held while `make` runs, so a slow schema delays no other request.
-    fn get_or_insert(
-        &self,
-        scope: &[u8],
-        key: &Value,
-        make: impl FnOnce() -> Result<T, RequestError>,
-    ) -> Result<Arc<T>, RequestError> {
-        let key = scoped_key(scope, &key.to_string());
-        if let Some(found) = self.lock().get(&key) {
-            return Ok(found.clone());
-        }
-        let made = Arc::new(make()?);
-        self.lock().put(key, made.clone());
-        Ok(made)
-    }
 }

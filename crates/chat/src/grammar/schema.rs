@@ -47,6 +47,7 @@ const DOUBTFUL: &[&str] = &[
     "minItems",
     "maxItems",
     "enum",
+    "const",
 ];
 
 /// These say nothing about which values are valid. `x-guidance` would let a request set the compiler's options.
@@ -55,32 +56,6 @@ const IGNORED: &[&str] =
 
 pub(super) const COMBINATORS: [&str; 4] = ["allOf", "anyOf", "oneOf", "$ref"];
 
-/// The whitespace between JSON's tokens. It is always bounded, or a model could write nothing else.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Spacing {
-    /// A space, or a line break and its indentation.
-    Free,
-    /// A space after each comma and colon, as `json.dumps` writes it. With no choice of layout, all that lies between
-    /// two values is forced, and costs no step of the model.
-    OneLine,
-}
-
-/// The Lark expression for JSON that follows `schema`.
-pub(super) fn rule(schema: &Value, strict: bool, spacing: Spacing) -> String {
-    let mut options = match spacing {
-        Spacing::Free => json!({"whitespace_pattern": r" |\n{1,2}[ \t]{0,40}"}),
-        Spacing::OneLine => {
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
-        }
-    };
-    options["lenient"] = (!strict).into();
-    // Models trained on `json.dumps` write accents as escapes.
-    options["json_allow_general_unicode_escapes"] = true.into();
-    let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
-    schema["x-guidance"] = options;
-    format!("%json {schema}")
-}
-
 pub(super) struct Schema {
     value: Value,
     strict: bool,
@@ -88,13 +63,13 @@ pub(super) struct Schema {
 }
 
 impl Schema {
-    pub fn new(value: &Value, strict: bool, param: String) -> Result<Self, RequestError> {
-        let mut value = value.clone();
+    pub fn new(mut value: Value, strict: bool, param: String) -> Result<Self, RequestError> {
         let mut unenforceable = None;
         let mut is_composed = false;
         let mut num_properties = 0;
         visit(&mut value, &mut |schema| {
             schema.retain(|keyword, value| !says_nothing(keyword, value));
+            translate_dialects(schema);
             for &keyword in UNENFORCEABLE {
                 if schema.shift_remove(keyword).is_some() {
                     unenforceable.get_or_insert(keyword);
@@ -184,6 +159,7 @@ impl Schema {
 fn says_nothing(keyword: &str, value: &Value) -> bool {
     match keyword {
         "const" => false,
+        "not" => value.is_null() || value == false,
         "uniqueItems" => value != true,
         // Draft 3 put a flag in each property, and hand-written schemas still do.
         "required" => value.is_boolean() || value.is_null(),
@@ -193,11 +169,54 @@ fn says_nothing(keyword: &str, value: &Value) -> bool {
     }
 }
 
+/// Rewrites what Zod and OpenAPI say in words of their own. Subschemas stay in place, since a `$ref` may point at them.
+fn translate_dialects(schema: &mut Map<String, Value>) {
+    // Zod's `undefined`, which it puts beside every optional value.
+    if schema.get("not").is_some_and(|negated| negated == true || *negated == json!({})) {
+        schema.retain(|keyword, _| ["$defs", "definitions", "nullable"].contains(&keyword.as_str()));
+        schema.insert("anyOf".into(), json!([false]));
+    }
+    if schema.shift_remove("nullable") == Some(true.into()) {
+        allow_null(schema);
+    }
+}
+
+fn allow_null(schema: &mut Map<String, Value>) {
+    if let Some(value) = schema.shift_remove("const") {
+        schema.insert("enum".into(), json!([value]));
+    }
+    if let Some(name) = schema.get_mut("type").filter(|name| name.is_string()) {
+        *name = json!([name.take()]);
+    }
+    if schema.contains_key("$ref") || schema.contains_key("allOf") {
+        let combinators = COMBINATORS.iter().filter_map(|&keyword| schema.shift_remove_entry(keyword));
+        let combined: Map<_, _> = combinators.collect();
+        schema.insert("anyOf".into(), json!([combined]));
+    }
+    let null = json!({"type": "null"});
+    for (keyword, option) in
+        [("type", &json!("null")), ("enum", &Value::Null), ("anyOf", &null), ("oneOf", &null)]
+    {
+        if let Some(Value::Array(options)) = schema.get_mut(keyword)
+            && !options.contains(option)
+        {
+            options.push(option.clone());
+        }
+    }
+}
+
+/// Whether no value fits, as with what [`translate_dialects`] makes of Zod's `undefined`.
+pub(super) fn is_impossible(schema: &Value) -> bool {
+    schema == false || schema["anyOf"].as_array().is_some_and(|options| options.iter().all(is_impossible))
+}
+
 fn loosen(schema: &mut Map<String, Value>, keyword: &str) {
     let removed = schema.shift_remove(keyword);
     match (keyword, removed) {
         ("oneOf", Some(options)) => drop(schema.entry("anyOf").or_insert(options)),
         ("patternProperties", _) => drop(schema.shift_remove("additionalProperties")),
+        ("const", Some(Value::Object(_))) => drop(schema.entry("type").or_insert("object".into())),
+        ("const", Some(Value::Array(_))) => drop(schema.entry("type").or_insert("array".into())),
         _ => {}
     }
 }
@@ -228,6 +247,11 @@ pub(super) fn visit(schema: &mut Value, each: &mut impl FnMut(&mut Map<String, V
         match (keyword.as_str(), value) {
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
                 named.values_mut().for_each(|child| visit(child, each));
+            }
+            // Where OpenAPI keeps its definitions.
+            ("components", Value::Object(components)) => {
+                let named = components.get_mut("schemas").and_then(Value::as_object_mut);
+                named.into_iter().flat_map(Map::values_mut).for_each(|child| visit(child, each));
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems" | "items", Value::Array(list)) => {
                 list.iter_mut().for_each(|child| visit(child, each));

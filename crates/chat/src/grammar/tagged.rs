@@ -5,9 +5,10 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::literal;
-use super::schema::{self, Spacing};
+use super::lark::{Lark, Spacing};
+use super::{literal, schema};
 use crate::format::Tags;
+use crate::json::long_integer;
 
 const MAX_REFERENCE_HOPS: usize = 8;
 
@@ -48,39 +49,42 @@ pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
     properties(root).into_iter().map(|(key, schema, _)| (key.to_owned(), kind(schema))).collect()
 }
 
-/// The Lark rule `name`, and those that it uses.
-pub(super) fn rules(name: &str, root: &Value, strict: bool, tags: &Tags) -> String {
+/// Writes the rule `name`, and those that it uses.
+pub(super) fn write(
+    lark: &mut Lark,
+    name: &str,
+    root: &Value,
+    strict: bool,
+    tags: &Tags,
+) -> Result<(), String> {
     let end = literal(tags.after_value);
-    let mut lark = format!("{name}_text[lazy]: /(?s:.*)/ {end}\n");
+    lark.rule(&format!("{name}_text[lazy]"), &format!("/(?s:.*)/ {end}"))?;
     let mut sequence = Vec::new();
     let properties = properties(root);
     for (index, &(key, schema, is_required)) in properties.iter().enumerate() {
+        let value_name = format!("{name}_{index}");
         let value = match strings(schema, root) {
             Some(Strings { choices: None, .. }) => format!("{name}_text"),
             Some(Strings { choices: Some(choices), nullable }) => {
                 let choices = choices.into_iter().chain(nullable.then_some("null"));
                 let choices: Vec<_> =
                     choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
-                format!("({})", choices.join(" | "))
+                lark.rule(&value_name, &choices.join(" | "))?;
+                value_name
             }
             None => {
-                let json = schema::rule(&standalone(schema, root), strict, Spacing::OneLine);
-                lark += &format!("{name}_{index}: {json}\n");
-                format!("{name}_{index} {end}")
+                lark.json(&value_name, &standalone(schema, root), strict, Spacing::OneLine)?;
+                format!("{value_name} {end}")
             }
         };
         let tag = literal(&[tags.before_key, key, tags.after_key].concat());
         sequence.push(format!("({tag} {value}){}", if is_required { "" } else { "?" }));
-        // Each value may carry a copy of the whole schema. The compiler refuses a grammar past this size.
-        if lark.len() > super::MAX_GRAMMAR_BYTES {
-            break;
-        }
     }
     if properties.is_empty() && resolve(root, root)["additionalProperties"] != false {
         let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
         sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
     }
-    format!("{name}: \"\" {}\n{lark}", sequence.join(" "))
+    lark.rule(name, &format!("\"\" {}", sequence.join(" ")))
 }
 
 /// Each property's key, its schema, and whether it is required.
@@ -91,7 +95,7 @@ fn properties(root: &Value) -> Vec<(&str, &Value, bool)> {
     let mut properties = Vec::new();
     for (key, schema) in object["properties"].as_object().into_iter().flatten() {
         let is_required = undeclared.swap_remove(key).is_some();
-        if is_required || *schema != false {
+        if is_required || !schema::is_impossible(schema) {
             properties.push((key.as_str(), schema, is_required));
         }
     }
@@ -101,16 +105,23 @@ fn properties(root: &Value) -> Vec<(&str, &Value, bool)> {
     properties
 }
 
-/// Follows references that have nothing beside them but definitions and a type.
+/// Follows references that have nothing beside them but definitions and a type, and choices of one possible option.
 fn resolve<'a>(mut schema: &'a Value, root: &'a Value) -> &'a Value {
     for _ in 0..MAX_REFERENCE_HOPS {
         let target = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
-        match target.filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"])) {
+        let target = target.filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"]));
+        match target.or_else(|| only_option(schema)) {
             Some(target) => schema = target,
             None => break,
         }
     }
     schema
+}
+
+fn only_option(schema: &Value) -> Option<&Value> {
+    let options = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]))?;
+    let mut possible = options.iter().filter(|option| !schema::is_impossible(option));
+    possible.next().filter(|_| possible.next().is_none())
 }
 
 fn has_only(schema: &Value, keywords: &[&str]) -> bool {
@@ -144,8 +155,9 @@ fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
     nullable |= values.contains(&Value::Null) && type_allows_null != Some(false);
     let choices = values.iter().filter(|value| !value.is_null()).map(|value| value.as_str());
     let choices: Vec<_> = choices.collect::<Option<_>>()?;
-    // A bare choice must not read as null or hold a line that could close its tag.
-    let is_plain = |choice: &&str| *choice != "null" && !choice.contains('\n');
+    // A bare choice must not read as null, hold a line that could close its tag, or stand for a number.
+    let is_plain =
+        |choice: &&str| *choice != "null" && !choice.contains('\n') && long_integer(choice).is_none();
     (!choices.is_empty() && choices.iter().all(is_plain))
         .then_some(Strings { choices: Some(choices), nullable })
 }

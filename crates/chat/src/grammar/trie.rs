@@ -5,7 +5,6 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
-use super::schema::MAX_PROPERTIES;
 use crate::TokenId;
 use crate::vocabulary::Vocabulary;
 
@@ -26,14 +25,7 @@ pub(super) fn factory(vocabulary: &Arc<Vocabulary>) -> Result<ParserFactory, Str
     let trie = TokTrie::from(&TokRxInfo::new(size, eos), &words).with_eos_tokens(stop_tokens);
     let environment: TokEnv = Arc::new(Environment { trie, vocabulary: vocabulary.clone() });
 
-    let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-    let limits = factory.quiet().limits_mut();
-    // Verbose errors quote the output so far, which must not reach a log.
-    limits.verbose_errors = false;
-    // Each optional property takes four items of a row, and the defaults would fail mid-reply past 500 of them.
-    limits.max_items_in_row = 5 * MAX_PROPERTIES;
-    limits.step_max_items = 50 * MAX_PROPERTIES;
-    Ok(factory)
+    ParserFactory::new_simple(&environment).map_err(|error| error.to_string())
 }
 
 impl TokenizerEnv for Environment {
@@ -53,7 +45,8 @@ impl TokenizerEnv for Environment {
         })
     }
 
+    /// Keeps llguidance from looking for forced text, which it would follow for any length. `Matcher` does that.
     fn tokenize_is_canonical(&self) -> bool {
-        true
+        false
     }
 }

@@ -4,15 +4,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use llguidance::Matcher;
-
 use super::Plan;
 use super::parser::{Parser, Phase};
-use crate::grammar::reason;
+use crate::grammar::Matcher;
 use crate::{ConstraintError, TokenId};
 
-/// A grammar would let a number's digits run on for ever. A 128-bit integer has 39.
-const MAX_DIGITS: usize = 40;
+/// A grammar would let a number's digits run on for ever. A 256-bit integer has 78.
+pub(crate) const MAX_DIGITS: usize = 80;
 
 /// Holds one choice to its request. It ends the choice by allowing only stop tokens.
 pub struct Constraint {
@@ -56,8 +54,22 @@ impl Constraint {
         constraint
     }
 
-    /// The tokens that must come next, which [`allowed`](Self::allowed) would allow one by one. It consumes nothing and
-    /// computes no mask. A finished grammar forces the token that ends the turn.
+    /// Whether a step may take long enough to hold up other replies.
+    pub fn is_slow(&self) -> bool {
+        let calls = self.plan.calls.as_ref().and_then(|calls| calls.grammar.grammar.as_ref());
+        calls.into_iter().chain(&self.plan.answer).any(|grammar| grammar.is_slow)
+    }
+
+    /// Whether accepting `tokens` and finding what may follow is sure to need no grammar, as in most free text.
+    pub fn is_free_after(&self, tokens: &[TokenId]) -> bool {
+        let triggers = self.plan.calls.iter().flat_map(|calls| &calls.grammar.triggers);
+        let is_written =
+            |byte: &u8| tokens.iter().any(|&it| self.plan.vocabulary.reply_bytes(it).contains(byte));
+        !self.is_bound && !triggers.filter_map(|trigger| trigger.as_bytes().last()).any(is_written)
+    }
+
+    /// The first of the tokens that must come next, which [`allowed`](Self::allowed) would allow one by one. It consumes
+    /// nothing and computes no mask. A finished grammar forces the token that ends the turn.
     pub fn forced(&mut self) -> Vec<TokenId> {
         self.find_forced();
         self.forced.iter().copied().collect()
@@ -69,10 +81,11 @@ impl Constraint {
             return;
         }
         if let (Some(matcher), None) | (None, Some(matcher)) = (&mut self.answer, &mut self.calls) {
-            if !matcher.is_stopped() {
-                self.forced.extend(matcher.compute_ff_tokens());
-            } else if !matcher.is_error() {
+            if matcher.is_finished() {
                 self.forced.extend(self.plan.vocabulary.turn_end());
+            } else {
+                // A matcher that fails here fails again when it is asked for its mask.
+                self.forced.extend(matcher.forced().unwrap_or_default());
             }
         }
     }
@@ -93,7 +106,7 @@ impl Constraint {
         let banned = self.banned();
         if self.is_bound && self.parser.phase() != Phase::Reasoning {
             for matcher in [&mut self.answer, &mut self.calls].into_iter().flatten() {
-                let allowed = matcher.compute_mask_or_eos().map_err(failed)?;
+                let allowed = matcher.allowed()?;
                 mask.0.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word |= allowed);
             }
             if self.num_digits >= MAX_DIGITS {
@@ -107,6 +120,9 @@ impl Constraint {
             mask.allow_first(self.plan.vocabulary.len());
         }
         mask.set(banned, false);
+        if mask.0.iter().all(|&word| word == 0) {
+            return Err(ConstraintError::Exhausted);
+        }
         Ok(Some(mask.0))
     }
 
@@ -160,16 +176,16 @@ impl Constraint {
             }
             for slot in [&mut self.answer, &mut self.calls] {
                 if let Some(matcher) = slot
-                    && matcher.try_consume_tokens(&[token]).map_err(failed)? == 0
+                    && !matcher.consume(token)?
                 {
                     *slot = None;
                 }
             }
             if self.answer.is_none() && self.calls.is_none() && !is_opening {
-                return Err(ConstraintError(format!("token {token} was not allowed")));
+                return Err(ConstraintError::NotAllowed(token));
             }
         } else if phase == Phase::Calls {
-            self.start_call(&[held.as_bytes(), self.plan.vocabulary.reply_bytes(token)].concat())?;
+            self.start_call(&held, token)?;
         }
         Ok(())
     }
@@ -185,17 +201,21 @@ impl Constraint {
         Some(self.plan.calls.as_ref()?.grammar.grammar.as_ref()?.start())
     }
 
-    /// Binds free text to the calls' grammar, from the trigger in `text` on.
-    fn start_call(&mut self, text: &[u8]) -> Result<(), ConstraintError> {
+    /// Binds free text to the calls' grammar, from the trigger that `token` has finished after `held`.
+    fn start_call(&mut self, held: &str, token: TokenId) -> Result<(), ConstraintError> {
+        let text = [held.as_bytes(), self.plan.vocabulary.reply_bytes(token)].concat();
         let triggers = self.plan.calls.iter().flat_map(|calls| &calls.grammar.triggers);
         let starts_trigger =
             |&at: &usize| triggers.clone().any(|trigger| text[at..].starts_with(trigger.as_bytes()));
         let (Some(start), Some(mut matcher)) = ((0..text.len()).find(starts_trigger), self.call_matcher())
         else {
-            return Err(ConstraintError("a call began where none was allowed".into()));
+            return Err(ConstraintError::NotAllowed(token));
         };
-        let tokens = matcher.tok_env().map_err(failed)?.tok_trie().greedy_tokenize(&text[start..]);
-        matcher.consume_tokens(&tokens).map_err(failed)?;
+        for piece in matcher.spell(&text[start..]).ok_or(ConstraintError::NotAllowed(token))? {
+            if !matcher.consume(piece)? {
+                return Err(ConstraintError::NotAllowed(token));
+            }
+        }
         (self.is_bound, self.calls) = (true, Some(matcher));
         Ok(())
     }
@@ -234,10 +254,6 @@ impl Constraint {
         }
         banned
     }
-}
-
-fn failed(error: impl ToString) -> ConstraintError {
-    ConstraintError(reason(&error.to_string()))
 }
 
 struct Mask(Vec<u32>);

@@ -9,6 +9,7 @@ mod watch;
 use std::sync::Arc;
 
 pub use constraint::Constraint;
+pub(crate) use constraint::MAX_DIGITS;
 pub use parser::Parser;
 pub(crate) use watch::Crossings;
 
@@ -115,11 +116,14 @@ impl Output {
         self.reasoning_budget = self.reasoning_budget.min(max_tokens - ANSWER_TOKENS.min(max_tokens / 2));
     }
 
-    /// `None` if the model may write anything.
-    pub fn constraint(&self) -> Option<Constraint> {
+    /// False if the model may write anything.
+    pub fn is_constrained(&self) -> bool {
         let Plan { reasoning, answer, calls, .. } = &*self.plan;
-        let is_needed = reasoning.is_some() || answer.is_some() || calls.is_some();
-        is_needed.then(|| Constraint::new(self.plan.clone(), self.reasoning_budget))
+        reasoning.is_some() || answer.is_some() || calls.is_some()
+    }
+
+    pub fn constraint(&self) -> Option<Constraint> {
+        self.is_constrained().then(|| Constraint::new(self.plan.clone(), self.reasoning_budget))
     }
 
     /// `None` if there are no stop strings.

@@ -14,6 +14,7 @@ use serde_json::{Map, Value};
 pub(crate) use abilities::Abilities;
 pub(crate) use python::dumps;
 
+use crate::json::remove_marks;
 use crate::{LoadError, RequestError};
 
 /// One unit is an instruction, or 64 bytes handled.
@@ -59,12 +60,14 @@ impl Template {
     pub fn render(&self, variables: Map<String, Value>) -> Result<String, RequestError> {
         let mut context = self.globals.clone();
         context.extend(variables);
-        self.environment.get_template(NAME).and_then(|template| template.render(Serde(&context))).map_err(
-            |error| {
-                let message = format!("the model's chat template cannot render this conversation: {error}");
-                RequestError::new("chat_template_error", "messages", message)
-            },
-        )
+        let variables = minijinja::Value::from(Serde(&context));
+        drop(context);
+        let text = self.environment.get_template(NAME).and_then(|template| template.render(variables));
+        let text = text.map_err(|error| {
+            let message = format!("the model's chat template cannot render this conversation: {error}");
+            RequestError::new("chat_template_error", "messages", message)
+        })?;
+        Ok(remove_marks(&text).into_owned())
     }
 
     pub(crate) fn source(&self) -> &str {

@@ -7,6 +7,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
 use crate::guard::may_stand_in;
+use crate::json::long_integer;
 
 pub(super) fn install(environment: &mut Environment<'static>) {
     environment.set_unknown_method_callback(call_method);
@@ -58,7 +59,8 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
 
 /// Python's `str`. MiniJinja's differs only in how it writes very large and very small floats.
 fn string(value: &Value) -> String {
-    let repr = |item: Value| if item.as_str().is_some() { format!("{item:?}") } else { string(&item) };
+    let is_text = |item: &Value| item.as_str().is_some_and(|text| long_integer(text).is_none());
+    let repr = |item: Value| if is_text(&item) { format!("{item:?}") } else { string(&item) };
     let items = || value.try_iter().into_iter().flatten();
     match value.kind() {
         ValueKind::Number if !value.is_integer() => {
@@ -121,6 +123,7 @@ impl Style<'_> {
             Json::Number(number) if number.is_f64() => {
                 return out.push_str(&float(number.as_f64().unwrap_or(0.0)));
             }
+            Json::String(text) if let Some(digits) = long_integer(text) => return out.push_str(digits),
             scalar => return out.push_str(&scalar.to_string()),
         };
         out.push(brackets[0]);

@@ -2,6 +2,8 @@
 
 mod calls;
 mod cases;
+mod dialects;
+mod exact;
 mod fine_tunes;
 mod forced;
 mod gguf;
@@ -9,5 +11,7 @@ mod loading;
 mod model;
 mod prompts;
 mod reasoning;
+mod results;
+mod sampling;
 mod schemas;
 mod text;

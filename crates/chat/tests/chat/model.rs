@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use pavio_chat::{
-    Chat, ChatRequest, Delta, LoadError, Message, Options, Output, Role, TokenId, Tool, ToolFormat,
+    Chat, ChatRequest, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool, ToolFormat,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -81,6 +81,13 @@ pub fn load(files: &[(&str, &str)], edit: impl FnOnce(&mut Value)) -> Result<Cha
 
 pub fn ask(question: &str) -> ChatRequest {
     ChatRequest { messages: vec![Message::new(Role::User, question)], ..ChatRequest::default() }
+}
+
+pub fn formatted(schema: &Value, strict: bool) -> ChatRequest {
+    ChatRequest {
+        response_format: ResponseFormat::JsonSchema { schema: schema.clone(), strict },
+        ..ask("Hi")
+    }
 }
 
 pub fn tool(name: &str, parameters: Value) -> Tool {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::cases;
 use crate::model::*;
 
-fn calling(calls: &[(&str, &str)]) -> Message {
+pub fn calling(calls: &[(&str, &str)]) -> Message {
     let call = |&(id, arguments): &(&str, &str)| ToolCall {
         id: id.into(),
         name: "f".into(),
@@ -15,11 +15,11 @@ fn calling(calls: &[(&str, &str)]) -> Message {
     Message { tool_calls: calls.iter().map(call).collect(), ..Message::new(Role::Assistant, "") }
 }
 
-fn result(id: &str, content: &str) -> Message {
+pub fn result(id: &str, content: &str) -> Message {
     Message { tool_call_id: Some(id.into()), ..Message::new(Role::Tool, content) }
 }
 
-fn history(messages: impl IntoIterator<Item = Message>) -> ChatRequest {
+pub fn history(messages: impl IntoIterator<Item = Message>) -> ChatRequest {
     let mut request = ChatRequest { tools: vec![tool("f", json!({}))], ..ask("Hi") };
     request.messages.extend(messages);
     request
@@ -194,4 +194,15 @@ fn a_huge_prompt_is_refused_from_its_start_and_one_that_fits_keeps_its_tokens() 
         assert!((101..whole.len() / 2).contains(&counted.parse().unwrap()), "{message}");
     }
     assert_eq!(SMOLLM2.encode_within(&text, true, 100).unwrap_err().code, "context_length_exceeded");
+}
+
+#[test]
+fn a_request_overrides_the_templates_own_variables() {
+    let template = "{{ messages[0].content }} {{ enable_thinking }}";
+    let mut chat = load(&[("chat_template.jinja", template)], |_| ()).unwrap();
+    let plain = chat.template_fingerprint();
+    chat.set_template_variables([("enable_thinking".to_owned(), false.into())].into_iter().collect());
+    assert_ne!(chat.template_fingerprint(), plain);
+    assert_eq!(prompt(&chat, &ask("Hi")), "Hi False");
+    assert_eq!(prompt(&chat, &ChatRequest { reasoning_effort: "low".parse().ok(), ..ask("Hi") }), "Hi True");
 }

@@ -5,13 +5,6 @@ use serde_json::{Map, Value, json};
 
 use crate::model::*;
 
-fn formatted(schema: &Value, strict: bool) -> ChatRequest {
-    ChatRequest {
-        response_format: ResponseFormat::JsonSchema { schema: schema.clone(), strict },
-        ..ask("Hi")
-    }
-}
-
 fn refusal(request: &ChatRequest) -> RequestError {
     SMOLLM2.prepare(request).err().expect("a refusal")
 }
@@ -117,7 +110,7 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
     links.insert("30000".into(), json!({"type": "null"}));
     let format =
         ResponseFormat::JsonSchema { schema: json!({"$ref": "#/$defs/0", "$defs": links}), strict: true };
-    match SMOLLM2.raw_output(&[], &format, &[]) {
+    match SMOLLM2.plain_output(&[], &format) {
         Ok(output) => assert!(output.constraint().unwrap().allowed().is_ok()),
         Err(error) => assert_eq!(error.code, "invalid_json_schema"),
     }
@@ -161,17 +154,16 @@ fn a_wide_schema_can_be_generated() {
 }
 
 #[test]
-fn a_number_ends_after_forty_digits_and_a_string_of_digits_does_not() {
+fn a_number_ends_after_eighty_digits_and_a_string_of_digits_does_not() {
     let holding = |value: Value| formatted(&json!({"properties": {"a": value}, "required": ["a"]}), true);
     let digits = |count| "7".repeat(count);
     for (kind, start) in [("integer", ""), ("number", "0.")] {
         let request = holding(json!({"type": kind}));
         let number = |count| write(&SMOLLM2, &request, &format!(r#"{{"a": {start}{}}}"#, digits(count)));
-        assert!(number(40).is_ok() && number(41).is_err(), "{kind}");
+        assert!(number(80).is_ok() && number(81).is_err(), "{kind}");
     }
-    // A Brazilian bank slip's line has 47.
-    for pattern in ["", r"^\d{47}$", r"^\d+$"] {
+    for pattern in ["", r"^\d{90}$", r"^\d+$"] {
         let request = holding(json!({"type": "string", "pattern": pattern}));
-        assert!(write(&SMOLLM2, &request, &format!(r#"{{"a": "{}"}}"#, digits(47))).is_ok(), "{pattern}");
+        assert!(write(&SMOLLM2, &request, &format!(r#"{{"a": "{}"}}"#, digits(90))).is_ok(), "{pattern}");
     }
 }

@@ -261,6 +261,12 @@ impl Scheduler {
         sequence.has_stand_in = true;
     }
 
+    /// For a sequence whose step reached its end but drew no token: the next step computes its last logits again.
+    pub fn repeat_last_token(&mut self, id: SequenceId) {
+        let sequence = self.running.iter_mut().find(|sequence| sequence.id == id);
+        sequence.expect("it has just run").repeat_last_token();
+    }
+
     /// Ends a sequence, whether it runs or waits. Its full blocks stay in the cache, and if its conversation
     /// `will_return` they are the last to be evicted.
     pub fn remove(&mut self, id: SequenceId, will_return: bool) {

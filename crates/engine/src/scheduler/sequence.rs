@@ -168,6 +168,11 @@ impl Sequence {
         self.publish(pool);
     }
 
+    pub(super) fn repeat_last_token(&mut self) {
+        self.draft.clear();
+        self.num_computed_tokens -= 1;
+    }
+
     fn publish(&mut self, pool: &mut BlockPool) {
         let num_known = self.num_computed_tokens.min(self.tokens.len() - usize::from(self.has_stand_in));
         while self.is_cacheable && self.num_published_blocks < num_known / BLOCK_SIZE {

@@ -6,7 +6,7 @@
 //! When steps overlap, a step's tokens are read only after the next step has been launched, which takes them from
 //! the device. Stop checks, events and masks are then computed while the device works.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use candle_core::{Result, Tensor};
 use pavio_kernels::Batch;
@@ -23,6 +23,9 @@ const MAX_NEW_TOKENS: usize = 32;
 
 /// About what overlapping saves of a step's time. Steps do not overlap while drafts promise more.
 const OVERLAP_GAIN: f32 = 0.05;
+
+/// After a step in which every sequence's mask was late, the next would only take the processor from those masks.
+const PAUSE_FOR_MASKS: Duration = Duration::from_millis(10);
 
 /// A sequence's rows of a step's logits that predict new tokens.
 pub struct Prediction {
@@ -180,8 +183,17 @@ impl Worker {
         // A GPU is still computing the logits while the constraints compute their first masks here.
         let sizes = predictions.iter().map(|it| self.generations[&it.id].request().num_tokens);
         let (num_tokens, mut draws) = (sizes.max().unwrap_or(0), Vec::new());
+        let mut num_repeated = 0;
         predictions.retain(|prediction| {
             let generation = generation(&mut self.generations, prediction.id);
+            if !generation.is_ready() {
+                self.settle(prediction);
+                if prediction.tokens.is_empty() {
+                    self.scheduler.repeat_last_token(prediction.id);
+                    num_repeated += 1;
+                }
+                return false;
+            }
             let row = prediction.next_row().expect("it is on its draft");
             let Some(draw) = generation.next_draw(row, num_tokens) else {
                 self.settle(prediction);
@@ -193,6 +205,8 @@ impl Worker {
         });
         if !draws.is_empty() {
             self.runner.draw(logits, num_tokens, &draws)?;
+        } else if num_repeated > 0 && num_repeated == self.scheduler.running().len() {
+            std::thread::sleep(PAUSE_FOR_MASKS);
         }
         Ok(!draws.is_empty())
     }

@@ -1,12 +1,14 @@
 //! A choice's pieces, joined.
 
+use std::sync::Arc;
+
 use pavio_api::{FinishReason, ToolCall};
 
 use super::{EchoedPrompt, Piece, ScoredToken};
 
 #[derive(Default)]
 pub struct Answer {
-    pub prompt: Option<EchoedPrompt>,
+    pub prompt: Option<Arc<EchoedPrompt>>,
     pub reasoning: String,
     pub text: String,
     pub tokens: Vec<ScoredToken>,

@@ -1,6 +1,7 @@
 //! Turns one choice's tokens into pieces of a reply.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pavio_api::FinishReason;
 use pavio_chat::{Chat, Delta, Parser};
@@ -17,28 +18,35 @@ pub struct Echo {
     pub tokens: Vec<TokenId>,
 }
 
+impl Echo {
+    pub fn scored(self, chat: &Chat, logprobs: Vec<engine::Logprobs>) -> EchoedPrompt {
+        let scored = self.tokens.iter().skip(1).zip(logprobs);
+        EchoedPrompt {
+            text: self.text,
+            first_token: self.tokens.first().map(|id| Token::new(chat, *id)),
+            tokens: scored.map(|(id, logprobs)| ScoredToken::new(chat, *id, logprobs)).collect(),
+        }
+    }
+}
+
 pub struct Choice {
     parser: Parser,
-    echo: Option<Arc<Echo>>,
+    /// Set if its grammar could go no further.
+    pub is_cut_off: Arc<AtomicBool>,
     unsent: Unsent,
     num_tokens: usize,
     is_finished: bool,
 }
 
 impl Choice {
-    pub fn new(parser: Parser, echo: Option<Arc<Echo>>) -> Self {
-        Self { parser, echo, unsent: Unsent::default(), num_tokens: 0, is_finished: false }
-    }
-
-    pub fn start(&mut self, chat: &Chat, prompt_logprobs: Vec<engine::Logprobs>) -> Piece {
-        Piece::Started(self.echo.take().map(|echo| {
-            let scored = echo.tokens.iter().skip(1).zip(prompt_logprobs);
-            EchoedPrompt {
-                text: echo.text.clone(),
-                first_token: echo.tokens.first().map(|id| Token::new(chat, *id)),
-                tokens: scored.map(|(id, logprobs)| ScoredToken::new(chat, *id, logprobs)).collect(),
-            }
-        }))
+    pub fn new(parser: Parser) -> Self {
+        Self {
+            parser,
+            is_cut_off: Arc::default(),
+            unsent: Unsent::default(),
+            num_tokens: 0,
+            is_finished: false,
+        }
     }
 
     pub fn push(&mut self, chat: &Chat, id: TokenId, logprobs: Option<engine::Logprobs>) -> Vec<Piece> {
@@ -58,6 +66,8 @@ impl Choice {
             if !tokens.is_empty() {
                 pieces.push(Piece::Text { text: String::new(), tokens });
             }
+            FinishReason::Length
+        } else if reason == engine::FinishReason::StopToken && self.is_cut_off.load(Ordering::Relaxed) {
             FinishReason::Length
         } else if self.parser.num_calls() > 0 {
             FinishReason::ToolCalls

@@ -7,28 +7,36 @@ mod answer;
 mod choice;
 mod job;
 mod logprobs;
+mod pacing;
 mod transcript;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use axum::response::Response;
 use futures::FutureExt;
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 use pavio_api::{FinishReason, Usage};
 use pavio_engine as engine;
 use pavio_ledger::Tokens;
+use serde::Serialize;
 use serde_json::json;
 
 pub use self::answer::Answer;
-use self::choice::Choice;
+use self::choice::{Choice, Echo};
 use self::job::Prepared;
 pub use self::job::{Input, Job, Prompt};
 pub use self::logprobs::{ScoredToken, Token};
+pub use self::pacing::Pacing;
 pub use self::transcript::Transcript;
-use crate::app::{App, unix_time};
+use crate::app::{App, Portion, unix_time};
+use crate::body;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::served::ServedModel;
+
+/// A request that keeps more than this has a reply that takes too long to write among the streams.
+const LARGE_BYTES: usize = 1 << 20;
 
 /// A piece of one choice. With several prompts, choices count through the first prompt's, then the second's.
 pub struct Event {
@@ -39,7 +47,7 @@ pub struct Event {
 /// A choice gives `Started` first and `Finished` last.
 pub enum Piece {
     /// The prompt has been read. It is given if the job asked for it.
-    Started(Option<EchoedPrompt>),
+    Started(Option<Arc<EchoedPrompt>>),
     Reasoning(String),
     /// The text is empty only if the tokens have none.
     Text {
@@ -80,7 +88,14 @@ pub struct Generation {
     pub identity: Identity,
     pub call: Call,
     pub model: Arc<ServedModel>,
-    engine_events: SelectAll<BoxStream<'static, (Origin, engine::Event)>>,
+    /// As the request and the model's own settings have decided it.
+    pub sampling: engine::SamplingParams,
+    /// Whether its reply may take long to write.
+    pub is_large: bool,
+    memory: [Portion; 2],
+    /// Each with the index of its prompt.
+    engine_events: SelectAll<BoxStream<'static, (usize, engine::Event)>>,
+    prompts: Vec<PromptState>,
     choices: Vec<Choice>,
     /// One for each choice if content is logged, else none.
     transcripts: Vec<Transcript>,
@@ -90,11 +105,12 @@ pub struct Generation {
     num_cached_tokens: usize,
 }
 
-/// Which prompt an engine event is about.
-#[derive(Clone, Copy)]
-struct Origin {
+struct PromptState {
     first_choice: usize,
-    num_prompt_tokens: usize,
+    num_tokens: usize,
+    /// Only the first choice scores the prompt, so the others' events are held until it has started.
+    unscored: Option<(Echo, Vec<engine::Event>)>,
+    echoed: Option<Arc<EchoedPrompt>>,
 }
 
 /// Checks a job and queues it. Whatever is wrong with a request shows here, before a stream's status is sent.
@@ -112,14 +128,17 @@ pub async fn start_with_seeds(
     let model = app.resolve(call, &job.model)?;
     let identity = Identity { id: call.id().to_owned(), created: unix_time(), model: job.model.clone() };
     let (prompt_param, max_context) = (job.input.param(), app.engine.max_context());
-    if let Input::Chat(request) = &mut job.input {
-        (request.cache_scope, request.max_context) = (call.scope().into(), Some(max_context));
-    }
-    let drafting = app.text_workers.run({
+    job.sampling.fall_back_on(model.chat.sampling_defaults());
+    let dialect_memory = app.memory.kept.take_now(call.scope(), job.num_kept_bytes)?;
+    let drafting = app.text_workers.run_for(call.scope(), {
         let (model, scope) = (model.clone(), call.scope().to_owned());
-        move || job.draft(&model.chat, max_context, &scope).map(|drafts| (job, drafts))
+        move |cancellation| {
+            job.draft(&model.chat, max_context, &scope, cancellation).map(|drafts| (job, drafts))
+        }
     });
     let (job, mut drafts) = drafting.await?;
+    let num_choice_bytes = job.num_choice_bytes(&drafts);
+    let choice_memory = app.memory.kept.take_now(call.scope(), num_choice_bytes)?;
     drafts.iter_mut().zip(seeds).for_each(|(draft, seed)| draft.seed = *seed);
 
     let input_tokens = drafts.iter().map(|draft| draft.prompt.len() as u64).sum();
@@ -131,25 +150,32 @@ pub async fn start_with_seeds(
     call.note(|record| record.parameters = job.parameters(&drafts));
     limit?;
 
-    let preparing = app.text_workers.run({
-        let (model, scope) = (model.clone(), call.scope().to_owned());
-        move || Ok(Vec::from_iter(drafts.into_iter().map(|draft| job.prepare(&model, draft, &scope))))
-    });
+    let lane = app.pacing.lane(call.scope());
     let mut engine_events = SelectAll::new();
-    let mut all_choices = Vec::new();
-    for Prepared { request, choices } in preparing.await? {
-        let origin = Origin { first_choice: all_choices.len(), num_prompt_tokens: request.prompt.len() };
+    let (mut prompts, mut all_choices) = (Vec::new(), Vec::new());
+    for (index, draft) in drafts.into_iter().enumerate() {
+        let Prepared { request, choices, echo } = job.prepare(&model, draft, call.scope(), &lane);
+        prompts.push(PromptState {
+            first_choice: all_choices.len(),
+            num_tokens: request.prompt.len(),
+            unscored: echo.map(|echo| (echo, Vec::new())),
+            echoed: None,
+        });
         let mut receiver =
             app.engine.submit(request).map_err(|error| ApiError::from_engine(error, prompt_param))?;
         let events = stream::poll_fn(move |context| receiver.poll_recv(context));
-        engine_events.push(events.map(move |event| (origin, event)).boxed());
+        engine_events.push(events.map(move |event| (index, event)).boxed());
         all_choices.extend(choices);
     }
     Ok(Generation {
         identity,
         call: call.clone(),
         model,
+        sampling: job.sampling.params(),
+        is_large: job.logprobs.is_some() || job.num_kept_bytes + num_choice_bytes > LARGE_BYTES,
+        memory: [dialect_memory, choice_memory],
         engine_events,
+        prompts,
         transcripts: vec![Transcript::default(); if call.logs_content() { all_choices.len() } else { 0 }],
         choices: all_choices,
         ready: VecDeque::new(),
@@ -162,8 +188,8 @@ impl Generation {
     /// `None` once every choice has finished. A choice that fails ends them all.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
         while self.ready.is_empty() && !self.is_over() {
-            let (origin, event) = self.engine_events.next().await.ok_or_else(ApiError::engine_stopped)?;
-            self.absorb(origin, event)?;
+            let (prompt, event) = self.engine_events.next().await.ok_or_else(ApiError::engine_stopped)?;
+            self.receive(prompt, event)?;
         }
         Ok(self.ready.pop_front())
     }
@@ -173,16 +199,34 @@ impl Generation {
         self.ready.is_empty() && self.choices.iter().all(Choice::is_finished)
     }
 
-    fn absorb(&mut self, origin: Origin, event: engine::Event) -> Result<(), ApiError> {
-        let (chat, choices) = (&self.model.chat, &mut self.choices[origin.first_choice..]);
+    fn receive(&mut self, index: usize, mut event: engine::Event) -> Result<(), ApiError> {
+        let prompt = &mut self.prompts[index];
+        let Some((echo, mut held)) = prompt.unscored.take() else { return self.absorb(index, event) };
+        match &mut event {
+            engine::Event::Started { choice: 0, prompt_logprobs, .. } => {
+                prompt.echoed = Some(echo.scored(&self.model.chat, std::mem::take(prompt_logprobs)).into());
+            }
+            engine::Event::Failed { .. } => {}
+            _ => {
+                held.push(event);
+                prompt.unscored = Some((echo, held));
+                return Ok(());
+            }
+        }
+        [event].into_iter().chain(held).try_for_each(|event| self.absorb(index, event))
+    }
+
+    fn absorb(&mut self, index: usize, event: engine::Event) -> Result<(), ApiError> {
+        let prompt = &self.prompts[index];
+        let (chat, choices) = (&self.model.chat, &mut self.choices[prompt.first_choice..]);
         let (choice, pieces) = match event {
-            engine::Event::Started { choice, num_cached_tokens, prompt_logprobs } => {
+            engine::Event::Started { choice, num_cached_tokens, .. } => {
                 // A prompt counts once, and its later choices always find it in the cache.
                 if choice == 0 {
-                    self.num_prompt_tokens += origin.num_prompt_tokens;
+                    self.num_prompt_tokens += prompt.num_tokens;
                     self.num_cached_tokens += num_cached_tokens;
                 }
-                (choice, vec![choices[choice].start(chat, prompt_logprobs)])
+                (choice, vec![Piece::Started(prompt.echoed.clone())])
             }
             engine::Event::Token { choice, id, logprobs } => {
                 if choices[choice].num_tokens() == 0 {
@@ -193,7 +237,7 @@ impl Generation {
             engine::Event::Finished { choice, reason } => (choice, choices[choice].finish(reason)),
             engine::Event::Failed { message, .. } => return Err(ApiError::internal(message)),
         };
-        let choice = origin.first_choice + choice;
+        let choice = prompt.first_choice + choice;
         if let Some(transcript) = self.transcripts.get_mut(choice) {
             pieces.iter().for_each(|piece| transcript.add(piece));
         }
@@ -210,13 +254,19 @@ impl Generation {
         usage
     }
 
-    /// Waits for the whole of each choice.
-    pub async fn collect(mut self) -> Result<(Vec<Answer>, Usage), ApiError> {
+    /// Waits for the whole of each choice, and replies with what `write` makes of them.
+    pub async fn reply<T: Serialize>(
+        mut self,
+        app: &App,
+        write: impl FnOnce(Vec<Answer>, Usage) -> T + Send + 'static,
+    ) -> Result<Response, ApiError> {
         let mut answers: Vec<_> = self.choices.iter().map(|_| Answer::default()).collect();
         while let Some(Event { choice, piece }) = self.next().await? {
             answers[choice].add(piece);
         }
-        Ok((answers, self.usage()))
+        let (usage, memory) = (self.usage(), std::mem::take(&mut self.memory));
+        let reply = move || Ok(body::reply(&write(answers, usage), memory));
+        if self.is_large { app.text_workers.run_for(self.call.scope(), |_| reply()).await } else { reply() }
     }
 }
 
@@ -224,10 +274,10 @@ impl Drop for Generation {
     fn drop(&mut self) {
         // The engine runs ahead of a slow reader, and what it has produced is billed. A second panic would abort.
         while !std::thread::panicking()
-            && let Some(Some((origin, event))) =
+            && let Some(Some((prompt, event))) =
                 tokio::task::unconstrained(self.engine_events.next()).now_or_never()
         {
-            let _ = self.absorb(origin, event);
+            let _ = self.receive(prompt, event);
             self.ready.clear();
         }
         let tokens = Tokens {

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use pavio_api::{
     ChatChunk, ChatCompletion, ChatRequest, Choice, ChunkChoice, Content, Logprobs, ToolCallDelta, Usage,
 };
@@ -30,10 +29,13 @@ const REFUSED: &[(&str, &str)] = &[
 ];
 
 pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let request: ChatRequest = body.read()?;
-    let stream = request.stream.unwrap_or(false);
-    let include_usage = request.stream_options.as_ref().is_some_and(|options| options.include_usage);
-    let job = job(body, request)?;
+    let read = move |_: &_| {
+        let request: ChatRequest = body.read()?;
+        let stream = request.stream.unwrap_or(false);
+        let include_usage = request.stream_options.as_ref().is_some_and(|options| options.include_usage);
+        Ok((job(body, request)?, stream, include_usage))
+    };
+    let (job, stream, include_usage) = app.text_workers.run_for(call.scope(), read).await?;
     let has_logprobs = job.logprobs.is_some();
 
     let generation = generation::start(&app, &call, job).await?;
@@ -41,13 +43,15 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
     if stream {
         return Ok(sse::respond(generation, Chunks { identity, include_usage }));
     }
-    let (answers, usage) = generation.collect().await?;
-    let mut reply = ChatCompletion::default();
-    (reply.id, reply.created, reply.model) = (identity.id, identity.created, identity.model);
-    reply.choices =
-        answers.into_iter().enumerate().map(|(i, answer)| choice(i, answer, has_logprobs)).collect();
-    reply.usage = Some(usage);
-    Ok(Json(reply).into_response())
+    let write = move |answers: Vec<Answer>, usage| {
+        let mut reply = ChatCompletion::default();
+        (reply.id, reply.created, reply.model) = (identity.id, identity.created, identity.model);
+        reply.choices =
+            answers.into_iter().enumerate().map(|(i, answer)| choice(i, answer, has_logprobs)).collect();
+        reply.usage = Some(usage);
+        reply
+    };
+    generation.reply(&app, write).await
 }
 
 pub fn job(body: Body, request: ChatRequest) -> Result<Job, ApiError> {
@@ -69,6 +73,8 @@ pub fn job(body: Body, request: ChatRequest) -> Result<Job, ApiError> {
             .or(token_limit("max_tokens", request.max_tokens)?),
         logprobs: logprobs.then_some(top_logprobs),
         input: Input::Chat(conversation::convert(request)?),
+        _memory: body.memory,
+        num_kept_bytes: 0,
     })
 }
 

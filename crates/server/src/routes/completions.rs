@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use pavio_api::{FinishReason, ResponseFormat, StreamOptions, Usage};
 use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 
 use super::conversation;
@@ -35,23 +35,30 @@ pub struct Request {
 }
 
 pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let request: Request = body.read()?;
-    let job = job(body, &request)?;
+    let read = move |_: &_| {
+        let request: Request = body.read()?;
+        Ok((job(body, &request)?, request))
+    };
+    let (job, Request { echo, logprobs, stream, stream_options, .. }) =
+        app.text_workers.run_for(call.scope(), read).await?;
     let generation = generation::start(&app, &call, job).await?;
     let mut writer = Writer {
         identity: generation.identity.clone(),
-        echo: request.echo,
-        has_logprobs: request.logprobs.is_some(),
-        include_usage: request.stream_options.include_usage,
+        echo,
+        has_logprobs: logprobs.is_some(),
+        include_usage: stream_options.include_usage,
         text_offsets: [0; MAX_CHOICES],
     };
-    if request.stream {
+    if stream {
         return Ok(sse::respond(generation, writer));
     }
-    let (answers, usage) = generation.collect().await?;
-    let choices =
-        answers.into_iter().enumerate().map(|(index, answer)| writer.choice(index, answer)).collect();
-    Ok(Json(writer.completion(choices, Some(usage))).into_response())
+    let write = move |answers: Vec<Answer>, usage| {
+        // Each becomes text before the next is made, since text is several times smaller.
+        let choice = |(index, answer)| to_raw_value(&writer.choice(index, answer)).expect("it is plain data");
+        let choices: Vec<Box<RawValue>> = answers.into_iter().enumerate().map(choice).collect();
+        writer.completion(choices, Some(usage))
+    };
+    generation.reply(&app, write).await
 }
 
 pub fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
@@ -80,6 +87,8 @@ pub fn job(body: Body, request: &Request) -> Result<Job, ApiError> {
             .logprobs
             .map(|count| within("logprobs", count, 0..=MAX_TOP_LOGPROBS))
             .transpose()?,
+        _memory: body.memory,
+        num_kept_bytes: 0,
     })
 }
 
@@ -106,11 +115,11 @@ fn prompts(value: &Value, n: usize) -> Result<Vec<Prompt>, ApiError> {
 /// A whole reply and a chunk have the same shape.
 #[derive(Serialize)]
 #[serde(tag = "object", rename = "text_completion")]
-struct Completion<'a> {
-    id: &'a str,
+struct Completion<C> {
+    id: String,
     created: u64,
-    model: &'a str,
-    choices: Vec<Choice>,
+    model: String,
+    choices: Vec<C>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
 }
@@ -134,7 +143,7 @@ struct Logprobs {
 }
 
 impl Logprobs {
-    fn push(&mut self, scored: ScoredToken, offset: usize) {
+    fn push(&mut self, scored: &ScoredToken, offset: usize) {
         let name = scored.token.name().into_owned();
         let alternatives =
             scored.top.iter().map(|(token, logprob)| (token.name().into_owned(), (*logprob).into()));
@@ -147,8 +156,8 @@ impl Logprobs {
         self.text_offset.push(offset);
     }
 
-    fn push_prompt(&mut self, prompt: EchoedPrompt) {
-        let Some(first) = prompt.first_token else { return };
+    fn push_prompt(&mut self, prompt: &EchoedPrompt) {
+        let Some(first) = &prompt.first_token else { return };
         let (mut rest, mut offset) = (prompt.text.as_bytes(), 0);
         // A tokenizer may add a start token or a leading space that the text does not have.
         let mut advance = |token: &[u8]| {
@@ -164,7 +173,7 @@ impl Logprobs {
         self.tokens.push(first.name().into_owned());
         self.token_logprobs.push(None);
         self.top_logprobs.push(None);
-        for scored in prompt.tokens {
+        for scored in &prompt.tokens {
             let offset = advance(&scored.token.0);
             self.push(scored, offset);
         }
@@ -194,13 +203,13 @@ impl Writer {
             *offset = prompt.text.chars().count();
             if self.echo {
                 text.insert_str(0, &prompt.text);
-                logprobs.push_prompt(prompt);
+                logprobs.push_prompt(&prompt);
             }
         }
         for scored in answer.tokens {
             let start = *offset;
             *offset += num_chars(&scored.token.0);
-            logprobs.push(scored, start);
+            logprobs.push(&scored, start);
         }
         Choice {
             index,
@@ -210,9 +219,9 @@ impl Writer {
         }
     }
 
-    fn completion(&self, choices: Vec<Choice>, usage: Option<Usage>) -> Completion<'_> {
-        let Identity { id, created, model } = &self.identity;
-        Completion { id, created: *created, model, choices, usage }
+    fn completion<C>(&self, choices: Vec<C>, usage: Option<Usage>) -> Completion<C> {
+        let Identity { id, created, model } = self.identity.clone();
+        Completion { id, created, model, choices, usage }
     }
 }
 
@@ -229,6 +238,9 @@ impl Framing for Writer {
     }
 
     fn close(self, outcome: Result<Usage, ApiError>) -> Vec<Frame> {
-        sse::done(outcome.map(|usage| self.include_usage.then(|| self.completion(Vec::new(), Some(usage)))))
+        sse::done(
+            outcome
+                .map(|usage| self.include_usage.then(|| self.completion::<Choice>(Vec::new(), Some(usage)))),
+        )
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use pavio_chat::Cancellation;
 use pavio_ledger::Fingerprints;
 use pavio_model::embedding::{Embedder, EmbeddingError, Encoded};
 use serde::{Deserialize, Serialize};
@@ -13,10 +13,13 @@ use serde_json::{Value, json};
 
 use crate::Embedding;
 use crate::app::App;
-use crate::body::{Body, read_at};
+use crate::body::{self, Body, read_at};
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::{MAX_EMBEDDING_INPUT_BYTES, MAX_EMBEDDING_INPUTS};
+
+/// About what a number of a vector takes, as a float and then as text.
+const BYTES_PER_DIMENSION: usize = 20;
 
 #[derive(Deserialize)]
 struct Request {
@@ -60,22 +63,25 @@ enum Vector {
 pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let request: Request = body.read()?;
     let model = model(&app, &call, &request)?;
-    let inputs = app.text_workers.run({
+    let inputs = app.text_workers.run_for(call.scope(), {
         let model = model.clone();
-        move || encode(&model.embedder, &body)
+        move |cancellation| encode(&model.embedder, &body, cancellation)
     });
     let inputs = inputs.await?;
     let lengths: Vec<_> = inputs.iter().map(|input| input.num_tokens() as u64).collect();
-    let num_tokens = lengths.iter().sum();
+    let num_tokens: u64 = lengths.iter().sum();
+    let num_bytes = size_of::<u32>() * num_tokens as usize
+        + BYTES_PER_DIMENSION * model.embedder.dimensions() * inputs.len();
+    let memory = app.memory.kept.take_now(call.scope(), num_bytes)?;
     call.reserve(&request.model, num_tokens, Vec::new(), false).await?;
 
-    // One batch at a time, so that other requests take turns with a large one, and a client that leaves stops it.
+    // One batch at a time, so that other keys take turns with a large one, and a client that leaves stops it.
     let mut data = Vec::with_capacity(inputs.len());
     for batch in Embedder::batches(inputs) {
         let model = model.clone();
         let work =
-            move || model.embedder.embed(&batch).map_err(|error| ApiError::internal(error.to_string()));
-        for (index, vector) in app.embedding_workers.run(work).await? {
+            move |_: &_| model.embedder.embed(&batch).map_err(|error| ApiError::internal(error.to_string()));
+        for (index, vector) in app.embedding_workers.run_for(call.scope(), work).await? {
             call.note(|record| record.tokens.input += lengths[index]);
             let embedding = match request.encoding_format {
                 Encoding::Float => Vector::Floats(vector),
@@ -89,7 +95,8 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
     }
     data.sort_by_key(|item| item.index);
     let usage = json!({"prompt_tokens": num_tokens, "total_tokens": num_tokens});
-    app.text_workers.run(move || Ok(Json(Reply { data, model: request.model, usage }).into_response())).await
+    let reply = Reply { data, model: request.model, usage };
+    app.text_workers.run_for(call.scope(), move |_| Ok(body::reply(&reply, memory))).await
 }
 
 /// The server's `--name`s reach the embedding model too, so that one of them can be a hosted embedding model's.
@@ -111,7 +118,7 @@ fn model(app: &App, call: &Call, request: &Request) -> Result<Arc<Embedding>, Ap
     Ok(model)
 }
 
-fn encode(embedder: &Embedder, body: &Body) -> Result<Vec<Encoded>, ApiError> {
+fn encode(embedder: &Embedder, body: &Body, cancellation: &Cancellation) -> Result<Vec<Encoded>, ApiError> {
     let input = body.get("input").ok_or_else(|| ApiError::missing("input"))?;
     // Clients make these ids with OpenAI's tokenizer. Read with this model's, they would give vectors of nonsense.
     if input[0].is_number() || input[0].is_array() {
@@ -125,6 +132,7 @@ fn encode(embedder: &Embedder, body: &Body) -> Result<Vec<Encoded>, ApiError> {
     }
     let one = |(index, text): (usize, &str)| {
         let param = if input.is_string() { "input".to_owned() } else { format!("input[{index}]") };
+        cancellation.check()?;
         if text.is_empty() {
             return Err(ApiError::invalid(param, "the text is empty"));
         }

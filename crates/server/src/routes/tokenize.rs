@@ -2,53 +2,58 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use pavio_chat::Chat;
+use axum::response::Response;
+use pavio_chat::{Cancellation, Chat};
 use pavio_engine::TokenId;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::conversation;
 use crate::app::App;
-use crate::body::Body;
+use crate::body::{self, Body};
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::{MAX_COUNTED_TOKENS, MAX_DETOKENIZED_TOKENS};
+use crate::limits::MAX_COUNTED_TOKENS;
+
+/// As text in a list.
+const BYTES_PER_TOKEN_ID: usize = 7;
 
 /// Without a name, that of the first model that the key may use.
-fn chat(app: &App, call: &Call, name: Option<String>) -> Result<Arc<Chat>, ApiError> {
+fn chat(app: &App, call: &Call, body: &Body) -> Result<Arc<Chat>, ApiError> {
+    let name = body.read::<Named>()?.model;
     let name =
         name.or_else(|| app.names_for(call).into_iter().next()).ok_or_else(|| ApiError::missing("model"))?;
     Ok(app.resolve(call, &name)?.chat.clone())
 }
 
 #[derive(Deserialize)]
-struct Tokenize {
+struct Named {
     model: Option<String>,
-    prompt: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Tokenize<'a> {
+    prompt: Option<&'a str>,
     add_special_tokens: Option<bool>,
 }
 
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
-pub async fn tokenize(
-    State(app): State<Arc<App>>,
-    call: Call,
-    mut body: Body,
-) -> Result<Json<Value>, ApiError> {
-    let request: Tokenize = body.read()?;
-    let (chat, max_context) = (chat(&app, &call, request.model)?, app.engine.max_context());
+pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -> Result<Response, ApiError> {
+    let (chat, max_context) = (chat(&app, &call, &body)?, app.engine.max_context());
     let limit = max_context.max(MAX_COUNTED_TOKENS);
-    let work = move || {
+    let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
+    let work = move |cancellation: &Cancellation| {
+        body.set_default("model", "");
+        let request: Tokenize = body.read()?;
         let tokens = match (request.prompt, body.get("messages")) {
             (Some(prompt), None) => {
-                chat.encode_within(&prompt, request.add_special_tokens.unwrap_or(true), limit)
+                chat.encode_within(prompt, request.add_special_tokens.unwrap_or(true), limit)
             }
             (None, Some(_)) => {
-                body.set_default("model", "");
                 let mut conversation = conversation::convert(body.read()?)?;
-                conversation.cache_scope = call.scope().into();
-                conversation.max_context = Some(limit);
+                (conversation.cache_scope, conversation.max_context) = (key.clone().into(), Some(limit));
+                conversation.cancellation = cancellation.clone();
                 chat.prepare(&conversation).map(|prepared| prepared.prompt)
             }
             _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
@@ -60,27 +65,27 @@ pub async fn tokenize(
             ),
             _ => error.into(),
         })?;
-        Ok(Json(json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens})))
+        let memory = app.memory.kept.take_now(&key, BYTES_PER_TOKEN_ID * tokens.len())?;
+        Ok(body::reply(
+            &json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens}),
+            memory,
+        ))
     };
-    app.text_workers.run(work).await
+    workers.run_for(call.scope(), work).await
 }
 
 #[derive(Deserialize)]
 struct Detokenize {
-    model: Option<String>,
     tokens: Vec<TokenId>,
 }
 
-pub async fn detokenize(
-    State(app): State<Arc<App>>,
-    call: Call,
-    body: Body,
-) -> Result<Json<Value>, ApiError> {
-    let request: Detokenize = body.read()?;
-    let chat = chat(&app, &call, request.model)?;
-    if request.tokens.len() > MAX_DETOKENIZED_TOKENS {
-        let reason = format!("there are {}, and the limit is {MAX_DETOKENIZED_TOKENS}", request.tokens.len());
-        return Err(ApiError::invalid("tokens", reason));
-    }
-    app.text_workers.run(move || Ok(Json(json!({"prompt": chat.decode(&request.tokens)?})))).await
+pub async fn detokenize(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
+    let chat = chat(&app, &call, &body)?;
+    let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
+    let work = move |_: &_| {
+        let text = chat.decode(&body.read::<Detokenize>()?.tokens)?;
+        let memory = app.memory.kept.take_now(&key, text.len())?;
+        Ok(body::reply(&json!({"prompt": text}), memory))
+    };
+    workers.run_for(call.scope(), work).await
 }

@@ -1,6 +1,7 @@
 //! Converts the items of a Responses request to a conversation.
 
 use pavio_api as api;
+use pavio_chat::json::count_values;
 use pavio_chat::{Message, Role, ToolCall};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -9,7 +10,7 @@ use super::store::{self, ResponseStore};
 use super::tools::qualified_name;
 use crate::body::read_at;
 use crate::error::ApiError;
-use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS};
+use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS, MAX_JSON_VALUES};
 use crate::routes::conversation;
 
 /// The items of `input`, with each reference replaced by the stored item.
@@ -25,7 +26,7 @@ pub fn items(input: Option<&Value>, store: &ResponseStore) -> Result<Vec<Value>,
             ));
         }
     };
-    let mut num_referenced_bytes = 0;
+    let (mut num_referenced_bytes, mut num_referenced_values) = (0, 0);
     let resolve = |(index, item): (usize, &Value)| {
         let is_reference =
             item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
@@ -34,10 +35,14 @@ pub fn items(input: Option<&Value>, store: &ResponseStore) -> Result<Vec<Value>,
             ApiError::bad_request("item_not_found", format!("input[{index}].id"), store::not_found(id))
         })?;
         num_referenced_bytes += item.to_string().len();
-        if num_referenced_bytes > MAX_BODY_BYTES {
+        num_referenced_values += count_values(&item);
+        if num_referenced_bytes > MAX_BODY_BYTES || num_referenced_values > MAX_JSON_VALUES {
             return Err(ApiError::invalid(
                 "input",
-                format!("it refers to more than {} MiB", MAX_BODY_BYTES >> 20),
+                format!(
+                    "it refers to more than {} MiB or {MAX_JSON_VALUES} JSON values",
+                    MAX_BODY_BYTES >> 20
+                ),
             ));
         }
         Ok(item)

@@ -1,6 +1,7 @@
 //! Converts a Responses request to a job.
 
 use pavio_api as api;
+use pavio_chat::json::{self, count_values};
 use pavio_chat::{ChatRequest, Message, ResponseFormat, Role};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -10,10 +11,14 @@ use super::store::{self, ResponseStore};
 use super::tools::{self, Origin};
 use crate::body::{Body, read_at};
 use crate::error::ApiError;
-use crate::generation::{Input, Job};
-use crate::limits::{MAX_BODY_BYTES, MAX_TOP_LOGPROBS};
+use crate::generation::{Generation, Input, Job};
+use crate::limits::{MAX_BODY_BYTES, MAX_JSON_VALUES, MAX_METADATA_BYTES, MAX_TOP_LOGPROBS};
 use crate::routes::conversation;
-use crate::sampling::{Sampling, token_limit, within};
+use crate::sampling::{Sampling, decimal, token_limit, within};
+
+/// About what a response takes, in all its copies, for a JSON value and for a byte that it repeats of its request.
+const BYTES_PER_VALUE: usize = 600;
+const BYTES_PER_BYTE: usize = 4;
 
 const REFUSED: &[(&str, &str)] = &[
     ("background", "keep the request open, or stream it"),
@@ -31,8 +36,6 @@ struct Request {
     model: String,
     instructions: Option<String>,
     previous_response_id: Option<String>,
-    #[serde(default)]
-    tools: Vec<Value>,
     tool_choice: Option<api::ToolChoice>,
     parallel_tool_calls: Option<bool>,
     #[serde(default)]
@@ -77,6 +80,9 @@ pub struct Options {
 /// Blocking, as a stored history may be long.
 pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiError> {
     body.refuse(REFUSED)?;
+    if body.get("metadata").is_some_and(|metadata| metadata.to_string().len() > MAX_METADATA_BYTES) {
+        return Err(ApiError::invalid("metadata", format!("it may take {MAX_METADATA_BYTES} bytes at most")));
+    }
     let request: Request = body.read()?;
     let sampling = Sampling::read(body)?;
     if sampling.n > 1 {
@@ -89,10 +95,15 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiErr
     let has_logprobs =
         top_logprobs > 0 || request.include.iter().any(|name| name == "message.output_text.logprobs");
     let (messages, items) = history(store, body, &request)?;
-    let (tools, functions) = tools::flatten(&request.tools)?;
+    let offered = body.get("tools").map_or(Ok(&[][..]), |tools| tools::list("tools", Some(tools)))?;
+    let (tools, functions) = tools::flatten(offered)?;
+    let repeated = repeated(body, &request, offered);
+    // Earlier turns were no part of the body, so their messages count here too.
+    let num_kept_bytes = 2 * items.len()
+        + BYTES_PER_VALUE * count_values(&repeated)
+        + BYTES_PER_BYTE * repeated.to_string().len();
     let input_to_store = request.store.unwrap_or(true).then_some(items);
-    let options =
-        Options { stream: request.stream, input_to_store, functions, repeated: repeated(body, &request) };
+    let options = Options { stream: request.stream, input_to_store, functions, repeated };
 
     let reasoning_effort = request.reasoning.effort.map(|effort| effort.parse()).transpose();
     let chat = ChatRequest {
@@ -115,6 +126,8 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiErr
         sampling,
         max_tokens: token_limit("max_output_tokens", request.max_output_tokens)?,
         logprobs: has_logprobs.then_some(top_logprobs),
+        _memory: body.memory.clone(),
+        num_kept_bytes,
     };
     Ok((job, options))
 }
@@ -139,10 +152,13 @@ fn history(
     input::append(&mut messages, &new_items)?;
 
     items.extend(new_items);
-    let items = Value::Array(items).to_string();
-    if items.len() > MAX_BODY_BYTES {
-        let message =
-            format!("with its earlier turns the input passes {} MiB; start anew", MAX_BODY_BYTES >> 20);
+    let items = Value::Array(items);
+    let (num_values, items) = (count_values(&items), json::to_string(&items));
+    if items.len() > MAX_BODY_BYTES || num_values > MAX_JSON_VALUES {
+        let message = format!(
+            "with its earlier turns the input passes {} MiB or {MAX_JSON_VALUES} JSON values; start anew",
+            MAX_BODY_BYTES >> 20
+        );
         return Err(ApiError::bad_request("context_length_exceeded", "input", message));
     }
     Ok((messages, items))
@@ -157,19 +173,18 @@ fn format(format: &Value) -> Result<ResponseFormat, ApiError> {
     }
 }
 
-fn repeated(body: &Body, request: &Request) -> Value {
-    let or = |field: &str, default: Value| body.get(field).cloned().unwrap_or(default);
+fn repeated(body: &Body, request: &Request, tools: &[Value]) -> Value {
     json!({
         "instructions": request.instructions,
         "previous_response_id": request.previous_response_id,
-        "tools": request.tools.iter().cloned().map(tools::repeated).collect::<Vec<_>>(),
-        "tool_choice": or("tool_choice", json!("auto")),
+        "tools": tools.iter().cloned().map(tools::repeated).collect::<Vec<_>>(),
+        "tool_choice": body.get("tool_choice").unwrap_or(&json!("auto")),
         "parallel_tool_calls": request.parallel_tool_calls.unwrap_or(true),
         "text": {"format": request.text.format.clone().unwrap_or_else(|| json!({"type": "text"}))},
         "reasoning": {"effort": request.reasoning.effort, "summary": null},
         "max_output_tokens": request.max_output_tokens,
-        "temperature": or("temperature", json!(1.0)),
-        "top_p": or("top_p", json!(1.0)),
+        "temperature": body.get("temperature"),
+        "top_p": body.get("top_p"),
         "top_logprobs": request.top_logprobs,
         "truncation": "disabled",
         "background": false,
@@ -179,6 +194,16 @@ fn repeated(body: &Body, request: &Request) -> Value {
 }
 
 impl Options {
+    /// Adds the values that stood in for those which the request left out.
+    pub fn repeat_sampling(&mut self, generation: &Generation) {
+        let used = [("temperature", generation.sampling.temperature), ("top_p", generation.sampling.top_p)];
+        for (field, value) in used {
+            if self.repeated[field].is_null() {
+                self.repeated[field] = json!(decimal(value));
+            }
+        }
+    }
+
     /// Gives an error of the shared path, which names fields as Chat Completions does, this route's name for its field.
     pub fn rename_param(&self, error: ApiError) -> ApiError {
         let tool = |param: &str| {
