@@ -10,12 +10,10 @@
 //! | `block_pool` | who holds which KV block, and the prefix cache |
 //! | `generation` | one choice's sampling state, and when it ends |
 //! | `speculation` | guesses at the next tokens, from text that came before |
-//! | `logprobs` | log-probabilities from a row of logits |
 
 mod block_pool;
 mod generation;
 mod handle;
-mod logprobs;
 mod queue;
 mod request;
 mod scheduler;

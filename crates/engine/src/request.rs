@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+pub use pavio_kernels::Logprobs;
 use pavio_model::Adapter;
 
 /// An index into the model's vocabulary.
@@ -88,7 +89,7 @@ pub struct Request {
     pub max_tokens: usize,
     /// Drawing one of these ends the choice with [`FinishReason::StopToken`], after its [`Event::Token`].
     pub stop_tokens: Vec<TokenId>,
-    /// Report each token's log-probability with this many of the likeliest alternatives.
+    /// Report each token's log-probability with this many of the likeliest alternatives, up to 20.
     pub logprobs: Option<usize>,
     /// Also report them for the prompt. Such a request does not read the prefix cache.
     pub prompt_logprobs: bool,
@@ -98,14 +99,6 @@ pub struct Request {
     pub adapter: Option<Arc<Adapter>>,
     /// The size of the adapter's own tokenizer, in place of [`EngineOptions::num_tokens`](crate::EngineOptions).
     pub num_tokens: Option<usize>,
-}
-
-/// Log-probabilities under the model's own distribution, before any bias, penalty, mask or temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Logprobs {
-    pub logprob: f32,
-    /// Likeliest first.
-    pub top: Vec<(TokenId, f32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

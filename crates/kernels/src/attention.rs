@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::{BLOCK_SIZE, Backend, Precision, RmsNorm, StagedBatch, cpu, reference};
+use crate::{Array, BLOCK_SIZE, Backend, Precision, RmsNorm, StagedBatch, cpu, reference};
 
 /// The shape of one layer's attention. `num_query` is a multiple of `num_kv`, and `dim` is even.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +35,8 @@ impl Heads {
 /// Rotary position embedding. With `n` frequencies it pairs element `i` of a head with element `i + n`, and leaves
 /// the elements from `2 n` on as they are.
 pub struct Rope {
-    /// `f32` `[positions, cos | sin]`, `2 n` wide, on the device.
-    pub(crate) table: Tensor,
+    /// `f32` `[positions, cos | sin]`, `2 n` wide.
+    pub(crate) table: Array,
 }
 
 impl Rope {
@@ -54,7 +54,7 @@ impl Rope {
             table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * magnitude));
         }
         let table = Tensor::from_vec(table, (num_positions, 2 * inverse_frequencies.len()), &Device::Cpu)?;
-        Ok(Self { table: table.to_device(&backend.device)? })
+        Ok(Self { table: Array::upload(backend, &table, DType::F32)? })
     }
 }
 
@@ -64,16 +64,16 @@ pub struct QkNorm {
     pub key: RmsNorm,
 }
 
-/// What a query sees, and how sharply.
+/// Which keys a query scores, and how.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Gaze {
+pub(crate) struct Scoring {
     /// The tokens that a query sees, its own being the last.
     pub window: usize,
     /// Multiplies the scores.
     pub scale: f32,
 }
 
-impl Gaze {
+impl Scoring {
     fn usual(heads: Heads) -> Self {
         Self { window: usize::MAX, scale: 1.0 / (heads.dim as f32).sqrt() }
     }
@@ -82,7 +82,7 @@ impl Gaze {
 /// One layer's keys and values.
 pub struct KvLayer {
     num_blocks: usize,
-    gaze: Gaze,
+    scoring: Scoring,
     store: Store,
 }
 
@@ -99,39 +99,36 @@ impl KvLayer {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
             let pages = crate::cuda::KvPages::new(gpu, precision, heads, num_blocks)?;
-            return Ok(Self { num_blocks, gaze: Gaze::usual(heads), store: Store::Cuda(pages) });
+            return Ok(Self { num_blocks, scoring: Scoring::usual(heads), store: Store::Cuda(pages) });
         }
         if precision.has_int8_cache {
             bail!("only a GPU can hold the KV cache in 8 bits");
         }
         if cpu::KvBlocks::covers(heads) {
             let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
-            return Ok(Self { num_blocks, gaze: Gaze::usual(heads), store: Store::Cpu(blocks) });
+            return Ok(Self { num_blocks, scoring: Scoring::usual(heads), store: Store::Cpu(blocks) });
         }
-        Self::plain(&backend.device, precision.dtype, heads, num_blocks)
+        Self::plain(precision.dtype, heads, num_blocks)
     }
 
-    /// A layer that runs the reference code whatever its shape.
-    pub fn plain(device: &Device, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
-        if !device.is_cpu() {
-            bail!("the reference attention reads its batch from the host, which a CUDA graph cannot replay");
-        }
+    /// A layer on the CPU that runs the reference code whatever its shape.
+    pub fn plain(dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
         Ok(Self {
             num_blocks,
-            gaze: Gaze::usual(heads),
-            store: Store::Plain(reference::KvSlots::new(device, dtype, heads, num_blocks)?),
+            scoring: Scoring::usual(heads),
+            store: Store::Plain(reference::KvSlots::new(dtype, heads, num_blocks)?),
         })
     }
 
     /// Lets a token see only the last `window` tokens, itself included.
     pub fn with_window(mut self, window: Option<usize>) -> Self {
-        self.gaze.window = window.unwrap_or(usize::MAX).max(1);
+        self.scoring.window = window.unwrap_or(usize::MAX).max(1);
         self
     }
 
     /// Replaces the scores' factor, `1 / sqrt(dim)`.
     pub fn with_scale(mut self, scale: f32) -> Self {
-        self.gaze.scale = scale;
+        self.scoring.scale = scale;
         self
     }
 
@@ -157,23 +154,23 @@ impl KvLayer {
     /// Both are activations.
     pub fn write_and_attend(
         &mut self,
-        qkv: &Tensor,
+        qkv: &Array,
         rope: &Rope,
         qk_norm: Option<&QkNorm>,
         batch: &StagedBatch,
-    ) -> Result<Tensor> {
+    ) -> Result<Array> {
         match &mut self.store {
             Store::Cpu(blocks) => {
-                batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
-                let queries = blocks.rotate_and_write(qkv, rope, qk_norm, self.gaze.scale, batch.host)?;
-                blocks.attend(&queries, self.gaze.window, batch.host)
+                batch.host.check_cache(rope.table.dims().0, self.num_blocks)?;
+                let queries = blocks.rotate_and_write(qkv.on_host()?, rope, qk_norm, self.scoring.scale, batch.host)?;
+                blocks.attend(&queries, self.scoring.window, batch.host).map(Array::from)
             }
             #[cfg(feature = "cuda")]
-            Store::Cuda(pages) => pages.write_and_attend(qkv, rope, qk_norm, self.gaze, batch.on_gpu()?),
+            Store::Cuda(pages) => pages.write_and_attend(qkv.on_card()?, rope, qk_norm, self.scoring, batch.on_gpu()?).map(Array::from),
             Store::Plain(slots) => {
-                batch.host.check_cache(rope.table.dim(0)?, self.num_blocks)?;
-                let queries = slots.rotate_and_write(qkv, rope, qk_norm, batch.host)?;
-                slots.attend(&queries, self.gaze, batch.host)?.to_dtype(qkv.dtype())
+                batch.host.check_cache(rope.table.dims().0, self.num_blocks)?;
+                let queries = slots.rotate_and_write(qkv.on_host()?, rope, qk_norm, batch.host)?;
+                slots.attend(&queries, self.scoring, batch.host)?.to_dtype(qkv.dtype()).map(Array::from)
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use candle_core::{DType, Device, quantized::GgmlDType};
+use candle_core::{DType, quantized::GgmlDType};
 
 use crate::{
     Activity, Tiles,
@@ -99,9 +99,11 @@ pub enum BackendError {
 }
 
 /// An open device. Clones share it.
+///
+/// On a GPU, only the thread that calls [`Runner::run`](crate::Runner::run) may use it meanwhile: work from another
+/// would be captured into a graph.
 #[derive(Clone)]
 pub struct Backend {
-    pub(crate) device: Device,
     pub(crate) cpu: Cpu,
     #[cfg(feature = "cuda")]
     pub(crate) gpu: Option<std::sync::Arc<crate::cuda::Gpu>>,
@@ -117,7 +119,7 @@ impl Backend {
         let backend = Self::from_cpu(Cpu::new(Isa::best(), num_threads)?);
         #[cfg(feature = "cuda")]
         if let Some(gpu) = crate::cuda::open(choice)? {
-            return Ok(Self { device: gpu.device.clone(), gpu: Some(gpu.into()), ..backend });
+            return Ok(Self { gpu: Some(gpu.into()), ..backend });
         }
         Ok(backend)
     }
@@ -125,21 +127,27 @@ impl Backend {
     /// The CPU, held to one instruction set.
     pub fn from_cpu(cpu: Cpu) -> Self {
         Self {
-            device: Device::Cpu,
             cpu,
             #[cfg(feature = "cuda")]
             gpu: None,
         }
     }
 
-    /// On a GPU, only the thread that calls [`Runner::run`](crate::Runner::run) may use it meanwhile: work from
-    /// another would be captured into a graph.
-    pub fn device(&self) -> &Device {
-        &self.device
+    pub fn is_gpu(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        if self.gpu.is_some() {
+            return true;
+        }
+        false
     }
 
-    pub fn is_gpu(&self) -> bool {
-        !self.device.is_cpu()
+    /// Waits for all the work that is queued.
+    pub fn synchronize(&self) -> candle_core::Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            return gpu.synchronize();
+        }
+        Ok(())
     }
 
     /// Matters only on a GPU. A [`Runner`](crate::Runner) may keep the sizes that it was made with.

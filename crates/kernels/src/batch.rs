@@ -1,8 +1,10 @@
 //! One step's input: tokens of many sequences, laid end to end.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::{Result, Tensor, bail};
+
+use crate::{Array, LowRankSet};
 
 /// Tokens in a KV block.
 pub const BLOCK_SIZE: usize = 16;
@@ -18,6 +20,9 @@ pub struct Span {
     pub blocks: Vec<u32>,
 }
 
+/// Ascending ranges of rows, none empty, each with the adapter that changes it.
+pub(crate) type AdaptedRows = Vec<(Range<usize>, Arc<LowRankSet>)>;
+
 /// The fields agree by construction, which the kernels rely on.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -30,6 +35,9 @@ pub struct Batch {
     pub(crate) logit_rows: Vec<u32>,
     /// Pairs of a row and the draw that gives its token. Until that is filled in, the token is 0.
     pub(crate) drawn: Vec<[u32; 2]>,
+    pub(crate) adapted_rows: AdaptedRows,
+    /// The same, counted among the logit rows.
+    pub(crate) adapted_logit_rows: AdaptedRows,
     pub(crate) forbids_graph: bool,
 }
 
@@ -55,20 +63,48 @@ impl Batch {
     }
 
     /// Adds one token and asks for its logits. The token is what draw `index` of the runner's last
-    /// [`draw`](crate::Runner::draw) gives, or 0 if it gives none, so the host need not have waited for it.
+    /// [`sample`](crate::Runner::sample) gives, or 0 if it gives none, so the host need not have waited for it.
     pub fn push_drawn(&mut self, index: usize, position: usize, blocks: &[u32]) {
         self.drawn.push([self.tokens.len() as u32, index as u32]);
         self.push(&[0], position, blocks, 1);
     }
 
-    /// For a batch whose forward pass differs from the usual one, as it does with adapters. It runs eagerly, with
-    /// exactly its own rows.
+    /// Gives an adapter to the sequence that was added last. Neighbours with the same one read its factors together.
+    ///
+    /// # Panics
+    /// If there is no sequence, or it has an adapter already.
+    pub fn adapt(&mut self, set: &Arc<LowRankSet>) {
+        let rows = self.spans.last().expect("a sequence comes before its adapter").rows.clone();
+        let first_logit_row = self.logit_rows.partition_point(|&row| (row as usize) < rows.start);
+        let logit_rows = first_logit_row..self.logit_rows.len();
+        for (adapted, rows) in [(&mut self.adapted_rows, rows), (&mut self.adapted_logit_rows, logit_rows)] {
+            assert!(adapted.last().is_none_or(|(last, _)| last.end <= rows.start));
+            match adapted.last_mut() {
+                _ if rows.is_empty() => {}
+                Some((last, its)) if last.end == rows.start && Arc::ptr_eq(its, set) => last.end = rows.end,
+                _ => adapted.push((rows, set.clone())),
+            }
+        }
+    }
+
+    /// For a batch whose forward pass differs from the usual one. It runs eagerly, with exactly its own rows.
     pub fn forbid_graph(&mut self) {
         self.forbids_graph = true;
     }
 
+    pub fn num_rows(&self) -> usize {
+        self.tokens.len()
+    }
+
     pub fn num_logit_rows(&self) -> usize {
         self.logit_rows.len()
+    }
+
+    pub(crate) fn check_tokens(&self, num_tokens: usize) -> Result<()> {
+        match self.tokens.iter().find(|&&token| token as usize >= num_tokens) {
+            Some(token) => bail!("token {token} lies outside the vocabulary of {num_tokens}"),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn check_cache(&self, num_positions: usize, num_blocks: usize) -> Result<()> {
@@ -81,8 +117,8 @@ impl Batch {
     }
 }
 
-/// A batch as a forward pass sees it, made by [`Runner`](crate::Runner). On a GPU it may have more rows than the
-/// [`Batch`], so a pass takes its row count from [`Matrix::embed`](crate::Matrix::embed).
+/// A batch as a forward pass sees it, made by [`Runner`](crate::Runner). On a GPU it may have more rows, and logit
+/// rows, than the [`Batch`], so a pass takes its row count from [`Matrix::embed`](crate::Matrix::embed).
 pub struct StagedBatch<'a> {
     pub(crate) host: &'a Batch,
     #[cfg(feature = "cuda")]
@@ -104,20 +140,16 @@ impl StagedBatch<'_> {
         &self.host.tokens
     }
 
-    /// The rows that [`keep_logit_rows`](Self::keep_logit_rows) keeps, ascending.
-    pub fn logit_rows(&self) -> &[u32] {
-        &self.host.logit_rows
-    }
-
-    /// `[rows, width]` → `[logit rows, width]`. In a graph it keeps every row, and the runner chooses afterwards.
-    pub fn keep_logit_rows(&self, x: &Tensor) -> Result<Tensor> {
+    /// `[rows, width]` → `[logit rows, width]`.
+    pub fn keep_logit_rows(&self, x: &Array) -> Result<Array> {
         #[cfg(feature = "cuda")]
         if let Some(batch) = self.device {
-            return batch.keep_logit_rows(x);
+            return batch.keep_logit_rows(x.on_card()?).map(Array::from);
         }
         if self.host.logit_rows.len() == self.host.tokens.len() {
             return Ok(x.clone());
         }
-        x.index_select(&Tensor::new(self.host.logit_rows.as_slice(), x.device())?, 0)
+        let x = x.on_host()?;
+        x.index_select(&Tensor::new(self.host.logit_rows.as_slice(), x.device())?, 0).map(Array::from)
     }
 }

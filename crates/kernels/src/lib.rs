@@ -6,13 +6,14 @@
 //! | module | job |
 //! |---|---|
 //! | `backend` | opening a device, and what is known about it |
+//! | `array` | activations and logits on that device |
 //! | `batch`, `runner` | one step's input, and running a forward pass on it |
 //! | `matrix` | weight matrices: projection and embedding lookup |
-//! | `source` | what a matrix is loaded from: floats or GGML blocks |
-//! | `low_rank` | an adapter's change to a matrix |
+//! | `source`, `ggml` | what a matrix is loaded from: floats or GGML blocks |
+//! | `low_rank` | an adapter's changes to the matrices |
 //! | `pointwise` | RMSNorm, with or without the residual add, and the gated activation |
 //! | `attention` | the paged KV cache: RoPE with the KV write, and attention |
-//! | `sampling` | drawing tokens from logits |
+//! | `sampling`, `logprobs` | drawing tokens from logits, and scoring them |
 //! | `cpu`, `cuda` | the kernels |
 //! | `tiles`, `activity` | how the CUDA kernels divide their work, and counts of what a GPU was asked to do |
 //! | `check` | checking a GPU's results, and timing its tile sizes |
@@ -22,6 +23,7 @@
 #![allow(unsafe_code)]
 
 mod activity;
+mod array;
 mod attention;
 mod backend;
 mod batch;
@@ -29,6 +31,8 @@ pub mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod ggml;
+mod logprobs;
 mod low_rank;
 mod matrix;
 mod pointwise;
@@ -39,14 +43,16 @@ mod source;
 mod tiles;
 
 pub use activity::Activity;
+pub use array::{Array, Columns};
 pub use attention::{Heads, KvLayer, QkNorm, Rope};
 pub use backend::{Backend, BackendError, DeviceChoice, Precision, Quantization};
 pub use batch::{BLOCK_SIZE, Batch, Span, StagedBatch};
 pub use candle_core::{DType, quantized::GgmlDType};
-pub use low_rank::{LowRank, LowRankPart};
+pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Query, Scored};
+pub use low_rank::{LowRankPart, LowRankSet, Updates};
 pub use matrix::Matrix;
 pub use pointwise::{Activation, RmsNorm, gated};
-pub use runner::{Runner, StepLimits};
+pub use runner::{Forward, Runner, Sampled, StepLimits, with_room_for_added_tokens};
 pub use sampling::{Adjustment, Draw, sample};
 pub use source::{BLOCK_FORMATS, Part, Rows, dequantize, quantize};
 pub use tiles::Tiles;

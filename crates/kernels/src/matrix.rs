@@ -2,22 +2,19 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::{
-    Activation, Backend, LowRank, Part, Precision, Rows, StagedBatch, cpu, gated, low_rank, quantize,
+    Activation, Array, Backend, Part, Precision, Rows, StagedBatch, Updates, cpu, gated, low_rank, quantize,
     reference, source::Segment,
 };
-
-/// Ranges of rows, ascending, each with the adapter that changes it.
-type Updates<'a> = &'a [(Range<usize>, &'a LowRank)];
 
 /// An immutable `[outputs, inputs]` matrix.
 pub struct Matrix {
     shape: (usize, usize),
     form: Form,
     /// `f32` `[outputs]`.
-    bias: Option<Tensor>,
+    bias: Option<Array>,
 }
 
 enum Form {
@@ -65,103 +62,108 @@ impl Matrix {
 
     /// Adds `bias`, `[outputs]`, to every product.
     pub fn with_bias(self, backend: &Backend, bias: &Tensor) -> Result<Self> {
-        let bias = bias
-            .reshape(self.shape.0)?
-            .to_dtype(DType::F32)?
-            .force_contiguous()?
-            .to_device(&backend.device)?;
+        let bias = Array::upload(backend, &bias.reshape(self.shape.0)?, DType::F32)?;
         Ok(Self { bias: Some(bias), ..self })
     }
 
-    /// `[rows, inputs]` → `[rows, outputs]`, both activations.
-    pub fn project(&self, x: &Tensor) -> Result<Tensor> {
-        self.project_adapted(x, &[])
+    pub fn num_outputs(&self) -> usize {
+        self.shape.0
     }
 
-    /// [`project`](Self::project), with ranges of rows changed by adapters. The ranges ascend.
-    pub fn project_adapted(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
+    /// `[rows, inputs]` → `[rows, outputs]`, both activations.
+    pub fn project(&self, x: &Array, updates: Updates) -> Result<Array> {
         self.project_as(x, updates, x.dtype())
     }
 
-    /// [`project`](Self::project) with an `f32` result: 16 bits are too coarse for logits.
-    pub fn project_to_f32(&self, x: &Tensor) -> Result<Tensor> {
-        self.project_adapted_to_f32(x, &[])
+    /// [`project`](Self::project) with a result of `dtype`, which is that of `x` or `f32`.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn project_as(&self, x: &Array, updates: Updates, dtype: DType) -> Result<Array> {
+        #[cfg(feature = "cuda")]
+        if let Form::Cuda(_) = &self.form {
+            let output = x.on_card()?.sibling(x.dims().0, self.shape.0, dtype)?.into();
+            self.project_into(x, updates, &output, 0)?;
+            return Ok(output);
+        }
+        self.project_on_host(x.on_host()?, updates).map(Array::from)
     }
 
-    /// [`project_adapted`](Self::project_adapted) with an `f32` result.
-    pub fn project_adapted_to_f32(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
-        self.project_as(x, updates, DType::F32)
+    /// [`project`](Self::project) into the columns of `output` from `first_column`.
+    pub fn project_into(&self, x: &Array, updates: Updates, output: &Array, first_column: usize) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Form::Cuda(matrix) = &self.form {
+            let output = output.on_card()?.view().columns(first_column..first_column + self.shape.0)?;
+            return matrix.project(x.on_card()?, self.bias.as_ref(), updates, None, output);
+        }
+        output.on_host()?.slice_set(&self.project_on_host(x.on_host()?, updates)?, 1, first_column)
     }
 
-    /// [`gated`] of [`project_adapted`](Self::project_adapted), which a GPU may do in one kernel.
+    /// [`project`](Self::project) to `f32` `[rows, width]`, since 16 bits are too coarse for logits. Tokens past the
+    /// matrix's get -inf. A pass may call this once: on a GPU all its results are in one place.
+    pub fn project_to_logits(&self, x: &Array, updates: Updates, width: usize) -> Result<Array> {
+        let logits: Array = match &self.form {
+            #[cfg(feature = "cuda")]
+            Form::Cuda(_) => x.on_card()?.logits(width)?.into(),
+            _ if width == self.shape.0 => return self.project(x, updates),
+            _ => Tensor::zeros((x.dims().0, width), DType::F32, &Device::Cpu)?.into(),
+        };
+        self.project_into(x, updates, &logits, 0)?;
+        logits.forbid_from(self.shape.0)?;
+        Ok(logits)
+    }
+
+    /// [`gated`] of [`project`](Self::project), which a GPU may do in one kernel.
     pub fn project_gated(
         &self,
         backend: &Backend,
         activation: Activation,
-        x: &Tensor,
+        x: &Array,
         updates: Updates,
-    ) -> Result<Tensor> {
-        #[cfg(feature = "cuda")]
-        if let (Form::Cuda(matrix), []) = (&self.form, updates)
-            && let Some(output) = matrix.try_project_gated(activation, x, self.bias.as_ref())?
-        {
-            return Ok(output);
-        }
-        gated(backend, activation, &self.project_adapted(x, updates)?)
-    }
-
-    /// On the CPU, `dtype` is always `f32`.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    fn project_as(&self, x: &Tensor, updates: Updates, dtype: DType) -> Result<Tensor> {
-        let mut next_row = 0;
-        for (rows, update) in updates {
-            let fits = update.num_inputs == self.shape.1 && update.num_outputs <= self.shape.0;
-            if !fits || rows.start < next_row || rows.end > x.dim(0)? {
-                bail!("an adapter does not fit rows {rows:?} of a matrix of shape {:?}", self.shape);
-            }
-            next_row = rows.end;
-        }
-        let packed = updates.iter().filter_map(|(rows, update)| match &update.form {
-            low_rank::Form::Packed(update) => Some((rows.clone(), update)),
-            _ => None,
-        });
-        let y = match &self.form {
-            Form::Packed(matrix) => matrix.project(x, &packed.collect::<Vec<_>>())?,
-            #[cfg(feature = "cuda")]
-            Form::Cuda(matrix) => {
-                let updates = updates.iter().map(|(rows, update)| match &update.form {
-                    low_rank::Form::Cuda(update) => Ok((rows.clone(), update)),
-                    _ => bail!("a matrix on a GPU needs its adapter there too"),
-                });
-                return matrix.project(x, self.bias.as_ref(), &updates.collect::<Result<Vec<_>>>()?, dtype);
-            }
-            Form::Plain(weight) => reference::project(x, weight)?,
-        };
-        for (rows, update) in updates.iter().filter(|update| !update.0.is_empty()) {
-            if let low_rank::Form::Plain(parts) = &update.form {
-                let own = |all: &Tensor| all.narrow(0, rows.start, rows.len());
-                y.slice_set(&reference::adapt(&own(x)?, &own(&y)?, parts)?.contiguous()?, 0, rows.start)?;
-            }
-        }
-        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(bias))
-    }
-
-    /// The rows that the batch's tokens name, as `f32` `[rows, inputs]`.
-    pub fn embed(&self, batch: &StagedBatch) -> Result<Tensor> {
+    ) -> Result<Array> {
         #[cfg(feature = "cuda")]
         if let Form::Cuda(matrix) = &self.form {
-            return matrix.embed(batch.on_gpu()?);
+            let x = x.on_card()?;
+            let output = x.sibling(x.num_rows, self.shape.0 / 2, x.dtype)?;
+            matrix.project(x, self.bias.as_ref(), updates, Some(activation), output.view())?;
+            return Ok(output.into());
         }
-        self.embed_tokens(batch.tokens())
+        gated(backend, activation, &self.project(x, updates)?)
     }
 
-    /// [`embed`](Self::embed) of any tokens, which a CUDA graph cannot hold.
-    pub fn embed_tokens(&self, tokens: &[u32]) -> Result<Tensor> {
-        match &self.form {
-            Form::Packed(matrix) => matrix.rows(tokens),
+    fn project_on_host(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
+        let (mut packed, mut plain) = (Vec::new(), Vec::new());
+        for (rows, change) in updates.ranges(x.dim(0)?, self.shape)? {
+            match &change.form {
+                low_rank::Form::Packed(change) => packed.push((rows, change)),
+                low_rank::Form::Plain(parts) => plain.push((rows, parts)),
+                #[cfg(feature = "cuda")]
+                low_rank::Form::Cuda => bail!("a matrix on the CPU needs its adapter there too"),
+            }
+        }
+        let y = match &self.form {
+            Form::Packed(matrix) => matrix.project(x, &packed)?,
+            Form::Plain(weight) => reference::project(x, weight)?,
             #[cfg(feature = "cuda")]
-            Form::Cuda(matrix) => matrix.embed_tokens(tokens),
-            Form::Plain(weight) => reference::embed(weight, tokens),
+            Form::Cuda(_) => bail!("a matrix on a GPU needs its input there too"),
+        };
+        for (rows, parts) in plain {
+            let own = |all: &Tensor| all.narrow(0, rows.start, rows.len());
+            y.slice_set(&reference::adapt(&own(x)?, &own(&y)?, parts)?.contiguous()?, 0, rows.start)?;
+        }
+        self.bias.iter().try_fold(y, |y, bias| y.broadcast_add(bias.on_host()?))
+    }
+
+    /// The rows that the batch's tokens name, as `f32` `[rows, inputs]`. Tokens are below `num_tokens`. Those that the
+    /// matrix lacks, which an adapter has added, get its last row.
+    pub fn embed(&self, batch: &StagedBatch, num_tokens: usize) -> Result<Array> {
+        let known = || {
+            batch.host.check_tokens(num_tokens)?;
+            Result::Ok(Vec::from_iter(batch.tokens().iter().map(|&id| id.min(self.shape.0 as u32 - 1))))
+        };
+        match &self.form {
+            Form::Packed(matrix) => matrix.rows(&known()?).map(Array::from),
+            Form::Plain(weight) => reference::embed(weight, &known()?).map(Array::from),
+            #[cfg(feature = "cuda")]
+            Form::Cuda(matrix) => matrix.embed(batch.on_gpu()?, num_tokens).map(Array::from),
         }
     }
 }

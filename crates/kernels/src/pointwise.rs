@@ -1,12 +1,14 @@
 //! Operations that treat each row by itself.
 
+use std::ops::Range;
+
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Backend, Precision, cpu};
+use crate::{Array, Backend, Precision, cpu};
 
 pub struct RmsNorm {
-    /// `f32` `[width]`, on the device.
-    pub(crate) weight: Tensor,
+    /// `f32` `[width]`.
+    pub(crate) weight: Array,
     pub(crate) eps: f32,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     output_dtype: DType,
@@ -16,30 +18,44 @@ pub struct RmsNorm {
 impl RmsNorm {
     pub fn new(backend: &Backend, precision: Precision, weight: &Tensor, eps: f32) -> Result<Self> {
         Ok(Self {
-            weight: weight.to_dtype(DType::F32)?.to_device(&backend.device)?,
+            weight: Array::upload(backend, weight, DType::F32)?,
             eps,
             output_dtype: backend.activation_dtype(precision),
             backend: backend.clone(),
         })
     }
 
-    /// Adds the activations `delta` to the `f32` residual stream `hidden`, whose storage nothing else may use,
+    /// Adds the activations `delta` to the `f32` residual stream `hidden`, whose memory nothing else may use,
     /// and gives the sum normalised, as activations. All are `[rows, width]`.
-    pub fn add_and_apply(&self, hidden: &mut Tensor, delta: Option<&Tensor>) -> Result<Tensor> {
+    pub fn add_and_apply(&self, hidden: &mut Array, delta: Option<&Array>) -> Result<Array> {
         #[cfg(feature = "cuda")]
-        if let Some(gpu) = &self.backend.gpu {
-            return crate::cuda::add_rms_norm(gpu, hidden, delta, self, self.output_dtype);
+        if self.backend.is_gpu() {
+            let (hidden, delta) = (hidden.on_card()?, delta.map(Array::on_card).transpose()?);
+            let output = hidden.sibling(hidden.num_rows, hidden.width, self.output_dtype)?;
+            crate::cuda::add_rms_norm(self, hidden, delta, 0..hidden.width, &output)?;
+            return Ok(output.into());
         }
-        cpu::add_rms_norm(&self.backend.cpu, hidden, delta, &self.weight, self.eps)
+        let (mut sum, delta) = (hidden.on_host()?.clone(), delta.map(Array::on_host).transpose()?);
+        let normed = cpu::add_rms_norm(&self.backend.cpu, &mut sum, delta, self.weight.on_host()?, self.eps)?;
+        *hidden = sum.into();
+        Ok(normed.into())
     }
 
     /// Normalises activations, `[rows, width]`.
-    pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn apply(&self, x: &Array) -> Result<Array> {
+        self.add_and_apply(&mut x.clone(), None)
+    }
+
+    /// Normalises some columns of `x`, each run of this norm's width by itself, into the same columns of `output`,
+    /// which may be `x`.
+    pub fn apply_into(&self, x: &Array, columns: Range<usize>, output: &Array) -> Result<()> {
         #[cfg(feature = "cuda")]
-        if let Some(gpu) = &self.backend.gpu {
-            return crate::cuda::add_rms_norm(gpu, x, None, self, self.output_dtype);
+        if self.backend.is_gpu() {
+            return crate::cuda::add_rms_norm(self, x.on_card()?, None, columns, output.on_card()?);
         }
-        self.add_and_apply(&mut x.to_dtype(DType::F32)?, None)
+        let part = x.on_host()?.narrow(1, columns.start, columns.len())?;
+        let normed = self.apply(&part.reshape(((), self.weight.dims().1))?.into())?;
+        output.on_host()?.slice_set(&normed.on_host()?.reshape(part.shape())?, 1, columns.start)
     }
 }
 
@@ -51,10 +67,13 @@ pub enum Activation {
 }
 
 /// `[rows, gate | up]` → `activation(gate) * up`, both activations.
-pub fn gated(backend: &Backend, activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
+pub fn gated(backend: &Backend, activation: Activation, gate_up: &Array) -> Result<Array> {
     #[cfg(feature = "cuda")]
-    if let Some(gpu) = &backend.gpu {
-        return crate::cuda::gated(gpu, activation, gate_up);
+    if backend.is_gpu() {
+        let gate_up = gate_up.on_card()?;
+        let output = gate_up.sibling(gate_up.num_rows, gate_up.width / 2, gate_up.dtype)?;
+        crate::cuda::gate_into(activation, gate_up, output.view())?;
+        return Ok(output.into());
     }
-    cpu::gated(&backend.cpu, activation, gate_up)
+    cpu::gated(&backend.cpu, activation, gate_up.on_host()?).map(Array::from)
 }

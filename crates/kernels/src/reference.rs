@@ -1,9 +1,9 @@
-//! Every kernel again in plain candle operations: slow, on any device, for any shape.
+//! Every kernel again in plain candle operations: slow, on the CPU, for any shape.
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Gaze, sampling::uniform,
+    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Scoring, sampling::uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -48,8 +48,8 @@ pub(crate) struct KvSlots {
 }
 
 impl KvSlots {
-    pub fn new(device: &Device, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
-        let zeros = || Tensor::zeros((num_blocks * BLOCK_SIZE, heads.num_kv, heads.dim), dtype, device);
+    pub fn new(dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
+        let zeros = || Tensor::zeros((num_blocks * BLOCK_SIZE, heads.num_kv, heads.dim), dtype, &Device::Cpu);
         Ok(Self { heads, keys: zeros()?, values: zeros()? })
     }
 
@@ -72,12 +72,12 @@ impl KvSlots {
         let qkv = qkv.to_dtype(DType::F32)?.reshape((batch.tokens.len(), (), dim))?;
         let (mut queries, mut keys) = (qkv.narrow(1, 0, num_query)?, qkv.narrow(1, num_query, num_kv)?);
         if let Some(QkNorm { query, key }) = qk_norm {
-            queries = rms_norm(&queries, &query.weight, query.eps)?;
-            keys = rms_norm(&keys, &key.weight, key.eps)?;
+            queries = rms_norm(&queries, query.weight.on_host()?, query.eps)?;
+            keys = rms_norm(&keys, key.weight.on_host()?, key.eps)?;
         }
-        let angles = embed(&rope.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
+        let angles = embed(rope.table.on_host()?, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
         let rotate = |x: &Tensor| {
-            let width = rope.table.dim(1)?;
+            let width = rope.table.dims().1;
             let (halves, cos, sin) = (x.narrow(2, 0, width)?.chunk(2, 2)?, &angles[0], &angles[1]);
             let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
             let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
@@ -95,7 +95,7 @@ impl KvSlots {
     }
 
     /// Gives `f32` `[rows, query heads * dim]`.
-    pub fn attend(&self, queries: &Tensor, gaze: Gaze, batch: &Batch) -> Result<Tensor> {
+    pub fn attend(&self, queries: &Tensor, scoring: Scoring, batch: &Batch) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
         let device = queries.device();
         let kv_head_of: Vec<u32> = (0..num_query).map(|head| (head / (num_query / num_kv)) as u32).collect();
@@ -112,10 +112,10 @@ impl KvSlots {
                 heads.to_dtype(DType::F32)?.transpose(0, 1)?.contiguous()
             };
             let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
-            let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(gaze.scale))?;
+            let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(scoring.scale))?;
             let causal = (len - num_rows..len).flat_map(|position| {
                 (0..len).map(move |at| {
-                    if at <= position && position - at < gaze.window { 0.0 } else { f32::NEG_INFINITY }
+                    if at <= position && position - at < scoring.window { 0.0 } else { f32::NEG_INFINITY }
                 })
             });
             let scores =

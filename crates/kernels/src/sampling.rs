@@ -5,9 +5,9 @@
 //! exactly, needs no sort and no running sum, and gives the same token on every device unless rounding
 //! decides a near tie.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 
-use crate::{Backend, Runner, StepLimits};
+use crate::{Array, Backend, Query, Runner, Sampled, StepLimits};
 
 /// A change to one token's logit: divide it by `penalty` if positive or multiply it if negative, then add `bias`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +38,13 @@ pub struct Draw {
     pub key: u64,
 }
 
+impl Draw {
+    /// Takes the likeliest token of a row.
+    pub fn greedy(row: usize) -> Self {
+        Self { row, adjustments: Vec::new(), mask: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 }
+    }
+}
+
 /// A number in (0, 1) that depends on `key` and `token` alone.
 #[inline(always)]
 pub(crate) fn uniform(key: u64, token: u32) -> f32 {
@@ -52,14 +59,15 @@ pub(crate) fn uniform(key: u64, token: u32) -> f32 {
     (((bits >> 1) as i32 as f32 + 0.5) / 2_147_483_648.0).min(0.999_999_94)
 }
 
-/// [`Runner::draw`] and [`Runner::drawn`], for logits that no runner gave.
+/// [`Runner::sample`] and [`Runner::sampled`], for logits that no runner gave.
 pub fn sample(
     backend: &Backend,
-    logits: &Tensor,
+    logits: &Array,
     num_tokens: usize,
     draws: &[Draw],
-) -> Result<Vec<Option<u32>>> {
+    queries: &[Query],
+) -> Result<Sampled> {
     let mut runner = Runner::new(backend, StepLimits { max_tokens: 1, max_sequences: 1, max_context: 1 })?;
-    runner.draw(logits, num_tokens, draws)?;
-    runner.drawn()
+    runner.sample(logits, num_tokens, draws, queries)?;
+    runner.sampled()
 }

@@ -5,37 +5,43 @@ use std::{fmt, str::FromStr};
 /// Every size is one that the kernels have. As text it is `name=size,name=size`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiles {
-    /// Products of up to this many rows use our own kernel, and larger ones cuBLAS.
+    /// Products of floats and up to this many rows use our own kernel, and larger ones cuBLAS.
     pub(crate) gemv_rows: usize,
     /// The matrix rows of one block of that kernel.
     pub(crate) gemv_outputs: usize,
     /// The warps that divide a block's inputs.
     pub(crate) gemv_warps: usize,
+    /// Quantized matrices multiply up to this many rows as they are. For more they are dequantized for cuBLAS.
+    pub(crate) quantized_rows: usize,
     /// The query rows of one block of prefill attention.
     pub(crate) prefill_rows: usize,
+    /// The blocks for each multiprocessor that a short prefill's long context is cut into, with the usual 32 heads.
+    pub(crate) prefill_blocks: usize,
     /// The blocks of decode attention for each multiprocessor, if a model has the usual 8 KV heads.
     pub(crate) decode_blocks: usize,
 }
 
 impl Default for Tiles {
     fn default() -> Self {
-        Self { gemv_rows: 8, gemv_outputs: 16, gemv_warps: 8, prefill_rows: 64, decode_blocks: 4 }
+        Self { gemv_rows: 8, gemv_outputs: 16, gemv_warps: 8, quantized_rows: 128, prefill_rows: 64, prefill_blocks: 4, decode_blocks: 4 }
     }
 }
 
 impl Tiles {
-    const CHOICES: [(&str, &[usize]); 5] = [
+    const CHOICES: [(&str, &[usize]); 7] = [
         ("gemv-rows", &[0, 8, 16]),
         ("gemv-outputs", &[16, 32]),
         ("gemv-warps", &[4, 8]),
+        ("quantized-rows", &[32, 128, 256]),
         ("prefill-rows", &[64, 128]),
+        ("prefill-blocks", &[2, 4, 8]),
         ("decode-blocks", &[1, 2, 4, 8]),
     ];
 
     /// In the order of [`CHOICES`](Self::CHOICES).
-    fn sizes(&mut self) -> [&mut usize; 5] {
-        let Self { gemv_rows, gemv_outputs, gemv_warps, prefill_rows, decode_blocks } = self;
-        [gemv_rows, gemv_outputs, gemv_warps, prefill_rows, decode_blocks]
+    fn sizes(&mut self) -> [&mut usize; 7] {
+        let Self { gemv_rows, gemv_outputs, gemv_warps, quantized_rows, prefill_rows, prefill_blocks, decode_blocks } = self;
+        [gemv_rows, gemv_outputs, gemv_warps, quantized_rows, prefill_rows, prefill_blocks, decode_blocks]
     }
 
     /// Each way to change one of the default sizes, with its text.

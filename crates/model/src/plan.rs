@@ -1,4 +1,4 @@
-//! Divides a device's memory before anything is loaded.
+//! Divides a device's memory: by estimate before anything is loaded, and on a GPU again by what the warm-up took.
 
 use std::fmt;
 
@@ -12,6 +12,19 @@ const CPU_KV_BYTES: u64 = 2 << 30;
 
 /// A default context shorter than this serves no agent, so the model counts as not fitting.
 const MIN_DEFAULT_CONTEXT: usize = 1024;
+
+/// The most of a GPU that is kept for adapters which are loaded later. It holds 24 of rank 16 for an 8B model.
+const MAX_ADAPTER_BYTES: u64 = 2 << 30;
+/// They get no more than one part in this many of what the KV cache could have.
+const ADAPTER_SHARE: u64 = 5;
+
+/// What stays free on a GPU for the driver, and for the kernels that cuBLAS loads as it meets new shapes.
+pub(crate) const SPARE_BYTES: u64 = 256 << 20;
+
+/// The context is the model's.
+pub(crate) const GPU_LIMITS: StepLimits = StepLimits { max_tokens: 2048, max_sequences: 128, max_context: 0 };
+/// A CPU reaches its peak with few rows, and a longer step would only delay the streams that are running.
+const CPU_LIMITS: StepLimits = StepLimits { max_tokens: 256, max_sequences: 64, max_context: 0 };
 
 /// What the device has and what the user asked for.
 #[derive(Clone, Copy, Debug)]
@@ -27,10 +40,13 @@ pub struct MemoryRequest {
 pub struct MemoryPlan {
     pub num_blocks: usize,
     pub limits: StepLimits,
-    free_bytes: u64,
+    /// With the longest context that [`measured`](Self::measured) can give.
+    pub widest_limits: StepLimits,
+    request: MemoryRequest,
     weight_bytes: u64,
     working_bytes: u64,
     kv_bytes: u64,
+    adapter_bytes: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,20 +77,31 @@ pub enum PlanError {
 
 impl MemoryPlan {
     pub fn new(config: &ModelConfig, request: MemoryRequest) -> Result<Self, PlanError> {
-        let MemoryRequest { is_gpu, free_bytes, precision, .. } = request;
         let ModelConfig { max_positions, natural_context, .. } = *config;
         if let Some(context) = request.max_context.filter(|&context| context > max_positions) {
             return Err(PlanError::ContextTooLong { context, max_positions });
         }
-        // A CPU reaches its peak with few rows, and a longer step would only delay the streams that are running.
-        let (max_tokens, max_sequences) = if is_gpu { (2048, 128) } else { (256, 64) };
-        let mut limits = StepLimits {
-            max_tokens,
-            max_sequences,
-            max_context: natural_context.max(request.max_context.unwrap_or(0)),
-        };
-        let (weight_bytes, working_bytes) =
-            (config.weight_bytes(precision), working_bytes(config, is_gpu, limits));
+        let max_context = request.max_context.unwrap_or(natural_context);
+        let limits = StepLimits { max_context, ..if request.is_gpu { GPU_LIMITS } else { CPU_LIMITS } };
+        Self::divide(config, request, limits, estimate_working_bytes(config, request.is_gpu, limits), false)
+    }
+
+    /// The plan for a GPU on which `left_bytes` are free with the weights loaded and a runner warmed up. If it
+    /// `takes_adapters` later, some of that is kept for them.
+    pub fn measured(&self, config: &ModelConfig, left_bytes: u64, takes_adapters: bool) -> Result<Self, PlanError> {
+        let working_bytes = self.request.free_bytes.saturating_sub(self.weight_bytes + left_bytes) + SPARE_BYTES;
+        Self::divide(config, self.request, self.widest_limits, working_bytes, takes_adapters)
+    }
+
+    fn divide(
+        config: &ModelConfig,
+        request: MemoryRequest,
+        widest_limits: StepLimits,
+        working_bytes: u64,
+        takes_adapters: bool,
+    ) -> Result<Self, PlanError> {
+        let MemoryRequest { is_gpu, free_bytes, precision, .. } = request;
+        let (natural_context, weight_bytes) = (config.natural_context, config.weight_bytes(precision));
         let block_bytes = config.num_layers as u64 * config.heads.block_bytes(precision);
         let bytes_for = |context: usize| context.div_ceil(BLOCK_SIZE) as u64 * block_bytes;
 
@@ -111,41 +138,48 @@ impl MemoryPlan {
             });
         }
 
-        let pool = request.kv_bytes.unwrap_or(if is_gpu { spare } else { spare.min(CPU_KV_BYTES) });
+        let adapter_bytes = match takes_adapters {
+            true if request.kv_bytes.is_some() => spare - least_kv,
+            true => (spare / ADAPTER_SHARE).min(MAX_ADAPTER_BYTES).min(spare - least_kv),
+            false => 0,
+        };
+        let pool = request.kv_bytes.unwrap_or(if is_gpu { spare - adapter_bytes } else { spare.min(CPU_KV_BYTES) });
         if bytes_for(least_context) > pool {
             let (needed, pool) = (ByteSize(bytes_for(least_context)), ByteSize(pool));
             return Err(PlanError::PoolTooSmall { context: least_context, needed, pool });
         }
         let num_blocks = ((pool / block_bytes) as usize).min(u32::MAX as usize / BLOCK_SIZE);
-        limits.max_context = request.max_context.unwrap_or(natural_context.min(num_blocks * BLOCK_SIZE));
+        let limits = StepLimits { max_context: widest_limits.max_context.min(num_blocks * BLOCK_SIZE), ..widest_limits };
+        let widest_limits = if is_gpu { widest_limits } else { limits };
         let kv_bytes = num_blocks as u64 * block_bytes;
-        Ok(Self { num_blocks, limits, free_bytes, weight_bytes, working_bytes, kv_bytes })
+        Ok(Self { num_blocks, limits, widest_limits, request, weight_bytes, working_bytes, kv_bytes, adapter_bytes })
     }
 }
 
 /// A bound on the activations and logits of the largest step.
 pub(crate) fn step_bytes(config: &ModelConfig, limits: StepLimits) -> u64 {
     let row = 3 * config.intermediate_size + 4 * config.hidden_size + 2 * config.heads.qkv_width();
-    let logits = 2 * limits.max_sequences * config.vocab_size;
+    let logits = limits.max_logit_rows() * config.vocab_size;
     ((limits.max_tokens * row + logits) * size_of::<f32>()) as u64
 }
 
-/// A bound on all that is held besides weights and cache.
-fn working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
+/// All that is held besides weights and cache.
+fn estimate_working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
     let rope = config.ropes.len() * limits.max_context * config.heads.dim;
     // On a GPU: cuBLAS, the kernels' code and the graphs. On a CPU: the program and its tokenizer.
-    let fixed = if is_gpu { 1 << 30 } else { 128 << 20 };
+    let fixed = if is_gpu { 2 * SPARE_BYTES } else { 128 << 20 };
     fixed + step_bytes(config, limits) + (rope * size_of::<f32>()) as u64
 }
 
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [weights, kv, working, free] =
-            [self.weight_bytes, self.kv_bytes, self.working_bytes, self.free_bytes].map(ByteSize);
+            [self.weight_bytes, self.kv_bytes, self.working_bytes, self.request.free_bytes].map(ByteSize);
         let num_tokens = self.num_blocks * BLOCK_SIZE;
-        write!(
-            f,
-            "{weights} weights + {kv} KV cache ({num_tokens} tokens) + {working} working, of {free} free"
-        )
+        write!(f, "{weights} weights + {kv} KV cache ({num_tokens} tokens) + {working} working")?;
+        if self.adapter_bytes > 0 {
+            write!(f, " + {} for adapters", ByteSize(self.adapter_bytes))?;
+        }
+        write!(f, ", of {free} free")
     }
 }

@@ -230,7 +230,7 @@ impl Scheduler {
         guesses.sort_by(|a, b| b.1.chance.total_cmp(&a.1.chance));
 
         let num_logits: usize = self.running.iter().map(Sequence::num_logits).sum();
-        let max_rows = self.limits.max_tokens.min(num_rows + 2 * self.limits.max_sequences - num_logits);
+        let max_rows = self.limits.max_tokens.min(num_rows + self.limits.max_logit_rows() - num_logits);
         let mut num_expected = num_rows as f32;
         for (index, Guess { token, chance }) in guesses {
             let rows = num_rows as f32;

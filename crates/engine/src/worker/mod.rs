@@ -12,8 +12,8 @@ use std::{
 };
 
 use candle_core::Result;
-use pavio_kernels::Runner;
-use pavio_model::{Adapter, AdapterWeights, Decoder, KvCache, ModelError};
+use pavio_kernels::{Runner, StepLimits};
+use pavio_model::{Adapter, AdapterRows, AdapterWeights, Decoder, KvCache, ModelError};
 use tokio::sync::watch;
 
 use self::step::Prediction;
@@ -37,6 +37,7 @@ pub struct Worker {
     adapters: Vec<Arc<Adapter>>,
     cache: KvCache,
     runner: Runner,
+    limits: StepLimits,
     scheduler: Scheduler,
     generations: HashMap<SequenceId, Generation>,
     history: History,
@@ -51,10 +52,12 @@ pub struct Worker {
 impl Worker {
     pub fn new(decoder: Decoder, options: &EngineOptions, pace: Pace) -> Result<Self> {
         let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
+        let mut cache = decoder.new_cache(options.num_blocks)?;
         Ok(Self {
             adapters: Vec::new(),
-            cache: decoder.new_cache(options.num_blocks)?,
-            runner: Runner::new(decoder.backend(), options.limits)?,
+            runner: decoder.warm_up(options.limits, &mut cache)?,
+            cache,
+            limits: options.limits,
             scheduler: Scheduler::new(options.num_blocks, options.limits, pace.cheap_rows),
             generations: HashMap::new(),
             history: History::default(),
@@ -117,7 +120,7 @@ impl Worker {
             Message::Request(choices) => choices.into_iter().for_each(|generation| self.add(generation)),
             Message::LoadAdapter(weights, reply) => {
                 self.free_unused_adapters();
-                let loaded = self.decoder.load_adapter(*weights).map(Arc::new);
+                let loaded = self.load_adapter(*weights).map(Arc::new);
                 self.adapters.extend(loaded.as_ref().ok().cloned());
                 // The caller blocks until it has the reply.
                 let _ = reply.send(loaded);
@@ -128,6 +131,17 @@ impl Worker {
                 self.generations.values_mut().for_each(Generation::stay_out_of_history);
             }
         }
+    }
+
+    /// An adapter for which the steps' memory cannot be had is refused here, and not in a step.
+    fn load_adapter(&mut self, weights: AdapterWeights) -> std::result::Result<Adapter, ModelError> {
+        let adapter = self.decoder.load_adapter(weights)?;
+        if adapter.has_own_weights() {
+            let batch = self.limits.largest_batch();
+            let rows = [AdapterRows { adapter: &adapter, rows: 0..batch.num_rows(), logit_rows: 0..batch.num_logit_rows() }];
+            self.runner.rehearse(&batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))?;
+        }
+        Ok(adapter)
     }
 
     fn free_unused_adapters(&mut self) {

@@ -8,13 +8,13 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use candle_core::{Result, Tensor};
-use pavio_kernels::Batch;
+use candle_core::Result;
+use pavio_kernels::{Array, Batch, MAX_TOP_LOGPROBS, Query, Sampled, Scored};
 use pavio_model::{Adapter, AdapterRows};
 
 use super::Worker;
 use crate::{
-    Logprobs, TokenId, generation::Generation, logprobs::logprobs, scheduler::SequenceId,
+    TokenId, generation::Generation, scheduler::SequenceId,
     speculation::MIN_CHANCE,
 };
 
@@ -33,6 +33,8 @@ pub struct Prediction {
     draft: Vec<TokenId>,
     /// The new tokens so far.
     tokens: Vec<TokenId>,
+    /// Which query of the last draws has its logprobs.
+    query: Option<usize>,
 }
 
 impl Prediction {
@@ -74,13 +76,7 @@ impl Worker {
         self.read_unread()?;
         let Some(logits) = logits else { return Ok(()) };
 
-        for PromptRows { id, first_row, predicted } in prompt_rows {
-            let generation = generation(&mut self.generations, id);
-            for (row, position) in (first_row..).zip(predicted) {
-                let token = generation.request().prompt[position];
-                generation.push_prompt_logprobs(row_logprobs(&logits, row, token, generation)?);
-            }
-        }
+        self.score_prompts(&logits, prompt_rows)?;
         // The tokens that were just read may have ended a sequence, or forced it past this step's row.
         predictions
             .retain(|it| self.generations.get(&it.id).is_some_and(|own| own.position() == it.position));
@@ -91,12 +87,12 @@ impl Worker {
                 self.unread = predictions;
                 break;
             }
-            predictions = self.read(Some(&logits), predictions)?;
+            predictions = self.read(predictions)?;
         }
         Ok(())
     }
 
-    fn execute(&mut self, batch: &Batch, adapted: &[Adapted]) -> Result<Option<Tensor>> {
+    fn execute(&mut self, batch: &Batch, adapted: &[Adapted]) -> Result<Option<Array>> {
         let rows = adapted.iter().map(|Adapted { adapter, rows, logit_rows }| AdapterRows {
             adapter,
             rows: rows.clone(),
@@ -104,6 +100,24 @@ impl Worker {
         });
         let rows: Vec<_> = rows.collect();
         self.runner.run(batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))
+    }
+
+    fn score_prompts(&mut self, logits: &Array, prompts: Vec<PromptRows>) -> Result<()> {
+        let (mut ids, mut queries) = (Vec::new(), Vec::new());
+        for PromptRows { id, first_row, predicted } in prompts {
+            let generation = &self.generations[&id];
+            for (row, &token) in (first_row..).zip(&generation.request().prompt[predicted]) {
+                ids.push(id);
+                queries.push(query(generation, row, Scored::Token(token)));
+            }
+        }
+        if !queries.is_empty() {
+            self.runner.sample(logits, 0, &[], &queries)?;
+            for (id, logprobs) in ids.into_iter().zip(self.runner.sampled()?.logprobs) {
+                generation(&mut self.generations, id).push_prompt_logprobs(logprobs);
+            }
+        }
+        Ok(())
     }
 
     fn schedule(&mut self) -> Option<Step> {
@@ -139,7 +153,7 @@ impl Worker {
             let rows = num_rows..num_rows + (end - start) + sequence.draft.len();
             num_rows = rows.end;
             if let Some(adapter) = generation.request().adapter.clone() {
-                step.batch.forbid_graph();
+                adapter.join(&mut step.batch);
                 step.adapted.push(Adapted { adapter, rows, logit_rows: first_row..first_row + num_logits });
             }
             let num_known = num_logits - sequence.draft.len() - usize::from(sequence.reaches_end());
@@ -152,7 +166,7 @@ impl Worker {
             }
             if sequence.reaches_end() {
                 let (first_row, draft) = (first_row + num_known, sequence.draft.clone());
-                step.predictions.push(Prediction { id, position: end, first_row, draft, tokens: Vec::new() });
+                step.predictions.push(Prediction { id, position: end, first_row, draft, tokens: Vec::new(), query: None });
             }
         }
         Some(step)
@@ -167,8 +181,7 @@ impl Worker {
         let (mut is_possible, mut num_promised) = (true, 0.0);
         for prediction in predictions {
             let generation = generation(&mut self.generations, prediction.id);
-            is_possible &= prediction.draft.is_empty() && generation.request().logprobs.is_none();
-            is_possible &= generation.room() > 1;
+            is_possible &= prediction.draft.is_empty() && generation.room() > 1;
             // The first guess is at the token that is about to be drawn.
             num_promised += generation.guesses(&self.history).iter().skip(1).map(|it| it.chance).sum::<f32>();
         }
@@ -176,7 +189,7 @@ impl Worker {
     }
 
     /// Queues a draw for each prediction whose constraint does not fail, and says whether there is any.
-    fn draw(&mut self, logits: &Tensor, predictions: &mut Vec<Prediction>) -> Result<bool> {
+    fn draw(&mut self, logits: &Array, predictions: &mut Vec<Prediction>) -> Result<bool> {
         // A GPU is still computing the logits while the constraints compute their first masks here.
         let sizes = predictions.iter().map(|it| self.generations[&it.id].request().num_tokens);
         let (num_tokens, mut draws) = (sizes.max().unwrap_or(0), Vec::new());
@@ -191,8 +204,14 @@ impl Worker {
             draws.push(draw);
             true
         });
+        let mut queries = Vec::new();
+        for (index, (prediction, draw)) in predictions.iter_mut().zip(&draws).enumerate() {
+            let generation = &self.generations[&prediction.id];
+            prediction.query = generation.request().logprobs.map(|_| queries.len());
+            queries.extend(prediction.query.map(|_| query(generation, draw.row, Scored::Drawn(index))));
+        }
         if !draws.is_empty() {
-            self.runner.draw(logits, num_tokens, &draws)?;
+            self.runner.sample(logits, num_tokens, &draws, &queries)?;
         }
         Ok(!draws.is_empty())
     }
@@ -200,25 +219,20 @@ impl Worker {
     fn read_unread(&mut self) -> Result<()> {
         let unread = std::mem::take(&mut self.unread);
         if !unread.is_empty() {
-            self.read(None, unread)?;
+            self.read(unread)?;
         }
         Ok(())
     }
 
     /// Waits for the queued draws and accepts their tokens. It gives back the predictions that have another row to
     /// draw from.
-    fn read(&mut self, logits: Option<&Tensor>, predictions: Vec<Prediction>) -> Result<Vec<Prediction>> {
-        let mut open = Vec::new();
-        for (mut prediction, token) in predictions.into_iter().zip(self.runner.drawn()?) {
+    fn read(&mut self, predictions: Vec<Prediction>) -> Result<Vec<Prediction>> {
+        let (mut open, Sampled { tokens, logprobs }) = (Vec::new(), self.runner.sampled()?);
+        for (mut prediction, token) in predictions.into_iter().zip(tokens) {
             // Its caller may have left since an overlapped draw.
             let Some(generation) = self.generations.get_mut(&prediction.id) else { continue };
             let token = token.filter(|_| generation.room() > 0);
-            let logprobs = match (logits, prediction.next_row(), token, generation.request().logprobs) {
-                (Some(logits), Some(row), Some(token), Some(_)) => {
-                    Some(row_logprobs(logits, row, token, generation)?)
-                }
-                _ => None,
-            };
+            let logprobs = prediction.query.map(|index| logprobs[index].clone());
             let mut goes_on = generation.accept(token, logprobs);
             prediction.tokens.extend(token);
             while goes_on
@@ -251,11 +265,9 @@ impl Worker {
     }
 }
 
-fn row_logprobs(logits: &Tensor, row: usize, token: TokenId, generation: &Generation) -> Result<Logprobs> {
+fn query(generation: &Generation, row: usize, scored: Scored) -> Query {
     let request = generation.request();
-    // Reading a view would download all the rows of its storage.
-    let row = logits.get(row)?.force_contiguous()?.to_vec1()?;
-    Ok(logprobs(&row, token, request.logprobs.unwrap_or(0), request.num_tokens))
+    Query { row, scored, num_top: request.logprobs.unwrap_or(0).min(MAX_TOP_LOGPROBS), num_tokens: request.num_tokens }
 }
 
 fn generation(generations: &mut HashMap<SequenceId, Generation>, id: SequenceId) -> &mut Generation {

@@ -1,18 +1,22 @@
 //! The KV cache: the QK norm, RoPE, the write, and attention.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{Trial, floats, load, model::logits, random, rope, tolerance};
 use crate::{
-    BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope,
-    Runner, StepLimits, Tiles,
+    Array, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope,
+    Runner, StagedBatch, StepLimits, Tiles,
 };
 
 const NUM_TOKENS: usize = 300;
-const LIMITS: StepLimits = StepLimits { max_tokens: 512, max_sequences: 3, max_context: 4096 };
+const LIMITS: StepLimits = StepLimits { max_tokens: 512, max_sequences: 3 + NUM_AGENTS, max_context: 4096 };
+/// Sequences from 3 on are agents, which start with this many blocks of sequence 0, and then have two of their own.
+const NUM_AGENTS: usize = 9;
+const PREFIX_BLOCKS: usize = 67;
+const PREFIX_LEN: usize = PREFIX_BLOCKS * BLOCK_SIZE;
 /// Sequence 0 may fill the context, sequence 1 has 40 blocks, and sequence 2 has 20.
-const NUM_BLOCKS: usize = LIMITS.max_context / BLOCK_SIZE + 60;
+const NUM_BLOCKS: usize = LIMITS.max_context / BLOCK_SIZE + 60 + 2 * NUM_AGENTS;
 
 /// A step's sequences, each with its position and its number of tokens.
 type Step<'a> = &'a [(usize, usize, usize)];
@@ -36,7 +40,8 @@ struct Case {
     rotated: usize,
     window: Option<usize>,
     scale: f32,
-    tiles: Tiles,
+    /// `None` keeps the card's.
+    tiles: Option<Tiles>,
 }
 
 impl Case {
@@ -48,7 +53,7 @@ impl Case {
             rotated: dim,
             window: None,
             scale: 1.0 / (dim as f32).sqrt(),
-            tiles: Tiles::default(),
+            tiles: None,
         }
     }
 
@@ -57,9 +62,11 @@ impl Case {
         let mut rng = StdRng::seed_from_u64(7);
         let mut blocks: Vec<u32> = (0..NUM_BLOCKS as u32).collect();
         blocks.shuffle(&mut rng);
-        let tables =
-            [blocks[60..].to_vec(), blocks[..40].to_vec(), [&blocks[60..61], &blocks[40..60]].concat()];
-        trial.gpu.set_tiles(self.tiles);
+        let (blocks, of_agents) = blocks.split_at(NUM_BLOCKS - 2 * NUM_AGENTS);
+        let mut tables =
+            vec![blocks[60..].to_vec(), blocks[..40].to_vec(), [&blocks[60..61], &blocks[40..60]].concat()];
+        tables.extend(of_agents.chunks(2).map(|own| [&blocks[60..][..PREFIX_BLOCKS], own].concat()));
+        self.tiles.iter().for_each(|&tiles| trial.gpu.set_tiles(tiles));
         let cpu = Backend::open(DeviceChoice::Cpu, Some(1)).map_err(candle_core::Error::wrap)?;
         let (mut layer, mut reference) = (Layer::new(trial.gpu, self)?, Layer::new(&cpu, self)?);
         // Besides the result, the kernels round the rotated queries and the softmax's weights. Bytes round keys
@@ -72,26 +79,32 @@ impl Case {
                 let tokens: Vec<u32> = (0..len).map(|_| rng.random_range(0..NUM_TOKENS as u32)).collect();
                 batch.push(&tokens, position, &tables[sequence], len);
             }
-            trial.compare(
-                &layer.run(&batch)?,
-                &reference.run(&batch)?,
-                bound,
-                &format!("step {index} of {self:?}"),
-            )?;
+            let expected = reference.run(&batch)?.download()?;
+            trial.compare(&layer.run(&batch)?, &expected, bound, &format!("step {index} of {self:?}"))?;
         }
+        self.tiles.iter().for_each(|_| trial.gpu.set_tiles(Tiles::default()));
         Ok(())
     }
 }
 
 /// One attention layer. Its `qkv` is looked up by token, so that decode steps run as graphs.
-struct Layer {
+struct Attention {
     dtype: DType,
     qkv: Matrix,
     rope: Rope,
     qk_norm: Option<QkNorm>,
     cache: KvLayer,
-    runner: Runner,
 }
+
+impl Attention {
+    fn forward(&mut self, batch: &StagedBatch) -> Result<Option<Array>> {
+        let qkv = self.qkv.embed(batch, NUM_TOKENS)?.to_dtype(self.dtype)?;
+        let output = self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), batch)?;
+        output.to_dtype(DType::F32).map(Some)
+    }
+}
+
+struct Layer(Attention, Runner);
 
 impl Layer {
     /// On the CPU it is the reference, which keeps its cache in the case's floats and all else in `f32`.
@@ -100,9 +113,9 @@ impl Layer {
         let norm = |seed, eps| RmsNorm::new(backend, precision, &random(seed, &[heads.dim])?, eps);
         let cache = match backend.is_gpu() {
             true => KvLayer::new(backend, precision, heads, NUM_BLOCKS)?,
-            false => KvLayer::plain(&Device::Cpu, precision.dtype, heads, NUM_BLOCKS)?,
+            false => KvLayer::plain(precision.dtype, heads, NUM_BLOCKS)?,
         };
-        Ok(Self {
+        let mut attention = Attention {
             dtype: backend.activation_dtype(precision),
             qkv: load(backend, floats(DType::F32), &random(3, &[NUM_TOKENS, heads.qkv_width()])?)?,
             rope: rope(backend, case.rotated, LIMITS.max_context)?,
@@ -112,21 +125,20 @@ impl Layer {
                 None
             },
             cache: cache.with_window(case.window).with_scale(case.scale),
-            runner: Runner::new(backend, LIMITS)?,
-        })
+        };
+        let mut runner = Runner::new(backend, LIMITS)?;
+        runner.warm_up(&mut |batch| attention.forward(batch))?;
+        Ok(Self(attention, runner))
     }
 
-    fn run(&mut self, batch: &Batch) -> Result<Tensor> {
-        logits(self.runner.run(batch, &mut |batch| {
-            let qkv = self.qkv.embed(batch)?.to_dtype(self.dtype)?;
-            let output = self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), batch)?;
-            output.to_dtype(DType::F32).map(Some)
-        })?)
+    fn run(&mut self, batch: &Batch) -> Result<Array> {
+        let Self(attention, runner) = self;
+        logits(runner.run(batch, &mut |batch| attention.forward(batch))?)
     }
 }
 
-fn tall_tiles() -> Tiles {
-    Tiles { prefill_rows: 128, ..Tiles::default() }
+fn tall_tiles() -> Option<Tiles> {
+    Some(Tiles { prefill_rows: 128, ..Tiles::default() })
 }
 
 pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
@@ -151,8 +163,7 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
     cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
 }
 
-/// The first decode steps are captured while every context is short, and then serve long ones. With a window, most
-/// splits of a long context get no keys.
+/// The graphs serve short contexts and long ones. With a window, most splits of a long context get no keys.
 pub(super) fn long_contexts(trial: &Trial) -> Result<()> {
     let chunk_len = if trial.is_small { 100 } else { 450 };
     let mut steps = vec![vec![(0, 0, 1), (1, 0, 1)], vec![(0, 1, 4), (1, 1, 4)]];
@@ -168,11 +179,48 @@ pub(super) fn long_contexts(trial: &Trial) -> Result<()> {
     if !trial.is_small {
         // Llama 3 8B's heads, with the context in the fewest splits and in the most.
         for decode_blocks in [1, 8] {
-            let tiles = Tiles { decode_blocks, ..Tiles::default() };
+            let tiles = Some(Tiles { decode_blocks, ..Tiles::default() });
             Case { tiles, ..Case::new(DType::BF16, 32, 8, 128) }.check(trial, &steps)?;
         }
     }
     Case { window: Some(150), ..Case::new(DType::F16, 6, 1, 64) }.check(trial, &steps)
+}
+
+/// Sequence 0 reads a prompt, whose last chunk has its keys cut into pieces. Agents then decode after it: in a graph,
+/// with drafts that fill more than a tile, and beside a prefill and a stream that shares nothing.
+fn agent_steps() -> Vec<Vec<(usize, usize, usize)>> {
+    let agents = |offset, len| Vec::from_iter((3..3 + NUM_AGENTS).map(|agent| (agent, PREFIX_LEN + offset, len)));
+    vec![
+        vec![(0, 0, 512)],
+        vec![(0, 512, 512)],
+        vec![(0, 1024, PREFIX_LEN - 1024 + 5)],
+        agents(0, 1),
+        [agents(1, 9), vec![(0, PREFIX_LEN + 5, 2)]].concat(),
+        [vec![(1, 0, 20), (2, 16, 1)], agents(10, 7)].concat(),
+    ]
+}
+
+pub(super) fn shared_prefixes(trial: &Trial) -> Result<()> {
+    let steps = agent_steps();
+    let steps: Vec<_> = steps.iter().map(Vec::as_slice).collect();
+    Case::new(DType::BF16, 4, 1, 64).check(trial, &steps)?;
+    // The window leaves the first piece of the prefix without keys, and the last agents' rows see none of it.
+    Case { window: Some(9), tiles: tall_tiles(), ..Case::new(DType::F16, 3, 1, 128) }.check(trial, &steps)?;
+    if !trial.is_small {
+        Case::new(DType::BF16, 32, 8, 128).check(trial, &steps)?;
+    }
+    Ok(())
+}
+
+/// One of the model's KV heads, with its query heads.
+pub(super) fn served(trial: &Trial, precision: Precision, heads: Heads) -> Result<()> {
+    let case = Case { precision, ..Case::new(precision.dtype, heads.num_query / heads.num_kv, 1, heads.dim) };
+    Case { has_norm: true, window: Some(100), ..case }.check(trial, MIXED)?;
+    // In f32 one kernel does all of it alike.
+    if precision.dtype != DType::F32 {
+        case.check(trial, &agent_steps().iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    }
+    Ok(())
 }
 
 pub(super) fn int8_cache(trial: &Trial) -> Result<()> {

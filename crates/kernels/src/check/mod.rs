@@ -1,6 +1,7 @@
 //! Checks a GPU: its kernels against their references on the CPU, and its speed with each tile size.
 //!
-//! Every input is seeded noise, so nothing is read from disk. `pavio gpu-check` prints the results.
+//! Every input is seeded noise, so nothing is read from disk. `pavio gpu-check` prints the results, and a server runs
+//! the few cases of `start`.
 
 mod attention;
 mod model;
@@ -8,6 +9,7 @@ mod pointwise;
 mod products;
 mod sampling;
 mod speed;
+mod start;
 mod steps;
 
 use std::{cell::Cell, ops::Range};
@@ -15,9 +17,10 @@ use std::{cell::Cell, ops::Range};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use crate::{Backend, Matrix, Precision, Rope, Tiles};
+use crate::{Array, Backend, Matrix, Precision, Rope, Tiles};
 pub use model::Shape;
 pub use speed::{Speeds, Workload, hold_memory, measure_copy_bandwidth, measure_speeds};
+pub use start::{Served, before_serving};
 
 const FORMATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
@@ -27,17 +30,20 @@ pub struct Check {
     cases: fn(&Trial) -> Result<()>,
 }
 
-pub const CHECKS: [Check; 12] = [
+pub const CHECKS: [Check; 15] = [
     Check { name: "products of floats", cases: products::floats },
     Check { name: "products of quantized blocks", cases: products::blocks },
     Check { name: "low-rank updates", cases: products::low_rank },
     Check { name: "embeddings", cases: products::embeddings },
     Check { name: "norms and gates", cases: pointwise::norms_and_gates },
+    Check { name: "edits of rows and columns", cases: pointwise::edits },
     Check { name: "attention", cases: attention::head_shapes },
     Check { name: "attention over long contexts", cases: attention::long_contexts },
+    Check { name: "attention over shared prefixes", cases: attention::shared_prefixes },
     Check { name: "attention over an 8-bit cache", cases: attention::int8_cache },
-    Check { name: "sampling", cases: sampling::draws },
+    Check { name: "sampling and logprobs", cases: sampling::draws },
     Check { name: "graph replay against eager steps", cases: steps::replays },
+    Check { name: "adapters in company against alone", cases: steps::adapters },
     Check { name: "overlapped against waited-for steps", cases: steps::overlaps },
     Check { name: "every tile size against the default", cases: steps::tile_sizes },
 ];
@@ -70,16 +76,17 @@ struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    fn upload(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-        tensor.to_dtype(dtype)?.to_device(self.gpu.device())
+    fn upload(&self, tensor: &Tensor, dtype: DType) -> Result<Array> {
+        Array::upload(self.gpu, tensor, dtype)
     }
 
     /// No element may be off by more than `tolerance` times the largest in its row. NaN never passes.
-    fn compare(&self, got: &Tensor, expected: &Tensor, tolerance: f32, case: &str) -> Result<()> {
+    fn compare(&self, got: &Array, expected: &Tensor, tolerance: f32, case: &str) -> Result<()> {
+        let got = &got.download()?;
         if got.dims() != expected.dims() {
             bail!("{case}: the shape is {:?}, not {:?}", got.dims(), expected.dims());
         }
-        let rows = |tensor: &Tensor| tensor.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_vec2::<f32>();
+        let rows = |tensor: &Tensor| tensor.to_dtype(DType::F32)?.to_vec2::<f32>();
         let mut passed = self.passed.get();
         for (row, (got, expected)) in rows(got)?.into_iter().zip(rows(expected)?).enumerate() {
             let bound = tolerance * expected.iter().fold(0.0, |most, x| x.abs().max(most));
@@ -149,10 +156,10 @@ mod tests {
         let backend = Backend::open(DeviceChoice::Cpu, Some(1)).unwrap();
         let trial = Trial { gpu: &backend, is_small: true, passed: Cell::default() };
         let row = |last: f32| Tensor::new(&[[-4.0, last]], &Device::Cpu).unwrap();
-        trial.compare(&row(1.25), &row(1.0), 0.125, "near").unwrap();
+        trial.compare(&row(1.25).into(), &row(1.0), 0.125, "near").unwrap();
         assert_eq!(trial.passed.get().largest_error, 0.5);
         for wrong in [1.75, f32::NAN, f32::INFINITY] {
-            let error = trial.compare(&row(wrong), &row(1.0), 0.125, "far").unwrap_err().to_string();
+            let error = trial.compare(&row(wrong).into(), &row(1.0), 0.125, "far").unwrap_err().to_string();
             assert!(error.contains("far: [0, 1]"), "{error}");
         }
     }

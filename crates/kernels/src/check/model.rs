@@ -1,10 +1,13 @@
 //! A decoder of random weights, which uses every operation of a step.
 
-use candle_core::{Error, Result, Tensor};
+use std::sync::Arc;
+
+use candle_core::{Error, Result};
 
 use super::{random, rope};
 use crate::{
-    Activation, Backend, Batch, Heads, KvLayer, Matrix, Precision, RmsNorm, Rope, Runner, StagedBatch,
+    Activation, Array, Backend, Batch, Heads, KvLayer, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, Rope,
+    Runner, StagedBatch, StepLimits, Updates,
 };
 
 /// The sizes of a Llama.
@@ -32,6 +35,8 @@ impl Shape {
 
 pub(super) struct Model {
     backend: Backend,
+    precision: Precision,
+    shape: Shape,
     /// Also the head.
     embedding: Matrix,
     norm: RmsNorm,
@@ -55,6 +60,8 @@ impl Model {
         };
         Ok(Self {
             backend: backend.clone(),
+            precision,
+            shape,
             embedding: matrix(0, (shape.vocabulary, shape.width))?,
             norm: RmsNorm::new(backend, precision, &random(0, &[shape.width])?, 1e-6)?,
             rope: rope(backend, shape.heads.dim, num_blocks * crate::BLOCK_SIZE)?,
@@ -62,29 +69,44 @@ impl Model {
         })
     }
 
-    pub fn run(&mut self, runner: &mut Runner, batch: &Batch) -> Result<Tensor> {
+    /// One that changes every matrix of the layers.
+    pub fn adapter(&self, seed: u64, rank: usize) -> Result<Arc<LowRankSet>> {
+        let shapes = std::iter::repeat_n(self.shape.matrices(), self.shape.num_layers).flatten();
+        let parts = shapes.map(|(num_outputs, num_inputs)| {
+            let a = (random(seed, &[rank, num_inputs])? / (num_inputs as f64).sqrt())?;
+            let b = (random(seed + 1, &[num_outputs, rank])? / rank as f64)?;
+            Ok(vec![LowRankPart { first_output: 0, a, b, scale: None }])
+        });
+        LowRankSet::new(&self.backend, self.precision.dtype, parts.collect::<Result<_>>()?).map(Arc::new)
+    }
+
+    /// A runner with its graphs.
+    pub fn warmed_up(&mut self, limits: StepLimits) -> Result<Runner> {
+        let mut runner = Runner::new(&self.backend, limits)?;
+        runner.warm_up(&mut |batch| self.forward(batch).map(Some))?;
+        Ok(runner)
+    }
+
+    pub fn run(&mut self, runner: &mut Runner, batch: &Batch) -> Result<Array> {
         logits(runner.run(batch, &mut |batch| self.forward(batch).map(Some))?)
     }
 
-    fn forward(&mut self, batch: &StagedBatch) -> Result<Tensor> {
-        let (mut hidden, mut delta) = (self.embedding.embed(batch)?, None);
-        for ([qkv, output, gate_up, down], cache) in &mut self.layers {
-            let qkv = qkv.project(&self.norm.add_and_apply(&mut hidden, delta.as_ref())?)?;
-            let attended = output.project(&cache.write_and_attend(&qkv, &self.rope, None, batch)?)?;
+    fn forward(&mut self, batch: &StagedBatch) -> Result<Array> {
+        let (mut hidden, mut delta) = (self.embedding.embed(batch, self.shape.vocabulary)?, None);
+        for (index, ([qkv, output, gate_up, down], cache)) in self.layers.iter_mut().enumerate() {
+            let updates = |at: usize| Updates::OfRows(batch, 4 * index + at);
+            let qkv = qkv.project(&self.norm.add_and_apply(&mut hidden, delta.as_ref())?, updates(0))?;
+            let attended = output.project(&cache.write_and_attend(&qkv, &self.rope, None, batch)?, updates(1))?;
             let normed = self.norm.add_and_apply(&mut hidden, Some(&attended))?;
-            delta = Some(down.project(&gate_up.project_gated(
-                &self.backend,
-                Activation::Silu,
-                &normed,
-                &[],
-            )?)?);
+            let inner = gate_up.project_gated(&self.backend, Activation::Silu, &normed, updates(2))?;
+            delta = Some(down.project(&inner, updates(3))?);
         }
         let normed = self.norm.add_and_apply(&mut hidden, delta.as_ref())?;
-        self.embedding.project_to_f32(&batch.keep_logit_rows(&normed)?)
+        self.embedding.project_to_logits(&batch.keep_logit_rows(&normed)?, Updates::None, self.shape.vocabulary)
     }
 }
 
 /// The result of a step that asked for logits.
-pub(super) fn logits(result: Option<Tensor>) -> Result<Tensor> {
+pub(super) fn logits(result: Option<Array>) -> Result<Array> {
     result.ok_or_else(|| Error::msg("a step gave no logits"))
 }

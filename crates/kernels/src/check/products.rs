@@ -1,15 +1,14 @@
 //! Matrices: their products in every format, adapters' updates of them, and their rows.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Result, Tensor, quantized::GgmlDType};
 
-use super::{FORMATS, Trial, load, random, rows_of, tolerance};
+use super::{FORMATS, Trial, load, model::logits, random, rows_of, tolerance};
 use crate::{
-    Activation, BLOCK_FORMATS, Batch, LowRank, LowRankPart, Matrix, Part, Rows, Runner, StepLimits, Tiles,
+    Activation, BLOCK_FORMATS, Batch, LowRankPart, LowRankSet, Matrix, Part, Rows, Runner, StagedBatch, StepLimits, Tiles, Updates,
     dequantize, quantize, reference,
 };
-
-/// candle's quantized products round the activations to 8 bits.
-const BLOCK_TOLERANCE: f32 = 0.02;
 
 /// A matrix on the GPU, and its numbers in `f32` on the CPU.
 struct Pair {
@@ -42,7 +41,8 @@ impl Pair {
             rows: format.map_or(Rows::Floats(floats), |format| Rows::Blocks(format, blocks)),
         });
         let matrix = Matrix::stack(trial.gpu, dtype, width, &stacked.collect::<Vec<_>>())?;
-        let slack = if parts.iter().any(|part| part.1.is_some()) { BLOCK_TOLERANCE } else { 0.0 };
+        // Blocks are rounded to the activations' format as they are multiplied.
+        let slack = if parts.iter().any(|part| part.1.is_some()) { tolerance(dtype) } else { 0.0 };
         Ok(Self { matrix, dtype, weight: Tensor::cat(&weights, 0)?, bias: None, slack })
     }
 
@@ -63,18 +63,18 @@ impl Pair {
             let x = random(2, &[num_rows, width])?;
             let (expected, x) =
                 (self.add_bias(reference::project(&x, &self.weight)?)?, trial.upload(&x, dtype)?);
-            let (rounded, logits) = (self.matrix.project(&x)?, self.matrix.project_to_f32(&x)?);
+            let (rounded, logits) = (self.matrix.project(&x, Updates::None)?, self.matrix.project_to_logits(&x, Updates::None, num_outputs)?);
             trial.require((rounded.dtype(), logits.dtype()), (dtype, DType::F32), &case)?;
             trial.compare(&rounded, &expected, self.slack + tolerance(dtype), &case)?;
             trial.compare(&logits, &expected, self.slack + tolerance(DType::F32), &case)?;
             for gate in [Activation::Silu, Activation::GeluTanh] {
-                if num_outputs.is_multiple_of(2) && self.slack == 0.0 {
-                    let got = self.matrix.project_gated(trial.gpu, gate, &x, &[])?;
+                if num_outputs.is_multiple_of(2) {
+                    let got = self.matrix.project_gated(trial.gpu, gate, &x, Updates::None)?;
                     let case = format!("{case}, through {gate:?}");
                     trial.compare(
                         &got,
                         &reference::gated(gate, &expected)?,
-                        3.0 * tolerance(dtype),
+                        3.0 * (self.slack + tolerance(dtype)),
                         &case,
                     )?;
                 }
@@ -111,103 +111,138 @@ pub(super) fn floats(trial: &Trial) -> Result<()> {
     Ok(())
 }
 
-/// candle has one kernel for up to 8 rows and another for more. It reads past a width that 256 does not divide, and
-/// past an odd number of rows.
+/// Each of the three kernels, with more rows than a block takes, and then the way through cuBLAS. Neither side fills
+/// its last tile.
+const BLOCK_ROW_COUNTS: [usize; 5] = [1, 8, 9, 41, 257];
+
 pub(super) fn blocks(trial: &Trial) -> Result<()> {
     use GgmlDType::{Q4K, Q6K, Q8_0};
-    for (format, dtype) in BLOCK_FORMATS.into_iter().zip(FORMATS.into_iter().cycle()) {
+    for format in BLOCK_FORMATS {
         let width = if format.block_size() == 32 { 288 } else { 768 };
-        Pair::new(trial, dtype, width, &[(33, Some(format))])?.check(
-            trial,
-            &[1, 2, 8, 9],
-            &format!("in {format:?}"),
-        )?;
+        for dtype in FORMATS {
+            let pair = Pair::new(trial, dtype, width, &[(34, Some(format))])?;
+            pair.check(trial, &BLOCK_ROW_COUNTS, &format!("in {format:?}"))?;
+        }
     }
-    Pair::new(trial, DType::F16, 576, &[(130, Some(Q8_0))])?.check(trial, &[4, 33], "in Q8_0")?;
+    // Here a warp takes several turns.
+    Pair::new(trial, DType::F16, 4608, &[(19, Some(Q4K))])?.check(trial, &[1, 17], "in Q4K")?;
     let parts = [(32, Some(Q4K)), (8, Some(Q4K)), (9, Some(Q6K)), (7, None), (8, Some(Q8_0))];
-    Pair::new(trial, DType::BF16, 256, &parts)?.with_bias(trial)?.check(
-        trial,
-        &[1, 9],
-        "in several formats",
-    )?;
+    let pair = Pair::new(trial, DType::BF16, 256, &parts)?.with_bias(trial)?;
+    pair.check(trial, &[1, 9, 129], "in several formats")?;
     if !trial.is_small {
         let parts = [(1024, Some(Q4K)), (256, Some(Q6K))];
-        Pair::new(trial, DType::BF16, 4096, &parts)?.check(trial, &[1, 8, 32, 512], "in Q4K and Q6K")?;
+        Pair::new(trial, DType::BF16, 4096, &parts)?.check(trial, &[1, 8, 32, 128, 512], "in Q4K and Q6K")?;
+        // This is dequantized in two slabs.
+        Pair::new(trial, DType::BF16, 4096, &[(16_400, Some(Q8_0))])?.check(trial, &[129], "in Q8_0")?;
+    }
+    Ok(())
+}
+
+pub(super) fn served(trial: &Trial, dtype: DType, format: Option<GgmlDType>) -> Result<()> {
+    let pair = Pair::new(trial, dtype, 1280, &[(34, format)])?.with_bias(trial)?;
+    pair.check(trial, &BLOCK_ROW_COUNTS, "")?;
+    check_embedding(trial, &pair.matrix, &pair.weight, tolerance(DType::F32), "a row")
+}
+
+const LIMITS: StepLimits = StepLimits { max_tokens: 160, max_sequences: 16, max_context: 160 };
+
+/// Each is a step, as the lengths of its sequences. Their adapters take turns with none. The first two are graphs, and
+/// the last is past our own products.
+const ADAPTED_STEPS: [&[usize]; 3] = [&[1, 2, 1, 3], &[1, 16, 2, 9, 1, 1], &[1, 1, 40, 17, 8, 3, 70]];
+
+fn check_low_rank(trial: &Trial, dtype: DType, width: usize, formats: &[(usize, Option<GgmlDType>)]) -> Result<()> {
+    let pair = Pair::new(trial, dtype, width, formats)?.with_bias(trial)?;
+    let part = |seed: u64, first_output, num_outputs: usize, rank: usize, has_scale: bool| {
+        let (a, b) = ((random(seed, &[rank, width])? / 16.0)?, (random(seed + 1, &[num_outputs, rank])? / 4.0)?);
+        let scale = has_scale.then(|| random(seed + 2, &[num_outputs])).transpose()?;
+        Result::Ok(LowRankPart { first_output, a, b, scale })
+    };
+    // The first leaves some outputs alone, and has ranks that no vector divides. The second takes its blocks two turns.
+    let adapters = [
+        vec![part(20, 2, 38, 3, true)?, part(30, 61, 40, 5, false)?, part(50, 101, 30, 9, true)?],
+        vec![part(40, 0, 150, 56, false)?],
+        Vec::new(),
+    ];
+    let set = |parts: &Vec<_>| LowRankSet::new(trial.gpu, dtype, vec![Vec::new(), parts.clone()]).map(Arc::new);
+    let (sets, inputs) = (adapters.iter().map(set).collect::<Result<Vec<_>>>()?, random(2, &[LIMITS.max_tokens, width])?);
+    let table = load(trial.gpu, super::floats(DType::F32), &inputs)?;
+    // The product is rounded, then its sum with the update, the scaled sum, and the sum with the bias.
+    let (bound, case) = (pair.slack + 2.0 * tolerance(dtype), format!("{dtype:?} on {formats:?}"));
+    let adapted = |rows, parts: &[LowRankPart]| {
+        let x = rows_of(&inputs, rows)?;
+        pair.add_bias(reference::adapt(&x, &reference::project(&x, &pair.weight)?, parts)?)
+    };
+    let got = pair.matrix.project(&trial.upload(&rows_of(&inputs, 0..11)?, dtype)?, Updates::Everywhere(&sets[0], 1))?;
+    trial.compare(&got, &adapted(0..11, &adapters[0])?, bound, &case)?;
+
+    for gate in [None, Some(Activation::Silu)] {
+        let forward = &mut |batch: &StagedBatch| {
+            let x = table.embed(batch, LIMITS.max_tokens)?.to_dtype(dtype)?;
+            match gate {
+                None => pair.matrix.project_to_logits(&x, Updates::OfRows(batch, 1), 150).map(Some),
+                Some(gate) => pair.matrix.project_gated(trial.gpu, gate, &x, Updates::OfRows(batch, 1)).map(Some),
+            }
+        };
+        let mut runner = Runner::new(trial.gpu, LIMITS)?;
+        runner.warm_up(forward)?;
+        for lens in ADAPTED_STEPS {
+            let (mut batch, mut expected) = (Batch::default(), Vec::new());
+            for (index, &len) in lens.iter().enumerate() {
+                let rows = batch.num_rows()..batch.num_rows() + len;
+                batch.push(&Vec::from_iter(rows.start as u32..rows.end as u32), 0, &[0; 10], len);
+                sets.get(index % 4).iter().for_each(|set| batch.adapt(set));
+                expected.push(adapted(rows, adapters.get(index % 4).map_or(&[], Vec::as_slice))?);
+            }
+            let (got, expected) = (logits(runner.run(&batch, forward)?)?, Tensor::cat(&expected, 0)?);
+            let case = format!("{case}, {lens:?} through {gate:?}");
+            match gate {
+                None => trial.compare(&got, &expected, bound, &case)?,
+                Some(gate) => trial.compare(&got, &reference::gated(gate, &expected)?, 2.0 * bound, &case)?,
+            }
+        }
+        trial.require(runner.num_graph_replays(), 2, &case)?;
     }
     Ok(())
 }
 
 pub(super) fn low_rank(trial: &Trial) -> Result<()> {
-    for (dtype, width, format) in [
-        (DType::BF16, 1056, None),
-        (DType::F16, 64, Some(GgmlDType::Q8_0)),
-        (DType::F16, 96, None),
-        (DType::F32, 50, None),
-    ] {
-        let pair = Pair::new(trial, dtype, width, &[(150, format)])?.with_bias(trial)?;
-        let part = |seed: u64, first_output, num_outputs: usize, rank: usize, has_scale: bool| {
-            let (a, b) =
-                ((random(seed, &[rank, width])? / 16.0)?, (random(seed + 1, &[num_outputs, rank])? / 4.0)?);
-            let scale = has_scale.then(|| random(seed + 2, &[num_outputs])).transpose()?;
-            Result::Ok(LowRankPart { first_output, a, b, scale })
-        };
-        // The first leaves some outputs alone, and has ranks that no vector divides.
-        let adapters =
-            [vec![part(20, 0, 40, 3, true)?, part(30, 61, 89, 5, false)?], vec![part(40, 0, 150, 16, true)?]];
-        let loaded =
-            [LowRank::new(trial.gpu, dtype, &adapters[0])?, LowRank::new(trial.gpu, dtype, &adapters[1])?];
-        // Rows without an adapter, ranges for cuBLAS, and more single rows than one launch takes.
-        let ranges = [1..2, 2..3, 4..24, 24..41, 41..57, 57..73, 73..89, 90..106, 106..106];
+    check_low_rank(trial, DType::BF16, 4128, &[(150, None)])?;
+    check_low_rank(trial, DType::F16, 64, &[(150, Some(GgmlDType::Q8_0))])?;
+    check_low_rank(trial, DType::F16, 96, &[(70, None), (80, Some(GgmlDType::Q5_0))])?;
+    check_low_rank(trial, DType::F16, 50, &[(150, None)])?;
+    check_low_rank(trial, DType::F32, 50, &[(150, None)])
+}
 
-        let x = random(2, &[108, width])?;
-        let expected = reference::project(&x, &pair.weight)?;
-        for (rows, parts) in ranges.iter().zip(adapters.iter().cycle()).filter(|(rows, _)| !rows.is_empty()) {
-            let adapted =
-                reference::adapt(&rows_of(&x, rows.clone())?, &rows_of(&expected, rows.clone())?, parts)?;
-            expected.slice_set(&adapted.contiguous()?, 0, rows.start)?;
-        }
-        let (expected, x) = (pair.add_bias(expected)?, trial.upload(&x, dtype)?);
-        let updates: Vec<_> = ranges.into_iter().zip(loaded.iter().cycle()).collect();
-        // The product is rounded, then its sum with the update, the scaled sum, and the sum with the bias.
-        let (bound, case) = (pair.slack + 2.0 * tolerance(dtype), format!("{dtype:?} on {format:?}"));
-        trial.compare(&pair.matrix.project_adapted(&x, &updates)?, &expected, bound, &case)?;
-        trial.compare(&pair.matrix.project_adapted_to_f32(&x, &updates)?, &expected, bound, &case)?;
-    }
-    Ok(())
+pub(super) fn served_low_rank(trial: &Trial, dtype: DType) -> Result<()> {
+    check_low_rank(trial, dtype, 288, &[(150, None)])
+}
+
+/// The matrix has 21 rows or more.
+fn check_embedding(trial: &Trial, matrix: &Matrix, weight: &Tensor, bound: f32, case: &str) -> Result<()> {
+    let (mut batch, last) = (Batch::default(), weight.dim(0)? as u32 - 1);
+    batch.push(&[5, 20, 0], 0, &[0], 2);
+    batch.push(&[9], 0, &[1], 0);
+    batch.push(&[3, 17, last + 3], 0, &[2], 2);
+    let (mut eager, expected) = (batch.clone(), reference::embed(weight, &[20, 0, 17, last])?);
+    eager.forbid_graph();
+    let forward = &mut |batch: &StagedBatch| batch.keep_logit_rows(&matrix.embed(batch, 100)?).map(Some);
+    let mut runner = Runner::new(trial.gpu, StepLimits { max_tokens: 8, max_sequences: 3, max_context: 16 })?;
+    runner.warm_up(forward)?;
+    [batch, eager].iter().try_for_each(|batch| trial.compare(&logits(runner.run(batch, forward)?)?, &expected, bound, case))
+}
+
+pub(super) fn served_embeddings(trial: &Trial, dtype: DType) -> Result<()> {
+    [64, 1056, 50].into_iter().try_for_each(|width| {
+        let weight = random(5, &[21, width])?;
+        let matrix = load(trial.gpu, super::floats(dtype), &weight)?;
+        check_embedding(trial, &matrix, &weight, 0.0, &format!("{dtype:?}, width {width}"))
+    })
 }
 
 pub(super) fn embeddings(trial: &Trial) -> Result<()> {
-    let (mut batch, wanted) = (Batch::default(), [20, 0, 17, 17]);
-    batch.push(&[5, 20, 0], 0, &[0], 2);
-    batch.push(&[9], 0, &[1], 0);
-    batch.push(&[3, 17, 17], 0, &[2], 2);
-    let check = |matrix: &Matrix, weight: &Tensor, bound: f32, case: String| {
-        let expected = reference::embed(weight, &wanted)?;
-        trial.compare(&matrix.embed_tokens(&wanted)?, &expected, bound, &case)?;
-        let mut runner =
-            Runner::new(trial.gpu, StepLimits { max_tokens: 8, max_sequences: 3, max_context: 16 })?;
-        // Eagerly in a bucket, as a graph, and eagerly with the batch's own rows.
-        let mut eager = batch.clone();
-        eager.forbid_graph();
-        [&batch, &batch, &eager].into_iter().try_for_each(|batch| {
-            let got =
-                runner.run(batch, &mut |batch| batch.keep_logit_rows(&matrix.embed(batch)?).map(Some))?;
-            trial.compare(&super::model::logits(got)?, &expected, bound, &case)
-        })
-    };
-    for dtype in FORMATS {
-        for width in [64, 1056, 50] {
-            let weight = random(5, &[21, width])?;
-            check(
-                &load(trial.gpu, super::floats(dtype), &weight)?,
-                &weight,
-                0.0,
-                format!("{dtype:?}, width {width}"),
-            )?;
-        }
-    }
+    FORMATS.into_iter().try_for_each(|dtype| served_embeddings(trial, dtype))?;
     BLOCK_FORMATS.into_iter().try_for_each(|format| {
         let pair = Pair::new(trial, DType::BF16, 3 * format.block_size(), &[(21, Some(format))])?;
-        check(&pair.matrix, &pair.weight, tolerance(DType::F32), format!("{format:?}"))
+        check_embedding(trial, &pair.matrix, &pair.weight, tolerance(DType::F32), &format!("{format:?}"))
     })
 }

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result};
 
 use super::{
     floats,
     model::{Model, Shape},
     random,
 };
-use crate::{BLOCK_SIZE, Backend, Batch, Runner, StepLimits, Tiles};
+use crate::{Array, BLOCK_SIZE, Backend, Batch, Precision, Quantization, Runner, StepLimits, Tiles, Updates};
 
 /// A round lasts at least this long, so that waiting for its end costs nothing.
 const ROUND: Duration = Duration::from_millis(20);
@@ -17,13 +17,13 @@ const NUM_ROUNDS: usize = 5;
 /// A smaller gain over the default is taken for noise.
 const LEAST_GAIN: f64 = 0.01;
 
-/// The median seconds of `work`, which only queues it. Its first two calls load kernels and capture graphs.
+/// The median seconds of `work`, which only queues it. Its first two calls do not count.
 fn time(gpu: &Backend, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut round = |num_calls: u32| {
-        gpu.device().synchronize()?;
+        gpu.synchronize()?;
         let start = Instant::now();
         (0..num_calls).try_for_each(|_| work())?;
-        gpu.device().synchronize()?;
+        gpu.synchronize()?;
         Result::Ok(start.elapsed() / num_calls)
     };
     round(1)?;
@@ -35,45 +35,47 @@ fn time(gpu: &Backend, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
 
 /// The bytes a second, read plus written, of a copy on the card. `num_bytes` should dwarf its caches.
 pub fn measure_copy_bandwidth(gpu: &Backend, num_bytes: usize) -> Result<f64> {
-    let source = Tensor::rand(-1.0_f32, 1.0, num_bytes / size_of::<f32>(), gpu.device())?;
-    Ok(2.0 * num_bytes as f64 / time(gpu, || source.copy().map(drop))?)
+    let noise = random(1, &[num_bytes / size_of::<f32>()])?;
+    let (source, target) = (Array::upload(gpu, &noise, DType::F32)?, Array::upload(gpu, &noise, DType::F32)?);
+    Ok(2.0 * num_bytes as f64 / time(gpu, || target.copy_from(&source))?)
 }
 
 /// Takes the card's memory but for `free_bytes`, until the result is dropped.
-pub fn hold_memory(gpu: &Backend, free_bytes: u64) -> Result<Option<Tensor>> {
-    let excess = gpu.free_memory().map_err(candle_core::Error::wrap)?.saturating_sub(free_bytes) as usize;
-    let held = (excess > 0).then(|| Tensor::zeros(excess, DType::U8, gpu.device())).transpose()?;
-    gpu.device().synchronize()?;
-    Ok(held)
+pub fn hold_memory(gpu: &Backend, free_bytes: u64) -> Result<Array> {
+    let excess = gpu.free_memory().map_err(candle_core::Error::wrap)?.saturating_sub(free_bytes);
+    Array::unset(gpu, excess as usize)
 }
 
-/// One kind of step.
+/// One kind of step: sequences that have `context` tokens each, and add `len`.
 #[derive(Clone, Copy, Debug)]
-pub enum Workload {
-    Prefill { num_tokens: usize },
-    Decode { num_streams: usize, context: usize },
+pub struct Workload {
+    pub num_sequences: usize,
+    pub context: usize,
+    pub len: usize,
+    /// Whether the whole blocks of the context are the same for all.
+    pub is_shared: bool,
+    pub is_quantized: bool,
 }
 
 impl Workload {
-    /// Its sequences, the tokens that each has before the step, and those that each adds.
-    fn extent(self) -> (usize, usize, usize) {
-        match self {
-            Self::Prefill { num_tokens } => (1, 0, num_tokens),
-            Self::Decode { num_streams, context } => (num_streams, context, 1),
-        }
+    fn num_shared_blocks(self) -> usize {
+        if self.is_shared { self.context / BLOCK_SIZE } else { 0 }
+    }
+
+    fn num_own_blocks(self) -> usize {
+        (self.context + self.len).div_ceil(BLOCK_SIZE) - self.num_shared_blocks()
     }
 
     fn num_blocks(self) -> usize {
-        let (num_sequences, position, len) = self.extent();
-        num_sequences * (position + len).div_ceil(BLOCK_SIZE)
+        self.num_shared_blocks() + self.num_sequences * self.num_own_blocks()
     }
 
     fn batch(self, vocabulary: usize) -> Batch {
-        let (num_sequences, position, len) = self.extent();
         let (mut batch, blocks) = (Batch::default(), Vec::from_iter(0..self.num_blocks() as u32));
-        for (sequence, blocks) in blocks.chunks(blocks.len() / num_sequences).enumerate() {
-            let tokens = Vec::from_iter((sequence..sequence + len).map(|at| (at % vocabulary) as u32));
-            batch.push(&tokens, position, blocks, 1);
+        let (shared, own) = blocks.split_at(self.num_shared_blocks());
+        for (sequence, own) in own.chunks(self.num_own_blocks()).enumerate() {
+            let tokens = Vec::from_iter((sequence..sequence + self.len).map(|at| (at % vocabulary) as u32));
+            batch.push(&tokens, self.context, &[shared, own].concat(), 1);
         }
         batch
     }
@@ -106,50 +108,62 @@ impl Speeds {
     }
 }
 
-/// Times a model of this shape in bf16, whose weights should dwarf the card's caches. The products alone are timed
-/// for `product_rows` rows.
+/// Times a model of this shape in bf16 and in Q4_K, whose weights should dwarf the card's caches. The products alone
+/// are timed for `product_rows` rows. Other tile sizes are tried only if it `varies_tiles`.
 pub fn measure_speeds(
     gpu: &Backend,
     shape: Shape,
     product_rows: usize,
     workloads: &[Workload],
+    varies_tiles: bool,
 ) -> Result<Speeds> {
-    let num_blocks = workloads.iter().map(|workload| workload.num_blocks()).max().unwrap_or(1);
-    let max_sequences = workloads.iter().map(|workload| workload.extent().0).max().unwrap_or(1);
-    let limits = StepLimits {
-        max_tokens: num_blocks * BLOCK_SIZE,
-        max_sequences,
-        max_context: num_blocks * BLOCK_SIZE,
-    };
-    let mut model = Model::new(gpu, floats(DType::BF16), shape, num_blocks)?;
-    // Fills the cache, since memory that was never written may be read faster.
-    let filling = Workload::Prefill { num_tokens: limits.max_tokens }.batch(shape.vocabulary);
-    model.run(&mut Runner::new(gpu, limits)?, &filling)?;
+    let most = |of: fn(&Workload) -> usize| workloads.iter().map(of).max().unwrap_or(1);
+    let (num_blocks, max_tokens) = (most(|it| it.num_blocks()), most(|it| it.num_sequences * it.len));
+    let limits = StepLimits { max_tokens, max_sequences: most(|it| it.num_sequences), max_context: num_blocks * BLOCK_SIZE };
+    let mut models = Vec::new();
+    for quantization in [None, Some(Quantization::Q4K)] {
+        if quantization.is_none() || workloads.iter().any(|it| it.is_quantized) {
+            let mut model = Model::new(gpu, Precision { quantization, ..floats(DType::BF16) }, shape, num_blocks)?;
+            fill_cache(gpu, &mut model, shape, limits)?;
+            models.push(model);
+        }
+    }
 
     gpu.set_tiles(Tiles { gemv_rows: 0, ..Tiles::default() });
-    let inputs = shape
-        .matrices()
-        .into_iter()
-        .map(|(_, width)| random(1, &[product_rows, width])?.to_dtype(DType::BF16)?.to_device(gpu.device()));
-    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let operands = shape.matrices().map(|(num_outputs, num_inputs)| {
+        let [x, y] = [num_inputs, num_outputs].map(|width| Array::upload(gpu, &random(1, &[product_rows, width])?, DType::BF16));
+        Ok((x?, y?))
+    });
+    let operands = operands.into_iter().collect::<Result<Vec<_>>>()?;
     let products = time(gpu, || {
-        let mut products = model.layers.iter().flat_map(|(matrices, _)| matrices.iter().zip(&inputs));
-        products.try_for_each(|(matrix, x)| matrix.project(x).map(drop))
+        let mut products = models[0].layers.iter().flat_map(|(matrices, _)| matrices.iter().zip(&operands));
+        products.try_for_each(|(matrix, (x, y))| matrix.project_into(x, Updates::None, y, 0))
     })?;
 
     let mut time_all = |tiles| {
         gpu.set_tiles(tiles);
-        let mut runner = Runner::new(gpu, limits)?;
+        let mut runners = models.iter_mut().map(|model| model.warmed_up(limits)).collect::<Result<Vec<_>>>()?;
         let times = workloads.iter().map(|workload| {
-            let batch = workload.batch(shape.vocabulary);
-            Ok(time(gpu, || model.run(&mut runner, &batch).map(drop))? / shape.num_layers as f64)
+            let (batch, at) = (workload.batch(shape.vocabulary), usize::from(workload.is_quantized));
+            Ok(time(gpu, || models[at].run(&mut runners[at], &batch).map(drop))? / shape.num_layers as f64)
         });
         times.collect::<Result<Vec<_>>>()
     };
     let default = time_all(Tiles::default())?;
     let variations = Tiles::variations().chain([("default again".to_owned(), Tiles::default())]);
-    let variations = variations.map(|(name, tiles)| Ok((name, time_all(tiles)?))).collect::<Result<_>>()?;
-    Ok(Speeds { products: products / shape.num_layers as f64, default, variations })
+    let variations = variations.filter(|_| varies_tiles).map(|(name, tiles)| Ok((name, time_all(tiles)?)));
+    Ok(Speeds { products: products / shape.num_layers as f64, default, variations: variations.collect::<Result<_>>()? })
+}
+
+/// Memory that was never written may be read faster.
+fn fill_cache(gpu: &Backend, model: &mut Model, shape: Shape, limits: StepLimits) -> Result<()> {
+    let (mut runner, blocks) = (Runner::new(gpu, limits)?, Vec::from_iter(0..(limits.max_context / BLOCK_SIZE) as u32));
+    blocks.chunks((limits.max_tokens / BLOCK_SIZE).max(1)).try_for_each(|blocks| {
+        let mut batch = Batch::default();
+        let tokens = (0..limits.max_tokens.min(blocks.len() * BLOCK_SIZE)).map(|at| (at % shape.vocabulary) as u32);
+        batch.push(&Vec::from_iter(tokens), 0, blocks, 1);
+        model.run(&mut runner, &batch).map(drop)
+    })
 }
 
 #[cfg(test)]

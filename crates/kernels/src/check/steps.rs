@@ -1,6 +1,6 @@
 //! Whole steps, run in ways that must agree.
 
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Result, Tensor};
 
 use super::{
     FORMATS, Trial, floats,
@@ -31,35 +31,67 @@ fn step(num_sequences: u32, position: usize, len: usize, num_logits: usize) -> B
 }
 
 /// A replay gives the very bits of an eager step.
+fn check_replays(trial: &Trial, precision: Precision) -> Result<()> {
+    let model = || Model::new(trial.gpu, precision, SHAPE, NUM_BLOCKS);
+    let (mut replayed, mut eager) = (model()?, model()?);
+    // Without a warm-up a runner has no graphs.
+    let (mut runner, mut cold) = (replayed.warmed_up(LIMITS)?, Runner::new(trial.gpu, LIMITS)?);
+    // Three buckets, each with plain steps of several sizes. Then drafts, and tokens that a grammar forced.
+    let steps = [(16, 1, 1), (9, 1, 1), (8, 1, 1), (5, 1, 1), (2, 3, 3), (2, 5, 1), (1, 1, 1), (1, 1, 1)];
+    let (mut position, adapter) = (0, replayed.adapter(7, 16)?);
+    for (index, (num_sequences, len, num_logits)) in steps.into_iter().enumerate() {
+        let mut batch = step(num_sequences, position, len, num_logits);
+        if index % 2 == 1 {
+            batch.adapt(&adapter);
+        }
+        let (got, expected) = (replayed.run(&mut runner, &batch)?, eager.run(&mut cold, &batch)?.download()?);
+        let case = format!("{precision}, position {position}");
+        trial.require(got.dims().0, batch.num_logit_rows(), &case)?;
+        trial.compare(&got, &expected, 0.0, &case)?;
+        position += len;
+    }
+    let num_replays = [&runner, &cold].map(Runner::num_graph_replays);
+    trial.require(num_replays, [steps.len() as u64, 0], &format!("the replays in {precision}"))
+}
+
 pub(super) fn replays(trial: &Trial) -> Result<()> {
     let quantized =
         Precision { quantization: Some(Quantization::Q8_0), has_int8_cache: true, ..floats(DType::BF16) };
-    for precision in FORMATS.map(floats).into_iter().chain([quantized]) {
-        let model = || Model::new(trial.gpu, precision, SHAPE, NUM_BLOCKS);
-        let (mut replayed, mut eager, mut runner) = (model()?, model()?, Runner::new(trial.gpu, LIMITS)?);
-        // Three buckets, each with plain steps of several sizes. Then drafts, and tokens that a grammar forced.
-        let steps = [(16, 1, 1), (9, 1, 1), (8, 1, 1), (5, 1, 1), (2, 3, 3), (2, 5, 1), (1, 1, 1), (1, 1, 1)];
-        let mut position = 0;
-        for (num_sequences, len, num_logits) in steps {
-            let batch = step(num_sequences, position, len, num_logits);
-            let got = replayed.run(&mut runner, &batch)?;
-            // A new runner has no graph.
-            let expected = eager.run(&mut Runner::new(trial.gpu, LIMITS)?, &batch)?;
-            let case = format!("{precision}, position {position}");
-            trial.require(got.dim(0)?, batch.num_logit_rows(), &case)?;
-            trial.compare(&got, &expected, 0.0, &case)?;
-            position += len;
+    FORMATS.map(floats).into_iter().chain([quantized]).try_for_each(|precision| check_replays(trial, precision))
+}
+
+pub(super) fn served(trial: &Trial, dtype: DType) -> Result<()> {
+    check_replays(trial, floats(dtype))
+}
+
+/// One graph serves any mix of adapters, and gives each row what it gets in a step of its own.
+pub(super) fn adapters(trial: &Trial) -> Result<()> {
+    let mut model = Model::new(trial.gpu, floats(DType::F16), SHAPE, NUM_BLOCKS)?;
+    let mut runner = model.warmed_up(LIMITS)?;
+    let adapters = [None, Some(model.adapter(1, 16)?), Some(model.adapter(3, 4)?), Some(model.adapter(5, 64)?)];
+    let mut run = |mix: &[usize]| {
+        let mut batch = Batch::default();
+        for (block, &adapter) in (0..).zip(mix) {
+            batch.push(&[9], 0, &[block], 1);
+            adapters[adapter].iter().for_each(|set| batch.adapt(set));
         }
-        trial.require(runner.num_graph_replays(), 5, &format!("the replays in {precision}"))?;
+        model.run(&mut runner, &batch)?.download()
+    };
+    let alone = (0..adapters.len()).map(|adapter| run(&[adapter])).collect::<Result<Vec<_>>>()?;
+    let matters = (&alone[1] - &alone[0])?.abs()?.max_all()?.to_scalar::<f32>()? > 0.1;
+    trial.require(matters, true, "an adapter changes the logits")?;
+    for mix in [&[1, 0, 2, 3, 1][..], &[3, 3, 2, 0, 0, 1], &[2; 11], &[1, 2, 3, 0, 1, 2, 3, 0, 1, 2]] {
+        let expected = Tensor::cat(&mix.iter().map(|&adapter| &alone[adapter]).collect::<Vec<_>>(), 0)?;
+        trial.compare(&run(mix)?.into(), &expected, 4.0 * tolerance(DType::F16), &format!("{mix:?}"))?;
     }
-    Ok(())
+    trial.require(runner.num_graph_replays(), 8, "the replays")
 }
 
 /// Steps that take their tokens from draws on the card give the text of steps that wait for each.
 pub(super) fn overlaps(trial: &Trial) -> Result<()> {
     let generate = |overlaps: bool| {
         let mut model = Model::new(trial.gpu, floats(DType::BF16), SHAPE, NUM_BLOCKS)?;
-        let (mut runner, mut text) = (Runner::new(trial.gpu, LIMITS)?, Vec::new());
+        let (mut runner, mut text) = (model.warmed_up(LIMITS)?, Vec::new());
         let mut logits = model.run(&mut runner, &step(3, 0, 1, 1))?;
         for position in 1..12 {
             // The draws are in another order than the rows, and one of them can give no token.
@@ -73,40 +105,46 @@ pub(super) fn overlaps(trial: &Trial) -> Result<()> {
                 min_p: 0.0,
                 key: 0x9e37_79b9_7f4a_7c15_u64.wrapping_mul((3 * position + row) as u64),
             });
-            runner.draw(&logits, SHAPE.vocabulary, &draws)?;
+            runner.sample(&logits, SHAPE.vocabulary, &draws, &[])?;
             let mut batch = Batch::default();
             for (block, index) in [(0, 1), (1, 2), (2, 0)] {
                 match overlaps {
                     true => batch.push_drawn(index, position, &[block]),
-                    false => batch.push(&[runner.drawn()?[index].unwrap_or(0)], position, &[block], 1),
+                    false => batch.push(&[runner.sampled()?.tokens[index].unwrap_or(0)], position, &[block], 1),
                 }
             }
             if position == 8 {
                 batch.forbid_graph();
             }
             logits = model.run(&mut runner, &batch)?;
-            text.push(runner.drawn()?);
+            text.push(runner.sampled()?.tokens);
         }
-        Result::Ok((text, logits.to_device(&Device::Cpu)?))
+        Result::Ok((text, logits.download()?))
     };
     let ((text, logits), (expected_text, expected_logits)) = (generate(true)?, generate(false)?);
     trial.require(text, expected_text, "the tokens")?;
-    trial.compare(&logits, &expected_logits, 0.0, "the last logits")
+    trial.compare(&logits.into(), &expected_logits, 0.0, "the last logits")
 }
 
 pub(super) fn tile_sizes(trial: &Trial) -> Result<()> {
     let (mut prefill, mut draft, blocks) = (Batch::default(), Batch::default(), Vec::from_iter(0..16));
     prefill.push(&Vec::from_iter((0..150).map(|at| at % 101)), 0, &blocks, 3);
     draft.push(&Vec::from_iter(0..12), 150, &blocks, 12);
-    let mut model = Model::new(trial.gpu, floats(DType::F16), SHAPE, NUM_BLOCKS)?;
+    let quantized = Precision { quantization: Some(Quantization::Q8_0), ..floats(DType::F16) };
+    let mut models = [floats(DType::F16), quantized].map(|it| Model::new(trial.gpu, it, SHAPE, NUM_BLOCKS)).into_iter().collect::<Result<Vec<_>>>()?;
     let mut run = |tiles| {
         trial.gpu.set_tiles(tiles);
-        let mut runner = Runner::new(trial.gpu, LIMITS)?;
-        let logits = [&prefill, &draft].map(|batch| model.run(&mut runner, batch)?.to_device(&Device::Cpu));
-        candle_core::Tensor::cat(&logits.into_iter().collect::<Result<Vec<_>>>()?, 0)
+        let mut logits = Vec::new();
+        for model in &mut models {
+            let mut runner = Runner::new(trial.gpu, LIMITS)?;
+            for batch in [&prefill, &draft] {
+                logits.push(model.run(&mut runner, batch)?.download()?);
+            }
+        }
+        Tensor::cat(&logits, 0)
     };
     let expected = run(Tiles::default())?;
     Tiles::variations().try_for_each(|(name, tiles)| {
-        trial.compare(&run(tiles)?, &expected, 4.0 * tolerance(DType::F16), &name)
+        trial.compare(&run(tiles)?.into(), &expected, 4.0 * tolerance(DType::F16), &name)
     })
 }

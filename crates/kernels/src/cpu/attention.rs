@@ -79,16 +79,16 @@ impl KvBlocks {
         batch: &Batch,
     ) -> Result<Tensor> {
         let (heads, num_rows) = (self.heads, batch.tokens.len());
-        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dim(1)? > heads.dim {
+        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dims().1 > heads.dim {
             bail!("{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}", qkv.dims(), rope.table.dims());
         }
-        let read = |norm: &crate::RmsNorm| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
+        let read = |norm: &crate::RmsNorm| norm.weight.on_host()?.to_vec1().map(|weight| (weight, norm.eps));
         let norms = qk_norm.map(|norms| Result::Ok([read(&norms.query)?, read(&norms.key)?])).transpose()?;
         let pages = Shared(self.memory.as_mut_ptr());
-        let num_rotated = rope.table.dim(1)?;
+        let num_rotated = rope.table.dims().1;
         with_slice(qkv, |qkv| {
             // SAFETY: there is a task for each KV head, which writes all its queries, and the shapes are checked.
-            with_slice(&rope.table, |angles| unsafe {
+            with_slice(rope.table.on_host()?, |angles| unsafe {
                 output(num_rows * heads.num_query, heads.dim, |queries| {
                     let write =
                         Write { heads, batch, qkv, angles, num_rotated, scale, norms, pages, queries };

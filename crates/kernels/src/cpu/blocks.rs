@@ -22,11 +22,13 @@ use memmap2::MmapMut;
 
 use super::{
     Cpu, Shared, filled,
-    ggml::{BLOCK, Format, with_format},
     matrix::{Outputs, pack_groups},
     simd::{self, Dots, Kernel, LANES, Simd},
 };
-use crate::source::Segment;
+use crate::{
+    ggml::{BLOCK, Format, with_format},
+    source::Segment,
+};
 
 const PANELS: usize = 2;
 const GROUP_OUTPUTS: usize = PANELS * LANES;

@@ -7,7 +7,6 @@ mod attention;
 mod blocks;
 mod ceiling;
 mod floats;
-mod ggml;
 mod isa;
 mod low_rank;
 mod matrix;

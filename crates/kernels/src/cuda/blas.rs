@@ -1,23 +1,18 @@
-//! A cuBLAS handle of our own: candle's matmul cannot give an `f32` result for 16-bit operands.
+//! Large products, by cuBLAS.
 
 use std::{ffi::c_void, sync::Arc};
 
-use candle_core::{
-    DType, Result, bail,
-    cuda::{
-        WrapErr,
-        cudarc::{
-            cublas::{
-                CudaBlas,
-                result::gemm_ex,
-                sys::{self, cublasOperation_t, cudaDataType},
-            },
-            driver::{CudaSlice, CudaStream, DevicePtr},
-        },
+use candle_core::{DType, Result, bail};
+use cudarc::{
+    cublas::{
+        CudaBlas,
+        result::gemm_ex,
+        sys::{self, cublasOperation_t, cudaDataType},
     },
+    driver::{CudaSlice, CudaStream, DevicePtr},
 };
 
-use super::{Gpu, view::View};
+use super::{Gpu, array::View, gpu::OnCard};
 
 pub(super) struct Blas {
     handle: CudaBlas,
@@ -27,33 +22,40 @@ pub(super) struct Blas {
 
 impl Blas {
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let handle = CudaBlas::new(stream.clone()).w()?;
+        let handle = CudaBlas::new(stream.clone()).on_card()?;
         // The size that NVIDIA recommends for an H100, the largest.
-        let workspace = stream.alloc_zeros::<u8>(32 << 20).w()?;
+        let workspace = stream.alloc_zeros::<u8>(32 << 20).on_card()?;
         let start = workspace.device_ptr(stream).0 as *mut c_void;
         // Otherwise a sum that is split over blocks may be finished in 16 bits.
         let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the workspace is dropped after the handle.
         unsafe {
-            sys::cublasSetWorkspace_v2(*handle.handle(), start, workspace.len()).result().w()?;
-            sys::cublasSetMathMode(*handle.handle(), mode).result().w()?;
+            sys::cublasSetWorkspace_v2(*handle.handle(), start, workspace.len()).result().on_card()?;
+            sys::cublasSetMathMode(*handle.handle(), mode).result().on_card()?;
         }
         Ok(Self { handle, _workspace: workspace })
     }
 }
 
-/// `output = x * weightᵀ + kept * output`, summed in `f32`. With a `kept` of 0 the output is not read.
-pub(super) fn multiply(gpu: &Gpu, x: View, weight: View, kept: f32, output: View) -> Result<()> {
-    output.check_product(x, weight)?;
+/// `output = x * weightᵀ`, summed in `f32`. The output has the format of the others, or `f32`.
+pub(super) fn multiply(gpu: &Gpu, x: View, weight: View, output: View) -> Result<()> {
+    let fits = (x.width, output.num_rows, output.width) == (weight.width, x.num_rows, weight.num_rows);
+    if !fits || x.dtype != weight.dtype || ![x.dtype, DType::F32].contains(&output.dtype) {
+        bail!("{x:?} times the transpose of {weight:?} does not give {output:?}");
+    }
+    if gpu.has_rehearsed([x.num_rows, x.width, output.width, output.stride, output.dtype.size_in_bytes()]) {
+        return Ok(());
+    }
     let format = |view: View| match view.dtype {
         DType::BF16 => Ok(cudaDataType::CUDA_R_16BF),
         DType::F16 => Ok(cudaDataType::CUDA_R_16F),
         DType::F32 => Ok(cudaDataType::CUDA_R_32F),
         other => bail!("cannot multiply matrices of {other:?}"),
     };
-    let one = 1.0_f32;
-    gpu.stream.context().bind_to_thread().w()?;
+    let (one, zero) = (1.0_f32, 0.0_f32);
+    gpu.bind()?;
     gpu.activity().kernel_launches += 1;
+    gpu.activity().weight_bytes += (weight.num_rows * weight.width * weight.dtype.size_in_bytes()) as u64;
     // SAFETY: the shapes were checked. cuBLAS is column-major, so it computes `outputᵀ = weight * xᵀ`.
     unsafe {
         gemm_ex(
@@ -70,7 +72,7 @@ pub(super) fn multiply(gpu: &Gpu, x: View, weight: View, kept: f32, output: View
             x.address as *const c_void,
             format(x)?,
             x.stride as i32,
-            (&raw const kept).cast(),
+            (&raw const zero).cast(),
             output.address as *mut c_void,
             format(output)?,
             output.stride as i32,
@@ -78,5 +80,5 @@ pub(super) fn multiply(gpu: &Gpu, x: View, weight: View, kept: f32, output: View
             sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
         )
     }
-    .w()
+    .on_card()
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use candle_core::cuda::cudarc::driver::{
+use cudarc::driver::{
     DriverError, result,
     sys::{self, CUdevice_attribute, CUresult},
 };
@@ -29,7 +29,6 @@ impl fmt::Display for Version {
 }
 
 const TOOLKIT: i32 = sys::CUDA_VERSION as i32;
-const BUILT_FOR: Version = include!(concat!(env!("OUT_DIR"), "/compute_capability.rs"));
 
 /// Opens the chosen card. `Auto` gives `None` on a machine without one, but never hides a card that fails.
 pub(crate) fn open(choice: DeviceChoice) -> Result<Option<Gpu>, BackendError> {
@@ -38,6 +37,14 @@ pub(crate) fn open(choice: DeviceChoice) -> Result<Option<Gpu>, BackendError> {
         DeviceChoice::Auto => 0,
         DeviceChoice::Cuda(ordinal) => ordinal,
     };
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(BackendError::Cuda(
+            "the NVIDIA driver's library, libcuda.so.1, is missing; install the driver, start a container with \
+             --gpus all, or pass --device cpu"
+                .to_owned(),
+        ));
+    }
     let num_cards = count_cards().map_err(driver_failed)?;
     if num_cards == 0 && choice == DeviceChoice::Auto {
         return Ok(None);
@@ -45,7 +52,14 @@ pub(crate) fn open(choice: DeviceChoice) -> Result<Option<Gpu>, BackendError> {
     check_ordinal(ordinal, num_cards).map_err(BackendError::Cuda)?;
     let (driver, name, capability) = inspect(ordinal).map_err(driver_failed)?;
     check_driver(driver, Version::of_cuda(TOOLKIT)).map_err(BackendError::Cuda)?;
-    check_capability(&name, capability, BUILT_FOR).map_err(BackendError::Cuda)?;
+    check_capability(&name, capability).map_err(BackendError::Cuda)?;
+    // SAFETY: as above.
+    if !unsafe { cudarc::cublas::sys::is_culib_present() } {
+        return Err(BackendError::Cuda(format!(
+            "cuBLAS is missing; put the folder of libcublas.so.{} on LD_LIBRARY_PATH {REBUILD}",
+            Version::of_cuda(TOOLKIT).0
+        )));
+    }
 
     let description = format!("CUDA {ordinal}, {name}, compute capability {capability}");
     Gpu::open(ordinal, description).map(Some).map_err(|error| {
@@ -107,7 +121,7 @@ fn check_ordinal(ordinal: usize, num_cards: usize) -> Result<(), String> {
     }
 }
 
-/// The driver compiles our PTX and candle's, and refuses PTX from a newer toolkit even within a major release.
+/// The driver compiles our PTX, and refuses PTX from a newer toolkit even within a major release.
 fn check_driver(driver: Version, toolkit: Version) -> Result<(), String> {
     if driver >= toolkit {
         return Ok(());
@@ -122,21 +136,14 @@ fn check_driver(driver: Version, toolkit: Version) -> Result<(), String> {
     ))
 }
 
-/// candle's quantized kernels are machine code. Below 9.0 that also runs on later cards of the same major version.
-fn check_capability(name: &str, card: Version, built_for: Version) -> Result<(), String> {
-    if card < Version(8, 0) {
-        return Err(format!(
-            "the {name} has compute capability {card}, and Pavio needs 8.0 or more (an A100, an RTX 30 or later); \
-             pass --device cpu"
-        ));
-    }
-    if card == built_for || (card.0 == 8 && built_for <= card) {
+/// The kernels are PTX for 8.0, which the driver compiles for any later card.
+fn check_capability(name: &str, card: Version) -> Result<(), String> {
+    if card >= Version(8, 0) {
         return Ok(());
     }
     Err(format!(
-        "the {name} has compute capability {card}, but this Pavio was built for {built_for}; build it with \
-         CUDA_COMPUTE_CAP={}{} {REBUILD}",
-        card.0, card.1
+        "the {name} has compute capability {card}, and Pavio needs 8.0 or more (an A100, an RTX 30 or later); \
+         pass --device cpu"
     ))
 }
 
@@ -155,17 +162,10 @@ mod tests {
     }
 
     #[test]
-    fn a_card_must_run_the_machine_code() {
-        let check = |card: i32, built: i32| {
-            check_capability("card", Version(card / 10, card % 10), Version(built / 10, built % 10))
-        };
-        for (card, built) in [(89, 89), (89, 80), (90, 90), (120, 120)] {
-            assert_eq!(check(card, built), Ok(()));
-        }
-        for (card, built) in [(80, 89), (90, 89), (89, 90), (120, 90), (103, 100)] {
-            assert!(check(card, built).unwrap_err().contains(&format!("CUDA_COMPUTE_CAP={card} ")));
-        }
-        assert!(check(75, 80).unwrap_err().contains("needs 8.0"));
+    fn one_build_takes_every_card_from_8_0() {
+        let check = |card: i32| check_capability("card", Version(card / 10, card % 10));
+        assert!([80, 86, 89, 90, 100, 120].into_iter().all(|card| check(card).is_ok()));
+        assert!(check(75).unwrap_err().contains("needs 8.0"));
     }
 
     #[test]

@@ -1,23 +1,18 @@
-//! An open card: its memory, and launching kernels.
+//! An open card, and launching kernels on it.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use candle_core::{
-    DType, Device, Result, Shape, Storage, Tensor, bail,
-    cuda::{
-        CudaStorageSlice, WrapErr,
-        cudarc::driver::{
-            CudaFunction, CudaStream, DevicePtr, DeviceRepr, LaunchArgs, LaunchConfig, PushKernelArg, result,
-            sys::{self, CUdevice_attribute, CUfunction_attribute, CUmemPool_attribute},
-        },
-    },
+use candle_core::{DType, Error, Result, bail};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaModule, CudaStream, DeviceRepr, LaunchArgs, LaunchConfig, PushKernelArg,
+    sys::{self, CUdevice_attribute, CUfunction_attribute},
 };
 
-use super::{blas::Blas, matrix::QuantizedScratch};
+use super::blas::Blas;
 use crate::{Activity, Tiles};
 
 pub(super) const WARP: usize = 32;
@@ -28,89 +23,148 @@ const MODULES: &[&str] = &include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 /// An address in the card's memory, or 0.
 pub(super) type Address = sys::CUdeviceptr;
 
+/// Turns an error of the driver or of cuBLAS into the crate's.
+pub(super) trait OnCard<T> {
+    fn on_card(self) -> Result<T>;
+}
+
+impl<T, E: fmt::Display> OnCard<T> for std::result::Result<T, E> {
+    fn on_card(self) -> Result<T> {
+        self.map_err(|error| Error::Msg(error.to_string()))
+    }
+}
+
+/// The driver compiles a module when the first of its kernels is needed.
+struct Kernel {
+    module: usize,
+    function: OnceLock<CudaFunction>,
+}
+
 pub(crate) struct Gpu {
-    pub(crate) device: Device,
     pub(super) stream: Arc<CudaStream>,
     pub(super) num_multiprocessors: usize,
     pub(super) blas: Blas,
-    pub(super) quantized_scratch: QuantizedScratch,
-    kernels: HashMap<&'static str, CudaFunction>,
+    modules: Vec<OnceLock<Arc<CudaModule>>>,
+    kernels: HashMap<&'static str, Kernel>,
+    /// During a rehearsal, the shapes that cuBLAS has been given.
+    rehearsal: Mutex<Option<HashSet<[usize; 5]>>>,
     tiles: Mutex<Tiles>,
     activity: Mutex<Activity>,
     description: String,
 }
 
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Gpu {
     pub(super) fn open(ordinal: usize, description: String) -> Result<Self> {
-        // The default stream cannot be captured.
-        let device = Device::new_cuda_with_stream(ordinal)?;
-        let stream = device.as_cuda_device()?.cuda_stream();
-        let context = stream.context();
-        // SAFETY: there is one stream and no tensor yet. Events would add nothing, and they break a capture.
+        let context = CudaContext::new(ordinal).on_card()?;
+        // SAFETY: there is one stream and no memory yet. Events would add nothing, and they break a capture.
         unsafe { context.disable_event_tracking() };
-        if let Some(pool) = memory_pool(&stream)? {
-            // By default the pool returns freed memory at every synchronisation, and the next step maps it again.
-            let mut threshold = u64::MAX;
-            let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-            // SAFETY: this attribute is a `u64`.
-            unsafe { result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()) }.w()?;
-        }
-
+        // The default stream cannot be captured.
+        let stream = context.new_stream().on_card()?;
         let mut kernels = HashMap::new();
-        for ptx in MODULES {
-            let module = context.load_module((*ptx).into()).w()?;
+        for (module, ptx) in MODULES.iter().enumerate() {
             for (name, _) in ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('(')) {
-                kernels.insert(name, module.load_function(name).w()?);
+                kernels.insert(name, Kernel { module, function: OnceLock::new() });
             }
         }
         let num_multiprocessors =
             context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         Ok(Self {
-            num_multiprocessors: num_multiprocessors.w()? as usize,
+            num_multiprocessors: num_multiprocessors.on_card()? as usize,
             blas: Blas::new(&stream)?,
-            quantized_scratch: QuantizedScratch::default(),
-            device,
             stream,
+            modules: MODULES.iter().map(|_| OnceLock::new()).collect(),
             kernels,
+            rehearsal: Mutex::default(),
             tiles: Mutex::default(),
             activity: Mutex::default(),
             description,
         })
     }
 
+    /// Makes the card this thread's, which the driver's own functions need.
+    pub(super) fn bind(&self) -> Result<()> {
+        self.stream.context().bind_to_thread().on_card()
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().on_card()
+    }
+
     pub(crate) fn free_memory(&self) -> Result<u64> {
-        self.stream.synchronize().w()?;
-        if let Some(pool) = memory_pool(&self.stream)? {
-            // SAFETY: only memory that no allocation uses is returned.
-            unsafe { result::mem_pool::trim_to(pool, 0) }.w()?;
-        }
-        Ok(self.stream.context().mem_get_info().w()?.0 as u64)
+        Ok(self.stream.context().mem_get_info().on_card()?.0 as u64)
     }
 
     pub(crate) fn tiles(&self) -> Tiles {
-        *self.tiles.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.tiles)
     }
 
     pub(crate) fn set_tiles(&self, tiles: Tiles) {
-        *self.tiles.lock().unwrap_or_else(PoisonError::into_inner) = tiles;
+        *lock(&self.tiles) = tiles;
     }
 
     pub(crate) fn activity(&self) -> MutexGuard<'_, Activity> {
-        self.activity.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.activity)
     }
 
-    pub(super) fn kernel(&self, name: &str, dtype: DType) -> Result<&CudaFunction> {
-        match self.kernels.get(format!("{name}_{}", dtype.as_str()).as_str()) {
-            Some(kernel) => Ok(kernel),
-            None => bail!("there is no CUDA kernel {name} for {}", dtype.as_str()),
+    /// Runs `work` for the memory that it takes, and not for its results. Our kernels are loaded but not launched,
+    /// nothing is copied, and cuBLAS gets each shape once, since it loads its kernels as it meets them.
+    pub(super) fn rehearse<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        *lock(&self.rehearsal) = Some(HashSet::new());
+        let result = work();
+        *lock(&self.rehearsal) = None;
+        result
+    }
+
+    pub(super) fn is_rehearsing(&self) -> bool {
+        lock(&self.rehearsal).is_some()
+    }
+
+    /// Whether a rehearsal has given this shape to cuBLAS already.
+    pub(super) fn has_rehearsed(&self, shape: [usize; 5]) -> bool {
+        lock(&self.rehearsal).as_mut().is_some_and(|shapes| !shapes.insert(shape))
+    }
+
+    pub(super) fn has_kernel(&self, name: &str, dtype: DType) -> bool {
+        self.kernels.contains_key(format!("{name}_{}", dtype.as_str()).as_str())
+    }
+
+    fn kernel(&self, name: &str, dtype: DType) -> Result<&CudaFunction> {
+        let name = format!("{name}_{}", dtype.as_str());
+        let Some(Kernel { module, function }) = self.kernels.get(name.as_str()) else {
+            bail!("there is no CUDA kernel {name}")
+        };
+        if let Some(function) = function.get() {
+            return Ok(function);
         }
+        let module = match self.modules[*module].get() {
+            Some(loaded) => loaded,
+            None => {
+                let loaded = self.stream.context().load_module(MODULES[*module].into()).on_card()?;
+                self.modules[*module].get_or_init(|| loaded)
+            }
+        };
+        self.bind()?;
+        let loaded = module.load_function(&name).on_card()?;
+        Ok(function.get_or_init(|| loaded))
+    }
+
+    /// Loads every kernel of the families whose names start so. Loading takes memory, so a step must not be the first.
+    pub(super) fn load_kernels(&self, families: &[&str], dtype: DType) -> Result<()> {
+        let suffix = format!("_{}", dtype.as_str());
+        let names = self.kernels.keys().filter_map(|name| name.strip_suffix(&suffix));
+        let mut wanted = names.filter(|name| families.iter().any(|family| name.starts_with(family)));
+        wanted.try_for_each(|name| self.kernel(name, dtype).map(drop))
     }
 
     /// Lifts a kernel's default limit of 48 KiB.
     pub(super) fn allow_shared_bytes(&self, name: &str, dtype: DType, num_bytes: usize) -> Result<()> {
-        self.stream.context().bind_to_thread().w()?;
+        self.bind()?;
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        self.kernel(name, dtype)?.set_attribute(attribute, num_bytes as i32).w()
+        self.kernel(name, dtype)?.set_attribute(attribute, num_bytes as i32).on_card()
     }
 
     /// Queues a kernel, unless the grid is empty.
@@ -124,7 +178,8 @@ impl Gpu {
         grid: Grid,
         arguments: &[&dyn Argument],
     ) -> Result<()> {
-        if grid.blocks.0 * grid.blocks.1 == 0 {
+        let kernel = self.kernel(name, dtype)?;
+        if grid.blocks.0 * grid.blocks.1 == 0 || self.is_rehearsing() {
             return Ok(());
         }
         let config = LaunchConfig {
@@ -132,33 +187,12 @@ impl Gpu {
             block_dim: (grid.num_threads as u32, 1, 1),
             shared_mem_bytes: grid.shared_bytes as u32,
         };
-        let mut launch = self.stream.launch_builder(self.kernel(name, dtype)?);
+        let mut launch = self.stream.launch_builder(kernel);
         arguments.iter().for_each(|argument| argument.push_to(&mut launch));
         self.activity().kernel_launches += 1;
         // SAFETY: as the caller promises.
-        unsafe { launch.launch(config) }.w().map(drop)
-    }
-
-    /// A tensor for a kernel to fill.
-    pub(super) fn uninitialised(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        self.activity().allocations += 1;
-        // SAFETY: the host never holds a reference to device memory, and any bits are a valid number.
-        unsafe { Tensor::empty(shape, dtype, &self.device) }
-    }
-
-    /// Queues a copy of `data` to the contiguous `tensor`, from its element `start`. The driver has read `data`
-    /// when this returns, unless it is pinned.
-    pub(super) fn upload<T: DeviceRepr>(&self, data: &[T], tensor: &Tensor, start: usize) -> Result<()> {
-        let size = tensor.dtype().size_in_bytes();
-        if start * size + size_of_val(data) > tensor.elem_count() * size {
-            bail!("{} bytes do not fit in {:?} from element {start}", size_of_val(data), tensor.shape());
-        }
-        let to = address(tensor)? + (start * size) as u64;
-        self.stream.context().bind_to_thread().w()?;
-        self.activity().uploads += 1;
-        self.activity().uploaded_bytes += size_of_val(data) as u64;
-        // SAFETY: the range was checked.
-        unsafe { result::memcpy_htod_async(to, data, self.stream.cu_stream()) }.w()
+        let launched = unsafe { launch.launch(config) };
+        launched.map(drop).map_err(|error| format!("the kernel {name}: {error}")).on_card()
     }
 }
 
@@ -166,50 +200,6 @@ impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.description)
     }
-}
-
-/// The pool behind every tensor. Some virtual GPUs have none.
-fn memory_pool(stream: &CudaStream) -> Result<Option<sys::CUmemoryPool>> {
-    let context = stream.context();
-    // SAFETY: the device belongs to a live context.
-    context
-        .has_async_alloc()
-        .then(|| unsafe { result::device::get_mem_pool(context.cu_device()) })
-        .transpose()
-        .w()
-}
-
-/// Where a contiguous tensor starts. Memory is freed in the stream's order, so the address is good for any work
-/// that is queued before the tensor is dropped.
-pub(super) fn address(tensor: &Tensor) -> Result<Address> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
-        bail!("a CUDA kernel needs a contiguous CUDA tensor");
-    };
-    let base = match &storage.slice {
-        CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
-        CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
-        _ => bail!("no CUDA kernel takes {}", tensor.dtype().as_str()),
-    };
-    Ok(base + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
-}
-
-/// The [`address`] of a kernel's input, once it is known to be what the kernel expects.
-pub(super) fn operand(tensor: &Tensor, dims: &[usize], dtype: DType) -> Result<Address> {
-    if tensor.dims() != dims || tensor.dtype() != dtype {
-        bail!("a CUDA kernel needs {dtype:?} {dims:?}, not {:?} {:?}", tensor.dtype(), tensor.dims());
-    }
-    // Kernels move as many elements at a time, up to 16 bytes, as the width allows. Whole rows of an allocation
-    // are always aligned for that.
-    let row_bytes = dims.last().unwrap_or(&1) * dtype.size_in_bytes();
-    let address = address(tensor)?;
-    if address.trailing_zeros() < row_bytes.trailing_zeros().min(4) {
-        bail!("a CUDA kernel needs a tensor that starts at a whole row of its storage");
-    }
-    Ok(address)
 }
 
 /// How a kernel is spread over the card.

@@ -1,166 +1,209 @@
-//! Adapters' low-rank updates on the card.
+//! Adapters' low-rank factors on the card, and the kernels of `kernels/low_rank.cu`.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Result, Tensor, bail, cuda::cudarc::driver::DeviceRepr};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use cudarc::driver::DeviceRepr;
 
 use super::{
-    blas,
-    gpu::{Address, Gpu, Grid, address},
-    pointwise::scale_and_shift,
-    view::{View, per_column},
+    CardArray, Gpu,
+    array::View,
+    gpu::{Address, Grid, WARP},
+    memory::{Buffer, Purpose},
+    plan::RUN_ROWS,
+    product::Outputs,
 };
-use crate::LowRankPart;
+use crate::{LowRankPart, LowRankSet, Updates};
 
-/// `MAX_ROWS` in `kernels/low_rank.cu`: the rows of one launch.
-const LAUNCH_ROWS: usize = 64;
-/// That kernel reads an adapter again for each row, so a longer range goes to cuBLAS.
-const MAX_SINGLE_ROWS: usize = 16;
-const THREADS: usize = 128;
+/// The stacked parts of a matrix: query, key and value.
+const MAX_PARTS: usize = 3;
+const MAX_RANK: usize = 1024;
+/// As in the kernels.
+const MAX_RANKS: usize = MAX_PARTS * MAX_RANK;
+/// A block of `low_rank_reduce` takes this many ranks, and ranks are padded to it.
+const RANK_STEP: usize = 8;
+/// A graph's grid cannot follow the rank. This covers three parts of rank 16 at once, and more in turns.
+const REDUCE_BLOCKS: usize = 6;
+const REDUCE_THREADS: usize = 16 * WARP;
+const FINISH_THREADS: usize = 8 * WARP;
 
-/// `Part` in the kernel. Its ranks are rows of the stacked `a`.
+/// `Factors` in the kernels: an adapter's change to one matrix, or all zeros.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct PackedPart {
-    b: Address,
-    scale: Address,
-    first_output: u32,
-    num_outputs: u32,
-    first_rank: u32,
-    rank: u32,
-}
-
-/// `Update` in the kernel: a row, and the adapter that changes it.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Update {
+struct Factors {
+    /// `[parts, rank, inputs]`
     a: Address,
-    parts: Address,
-    num_parts: u32,
+    /// `[outputs, rank]`, with zeros for the outputs between parts.
+    b: Address,
+    /// `f32` `[outputs]`, or 0.
+    scale: Address,
     rank: u32,
-    row: u32,
+    num_ranks: u32,
+    /// The outputs at which they start. Past every output if there is none.
+    later_parts: [u32; MAX_PARTS - 1],
+    num_outputs: u32,
+    unused: u32,
 }
 
-#[repr(C)]
-struct Updates([Update; LAUNCH_ROWS]);
-
-// SAFETY: plain numbers, laid out as in C.
-unsafe impl DeviceRepr for Updates {}
-
-struct Part {
-    outputs: Range<usize>,
-    ranks: Range<usize>,
-    b: Tensor,
-    scale: Option<Tensor>,
+/// One allocation: the [`Factors`] for each matrix by its number, and then the numbers that they point to.
+pub(crate) struct FactorTable {
+    buffer: Buffer,
+    dtype: DType,
 }
 
-pub(crate) struct DeviceLowRank {
-    /// Every part's `a`, stacked, so that one product serves all.
-    a: Tensor,
-    parts: Vec<Part>,
-    /// A [`PackedPart`] for each.
-    packed: Tensor,
-}
-
-impl DeviceLowRank {
-    /// The parts' shapes agree.
-    pub fn new(gpu: &Gpu, dtype: DType, parts: &[LowRankPart]) -> Result<Self> {
-        let on_card =
-            |tensor: &Tensor, dtype| tensor.to_dtype(dtype)?.force_contiguous()?.to_device(&gpu.device);
-        let (mut stacked, mut own, mut packed, mut first_rank) = (Vec::new(), Vec::new(), Vec::new(), 0);
-        for LowRankPart { first_output, a, b, scale } in parts {
-            let (num_outputs, rank) = b.dims2()?;
-            let part = Part {
-                outputs: *first_output..first_output + num_outputs,
-                ranks: first_rank..first_rank + rank,
-                b: on_card(b, dtype)?,
-                scale: scale.as_ref().map(|scale| on_card(scale, DType::F32)).transpose()?,
-            };
-            packed.push(PackedPart {
-                b: address(&part.b)?,
-                scale: per_column(part.scale.as_ref().map(View::of).transpose()?, num_outputs)?,
-                first_output: *first_output as u32,
-                num_outputs: num_outputs as u32,
-                first_rank: first_rank as u32,
-                rank: rank as u32,
-            });
-            stacked.push(a.to_dtype(dtype)?);
-            own.push(part);
-            first_rank += rank;
-        }
-        let packed = Tensor::new(bytemuck::cast_slice::<_, u32>(&packed), &gpu.device)?;
-        Ok(Self { a: on_card(&Tensor::cat(&stacked, 0)?, dtype)?, parts: own, packed })
+/// A matrix's parts as [`Factors`] lays them out: `a`, `b`, and the scale if there is one.
+fn dense_factors(parts: &[LowRankPart], rank: usize, dtype: DType) -> Result<Vec<Tensor>> {
+    let (mut a, mut b, mut scales, mut num_outputs) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let ones = |len: usize| Tensor::ones(len, DType::F32, &Device::Cpu);
+    for part in parts {
+        let ((width, own_rank), gap) = (part.b.dims2()?, part.first_output - num_outputs);
+        a.push(part.a.to_dtype(dtype)?.pad_with_zeros(0, 0, rank - own_rank)?);
+        b.push(part.b.to_dtype(dtype)?.pad_with_zeros(1, 0, rank - own_rank)?.pad_with_zeros(0, gap, 0)?);
+        scales.push(ones(gap)?);
+        scales.push(part.scale.as_ref().map_or_else(|| ones(width), |scale| scale.to_dtype(DType::F32))?);
+        num_outputs += gap + width;
     }
+    let mut tensors = vec![Tensor::cat(&a, 0)?, Tensor::cat(&b, 0)?];
+    if parts.iter().any(|part| part.scale.is_some()) {
+        tensors.push(Tensor::cat(&scales, 0)?);
+    }
+    Ok(tensors)
+}
 
-    fn apply_to_many(&self, gpu: &Gpu, x: View, output: View) -> Result<()> {
-        let reduced = gpu.uninitialised((x.num_rows, self.a.dim(0)?), x.dtype)?;
-        let reduced = View::of(&reduced)?;
-        blas::multiply(gpu, x, View::of(&self.a)?, 0.0, reduced)?;
-        for Part { outputs, ranks, b, scale } in &self.parts {
-            let output = output.columns(outputs.clone())?;
-            blas::multiply(gpu, reduced.columns(ranks.clone())?, View::of(b)?, 1.0, output)?;
-            if let Some(scale) = scale {
-                scale_and_shift(gpu, output, Some(View::of(scale)?), None, output)?;
+impl FactorTable {
+    /// Each matrix's parts ascend, and their shapes agree.
+    pub fn new(gpu: &Arc<Gpu>, dtype: DType, matrices: &[Vec<LowRankPart>]) -> Result<Self> {
+        let mut table = vec![Factors::zeroed(); matrices.len()];
+        let (mut placed, mut len) = (Vec::new(), size_of_val(&table[..]));
+        for (parts, factors) in matrices.iter().zip(&mut table).filter(|(parts, _)| !parts.is_empty()) {
+            let rank = parts.iter().fold(0, |most, part| part.a.dims()[0].max(most));
+            if rank > MAX_RANK || parts.len() > MAX_PARTS {
+                bail!(
+                    "a GPU takes adapters of rank {MAX_RANK} at most, in {MAX_PARTS} parts of a matrix, and this has \
+                     rank {rank} in {}; merge it into its base with merge_and_unload",
+                    parts.len()
+                );
+            }
+            let rank = rank.next_multiple_of(RANK_STEP);
+            let tensors = dense_factors(parts, rank, dtype)?;
+            (factors.rank, factors.num_ranks) = (rank as u32, (parts.len() * rank) as u32);
+            factors.num_outputs = tensors[1].dim(0)? as u32;
+            factors.later_parts = [1, 2].map(|at| parts.get(at).map_or(u32::MAX, |it| it.first_output as u32));
+            for (tensor, place) in tensors.into_iter().zip([&mut factors.a, &mut factors.b, &mut factors.scale]) {
+                let offset = len.next_multiple_of(256);
+                (*place, len) = (offset as Address, offset + tensor.elem_count() * tensor.dtype().size_in_bytes());
+                placed.push((offset, tensor));
             }
         }
-        Ok(())
+
+        let buffer = Buffer::new(gpu, len)?;
+        placed.iter().try_for_each(|(offset, tensor)| buffer.write_tensor(*offset, tensor))?;
+        let offsets = table.iter_mut().flat_map(|it| [&mut it.a, &mut it.b, &mut it.scale]);
+        offsets.filter(|offset| **offset != 0).for_each(|offset| *offset += buffer.address);
+        buffer.write(0, bytemuck::cast_slice(&table))?;
+        Ok(Self { buffer, dtype })
+    }
+
+    pub(super) fn of(set: &LowRankSet) -> Result<&Self> {
+        match &set.on_card {
+            Some(table) => Ok(table),
+            None => bail!("a matrix on a GPU needs its adapter there too"),
+        }
+    }
+
+    pub(super) fn address(&self) -> Address {
+        self.buffer.address
+    }
+
+    pub(super) fn num_bytes(&self) -> usize {
+        self.buffer.len
     }
 }
 
-/// Makes those rows of `output`, which holds `W x`, into `(W x + B A x) * scale`.
-pub(super) fn apply(
-    gpu: &Gpu,
-    updates: &[(Range<usize>, &DeviceLowRank)],
-    x: &Tensor,
-    output: &Tensor,
-) -> Result<()> {
-    let (x, output, mut single_rows) = (View::of(x)?, View::of(output)?, Vec::new());
-    for (rows, update) in updates {
-        let (a, own_x, own_output) =
-            (View::of(&update.a)?, x.rows(rows.clone())?, output.rows(rows.clone())?);
-        if (a.dtype, a.width) != (x.dtype, x.width)
-            || update.parts.iter().any(|part| part.outputs.end > output.width)
-        {
-            bail!("a low-rank update does not fit a matrix of {:?} [{}, {}]", x.dtype, output.width, x.width);
-        }
-        if rows.len() > MAX_SINGLE_ROWS {
-            update.apply_to_many(gpu, own_x, own_output)?;
-            continue;
-        }
-        let (parts, num_parts, rank) =
-            (address(&update.packed)?, update.parts.len() as u32, a.num_rows as u32);
-        single_rows.extend(rows.clone().map(|row| Update {
-            a: a.address,
-            parts,
-            num_parts,
-            rank,
-            row: row as u32,
-        }));
-    }
+/// A matrix that adapters may change, as its products found it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Adaptable {
+    pub number: usize,
+    pub shape: (usize, usize),
+    pub dtype: DType,
+}
 
-    for rows in single_rows.chunks(LAUNCH_ROWS) {
-        let updates = Updates(std::array::from_fn(|index| rows.get(index).copied().unwrap_or_default()));
-        let max_rank = rows.iter().fold(0, |most, row| row.rank.max(most));
-        let sums = gpu.uninitialised((rows.len(), max_rank as usize), DType::F32)?;
-        let grid =
-            |num_blocks| Grid { blocks: (num_blocks, rows.len()), num_threads: THREADS, shared_bytes: 0 };
-        let (reduced, is_f32) = (address(&sums)?, u32::from(output.dtype == DType::F32));
-        // SAFETY: the rows, the inputs and the outputs were checked.
-        unsafe {
-            gpu.launch(
-                "low_rank_reduce",
-                x.dtype,
-                grid(max_rank as usize),
-                &[&updates, &x.address, &(x.width as u32), &reduced],
-            )?;
-            gpu.launch(
-                "low_rank_expand",
-                x.dtype,
-                grid(output.width.div_ceil(THREADS)),
-                &[&updates, &reduced, &max_rank, &output.address, &(output.width as u32), &is_f32],
-            )?;
+impl Adaptable {
+    /// Whether the kernels may read this set's factors for it.
+    pub fn check(self, set: &LowRankSet) -> Result<()> {
+        set.change(self.number, self.shape)?;
+        match FactorTable::of(set)?.dtype {
+            dtype if dtype == self.dtype => Ok(()),
+            dtype => bail!("an adapter in {dtype:?} does not fit a matrix in {:?}", self.dtype),
         }
     }
-    Ok(())
+}
+
+/// `Updates` in the kernels. With all zeros no row is changed.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct RowUpdates {
+    /// These two are from the step's upload. Without them every row has the table `only`.
+    runs: Address,
+    tables: Address,
+    only: Address,
+    /// `f32` `[rows, MAX_RANKS]`
+    reduced: Address,
+    matrix: u32,
+    num_rows: u32,
+}
+
+// SAFETY: plain numbers, laid out as in C.
+unsafe impl DeviceRepr for RowUpdates {}
+
+/// `A x`, on its way into a product.
+pub(super) struct Reduced {
+    pub updates: RowUpdates,
+    num_runs: usize,
+    _sums: CardArray,
+}
+
+/// Queues `A x` for the rows that have an adapter. Gives `None` if the step is one in which none can.
+pub(super) fn reduce(updates: Updates, shape: (usize, usize), x: &CardArray) -> Result<Option<Reduced>> {
+    let adaptable = |number| Adaptable { number, shape, dtype: x.dtype };
+    let (number, runs, tables, only, num_runs) = match updates {
+        Updates::None => return Ok(None),
+        Updates::Everywhere(set, number) => {
+            adaptable(number).check(set)?;
+            (number, 0, 0, FactorTable::of(set)?.address(), x.num_rows.div_ceil(RUN_ROWS))
+        }
+        Updates::OfRows(batch, number) | Updates::OfLogitRows(batch, number) => {
+            let batch = batch.on_gpu()?;
+            let Some([of_rows, of_logit_rows]) = batch.layout.runs else { return Ok(None) };
+            let own = if matches!(updates, Updates::OfRows(..)) { of_rows } else { of_logit_rows };
+            if own.tables.len != x.num_rows {
+                bail!("the adapters of {} rows do not fit {}", own.tables.len, x.num_rows);
+            }
+            batch.check_adapters(adaptable(number))?;
+            (number, batch.address(own.runs), batch.address(own.tables), 0, own.runs.len)
+        }
+    };
+    let sums = x.temporary(Purpose::Reduced, (x.num_rows, MAX_RANKS), DType::F32)?;
+    let (matrix, num_rows) = (number as u32, x.num_rows as u32);
+    let updates = RowUpdates { runs, tables, only, reduced: sums.address(), matrix, num_rows };
+    let grid = Grid { blocks: (REDUCE_BLOCKS, num_runs), num_threads: REDUCE_THREADS, shared_bytes: 0 };
+    // SAFETY: the runs cover these rows, and every table fits the matrix, whose inputs they have.
+    unsafe { x.gpu().launch("low_rank_reduce", x.dtype, grid, &[&updates, &x.address(), &(x.width as u32)]) }?;
+    Ok(Some(Reduced { updates, num_runs, _sums: sums }))
+}
+
+impl Reduced {
+    /// Applies the epilogue of `outputs` to `products`, which hold `W x`.
+    ///
+    /// # Safety
+    /// `outputs` holds these updates, and is for products of that shape and format.
+    pub unsafe fn finish(&self, x: &CardArray, products: View, outputs: &Outputs) -> Result<()> {
+        let blocks = (outputs.width().div_ceil(FINISH_THREADS), self.num_runs);
+        let grid = Grid { blocks, num_threads: FINISH_THREADS, shared_bytes: 0 };
+        // SAFETY: as the caller promises.
+        unsafe {
+            x.gpu().launch("low_rank_finish", x.dtype, grid, &[&products.address, &(products.stride as u32), outputs])
+        }
+    }
 }

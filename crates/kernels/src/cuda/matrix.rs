@@ -1,32 +1,26 @@
-//! Weight matrices on the card. Floats go through our own kernel for a few rows and cuBLAS for more, and blocks
-//! through candle's quantized matmul.
+//! Weight matrices on the card. A few rows go through our own kernels, which also apply the adapters, the bias and the
+//! gate. More go through cuBLAS, and a second kernel applies those.
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{ops::Range, sync::Arc};
 
-use candle_core::{
-    DType, Module, Result, Tensor, bail,
-    quantized::{QMatMul, cuda::MATRIX_ROW_PADDING},
-};
+use candle_core::{DType, Result, bail};
 
 use super::{
-    DeviceBatch, DeviceLowRank, blas, gemv,
-    gpu::{Gpu, address},
-    low_rank,
-    pointwise::{gather, scale_and_shift},
-    view::View,
+    CardArray, DeviceBatch, Gpu,
+    array::View,
+    blas, low_rank,
+    memory::Purpose,
+    pointwise::{self, gather},
+    product::{BlockShape, Epilogue, Outputs},
     weights::Weight,
 };
-use crate::{Activation, source::Segment};
+use crate::{Activation, Array, Updates, source::Segment};
+
+/// The most elements that are dequantized at a time. Fewer would leave cuBLAS too few outputs to fill the card.
+const SLAB_LEN: usize = 64 << 20;
 
 pub(crate) struct DeviceMatrix {
-    gpu: Arc<Gpu>,
-    num_rows: usize,
+    shape: (usize, usize),
     /// Each with its outputs.
     weights: Vec<(Range<usize>, Weight)>,
 }
@@ -35,142 +29,129 @@ impl DeviceMatrix {
     pub fn load(gpu: &Arc<Gpu>, dtype: DType, segments: &[Segment]) -> Result<Self> {
         let (mut weights, mut num_rows) = (Vec::new(), 0);
         for &segment in segments {
-            weights.push((num_rows..num_rows + segment.num_rows(), Weight::load(gpu, dtype, segment)?));
+            let weight = Weight::load(gpu, dtype, segment)?;
+            match &weight {
+                Weight::Floats(_) => gpu.load_kernels(&["gemv"], dtype)?,
+                Weight::Blocks(blocks) => blocks.load_kernels(dtype)?,
+            }
+            weights.push((num_rows..num_rows + segment.num_rows(), weight));
             num_rows += segment.num_rows();
         }
-        Ok(Self { gpu: gpu.clone(), num_rows, weights })
+        Ok(Self { shape: (num_rows, segments[0].num_columns), weights })
     }
 
-    /// `dtype` is that of `x`, or `f32`.
+    /// `output` has the format of `x`, or without a gate `f32`.
     pub fn project(
         &self,
-        x: &Tensor,
-        bias: Option<&Tensor>,
-        updates: &[(Range<usize>, &DeviceLowRank)],
-        dtype: DType,
-    ) -> Result<Tensor> {
-        let bias = bias.map(View::of).transpose()?;
-        if updates.is_empty() {
-            return self.multiply(x, bias, dtype);
+        x: &CardArray,
+        bias: Option<&Array>,
+        updates: Updates,
+        gate: Option<Activation>,
+        output: View,
+    ) -> Result<()> {
+        x.operand((output.num_rows, self.shape.1), x.dtype)?;
+        let bias = bias.map(Array::on_card).transpose()?;
+        let reduced = low_rank::reduce(updates, self.shape, x)?;
+        let epilogue = Epilogue {
+            updates: reduced.as_ref().map(|reduced| reduced.updates),
+            bias: bias.map_or(Ok(0), |bias| bias.operand((1, self.shape.0), DType::F32))?,
+            gate,
+        };
+        // A gate needs both halves of the product in one kernel.
+        let is_fused = self.weights.iter().all(|(_, weight)| suits_own_kernel(x, weight))
+            && (gate.is_none() || self.weights.len() == 1);
+        if is_fused {
+            return self.weights.iter().try_for_each(|(outputs, weight)| {
+                let to = if gate.is_some() { output } else { output.columns(outputs.clone())? };
+                // SAFETY: the bias and the updates were checked against this matrix.
+                unsafe { multiply_in_own_kernel(x, weight, outputs.start, epilogue, to) }
+            });
         }
-        // An update's scale leaves the bias alone.
-        let output = self.multiply(x, None, dtype)?;
-        low_rank::apply(&self.gpu, updates, x, &output)?;
-        if bias.is_some() {
-            scale_and_shift(&self.gpu, View::of(&output)?, None, bias, View::of(&output)?)?;
-        }
-        Ok(output)
-    }
 
-    /// The product and its gate, if one kernel can do both.
-    pub fn try_project_gated(
-        &self,
-        activation: Activation,
-        x: &Tensor,
-        bias: Option<&Tensor>,
-    ) -> Result<Option<Tensor>> {
-        let [(_, Weight::Floats(weight))] = &self.weights[..] else { return Ok(None) };
-        let (x, weight, bias) = (View::of(x)?, View::of(weight)?, bias.map(View::of).transpose()?);
-        if !gemv::suits(&self.gpu, x, weight) {
-            return Ok(None);
-        }
-        let output = self.gpu.uninitialised((x.num_rows, self.num_rows / 2), x.dtype)?;
-        gemv::multiply(&self.gpu, x, weight, bias, Some(activation), View::of(&output)?)?;
-        Ok(Some(output))
-    }
-
-    fn multiply(&self, x: &Tensor, bias: Option<View>, dtype: DType) -> Result<Tensor> {
-        let gpu = &*self.gpu;
-        if let ([(_, Weight::Blocks(weight))], None) = (&self.weights[..], bias)
-            && self.num_rows.is_multiple_of(2)
-        {
-            return self.multiply_blocks(x, weight, dtype);
-        }
-        let whole = gpu.uninitialised((x.dim(0)?, self.num_rows), dtype)?;
+        let ungated = gate.map(|_| x.sibling(x.num_rows, self.shape.0, output.dtype)).transpose()?;
+        let products = ungated.as_ref().map_or(output, CardArray::view);
         for (outputs, weight) in &self.weights {
-            let output = View::of(&whole)?.columns(outputs.clone())?;
-            let bias = bias.map(|bias| bias.columns(outputs.clone())).transpose()?;
-            match weight {
-                Weight::Floats(weight) => {
-                    let (x, weight) = (View::of(x)?, View::of(weight)?);
-                    if gemv::suits(gpu, x, weight) {
-                        gemv::multiply(gpu, x, weight, bias, None, output)?;
-                        continue;
-                    }
-                    blas::multiply(gpu, x, weight, 0.0, output)?;
-                    if bias.is_some() {
-                        scale_and_shift(gpu, output, None, bias, output)?;
-                    }
-                }
-                Weight::Blocks(weight) => {
-                    let product = self.multiply_blocks(x, weight, dtype)?;
-                    scale_and_shift(gpu, View::of(&product)?.columns(0..outputs.len())?, None, bias, output)?;
-                }
-            }
+            multiply(x, weight, products.columns(outputs.clone())?)?;
         }
-        Ok(whole)
-    }
-
-    fn multiply_blocks(&self, x: &Tensor, weight: &QMatMul, dtype: DType) -> Result<Tensor> {
-        self.gpu.quantized_scratch.note_use(x.dim(0)?, x.dim(1)?);
-        self.gpu.activity().kernel_launches += 1;
-        self.gpu.activity().allocations += 1;
-        weight.forward(&x.to_dtype(dtype)?)
-    }
-
-    pub fn embed(&self, batch: &DeviceBatch) -> Result<Tensor> {
-        // SAFETY: the batch checks its tokens.
-        unsafe { self.rows(&batch.tokens_below(self.num_rows)?) }
-    }
-
-    pub fn embed_tokens(&self, tokens: &[u32]) -> Result<Tensor> {
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.num_rows) {
-            bail!("token {token} lies outside the vocabulary of {}", self.num_rows);
+        if let Some(reduced) = reduced {
+            // SAFETY: as above.
+            return unsafe { reduced.finish(x, products, &Outputs::new(x.view(), self.shape, 0, epilogue, output)?) };
         }
-        let on_card = self.gpu.uninitialised(tokens.len(), DType::U32)?;
-        self.gpu.upload(tokens, &on_card, 0)?;
-        // SAFETY: they were checked.
-        unsafe { self.rows(&on_card) }
+        if let Some(bias) = bias {
+            pointwise::add_to_columns(products, bias)?;
+        }
+        match gate.zip(ungated.as_ref()) {
+            Some((gate, ungated)) => pointwise::gate_into(gate, ungated, output),
+            None => Ok(()),
+        }
     }
 
-    /// # Safety
-    /// Every token names a row.
-    unsafe fn rows(&self, tokens: &Tensor) -> Result<Tensor> {
+    pub fn embed(&self, batch: &DeviceBatch, num_tokens: usize) -> Result<CardArray> {
         let [(_, weight)] = &self.weights[..] else {
             bail!("the rows of an embedding must share one format")
         };
-        match weight {
-            // SAFETY: as the caller promises.
-            Weight::Floats(weight) => unsafe {
-                gather(&self.gpu, weight, address(tokens)?, tokens.elem_count(), DType::F32)
-            },
-            Weight::Blocks(weight) => {
-                self.gpu.activity().kernel_launches += 1;
-                self.gpu.activity().allocations += 1;
-                weight.embedding(tokens)?.to_dtype(DType::F32)
+        let (tokens, output) = (batch.tokens_below(num_tokens)?, batch.new_rows(self.shape.1, DType::F32)?);
+        // SAFETY: the batch has a token for each of its rows.
+        unsafe {
+            match weight {
+                Weight::Floats(weight) => gather(weight, tokens, &output)?,
+                Weight::Blocks(weight) => weight.gather(tokens, &output)?,
             }
         }
+        Ok(output)
     }
 }
 
-/// Follows the two scratch buffers of candle's quantized matmuls. Each moves when it grows, and a graph captured
-/// before that would write to freed memory.
-#[derive(Default)]
-pub(super) struct QuantizedScratch {
-    /// The largest input so far of up to 8 rows, and of more.
-    largest: [AtomicUsize; 2],
-    num_moves: AtomicUsize,
+fn suits_own_kernel(x: &CardArray, weight: &Weight) -> bool {
+    match weight {
+        Weight::Floats(_) => {
+            x.dtype != DType::F32 && x.width.is_multiple_of(8) && x.num_rows <= x.gpu().tiles().gemv_rows
+        }
+        Weight::Blocks(blocks) => blocks.suits(x.view()),
+    }
 }
 
-impl QuantizedScratch {
-    fn note_use(&self, num_rows: usize, width: usize) {
-        let len = num_rows * width.next_multiple_of(MATRIX_ROW_PADDING);
-        if self.largest[usize::from(num_rows > 8)].fetch_max(len, Relaxed) < len {
-            self.num_moves.fetch_add(1, Relaxed);
+/// `to = x * weightᵀ`, by whatever suits them.
+fn multiply(x: &CardArray, weight: &Weight, to: View) -> Result<()> {
+    match weight {
+        // SAFETY: an empty epilogue fits every matrix.
+        _ if suits_own_kernel(x, weight) => unsafe { multiply_in_own_kernel(x, weight, 0, Epilogue::default(), to) },
+        Weight::Floats(weight) => blas::multiply(x.gpu(), x.view(), weight.view(), to),
+        Weight::Blocks(blocks) => {
+            let num_slabs = (to.width * x.width).div_ceil(SLAB_LEN);
+            // Whole tiles of cuBLAS, which also keeps each slab's outputs aligned.
+            let slab_rows = to.width.div_ceil(num_slabs).next_multiple_of(256);
+            (0..to.width).step_by(slab_rows).try_for_each(|first| {
+                let rows = first..to.width.min(first + slab_rows);
+                let slab = x.temporary(Purpose::Scratch, (rows.len(), x.width), x.dtype)?;
+                blocks.dequantize(rows.clone(), &slab)?;
+                blas::multiply(x.gpu(), x.view(), slab.view(), to.columns(rows)?)
+            })
         }
     }
+}
 
-    pub fn num_moves(&self) -> usize {
-        self.num_moves.load(Relaxed)
+/// # Safety
+/// The kernel [suits](suits_own_kernel) them, and the epilogue fits the matrix in which `weight` starts at `first_output`.
+unsafe fn multiply_in_own_kernel(
+    x: &CardArray,
+    weight: &Weight,
+    first_output: usize,
+    epilogue: Epilogue,
+    to: View,
+) -> Result<()> {
+    let weight = match weight {
+        // SAFETY: as the caller promises.
+        Weight::Blocks(blocks) => return unsafe { blocks.multiply(x.view(), first_output, epilogue, to) },
+        Weight::Floats(weight) => weight,
+    };
+    let (gpu, tiles, shape) = (x.gpu(), x.gpu().tiles(), (weight.num_rows, weight.width));
+    let (from, outputs) = (weight.operand(shape, x.dtype)?, Outputs::new(x.view(), shape, first_output, epilogue, to)?);
+    let block = BlockShape { matrix_rows: tiles.gemv_outputs, input_rows: x.num_rows.next_multiple_of(8) };
+    let grid = block.grid(x.num_rows, weight.num_rows, tiles.gemv_warps);
+    gpu.activity().weight_bytes += weight.num_bytes() as u64;
+    // SAFETY: the shapes were checked, and the caller vouches for the rest.
+    unsafe {
+        gpu.launch(&format!("gemv_{}", block.name()), x.dtype, grid, &[&from, &x.address(), &(x.width as u32), &outputs])
     }
 }

@@ -1,49 +1,53 @@
 //! Launches the kernels of `kernels/pointwise.cu`.
 
-use candle_core::{DType, Result, Tensor, bail, cuda::cudarc::driver::DeviceRepr};
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor, bail};
+use cudarc::driver::DeviceRepr;
 
 use super::{
-    gpu::{Address, Gpu, Grid, WARP, address, operand},
-    view::{View, per_column},
+    CardArray, Gpu,
+    array::View,
+    gpu::{Address, Grid, WARP},
+    memory::Purpose,
 };
 use crate::{Activation, RmsNorm};
 
 /// The elements that a thread moves at a time.
 const VECTOR: usize = 8;
+const THREADS: usize = 4 * WARP;
 
 /// Several blocks a row, so that even one row keeps many multiprocessors busy.
 fn spread(num_rows: usize, width: usize) -> Grid {
-    let num_threads = 4 * WARP;
-    Grid { blocks: (num_rows, width.div_ceil(num_threads * VECTOR)), num_threads, shared_bytes: 0 }
+    Grid { blocks: (num_rows, width.div_ceil(THREADS * VECTOR)), num_threads: THREADS, shared_bytes: 0 }
 }
 
-/// Adds `delta` to `hidden`, and normalises the sum. `hidden` is `f32`, or of the result's `dtype`.
+/// Adds `delta` to some columns of `x`, and normalises each run of the norm's width into the same columns of `output`.
+/// `x` is `f32`, or has the format of `output`, which `delta` has too.
 pub(crate) fn add_rms_norm(
-    gpu: &Gpu,
-    hidden: &Tensor,
-    delta: Option<&Tensor>,
     norm: &RmsNorm,
-    dtype: DType,
-) -> Result<Tensor> {
-    let (num_rows, width) = hidden.dims2()?;
-    let (name, hidden_dtype) =
-        if hidden.dtype() == dtype { ("rms_norm", dtype) } else { ("add_rms_norm", DType::F32) };
-    let hidden = operand(hidden, &[num_rows, width], hidden_dtype)?;
-    let delta = delta.map_or(Ok(0), |delta| operand(delta, &[num_rows, width], dtype))?;
-    let weight = operand(&norm.weight, &[width], DType::F32)?;
-    let output = gpu.uninitialised((num_rows, width), dtype)?;
+    x: &CardArray,
+    delta: Option<&CardArray>,
+    columns: Range<usize>,
+    output: &CardArray,
+) -> Result<()> {
+    let (dims, dtype, weight) = ((output.num_rows, output.width), output.dtype, norm.weight.on_card()?);
+    let (name, x_dtype) = if x.dtype == dtype { ("rms_norm", dtype) } else { ("add_rms_norm", DType::F32) };
+    let width = weight.width;
+    if !columns.start.is_multiple_of(width) || !columns.len().is_multiple_of(width) || !x.width.is_multiple_of(width) {
+        bail!("a norm of width {width} does not divide columns {columns:?} of {}", x.width);
+    }
+    let start = |array: &CardArray, dtype| {
+        array.operand(dims, dtype)?;
+        Result::Ok(array.view().columns(columns.clone())?.address)
+    };
+    let (from, to) = (start(x, x_dtype)?, start(output, dtype)?);
+    let delta = delta.map_or(Ok(0), |delta| start(delta, dtype))?;
     let num_threads = width.div_ceil(VECTOR).next_multiple_of(WARP).min(512);
-    let grid = Grid { blocks: (num_rows, 1), num_threads, shared_bytes: 0 };
+    let grid = Grid { blocks: (x.num_rows, columns.len() / width), num_threads, shared_bytes: 0 };
+    let (weight, width, stride) = (weight.operand((1, width), DType::F32)?, width as u32, x.width as u32);
     // SAFETY: the operands' shapes were checked.
-    unsafe {
-        gpu.launch(
-            name,
-            dtype,
-            grid,
-            &[&hidden, &delta, &weight, &address(&output)?, &(width as u32), &norm.eps],
-        )
-    }?;
-    Ok(output)
+    unsafe { x.gpu().launch(name, dtype, grid, &[&from, &delta, &weight, &to, &width, &stride, &norm.eps]) }
 }
 
 /// `Gate` in `kernels/common.cuh`.
@@ -55,14 +59,16 @@ pub(super) fn gate_code(gate: Option<Activation>) -> u32 {
     }
 }
 
-pub(crate) fn gated(gpu: &Gpu, activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
-    let (num_rows, width, dtype) = (gate_up.dim(0)?, gate_up.dim(1)? / 2, gate_up.dtype());
-    let gate_up = operand(gate_up, &[num_rows, 2 * width], dtype)?;
-    let output = gpu.uninitialised((num_rows, width), dtype)?;
+/// `output` is whole rows.
+pub(crate) fn gate_into(activation: Activation, gate_up: &CardArray, output: View) -> Result<()> {
+    let View { num_rows, width, dtype, stride, .. } = output;
+    let from = gate_up.operand((num_rows, width + stride), dtype)?;
+    if stride != width {
+        bail!("a gate cannot write {width} columns of {stride}");
+    }
     let (grid, gate) = (spread(num_rows, width), gate_code(Some(activation)));
-    // SAFETY: the operand's shape was checked.
-    unsafe { gpu.launch("gated", dtype, grid, &[&gate_up, &address(&output)?, &(width as u32), &gate]) }?;
-    Ok(output)
+    // SAFETY: the shapes were checked.
+    unsafe { gate_up.gpu().launch("gated", dtype, grid, &[&from, &output.address, &(width as u32), &gate]) }
 }
 
 /// `RowCopy` in the kernel.
@@ -71,78 +77,121 @@ struct RowCopy {
     source: Address,
     indices: Address,
     output: Address,
-    scale: Address,
-    bias: Address,
+    gains: Address,
+    offsets: Address,
+    factor: f32,
+    last_row: u32,
     source_stride: u32,
     output_stride: u32,
     width: u32,
+    terms_stride: u32,
     alignment: u32,
 }
 
 // SAFETY: plain numbers, laid out as in C.
 unsafe impl DeviceRepr for RowCopy {}
 
-/// `output = source * scale + bias`, column by column. The two may be the same.
-pub(super) fn scale_and_shift(
-    gpu: &Gpu,
-    source: View,
-    scale: Option<View>,
-    bias: Option<View>,
-    output: View,
-) -> Result<()> {
-    if source.num_rows != output.num_rows {
-        bail!("cannot copy {} rows to {}", source.num_rows, output.num_rows);
-    }
-    // SAFETY: the rows are taken in order, and there are as many.
-    unsafe { copy_rows(gpu, source, 0, [scale, bias], output) }
+/// What a copy does to each number: `x * factor * gain + offset`. Gains and offsets are `f32`, with one row for all or
+/// one for each.
+#[derive(Clone, Copy)]
+struct Terms<'a> {
+    factor: f32,
+    gains: Option<&'a CardArray>,
+    offsets: Option<&'a CardArray>,
 }
 
-/// Copies rows of `source` to a new tensor. Unlike candle's indexing, this uploads nothing.
-///
-/// # Safety
-/// `indices` holds `num_rows` indices of the source's rows.
-pub(super) unsafe fn gather(
-    gpu: &Gpu,
-    source: &Tensor,
-    indices: Address,
-    num_rows: usize,
-    dtype: DType,
-) -> Result<Tensor> {
-    let output = gpu.uninitialised((num_rows, source.dim(1)?), dtype)?;
-    // SAFETY: as the caller promises.
-    unsafe { copy_rows(gpu, View::of(source)?, indices, [None; 2], View::of(&output)?) }?;
-    Ok(output)
-}
+const UNCHANGED: Terms = Terms { factor: 1.0, gains: None, offsets: None };
 
 /// # Safety
-/// `indices` names a row of `source` for each of `output`, or is 0 and `source` has as many.
-unsafe fn copy_rows(
-    gpu: &Gpu,
-    source: View,
-    indices: Address,
-    [scale, bias]: [Option<View>; 2],
-    output: View,
-) -> Result<()> {
-    let name = match output.dtype {
-        _ if source.width != output.width => {
-            bail!("cannot copy {} columns to {}", source.width, output.width)
-        }
-        dtype if dtype == source.dtype => "copy_rows",
-        DType::F32 => "copy_rows_to_f32",
-        dtype => bail!("cannot copy {:?} to {dtype:?}", source.dtype),
+/// `indices` has one for each row of `output`, or is 0.
+unsafe fn copy_rows(gpu: &Gpu, source: View, indices: Address, terms: Terms, output: View) -> Result<()> {
+    let has_rows = if indices == 0 { source.num_rows == output.num_rows } else { source.num_rows > 0 };
+    let (name, dtype) = match (source.dtype, output.dtype) {
+        _ if source.width != output.width || !has_rows => bail!("cannot copy {source:?} to {output:?}"),
+        (from, to) if from == to => ("copy_rows", from),
+        (from, DType::F32) => ("copy_rows_to_f32", from),
+        (DType::F32, to) => ("copy_rows_from_f32", to),
+        (from, to) => bail!("cannot copy {from:?} to {to:?}"),
     };
-    let views = [Some(source), Some(output), scale, bias].into_iter().flatten();
+    let is_per_row = terms.offsets.is_some_and(|offsets| offsets.num_rows > 1);
+    let terms_dims = (if is_per_row { output.num_rows } else { 1 }, output.width);
+    let address = |terms: Option<&CardArray>| terms.map_or(Ok(0), |it| it.operand(terms_dims, DType::F32));
     let copy = RowCopy {
         source: source.address,
         indices,
         output: output.address,
-        scale: per_column(scale, output.width)?,
-        bias: per_column(bias, output.width)?,
+        gains: address(terms.gains)?,
+        offsets: address(terms.offsets)?,
+        factor: terms.factor,
+        last_row: source.num_rows.saturating_sub(1) as u32,
         source_stride: source.stride as u32,
         output_stride: output.stride as u32,
         width: output.width as u32,
-        alignment: views.fold(0, |all, view| all | view.alignment()) as u32,
+        terms_stride: if is_per_row { output.width as u32 } else { 0 },
+        alignment: (source.alignment() | output.alignment()) as u32,
     };
-    // SAFETY: the widths were checked, and the caller vouches for the rows.
-    unsafe { gpu.launch(name, source.dtype, spread(output.num_rows, output.width), &[&copy]) }
+    // SAFETY: the shapes were checked, and the caller vouches for the indices.
+    unsafe { gpu.launch(name, dtype, spread(output.num_rows, output.width), &[&copy]) }
+}
+
+fn change_in_place(gpu: &Gpu, view: View, terms: Terms) -> Result<()> {
+    // SAFETY: there are no indices.
+    unsafe { copy_rows(gpu, view, 0, terms, view) }
+}
+
+/// Copies the rows of `source` that `indices` names. An index past the last row takes that.
+///
+/// # Safety
+/// There is an index for each row of `output`.
+pub(super) unsafe fn gather(source: &CardArray, indices: Address, output: &CardArray) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { copy_rows(source.gpu(), source.view(), indices, UNCHANGED, output.view()) }
+}
+
+pub(crate) fn convert(source: &CardArray, dtype: DType) -> Result<CardArray> {
+    let output = source.sibling(source.num_rows, source.width, dtype)?;
+    // SAFETY: there are no indices.
+    unsafe { copy_rows(source.gpu(), source.view(), 0, UNCHANGED, output.view()) }?;
+    Ok(output)
+}
+
+pub(crate) fn scale(array: &CardArray, factor: f32) -> Result<()> {
+    change_in_place(array.gpu(), array.view(), Terms { factor, ..UNCHANGED })
+}
+
+pub(crate) fn add_to_columns(columns: View, offsets: &CardArray) -> Result<()> {
+    change_in_place(offsets.gpu(), columns, Terms { offsets: Some(offsets), ..UNCHANGED })
+}
+
+pub(crate) fn multiply_add(array: &CardArray, gains: &Tensor, offsets: &Tensor) -> Result<()> {
+    let num_rows = array.num_rows;
+    let both = array.temporary(Purpose::Scratch, (2 * num_rows, array.width), DType::F32)?;
+    both.write(&Tensor::cat(&[gains, offsets], 0)?)?;
+    let (gains, offsets) = (both.rows(0..num_rows)?, both.rows(num_rows..2 * num_rows)?);
+    change_in_place(array.gpu(), array.view(), Terms { factor: 1.0, gains: Some(&gains), offsets: Some(&offsets) })
+}
+
+/// # Safety
+/// `rows` are `f32`. If `columns` is not 0, it names `count` of theirs, and `values` has as many for each row.
+unsafe fn launch_set_columns(gpu: &Gpu, rows: View, columns: Address, values: Address, count: usize) -> Result<()> {
+    let grid = Grid { blocks: (rows.num_rows, count.div_ceil(THREADS)), num_threads: THREADS, shared_bytes: 0 };
+    let (stride, count) = (rows.stride as u32, count as u32);
+    // SAFETY: as the caller promises.
+    unsafe { gpu.launch("set_columns", rows.dtype, grid, &[&rows.address, &stride, &columns, &values, &count]) }
+}
+
+pub(crate) fn forbid_from(logits: &CardArray, first_token: usize) -> Result<()> {
+    let forbidden = logits.view().columns(first_token..logits.width)?;
+    // SAFETY: those are its own columns, and there is no kernel for another format.
+    unsafe { launch_set_columns(logits.gpu(), forbidden, 0, 0, forbidden.width) }
+}
+
+/// # Safety
+/// `columns` are columns of `logits`.
+pub(crate) unsafe fn set_columns(logits: &CardArray, columns: &CardArray, values: &CardArray) -> Result<()> {
+    let count = columns.width;
+    let columns = columns.operand((1, count), DType::U32)?;
+    let values = values.operand((logits.num_rows, count), DType::F32)?;
+    // SAFETY: the shapes were checked, and the caller vouches for the columns.
+    unsafe { launch_set_columns(logits.gpu(), logits.view(), columns, values, count) }
 }

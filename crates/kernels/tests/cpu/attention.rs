@@ -1,7 +1,7 @@
-use candle_core::{DType, Device};
+use candle_core::{DType};
 use pavio_kernels::{Batch, Heads, KvLayer, Precision, QkNorm, RmsNorm, Rope};
 
-use crate::{EXACT, assert_close, backends, random, staged, values};
+use crate::{array, EXACT, assert_close, backends, random, staged, values};
 
 /// Block tables out of order. The third sequence shares the first one's first block.
 const TABLES: [&[u32]; 3] = [&[9, 2, 7, 4, 11], &[0, 10, 3], &[9, 5]];
@@ -42,7 +42,7 @@ fn paged_attention_matches_the_reference() {
                     12,
                 )
                 .unwrap();
-                let mut plain = KvLayer::plain(&Device::Cpu, dtype, heads, 12).unwrap();
+                let mut plain = KvLayer::plain(dtype, heads, 12).unwrap();
                 if window.is_some() {
                     [layer, plain] = [layer, plain].map(|layer| layer.with_window(window).with_scale(0.07));
                 }
@@ -55,7 +55,7 @@ fn paged_attention_matches_the_reference() {
                         random(index as u64, &[step.iter().map(|span| span.2).sum(), heads.qkv_width()]);
                     let [got, expected] = [&mut layer, &mut plain].map(|layer| {
                         staged(&backend, &batch, |batch| {
-                            layer.write_and_attend(&qkv, &rope, qk_norm.as_ref(), batch).unwrap()
+                            layer.write_and_attend(&array(&qkv), &rope, qk_norm.as_ref(), batch).unwrap()
                         })
                     });
                     assert_close(
@@ -78,7 +78,7 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
         let mut run = |qkv: &candle_core::Tensor| {
             let mut batch = Batch::default();
             batch.push(&vec![0; qkv.dim(0).unwrap()], 0, &[0], 1);
-            staged(&backend, &batch, |batch| layer.write_and_attend(qkv, &rope, None, batch).unwrap())
+            staged(&backend, &batch, |batch| layer.write_and_attend(&array(qkv), &rope, None, batch).unwrap())
         };
         run(&(random(1, &[16, 48]) * f64::NAN).unwrap());
         let qkv = random(2, &[1, 48]);
@@ -90,14 +90,14 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
 fn a_wiped_block_holds_only_zeros() {
     let (heads, backend) = (Heads { num_query: 2, num_kv: 2, dim: 16 }, backends().next().unwrap());
     let rope = rope(&backend, 16);
-    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(&Device::Cpu, DType::F32, heads, 3)]
+    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(DType::F32, heads, 3)]
     {
         let mut layer = layer.unwrap();
         let run = |layer: &mut KvLayer, qkv: candle_core::Tensor, position| {
             let mut batch = Batch::default();
             batch.push(&vec![0; qkv.dim(0).unwrap()], position, &[1, 2], 1);
             values(&staged(&backend, &batch, |batch| {
-                layer.write_and_attend(&qkv, &rope, None, batch).unwrap()
+                layer.write_and_attend(&array(&qkv), &rope, None, batch).unwrap()
             }))
         };
         let blank = || random(1, &[1, 96]).zeros_like().unwrap();

@@ -1,7 +1,9 @@
-use candle_core::{DType, Tensor};
-use pavio_kernels::{LowRank, LowRankPart, Matrix, Part, Rows, reference};
+use std::sync::Arc;
 
-use crate::{assert_close, backends, random};
+use candle_core::{DType, Tensor};
+use pavio_kernels::{Batch, LowRankPart, LowRankSet, Matrix, Part, Rows, Updates, reference};
+
+use crate::{array, assert_close, backends, random, staged};
 
 #[test]
 fn adapters_change_only_their_own_rows_and_outputs() {
@@ -27,11 +29,14 @@ fn adapters_change_only_their_own_rows_and_outputs() {
         });
         let expected = Tensor::cat(&expected, 0).unwrap().broadcast_add(&bias).unwrap();
         for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
-            let loaded = adapters.each_ref().map(|parts| LowRank::new(&backend, dtype, parts).unwrap());
-            let updates: Vec<_> =
-                runs.iter().filter_map(|(rows, at)| Some((rows.clone(), &loaded[(*at)?]))).collect();
-            let case = format!("{backend}, {dtype:?}, {width} inputs");
-            assert_close(&matrix.project_adapted(&x, &updates).unwrap(), &expected, tolerance, &case);
+            let loaded = adapters.clone().map(|parts| Arc::new(LowRankSet::new(&backend, dtype, vec![parts]).unwrap()));
+            let mut batch = Batch::default();
+            for (rows, adapter) in &runs {
+                batch.push(&vec![0; rows.len()], 0, &[0; 3], 0);
+                adapter.iter().for_each(|&at| batch.adapt(&loaded[at]));
+            }
+            let got = staged(&backend, &batch, |batch| matrix.project(&array(&x), Updates::OfRows(batch, 0)).unwrap());
+            assert_close(&got, &expected, tolerance, &format!("{backend}, {dtype:?}, {width} inputs"));
         }
     }
 }

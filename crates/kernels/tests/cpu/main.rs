@@ -8,7 +8,7 @@ mod sampling;
 
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Backend, Batch, Precision, Runner, StagedBatch, StepLimits,
+    Array, Backend, Batch, Matrix, Precision, Runner, StagedBatch, StepLimits, Updates,
     cpu::{Cpu, Isa},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -25,9 +25,17 @@ fn random(seed: u64, shape: &[usize]) -> Tensor {
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
-fn staged(backend: &Backend, batch: &Batch, mut f: impl FnMut(&StagedBatch) -> Tensor) -> Tensor {
+fn staged(backend: &Backend, batch: &Batch, mut f: impl FnMut(&StagedBatch) -> Array) -> Tensor {
     let limits = StepLimits { max_tokens: 512, max_sequences: 8, max_context: 512 };
-    Runner::new(backend, limits).unwrap().run(batch, &mut |batch| Ok(Some(f(batch)))).unwrap().unwrap()
+    Runner::new(backend, limits).unwrap().run(batch, &mut |batch| Ok(Some(f(batch)))).unwrap().unwrap().download().unwrap()
+}
+
+fn array(tensor: &Tensor) -> Array {
+    tensor.clone().into()
+}
+
+fn project(matrix: &Matrix, x: &Tensor) -> Tensor {
+    matrix.project(&array(x), Updates::None).unwrap().download().unwrap()
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {

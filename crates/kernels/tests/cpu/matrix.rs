@@ -3,7 +3,7 @@ use pavio_kernels::{
     BLOCK_FORMATS, Backend, Batch, GgmlDType, Matrix, Part, Rows, cpu::Isa, quantize, reference,
 };
 
-use crate::{assert_close, backends, random, staged, values};
+use crate::{project, assert_close, backends, random, staged, values};
 
 #[derive(Clone, Copy, Debug)]
 enum Format {
@@ -81,7 +81,7 @@ fn products_match_the_reference_for_every_format_and_tile_shape() {
                     let x = random(num_rows as u64, &[num_rows, shape[1]]);
                     let expected = reference::project(&format.round_inputs(isa, &x), &rounded).unwrap();
                     let case = format!("{backend}, {format:?}, {num_rows} rows by {shape:?}");
-                    assert_close(&matrix.project(&x).unwrap(), &expected, 1e-5, &case);
+                    assert_close(&project(&matrix, &x), &expected, 1e-5, &case);
                 }
             }
         }
@@ -101,7 +101,7 @@ fn the_largest_bytes_do_not_saturate() {
     for backend in backends() {
         let part = Part { num_rows: 2, rows: Rows::Blocks(GgmlDType::Q8_0, &|_| Ok(bytes.clone())) };
         let matrix = Matrix::stack(&backend, DType::F32, 32, &[part]).unwrap();
-        assert_close(&matrix.project(&x).unwrap(), expected.as_ref().unwrap(), 1e-6, &backend.to_string());
+        assert_close(&project(&matrix, &x), expected.as_ref().unwrap(), 1e-6, &backend.to_string());
     }
 }
 
@@ -110,10 +110,10 @@ fn a_row_gets_the_same_bits_alone_and_in_a_batch() {
     for backend in backends() {
         for format in formats() {
             let (matrix, x) = (format.load(&backend, &random(2, &[40, 1280])), random(3, &[11, 1280]));
-            let alone = matrix.project(&x.narrow(0, 7, 1).unwrap()).unwrap();
+            let alone = project(&matrix, &x.narrow(0, 7, 1).unwrap());
             assert_eq!(
                 values(&alone),
-                values(&matrix.project(&x).unwrap().get(7).unwrap()),
+                values(&project(&matrix, &x).get(7).unwrap()),
                 "{backend}, {format:?}"
             );
         }
@@ -129,7 +129,7 @@ fn embedding_gives_the_stored_rows() {
             let weight = random(4, &[70, 512]);
             let matrix = format.load(&backend, &weight);
             let expected = reference::embed(&format.round(&weight), &tokens).unwrap();
-            let got = staged(&backend, &batch, |batch| matrix.embed(batch).unwrap());
+            let got = staged(&backend, &batch, |batch| matrix.embed(batch, 70).unwrap());
             assert_eq!(values(&got), values(&expected), "{backend}, {format:?}");
         }
     }
@@ -153,10 +153,10 @@ fn parts_of_different_formats_stack_with_a_bias() {
     let apart: Vec<_> = formats
         .iter()
         .zip(&weights)
-        .map(|(format, weight)| format.load(&backend, weight).project(&x).unwrap())
+        .map(|(format, weight)| project(&format.load(&backend, weight), &x))
         .collect();
     let expected = Tensor::cat(&apart, 1).unwrap().broadcast_add(&bias).unwrap();
-    assert_eq!(values(&matrix.project(&x).unwrap()), values(&expected));
+    assert_eq!(values(&project(&matrix, &x)), values(&expected));
 }
 
 #[test]

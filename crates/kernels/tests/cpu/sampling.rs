@@ -2,7 +2,7 @@ use candle_core::{Device, Tensor};
 use pavio_kernels::{Adjustment, Draw, reference, sample};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use crate::{backends, random, values};
+use crate::{array, backends, random, values};
 
 fn plain(key: u64) -> Draw {
     Draw { row: 0, adjustments: vec![], mask: None, temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, key }
@@ -28,7 +28,7 @@ fn draws_match_the_reference() {
     let row = |draw: &Draw| values(&logits.get(draw.row).unwrap());
     let expected: Vec<_> = draws.iter().map(|draw| reference::sample(&row(draw)[..1003], draw)).collect();
     for backend in backends() {
-        assert_eq!(sample(&backend, &logits, 1003, &draws).unwrap(), expected, "{backend}");
+        assert_eq!(sample(&backend, &array(&logits), 1003, &draws, &[]).unwrap().tokens, expected, "{backend}");
     }
 }
 
@@ -46,7 +46,7 @@ fn frequencies_follow_the_filtered_distribution() {
     let (backend, mut rng) = (backends().next().unwrap(), StdRng::seed_from_u64(3));
     for (draw, weights) in cases {
         let draws: Vec<_> = (0..40_000).map(|_| Draw { key: rng.random(), ..draw.clone() }).collect();
-        let tokens = sample(&backend, &logits, 5, &draws).unwrap();
+        let tokens = sample(&backend, &array(&logits), 5, &draws, &[]).unwrap().tokens;
         for (token, weight) in (0..).zip(weights) {
             let expected = weight / weights.iter().sum::<f64>();
             let share = tokens.iter().filter(|&&drawn| drawn == Some(token)).count() as f64 / 40_000.0;
@@ -66,6 +66,6 @@ fn broken_logits_and_tiny_temperatures_draw_what_is_left() {
     let draws =
         [Draw { temperature: 1e-44, ..plain(1) }, Draw { row: 1, ..plain(1) }, Draw { row: 2, ..plain(1) }];
     for backend in backends() {
-        assert_eq!(sample(&backend, &logits, 3, &draws).unwrap(), [Some(1), None, Some(2)]);
+        assert_eq!(sample(&backend, &array(&logits), 3, &draws, &[]).unwrap().tokens, [Some(1), None, Some(2)]);
     }
 }

@@ -1,5 +1,5 @@
 use candle_core::{DType, Device, Tensor};
-use pavio_kernels::{BLOCK_SIZE, Backend, Batch, Heads, KvLayer, Matrix, Precision, Rope, Runner};
+use pavio_kernels::{Array, BLOCK_SIZE, Backend, Batch, Heads, KvLayer, Matrix, Precision, Rope, Runner};
 
 use crate::{LIMITS, card, floats, load, random, rope, values};
 
@@ -26,9 +26,9 @@ impl Layer {
         }
     }
 
-    fn run(&mut self, batch: &Batch) -> Tensor {
+    fn run(&mut self, batch: &Batch) -> Array {
         let output = self.runner.run(batch, &mut |batch| {
-            let qkv = self.qkv.embed(batch)?.to_dtype(self.dtype)?;
+            let qkv = self.qkv.embed(batch, 2)?.to_dtype(self.dtype)?;
             self.cache.write_and_attend(&qkv, &self.rope, None, batch)?.to_dtype(DType::F32).map(Some)
         });
         output.unwrap().unwrap()
@@ -52,7 +52,7 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
         for len in [1, 2, BLOCK_SIZE + 1] {
             assert!(run(&[0; 2 * BLOCK_SIZE])[0].is_nan());
             let got = run(&vec![1; len]);
-            assert_eq!(got[..64], values(&clean)[128..], "the first token attends to its own value");
+            assert_eq!(got[..64], values(&clean.clone().into())[128..], "the first token attends to its own value");
             assert!(got.iter().all(|value| value.is_finite()));
         }
     }

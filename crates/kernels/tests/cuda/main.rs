@@ -13,7 +13,7 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Backend, DeviceChoice, Matrix, Precision, Quantization, Rope, StepLimits, check::CHECKS,
+    Array, Backend, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope, StepLimits, check::{CHECKS, Served, before_serving, hold_memory},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -54,8 +54,8 @@ fn random(seed: u64, shape: &[usize]) -> Tensor {
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
-fn on(backend: &Backend, dtype: DType, tensor: &Tensor) -> Tensor {
-    tensor.to_dtype(dtype).unwrap().to_device(backend.device()).unwrap()
+fn on(backend: &Backend, dtype: DType, tensor: &Tensor) -> Array {
+    Array::upload(backend, tensor, dtype).unwrap()
 }
 
 fn load(backend: &Backend, precision: Precision, weight: &Tensor) -> Matrix {
@@ -68,8 +68,8 @@ fn rope(backend: &Backend, dim: usize) -> Rope {
     Rope::scaled(backend, &frequencies, 1.0, LIMITS.max_context).unwrap()
 }
 
-fn values(tensor: &Tensor) -> Vec<f32> {
-    let tensor = tensor.to_device(&Device::Cpu).unwrap();
+fn values(array: &Array) -> Vec<f32> {
+    let tensor = array.download().unwrap();
     tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
 }
 
@@ -84,9 +84,9 @@ fn tolerance(dtype: DType) -> f32 {
 
 /// No element is off by more than `tolerance` times the largest in its row.
 #[track_caller]
-fn assert_close(got: &Tensor, expected: &Tensor, tolerance: f32, case: &str) {
+fn assert_close(got: &Array, expected: &Array, tolerance: f32, case: &str) {
     assert_eq!(got.dims(), expected.dims(), "{case}");
-    let (width, got, expected) = (got.dim(1).unwrap(), values(got), values(expected));
+    let (width, got, expected) = (got.dims().1, values(got), values(expected));
     for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
         let bound = tolerance * expected.iter().fold(0.0, |most, x| x.abs().max(most));
         for (at, (got, expected)) in got.iter().zip(expected).enumerate() {
@@ -112,6 +112,15 @@ fn every_kernel_passes_its_check() {
 }
 
 #[test]
+fn the_check_before_serving_passes() {
+    let (card, heads) = (card(), Heads { num_query: 6, num_kv: 2, dim: 64 });
+    for precision in [Precision { has_int8_cache: true, ..floats(DType::F16) }, floats(DType::F32)] {
+        let served = Served { precision, heads, formats: vec![GgmlDType::Q4K] };
+        assert!(before_serving(&card, &served).unwrap() > 100);
+    }
+}
+
+#[test]
 fn a_failed_read_fails_the_load() {
     let card = card();
     for precision in [floats(DType::BF16), Q8_0] {
@@ -133,12 +142,12 @@ fn auto_takes_the_card_and_a_missing_one_is_refused() {
 }
 
 #[test]
-fn free_memory_counts_what_the_pool_holds_back() {
+fn free_memory_follows_what_is_held() {
     const SIZE: u64 = 256 << 20;
     let card = card();
     let before = card.free_memory().unwrap();
-    let tensor = Tensor::zeros(SIZE as usize, DType::U8, card.device()).unwrap();
+    let held = hold_memory(&card, before - SIZE).unwrap();
     assert!(card.free_memory().unwrap() < before - SIZE / 2);
-    drop(tensor);
+    drop(held);
     assert!(card.free_memory().unwrap() > before - SIZE / 2);
 }

@@ -1,34 +1,36 @@
 //! PEFT adapters. They are never merged into the base, so that one batch can serve many.
 
 mod config;
+mod tables;
 mod weights;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use bytesize::ByteSize;
-use candle_core::{DType, Device, Result, Tensor};
-use pavio_kernels::{LowRank, LowRankPart, Matrix, RmsNorm};
+use candle_core::DType;
+use pavio_kernels::{Array, Batch, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, with_room_for_added_tokens};
 
 use crate::{
     Decoder, ModelError,
     config::{Module, Role, Slot},
-    decoder::{stack, widen},
+    decoder::stack,
+    plan::{GPU_LIMITS, SPARE_BYTES},
 };
 pub use config::AdapterConfig;
+use tables::{Embedding, Head};
 pub use weights::AdapterWeights;
-use weights::{Change, Update};
+use weights::Update;
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 
-/// What an adapter must leave free beyond the largest step, since a step that runs out of memory stops the engine.
-const SPARE_BYTES: u64 = 128 << 20;
-
 /// An adapter on its decoder's device.
 pub struct Adapter {
     hash: [u8; 32],
     vocab_size: usize,
+    low_rank: Arc<LowRankSet>,
+    // Its own weights, in place of the base's.
     pub(crate) embedding: Option<Embedding>,
     pub(crate) linears: HashMap<Slot, Linear>,
     pub(crate) norms: HashMap<Slot, RmsNorm>,
@@ -45,83 +47,71 @@ impl Adapter {
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }
-}
 
-/// The changes to one stacked matrix. Each number is the first output that a change applies to.
-#[derive(Default)]
-pub(crate) struct Linear {
-    pub low_rank: Option<LowRank>,
-    pub replacements: Vec<(usize, Matrix)>,
-    pub shifts: Vec<(usize, Tensor)>,
-}
+    /// Whether it does more than add low-rank changes, so that a pass with it is not the usual one.
+    pub fn has_own_weights(&self) -> bool {
+        self.embedding.is_some() || self.head.is_some() || !self.linears.is_empty() || !self.norms.is_empty()
+    }
 
-/// It stays on the host, which knows a batch's tokens: a step needs few of its rows.
-pub(crate) struct Embedding {
-    table: Option<Tensor>,
-    update: Option<Update>,
-    trained: HashMap<u32, Tensor>,
-}
-
-impl Embedding {
-    /// The `f32` rows of `tokens`, given the base's.
-    pub fn embed(&self, tokens: &[u32], base: Tensor) -> Result<Tensor> {
-        let device = &base.device().clone();
-        // A token past a table's end is a trained one, whose row is set last.
-        let look_up = |table: &Tensor| {
-            let last = table.dim(0)? as u32 - 1;
-            let ids = Tensor::from_iter(tokens.iter().map(|&id| id.min(last)), &Device::Cpu)?;
-            table.index_select(&ids, 0)?.to_dtype(DType::F32)
-        };
-        let mut rows = self.table.as_ref().map_or(Ok(base), |table| look_up(table)?.to_device(device))?;
-        if let Some(Update { a, b, scale }) = &self.update {
-            rows = (rows + look_up(b)?.matmul(a)?.to_device(device)?)?;
-            if let Some(scale) = scale {
-                rows = rows.broadcast_mul(&scale.to_device(device)?)?;
-            }
+    /// Applies to the sequence that was added to the batch last.
+    pub fn join(&self, batch: &mut Batch) {
+        batch.adapt(&self.low_rank);
+        if self.has_own_weights() {
+            batch.forbid_graph();
         }
-        for (index, row) in tokens.iter().enumerate().filter_map(|(at, id)| Some((at, self.trained.get(id)?)))
-        {
-            rows.slice_set(&row.to_device(device)?, 0, index)?;
-        }
-        Ok(rows)
     }
 }
 
-/// Its tensors are `f32` on the device, like the logits.
-pub(crate) struct Head {
-    matrix: Option<Matrix>,
-    update: Option<Update>,
-    /// Tokens and their rows.
-    trained: Option<(Tensor, Tensor)>,
-    vocab_size: usize,
+/// An adapter's own weights in one stacked matrix. Each number is the first output that a change applies to.
+#[derive(Default)]
+pub(crate) struct Linear {
+    pub replacements: Vec<(usize, Matrix)>,
+    pub shifts: Vec<(usize, Array)>,
 }
 
-impl Head {
-    /// The logits of the activations `x`, given the base's.
-    pub fn logits(&self, x: &Tensor, base: Tensor) -> Result<Tensor> {
-        let mut logits = self.matrix.as_ref().map_or(Ok(base), |matrix| matrix.project_to_f32(x))?;
-        let x = x.to_dtype(DType::F32)?;
-        if let Some((ids, rows)) = &self.trained {
-            let own = x.matmul(&rows.t()?)?;
-            let ids = ids.broadcast_as(own.shape())?.contiguous()?;
-            logits = widen(&logits, self.vocab_size)?.scatter(&ids, &own, 1)?;
-        }
-        if let Some(Update { a, b, scale }) = &self.update {
-            logits = (logits + x.matmul(&a.t()?)?.matmul(&b.t()?)?)?;
-            if let Some(scale) = scale {
-                logits = logits.broadcast_mul(scale)?;
+impl Update {
+    fn at(self, first_output: usize) -> LowRankPart {
+        LowRankPart { first_output, a: self.a, b: self.b, scale: self.scale }
+    }
+}
+
+impl AdapterWeights {
+    /// A bound on the memory that it takes on the device.
+    pub fn device_bytes(&self, precision: Precision) -> u64 {
+        // A matrix's parts are padded to its largest rank, and its outputs up to the last part's.
+        let mut updated = HashMap::<Slot, (usize, usize, usize)>::new();
+        let (mut num_floats, mut num_bytes) = (0, 0);
+        for (module, change) in self.changes.iter().filter(|(module, _)| module.slot.1 != Role::Embedding) {
+            if let Some(Update { a, b, .. }) = &change.update {
+                let (rank, num_inputs, num_outputs) = updated.entry(module.slot).or_default();
+                (*rank, *num_inputs) = (a.dims()[0].max(*rank), *num_inputs + a.dims()[1]);
+                *num_outputs = module.first_output + b.dims()[0];
+            }
+            if let Some(weight) = change.weight.as_ref().filter(|_| !module.is_norm()) {
+                let format = module.block_format(precision);
+                let row_bytes = format.map(|it| weight.shape[1] / it.block_size() * it.type_size());
+                // The card's layout of blocks is a little larger than GGML's.
+                num_bytes += weight.shape[0] * row_bytes.map_or(weight.shape[1] * precision.dtype.size_in_bytes(), |it| it + it / 16);
+            }
+            num_floats += module.shape[0] + change.tokens.as_ref().map_or(0, |(_, rows)| rows.elem_count());
+            if module.slot.1 == Role::Head && self.vocab_size > with_room_for_added_tokens(module.shape[0]) {
+                // Larger buffers for a step's logits, and for the copies that sampling edits.
+                let num_rows = GPU_LIMITS.max_logit_rows() + GPU_LIMITS.max_sequences;
+                num_floats += with_room_for_added_tokens(num_rows * self.vocab_size);
             }
         }
-        Ok(logits)
+        let factors = updated.values().map(|(rank, inputs, outputs)| rank.next_multiple_of(8) * (inputs + outputs));
+        (num_bytes + factors.sum::<usize>() * precision.dtype.size_in_bytes() + num_floats * size_of::<f32>()) as u64
     }
 }
 
 impl Decoder {
     /// Moves an adapter to the device. On a GPU, only the thread that runs the decoder may call this or drop the result.
-    pub fn load_adapter(&self, weights: AdapterWeights) -> std::result::Result<Adapter, ModelError> {
+    pub fn load_adapter(&self, weights: AdapterWeights) -> Result<Adapter, ModelError> {
         let (backend, precision) = (self.backend(), self.precision());
         let (needed, free) = (weights.device_bytes(precision), backend.free_memory().unwrap_or(u64::MAX));
-        let spare = free.saturating_sub(self.step_bytes + SPARE_BYTES);
+        // On a GPU the steps hold their memory already. Half of the margin lets the adapters that were planned for in.
+        let spare = free.saturating_sub(SPARE_BYTES / 2 + if backend.is_gpu() { 0 } else { self.step_bytes });
         if needed > spare {
             return Err(ModelError::Unsupported(format!(
                 "the adapter needs {}, and the device can spare {}; unload another, or restart with a smaller \
@@ -131,71 +121,32 @@ impl Decoder {
             )));
         }
         let AdapterWeights { hash, vocab_size, changes, .. } = weights;
-        let (linears, norms) = (HashMap::new(), HashMap::new());
-        let mut adapter = Adapter { hash, vocab_size, embedding: None, linears, norms, head: None };
-        let mut updates = HashMap::<_, Vec<_>>::new();
+        let (mut embedding, mut head, mut norms) = (None, None, HashMap::new());
+        let mut linears = HashMap::<_, Linear>::new();
+        let mut updates = vec![Vec::new(); self.matrix_number((0, Role::Head)) + 1];
         for (module, change) in changes {
             let Module { slot, first_output, .. } = module;
             match (slot.1, &change.weight) {
-                (Role::Embedding, _) => adapter.embedding = Some(embedding(change)?),
-                (Role::Head, _) => adapter.head = Some(self.adapted_head(&module, change, vocab_size)?),
+                (Role::Embedding, _) => embedding = Some(Embedding::new(change)?),
+                (Role::Head, _) => (head, updates[self.matrix_number(slot)]) = Head::new(self, &module, change)?,
                 (_, Some(weight)) if module.is_norm() => {
                     let weight = (weight.read_all()? + f64::from(u8::from(self.config().kind.is_gemma)))?;
-                    adapter
-                        .norms
-                        .insert(slot, RmsNorm::new(backend, precision, &weight, self.config().norm_eps)?);
+                    norms.insert(slot, RmsNorm::new(backend, precision, &weight, self.config().norm_eps)?);
                 }
                 (_, weight) => {
-                    let linear = adapter.linears.entry(slot).or_default();
                     if let Some(weight) = weight {
-                        linear
-                            .replacements
-                            .push((first_output, stack(backend, precision, &[(&module, weight)])?));
+                        let matrix = stack(backend, precision, &[(&module, weight)])?;
+                        linears.entry(slot).or_default().replacements.push((first_output, matrix));
                     }
                     if let Some(shift) = change.shift {
-                        let shift = shift.to_dtype(backend.activation_dtype(precision))?;
-                        linear.shifts.push((first_output, shift.to_device(backend.device())?));
+                        let shift = Array::upload(backend, &shift, DType::F32)?;
+                        linears.entry(slot).or_default().shifts.push((first_output, shift));
                     }
-                    if let Some(Update { a, b, scale }) = change.update {
-                        updates.entry(slot).or_default().push(LowRankPart { first_output, a, b, scale });
-                    }
+                    updates[self.matrix_number(slot)].extend(change.update.map(|update| update.at(first_output)));
                 }
             }
         }
-        for (slot, parts) in updates {
-            adapter.linears.entry(slot).or_default().low_rank =
-                Some(LowRank::new(backend, precision.dtype, &parts)?);
-        }
-        Ok(adapter)
+        let low_rank = Arc::new(LowRankSet::new(backend, precision.dtype, updates)?);
+        Ok(Adapter { hash, vocab_size, low_rank, embedding, linears, norms, head })
     }
-
-    fn adapted_head(&self, module: &Module, change: Change, vocab_size: usize) -> Result<Head> {
-        let (backend, device) = (self.backend(), self.backend().device());
-        let update = change.update.map(|Update { a, b, scale }| {
-            let scale = scale.map(|scale| scale.to_device(device)).transpose()?;
-            Result::Ok(Update { a: a.to_device(device)?, b: b.to_device(device)?, scale })
-        });
-        let trained =
-            change.tokens.map(|(ids, rows)| Result::Ok((Tensor::new(ids, device)?, rows.to_device(device)?)));
-        Ok(Head {
-            matrix: change
-                .weight
-                .map(|weight| stack(backend, self.precision(), &[(module, &weight)]))
-                .transpose()?,
-            update: update.transpose()?,
-            trained: trained.transpose()?,
-            vocab_size,
-        })
-    }
-}
-
-fn embedding(change: Change) -> Result<Embedding> {
-    let mut trained = HashMap::new();
-    if let Some((ids, rows)) = change.tokens {
-        for (index, id) in ids.into_iter().enumerate() {
-            trained.insert(id, rows.narrow(0, index, 1)?);
-        }
-    }
-    let table = change.weight.map(|table| table.read(0..table.shape[0])).transpose()?;
-    Ok(Embedding { table, update: change.update, trained })
 }

@@ -6,7 +6,6 @@ use std::{
 };
 
 use candle_core::Tensor;
-use pavio_kernels::Precision;
 use sha2::{Digest, Sha256};
 
 use super::AdapterConfig;
@@ -107,18 +106,6 @@ impl AdapterWeights {
     /// The tokens that it has rows for, which may be more or fewer than the base's.
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
-    }
-
-    /// About the memory that it takes on the device.
-    pub fn device_bytes(&self, precision: Precision) -> u64 {
-        let bytes = |(module, change): &(Module, Change)| {
-            let update = change.update.as_ref().map_or(0, |it| it.a.elem_count() + it.b.elem_count());
-            let weight =
-                change.weight.as_ref().filter(|_| !module.is_norm() && module.slot.1 != Role::Embedding);
-            (update * precision.dtype.size_in_bytes()) as u64
-                + weight.map_or(0, |it| precision.matrix_bytes(it.shape[0], it.shape[1]))
-        };
-        self.changes.iter().map(bytes).sum()
     }
 
     /// Such as `LoRA of rank 16 on 210 modules, 2 modules replaced`.

@@ -1,7 +1,7 @@
 //! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
 //! adapters all work from this one list.
 
-use pavio_kernels::{GgmlDType, Precision, Quantization};
+use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Precision, Quantization};
 
 use super::ModelConfig;
 
@@ -127,10 +127,20 @@ impl ModelConfig {
 
     pub(crate) fn matrix_bytes(&self, module: &Module, precision: Precision) -> u64 {
         let num_weights = module.shape.iter().product::<usize>();
-        match self.stored_formats.get(&module.name).copied().or_else(|| module.block_format(precision)) {
+        match self.held_format(module, precision) {
             Some(format) => (num_weights / format.block_size() * format.type_size()) as u64,
             None => (num_weights * precision.dtype.size_in_bytes()) as u64,
         }
+    }
+
+    /// The block formats among its matrices.
+    pub fn block_formats(&self, precision: Precision) -> Vec<GgmlDType> {
+        let held: Vec<_> = self.modules().iter().filter_map(|module| self.held_format(module, precision)).collect();
+        BLOCK_FORMATS.into_iter().filter(|format| held.contains(format)).collect()
+    }
+
+    fn held_format(&self, module: &Module, precision: Precision) -> Option<GgmlDType> {
+        self.stored_formats.get(&module.name).copied().or_else(|| module.block_format(precision))
     }
 
     /// How the matrices are held, such as `bf16` or `q4_k and q6_k`.

@@ -30,7 +30,7 @@ impl Decoder {
         let bar = progress_bar("Loading the weights".to_owned(), config.weight_bytes(precision));
         let loader = Loader { backend, precision, config: &config, checkpoint, slots, bar };
 
-        let max_context = plan.limits.max_context;
+        let max_context = plan.widest_limits.max_context;
         let ropes = config.ropes.iter();
         let ropes = ropes
             .map(|rope| Rope::scaled(backend, rope.frequencies(max_context), rope.magnitude, max_context));
@@ -42,7 +42,7 @@ impl Decoder {
             precision,
             ropes: ropes.collect::<Result<_, _>>()?,
             embedding: loader.matrix((0, Role::Embedding))?,
-            embedding_scale: config.kind.is_gemma.then_some(scale.to_dtype(DType::F64)?.to_scalar()?),
+            embedding_scale: config.kind.is_gemma.then_some(scale.to_dtype(DType::F32)?.to_scalar()?),
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
             final_norm: loader.norm((0, Role::FinalNorm))?,
             head: (!config.has_tied_embeddings).then(|| loader.matrix((0, Role::Head))).transpose()?,

@@ -30,6 +30,20 @@ fn a_gpu_gives_the_pool_its_free_memory_and_a_cpu_two_gib() {
 }
 
 #[test]
+fn a_measured_plan_gives_the_pool_what_the_warm_up_left_but_for_adapters_and_a_margin() {
+    let (config, block_bytes) = (qwen3_8b(), 16 * 144 * 1024);
+    let estimate = MemoryPlan::new(&config, request(true, 20)).unwrap();
+    let measured = |left_bytes, takes_adapters| estimate.measured(&config, left_bytes, takes_adapters);
+    let usable = 4 * GIB - (256 << 20);
+    assert_eq!(measured(4 * GIB, false).unwrap().num_blocks as u64, usable / block_bytes);
+    assert!(measured(4 * GIB, false).unwrap().limits.max_context > estimate.limits.max_context);
+    let with_adapters = measured(4 * GIB, true).unwrap();
+    assert_eq!(with_adapters.num_blocks as u64, usable * 4 / 5 / block_bytes);
+    assert!(with_adapters.to_string().contains("768.0 MiB for adapters"), "{with_adapters}");
+    assert_refused(measured(300 << 20, true), &["pass --max-context 304"]);
+}
+
+#[test]
 fn a_refusal_names_a_flag_that_does_help() {
     let config = qwen3_8b();
     let plan = |request| MemoryPlan::new(&config, request);

@@ -2,12 +2,13 @@
 //
 // A warp holds 16 query rows, a row being one query head of one token. The heads that share a KV head sit in
 // neighbouring rows, so one read of a page serves them all. Each of a block's first four warps copies one page of keys
-// and one of values at a time to shared memory. In prefill four or eight warps hold different rows and each reads all
-// four pages. In decode four hold the same rows, each reads only its own page, and their results are merged at the end.
+// and one of values at a time to shared memory. In a tile four or eight warps hold different rows and each reads all
+// four pages. In a split four hold the same rows, each reads only its own page, and their results are merged at the end.
+// plan/attention.rs says which work is which.
 #include "tensor_core.cuh"
 
 constexpr u32 WARPS = 4;
-constexpr u32 MAX_PREFILL_WARPS = 8;
+constexpr u32 MAX_TILE_WARPS = 8;
 constexpr u32 WARP_ROWS = 16;
 // Elements after each row in shared memory, which put the 8 rows of a matrix in different banks.
 constexpr u32 PADDING = 8;
@@ -56,17 +57,19 @@ struct Rows {
     }
   }
 
-  // Turns the scores of the keys from `start` into weights, and rescales what was summed before to match.
+  // Turns the scores of the keys from `start` into weights, and rescales what was summed before to match. The keys from
+  // `end` on are another block's.
   template <u32 PAGES>
-  INLINE void weigh(float (&scores)[2 * PAGES][4], u32 start, float scale, u32 window) {
-    if (start + PAGES * PAGE > min(context_len[0], context_len[1]) || max(context_len[0], context_len[1]) - start > window) {
+  INLINE void weigh(float (&scores)[2 * PAGES][4], u32 start, u32 end, float scale, u32 window) {
+    const u32 nearest_end = min(end, min(context_len[0], context_len[1]));
+    if (start + PAGES * PAGE > nearest_end || max(context_len[0], context_len[1]) - start > window) {
 #pragma unroll
       for (u32 n = 0; n < 2 * PAGES; n++) {
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
           // The distance to a later key wraps around, past any window.
           const u32 key = start + n * 8 + threadIdx.x % 4 * 2 + i % 2;
-          if (context_len[i / 2] - 1 - key >= window) scores[n][i] = -INFINITY;
+          if (key >= end || context_len[i / 2] - 1 - key >= window) scores[n][i] = -INFINITY;
         }
       }
     }
@@ -201,7 +204,7 @@ struct Rows {
       release(own_values);
       fetch(own_keys, page, start + stride);
       if (!is_idle) {
-        weigh<PAGES>(scores, start, layer.scale, layer.window);
+        weigh<PAGES>(scores, start, end, layer.scale, layer.window);
         acquire(own_values);
         accumulate<PAGES>(scores, values);
       }
@@ -211,51 +214,60 @@ struct Rows {
 #pragma unroll
     for (u32 row = 0; row < 2; row++) total[row] = warp_reduce<4>(total[row], Sum());
   }
+
+  // Writes this lane's part of one of its two rows: the weighted sum of values, then `highest` and `total`.
+  INLINE void write_sums(u32 row, float* sums) const {
+    float2* to = reinterpret_cast<float2*>(sums);
+#pragma unroll
+    for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + threadIdx.x % 4] = {output[n][2 * row], output[n][2 * row + 1]};
+    if (threadIdx.x % 4 == 0) to[DIM / 2] = {highest[row], total[row]};
+  }
 };
 
 // Grid: (query heads, tiles). A tile's tokens times a group's heads make up to `group` blocks of rows.
 template <class T, u32 DIM>
-INLINE void prefill(const Layer& layer, const Tile* tiles) {
+INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* members) {
   const Tile tile = tiles[blockIdx.y];
   const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x / group;
   const u32 block_rows = blockDim.x / WARP * WARP_ROWS;
   const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * block_rows;
   if (block_row >= num_rows) return;
   const u32 warp_row = block_row + threadIdx.x / WARP * WARP_ROWS, lane_row = warp_row + threadIdx.x % WARP / 4;
-  const auto offset_of = [&](u32 row) {
-    return (u64(tile.row + row / group) * layer.num_query + kv_head * group + row % group) * DIM;
-  };
+  // Spare rows repeat the last one.
+  const auto token_of = [&](u32 row) { return members[tile.members + min(row, num_rows - 1) / group]; };
+  const auto head_of = [&](u32 row) { return kv_head * group + row % group; };
+  const auto offset_of = [&](u32 row) { return (u64(token_of(row)) * layer.num_query + head_of(row)) * DIM; };
+  const auto context_len_of = [&](u32 row) { return layer.rows[token_of(row)].position + 1; };
 
   Rows<T, DIM> rows;
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    const u32 row = min(lane_row + 8 * i, num_rows - 1);  // Spare rows repeat the last one.
-    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
-    rows.context_len[i] = tile.position + row / group + 1;
+    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(lane_row + 8 * i);
+    rows.context_len[i] = context_len_of(lane_row + 8 * i);
   }
-  const u32 start = layer.first_key(tile.position + block_row / group + 1) / PAGE * PAGE;
-  const u32 end = tile.position + (min(block_row + block_rows, num_rows) - 1) / group + 1;
+  const u32 start = max(tile.start, layer.first_key(context_len_of(block_row)) / PAGE * PAGE);
+  const u32 end = min(tile.end, context_len_of(block_row + block_rows - 1));
   rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
 
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    if (lane_row + 8 * i >= num_rows) continue;
-    u32* to = reinterpret_cast<u32*>(static_cast<T*>(layer.output) + offset_of(lane_row + 8 * i)) + threadIdx.x % 4;
-    const float scale = 1 / rows.total[i];
+    const u32 row = lane_row + 8 * i, lane = threadIdx.x % 4;
+    if (row >= num_rows) continue;
+    const u32 first_partial = layer.rows[token_of(row)].first_partial;
+    if (first_partial == NONE) {
+      u32* to = reinterpret_cast<u32*>(static_cast<T*>(layer.output) + offset_of(row));
+      const float scale = 1 / rows.total[i];
 #pragma unroll
-    for (u32 n = 0; n < DIM / 8; n++) to[n * 4] = pack<T>(rows.output[n][2 * i] * scale, rows.output[n][2 * i + 1] * scale);
+      for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + lane] = pack<T>(rows.output[n][2 * i] * scale, rows.output[n][2 * i + 1] * scale);
+    } else {
+      rows.write_sums(i, layer.partial(first_partial + tile.partial, head_of(row)));
+    }
   }
 }
 
-// What one of several splits leaves for a row: its weighted sum of values, then its `highest` and its `total`.
-INLINE u64 partial_offset(const Layer& layer, u32 split, u32 token, u32 head) {
-  return ((u64(split) * SPLIT_TOKENS + token) * layer.num_query + head) * (layer.dim + 2);
-}
-
-// Grid: (kv heads * blocks of rows in a split, splits). A context's splits take its pages in turn, four at a time. A
-// lone split writes the output, and others write `partials`.
+// Grid: (kv heads * blocks of rows in a split, splits). A context's splits take its pages in turn, four at a time.
 template <class T, u32 DIM>
-INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
+INLINE void attend_split(const Layer& layer, const Split* splits) {
   const Split split = splits[blockIdx.y];
   const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x % layer.num_kv;
   const u32 block_row = blockIdx.x / layer.num_kv * WARP_ROWS;
@@ -274,7 +286,8 @@ INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
     rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
     rows.context_len[i] = first_context_len + token_of(row);
   }
-  const u32 start = (layer.first_key(first_context_len) / PAGE + split.index * WARPS + warp) * PAGE;
+  const u32 first_page = max(split.first_page, layer.first_key(first_context_len) / PAGE);
+  const u32 start = (first_page + split.index * WARPS + warp) * PAGE;
   rows.template attend<1>(layer, layer.tables + split.table, kv_head, start, split.count * WARPS * PAGE,
                           split.context_len, false);
 
@@ -283,11 +296,7 @@ INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
   __syncthreads();
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    if (lane / 4 + 8 * i >= num_rows) continue;
-    float2* to = reinterpret_cast<float2*>(results[warp][lane / 4 + 8 * i]);
-#pragma unroll
-    for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + lane % 4] = {rows.output[n][2 * i], rows.output[n][2 * i + 1]};
-    if (lane % 4 == 0) to[DIM / 2] = {rows.highest[i], rows.total[i]};
+    if (lane / 4 + 8 * i < num_rows) rows.write_sums(i, results[warp][lane / 4 + 8 * i]);
   }
   __syncthreads();
 
@@ -302,56 +311,52 @@ INLINE void decode(const Layer& layer, const Split* splits, float* partials) {
     }
     const float scale = split.context_len ? 1 / total : 0;
     T* output = static_cast<T*>(layer.output) + offset_of(row);
-    float* partial = partials + partial_offset(layer, blockIdx.y, token_of(row), head_of(row));
+    const u32 first_partial = layer.rows[split.row + token_of(row)].first_partial;
+    float* partial = first_partial == NONE ? nullptr : layer.partial(first_partial + split.partial, head_of(row));
 #pragma unroll
     for (u32 column = 0; column < DIM; column += WARP) {
       float sum = 0;
 #pragma unroll
       for (u32 w = 0; w < WARPS; w++) sum += weights[w] * results[w][row][column + lane];
-      if (split.count == 1) output[column + lane] = T(sum * scale);
-      else partial[column + lane] = sum;
+      if (partial) partial[column + lane] = sum;
+      else output[column + lane] = T(sum * scale);
     }
-    if (split.count > 1 && lane == 0) partial[DIM] = highest, partial[DIM + 1] = total;
+    if (partial && lane == 0) partial[DIM] = highest, partial[DIM + 1] = total;
   }
 }
 
-// Grid: (query heads, merges), with a thread for each element of a head.
+// Grid: (query heads, merged rows), with a thread for each element of a head.
 template <class T>
-INLINE void merge_splits(const Layer& layer, const Split* splits, const Merge* merges, const float* partials) {
-  const Merge merge = merges[blockIdx.y];
-  if (merge.split == NONE) return;
-  const Split split = splits[merge.split];
-  const u32 dim = layer.dim;
+INLINE void merge_partials(const Layer& layer, const u32* merges) {
+  const u32 index = merges[blockIdx.y], dim = layer.dim;
+  if (index == NONE) return;
+  const Row row = layer.rows[index];
   float highest = -FLT_MAX, total = 0, sum = 0;
 #pragma unroll 8
-  for (u32 i = 0; i < split.count; i++) {
-    const float* partial = partials + partial_offset(layer, merge.split + i, merge.token, blockIdx.x);
+  for (u32 i = 0; i < row.num_partials; i++) {
+    const float* partial = layer.partial(row.first_partial + i, blockIdx.x);
     const float top = fmaxf(highest, partial[dim]);
     const float decay = fast_exp2(highest - top), weight = fast_exp2(partial[dim] - top);
     highest = top;
     total = total * decay + weight * partial[dim + 1];
     sum = sum * decay + weight * partial[threadIdx.x];
   }
-  const u64 offset = (u64(split.row + merge.token) * layer.num_query + blockIdx.x) * dim;
-  static_cast<T*>(layer.output)[offset + threadIdx.x] = T(sum / total);
+  static_cast<T*>(layer.output)[(u64(index) * layer.num_query + blockIdx.x) * dim + threadIdx.x] = T(sum / total);
 }
 
-#define HEAD_SIZE(T, DIM)                                                                                       \
-  extern "C" __global__ void __launch_bounds__(MAX_PREFILL_WARPS * WARP)                                        \
-      prefill_##DIM##_##T(Layer layer, const Tile* tiles) {                                                     \
-    prefill<T, DIM>(layer, tiles);                                                                              \
-  }                                                                                                             \
-  extern "C" __global__ void __launch_bounds__(WARPS * WARP)                                                    \
-      decode_##DIM##_##T(Layer layer, const Split* splits, float* partials) {                                   \
-    decode<T, DIM>(layer, splits, partials);                                                                    \
+#define HEAD_SIZE(T, DIM)                                                                                  \
+  extern "C" __global__ void __launch_bounds__(MAX_TILE_WARPS * WARP)                                      \
+      attend_tiles_##DIM##_##T(Layer layer, const Tile* tiles, const u32* members) {                       \
+    attend_tile<T, DIM>(layer, tiles, members);                                                            \
+  }                                                                                                        \
+  extern "C" __global__ void __launch_bounds__(WARPS * WARP)                                               \
+      attend_splits_##DIM##_##T(Layer layer, const Split* splits) {                                        \
+    attend_split<T, DIM>(layer, splits);                                                                   \
   }
 
 // A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names.
-#define ATTENTION(T)                                                                                            \
-  HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256)                                         \
-  extern "C" __global__ void merge_splits_##T(Layer layer, const Split* splits, const Merge* merges,            \
-                                              const float* partials) {                                          \
-    merge_splits<T>(layer, splits, merges, partials);                                                           \
-  }
+#define ATTENTION(T)                                                                                       \
+  HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256)                                    \
+  extern "C" __global__ void merge_partials_##T(Layer layer, const u32* merges) { merge_partials<T>(layer, merges); }
 ATTENTION(bf16)
 ATTENTION(f16)

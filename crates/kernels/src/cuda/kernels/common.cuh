@@ -24,21 +24,15 @@ constexpr u32 NONE = 0xffffffff;
 // Tokens in a KV block. One head's keys or values of a block are a page.
 constexpr u32 PAGE = 16;
 
-// The most tokens of a Split.
-constexpr u32 SPLIT_TOKENS = 4;
-
-// These four mirror plan.rs, which describes them.
+// These three mirror plan/attention.rs, which describes them.
 struct Row {
-  u32 position, slot, table;
+  u32 position, slot, table, first_partial, num_partials;
 };
 struct Tile {
-  u32 row, num_rows, position, table;
+  u32 members, num_rows, table, start, end, partial;
 };
 struct Split {
-  u32 row, num_rows, context_len, table, index, count;
-};
-struct Merge {
-  u32 split, token;
+  u32 row, num_rows, context_len, table, first_page, index, count, partial;
 };
 
 // Mirrors attention.rs.
@@ -46,6 +40,9 @@ struct Layer {
   u8* cache;      // [blocks, kv heads, key | value, page_bytes]
   void* queries;  // [rows, query heads, dim], rotated
   void* output;   // [rows, query heads, dim]
+  // [partial results, query heads, dim + 2]: a weighted sum of values, then the highest score and the total weight.
+  float* partials;
+  const Row* rows;
   const u32* tables;
   u32 num_query, num_kv, dim;
   float scale;  // times log2(e), so that the softmax is in base 2
@@ -57,6 +54,8 @@ struct Layer {
 
   // The keys of one head in one block. The page of its values follows.
   INLINE u8* key_page(u32 block, u32 kv_head) const { return cache + (u64(block) * num_kv + kv_head) * 2 * page_bytes; }
+
+  INLINE float* partial(u32 index, u32 head) const { return partials + (u64(index) * num_query + head) * (dim + 2); }
 
   // The first key that a row sees, if its own is the last of `context_len`.
   INLINE u32 first_key(u32 context_len) const { return context_len - min(context_len, window); }

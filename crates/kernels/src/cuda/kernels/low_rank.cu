@@ -1,69 +1,109 @@
-// Low-rank updates of single rows, each with an adapter of its own: two launches serve a step however many it mixes.
-#include "common.cuh"
+// Adapters' low-rank updates. Which rows have which adapter is data in the step's upload, so one graph serves any mix.
+//
+// `low_rank_reduce` computes `A x`. Our own products add `B A x` before they write a sum, and after cuBLAS
+// `low_rank_finish` does.
+#include "product.cuh"
 
-constexpr u32 MAX_ROWS = 64;
+constexpr u32 REDUCE_WARPS = 16;
+// The ranks of a block. There are few, so that more multiprocessors share the reading of `A`.
+constexpr u32 RANKS = 8;
+constexpr u32 STEP = 32, STEPS = 8;
 
-// These three mirror low_rank.rs, which describes them.
-struct Part {
-  const void* b;
-  const float* scale;
-  u32 first_output, num_outputs, first_rank, rank;
-};
-struct Update {
-  const void* a;
-  const Part* parts;
-  u32 num_parts, rank, row;
-};
-struct Updates {
-  Update of[MAX_ROWS];
-};
-
-template <int N, class T>
-INLINE float own_products(const T* a, const T* x, u32 len) {
-  float sum = 0;
-#pragma unroll 4
-  for (u32 at = threadIdx.x * N; at < len; at += blockDim.x * N) {
-    const auto left = load<N>(a + at), right = load<N>(x + at);
-#pragma unroll
-    for (int i = 0; i < N; i++) sum += left.at[i] * right.at[i];
-  }
-  return sum;
-}
-
-// Grid: (the largest rank, updates). `reduced` is [updates, the largest rank].
+// `a` is the block's first rank, `x` the run's first row, and `reduced` where their product goes.
 template <class T>
-INLINE void reduce(const Update update, const T* x, u32 num_inputs, float* reduced) {
-  if (blockIdx.x >= update.rank) return;
-  const T* a = static_cast<const T*>(update.a) + u64(blockIdx.x) * num_inputs;
-  const float sum = block_reduce(BY_WIDTH(num_inputs, own_products, a, x + u64(update.row) * num_inputs, num_inputs), Sum(), 0.0f);
-  if (threadIdx.x == 0) reduced[blockIdx.y * gridDim.x + blockIdx.x] = sum;
+INLINE void reduce_on_tensor_cores(const T* a, const T* x, u32 num_rows, u32 num_inputs, float* reduced) {
+  __shared__ float2 of_warp[REDUCE_WARPS][WARP];
+  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+  a += u64(lane / 4) * num_inputs, x += u64(min(lane / 4, num_rows - 1)) * num_inputs;
+  Sums<T, 1, 1> sums;
+  for (u32 start = warp * STEPS * STEP; start < num_inputs; start += REDUCE_WARPS * STEPS * STEP) {
+    uint4 weights[STEPS] = {}, inputs[STEPS] = {};
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+      const u32 at = start + step * STEP + lane % 4 * 8;
+      if (at >= num_inputs) continue;
+      weights[step] = load_once(a + at), inputs[step] = __ldg(reinterpret_cast<const uint4*>(x + at));
+    }
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) sums.add(0, 0, weights[step], uint4{}, inputs[step]);
+  }
+  __syncthreads();  // The sums of the previous ranks may still be being read.
+  of_warp[warp][lane] = {sums.own[0][0], sums.own[0][1]};
+  __syncthreads();
+  const u32 row = lane % 4 * 2 + warp;
+  if (warp >= 2 || row >= num_rows) return;
+  float sum = 0;
+#pragma unroll
+  for (u32 from = 0; from < REDUCE_WARPS; from++) sum += warp ? of_warp[from][lane].y : of_warp[from][lane].x;
+  reduced[row * MAX_RANKS + lane / 4] = sum;
 }
 
-// Grid: (blocks of outputs, updates), with a thread for each output.
-template <class T, class Output>
-INLINE void expand(const Update update, const float* reduced, u32 max_rank, Output* output, u32 width) {
-  const u32 column = blockIdx.x * blockDim.x + threadIdx.x;
-  for (u32 index = 0; index < update.num_parts; index++) {
-    const Part part = update.parts[index];
-    const u32 own = column - part.first_output;
-    if (own >= part.num_outputs) continue;
-    const T* b = static_cast<const T*>(part.b) + u64(own) * part.rank;
-    const float* from = reduced + blockIdx.y * max_rank + part.first_rank;
-    Output& result = output[u64(update.row) * width + column];
+// For f32, and for widths that no vector divides. A warp takes one rank of one row.
+template <class T>
+INLINE void reduce_plainly(const T* a, const T* x, u32 num_rows, u32 num_inputs, float* reduced) {
+  for (u32 task = threadIdx.x / WARP; task < num_rows * RANKS; task += REDUCE_WARPS) {
+    const u32 row = task / RANKS, rank = task % RANKS;
     float sum = 0;
-    for (u32 i = 0; i < part.rank; i++) sum += float(b[i]) * from[i];
-    result = Output((float(result) + sum) * (part.scale ? part.scale[own] : 1));
+    for (u32 at = threadIdx.x % WARP; at < num_inputs; at += WARP) {
+      sum += float(a[u64(rank) * num_inputs + at]) * float(x[u64(row) * num_inputs + at]);
+    }
+    sum = warp_reduce(sum, Sum());
+    if (threadIdx.x % WARP == 0) reduced[row * MAX_RANKS + rank] = sum;
   }
 }
 
-#define LOW_RANK(T)                                                                                                \
-  extern "C" __global__ void low_rank_reduce_##T(const Updates updates, const T* x, u32 num_inputs,                \
-                                                 float* reduced) {                                                 \
-    reduce(updates.of[blockIdx.y], x, num_inputs, reduced);                                                        \
-  }                                                                                                                \
-  extern "C" __global__ void low_rank_expand_##T(const Updates updates, const float* reduced, u32 max_rank,        \
-                                                 void* output, u32 width, u32 is_f32) {                            \
-    if (is_f32) expand<T>(updates.of[blockIdx.y], reduced, max_rank, static_cast<float*>(output), width);          \
-    else expand<T>(updates.of[blockIdx.y], reduced, max_rank, static_cast<T*>(output), width);                     \
+// Grid: (any, runs).
+template <class T>
+INLINE void reduce(const Updates& updates, const T* x, u32 num_inputs) {
+  const Run run = updates.run(blockIdx.y);
+  const Factors factors = updates.factors(run.table);
+  x += u64(run.row) * num_inputs;
+  for (u32 rank = blockIdx.x * RANKS; rank < factors.num_ranks; rank += gridDim.x * RANKS) {
+    const T* a = static_cast<const T*>(factors.a) + u64(rank) * num_inputs;
+    float* reduced = updates.reduced + u64(run.row) * MAX_RANKS + rank;
+    if constexpr (!std::is_same_v<T, f32>) {
+      if (num_inputs % 8 == 0) {
+        reduce_on_tensor_cores(a, x, run.num_rows, num_inputs, reduced);
+        continue;
+      }
+    }
+    reduce_plainly(a, x, run.num_rows, num_inputs, reduced);
+  }
+}
+
+// Grid: (blocks of outputs, runs), with a thread for each output. `products` has the outputs' format, and without a gate
+// it may be the outputs.
+template <class T>
+INLINE void finish(const void* products, u32 stride, const Outputs& outputs) {
+  const Run run = outputs.updates.run(blockIdx.y);
+  const u32 output = blockIdx.x * blockDim.x + threadIdx.x;
+  if (run.num_rows == 0 || output >= outputs.num_outputs) return;
+  const Factors factors = outputs.updates.factors(run.table);
+  const auto completed = [&](float (&sums)[RUN_ROWS], u32 matrix_row) {
+#pragma unroll
+    for (u32 r = 0; r < RUN_ROWS; r++) {
+      if (r >= run.num_rows) continue;
+      const u64 at = u64(run.row + r) * stride + matrix_row;
+      sums[r] = outputs.is_f32 ? static_cast<const float*>(products)[at] : float(static_cast<const T*>(products)[at]);
+    }
+    outputs.complete<T>(sums, factors, run.row, run.num_rows, matrix_row);
+  };
+  float sums[RUN_ROWS] = {}, ups[RUN_ROWS] = {};
+  completed(sums, output);
+  if (outputs.gate) completed(ups, outputs.num_outputs + output);
+#pragma unroll
+  for (u32 r = 0; r < RUN_ROWS; r++) {
+    if (r >= run.num_rows) continue;
+    outputs.write<T>(run.row + r, output, outputs.gate ? apply_gate(outputs.gate, sums[r], ups[r]) : sums[r]);
+  }
+}
+
+#define LOW_RANK(T)                                                                                    \
+  extern "C" __global__ void __launch_bounds__(REDUCE_WARPS * WARP, 1)                                 \
+      low_rank_reduce_##T(Updates updates, const T* x, u32 num_inputs) {                               \
+    reduce(updates, x, num_inputs);                                                                    \
+  }                                                                                                    \
+  extern "C" __global__ void low_rank_finish_##T(const void* products, u32 stride, Outputs outputs) {  \
+    finish<T>(products, stride, outputs);                                                              \
   }
 FOR_EACH_FORMAT(LOW_RANK)

@@ -1,10 +1,10 @@
 // Kernels that treat each row by itself. They move 8 elements at a time where the width allows it.
 #include "common.cuh"
 
-// Without a `delta`, `hidden` is only read.
+// Grid: (rows, parts of a row that are normalised apart). Without a `delta`, `hidden` is only read, and may be `output`.
 template <int N, class Hidden, class T>
-INLINE void add_rms_norm(Hidden* hidden, const T* delta, const float* weight, T* output, u32 width, float eps) {
-  const u64 row = u64(blockIdx.x) * width;
+INLINE void add_rms_norm(Hidden* hidden, const T* delta, const float* weight, T* output, u32 width, u32 stride, float eps) {
+  const u64 row = u64(blockIdx.x) * stride + blockIdx.y * width;
   float squares = 0;
   for (u32 column = threadIdx.x * N; column < width; column += blockDim.x * N) {
     auto x = load<N>(hidden + row + column);
@@ -43,49 +43,61 @@ INLINE void gated(const T* gate_up, T* output, u32 width, Gate kind) {
 // Mirrors pointwise.rs.
 struct RowCopy {
   const void* source;
-  const u32* indices;  // The source's rows, or null to take them in order.
+  const u32* indices;  // The source's rows, or null to take them in order. One past `last_row` takes that.
   void* output;        // It may be the source.
-  const float *scale, *bias;  // One for each column, or null.
-  u32 source_stride, output_stride, width;
-  u32 alignment;  // A number of elements that divides the strides, the width and every address.
+  const float *gains, *offsets;  // One for each column, or null.
+  float factor;
+  u32 last_row, source_stride, output_stride, width;
+  u32 terms_stride;  // From one row's gains and offsets to the next's. With 0 all rows share them.
+  u32 alignment;     // A number of elements that divides the strides, the width and every address.
 };
 
 template <int N, class From, class To>
 INLINE void copy_rows(const RowCopy& copy, const From* source, To* output) {
-  source += u64(copy.indices ? copy.indices[blockIdx.x] : blockIdx.x) * copy.source_stride;
+  source += u64(copy.indices ? min(copy.indices[blockIdx.x], copy.last_row) : blockIdx.x) * copy.source_stride;
   output += u64(blockIdx.x) * copy.output_stride;
+  const u64 terms = u64(blockIdx.x) * copy.terms_stride;
   for (u32 column = (blockIdx.y * blockDim.x + threadIdx.x) * N; column < copy.width; column += gridDim.y * blockDim.x * N) {
     auto x = load<N>(source + column);
-    if (copy.scale) {
-      const auto scale = load<N>(copy.scale + column);
 #pragma unroll
-      for (int i = 0; i < N; i++) x.at[i] *= scale.at[i];
+    for (int i = 0; i < N; i++) x.at[i] *= copy.factor;
+    if (copy.gains) {
+      const auto gains = load<N>(copy.gains + terms + column);
+#pragma unroll
+      for (int i = 0; i < N; i++) x.at[i] *= gains.at[i];
     }
-    if (copy.bias) {
-      const auto bias = load<N>(copy.bias + column);
+    if (copy.offsets) {
+      const auto offsets = load<N>(copy.offsets + terms + column);
 #pragma unroll
-      for (int i = 0; i < N; i++) x.at[i] += bias.at[i];
+      for (int i = 0; i < N; i++) x.at[i] += offsets.at[i];
     }
     store(output + column, x);
   }
 }
 
-#define POINTWISE(T)                                                                                          \
-  extern "C" __global__ void __launch_bounds__(512)                                                           \
-      add_rms_norm_##T(float* hidden, const T* delta, const float* weight, T* output, u32 width, float eps) { \
-    BY_WIDTH(width, add_rms_norm, hidden, delta, weight, output, width, eps);                                 \
-  }                                                                                                           \
-  extern "C" __global__ void __launch_bounds__(512)                                                           \
-      rms_norm_##T(T* x, const T* delta, const float* weight, T* output, u32 width, float eps) {              \
-    BY_WIDTH(width, add_rms_norm, x, delta, weight, output, width, eps);                                      \
-  }                                                                                                           \
-  extern "C" __global__ void gated_##T(const T* gate_up, T* output, u32 width, Gate kind) {                   \
-    BY_WIDTH(width, gated, gate_up, output, width, kind);                                                     \
-  }                                                                                                           \
-  extern "C" __global__ void copy_rows_##T(RowCopy copy) {                                                    \
-    BY_WIDTH(copy.alignment, copy_rows, copy, (const T*)copy.source, (T*)copy.output);                        \
-  }                                                                                                           \
-  extern "C" __global__ void copy_rows_to_f32_##T(RowCopy copy) {                                             \
-    BY_WIDTH(copy.alignment, copy_rows, copy, (const T*)copy.source, (float*)copy.output);                    \
+// Grid: (rows, any that covers `count`). Sets `count` columns of each row: those that `columns` names to `values`, or
+// without them the first ones to -inf.
+extern "C" __global__ void set_columns_f32(float* rows, u32 stride, const u32* columns, const float* values, u32 count) {
+  const u32 at = blockIdx.y * blockDim.x + threadIdx.x;
+  if (at >= count) return;
+  float* row = rows + u64(blockIdx.x) * stride;
+  if (columns) row[columns[at]] = values[u64(blockIdx.x) * count + at];
+  else row[at] = -INFINITY;
+}
+
+#define NORM(name, Hidden, T)                                                                                  \
+  extern "C" __global__ void __launch_bounds__(512)                                                            \
+      name##_##T(Hidden* x, const T* delta, const float* weight, T* output, u32 width, u32 stride, float eps) { \
+    BY_WIDTH(width | stride, add_rms_norm, x, delta, weight, output, width, stride, eps);                      \
+  }
+#define COPY(name, T, From, To)                                                       \
+  extern "C" __global__ void name##_##T(RowCopy copy) {                               \
+    BY_WIDTH(copy.alignment, copy_rows, copy, (const From*)copy.source, (To*)copy.output); \
+  }
+#define POINTWISE(T)                                                                        \
+  NORM(add_rms_norm, float, T) NORM(rms_norm, T, T)                                         \
+  COPY(copy_rows, T, T, T) COPY(copy_rows_to_f32, T, T, float) COPY(copy_rows_from_f32, T, float, T) \
+  extern "C" __global__ void gated_##T(const T* gate_up, T* output, u32 width, Gate kind) { \
+    BY_WIDTH(width, gated, gate_up, output, width, kind);                                   \
   }
 FOR_EACH_FORMAT(POINTWISE)

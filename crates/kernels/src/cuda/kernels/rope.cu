@@ -44,10 +44,10 @@ INLINE void quantize(u8* to, float* scale, const float* x, u32 dim) {
 }
 
 template <class T>
-INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const Row* rows, const T* qkv) {
+INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const T* qkv) {
   const u32 dim = layer.dim, num_heads = layer.num_query + 2 * layer.num_kv;
   const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
-  const Row row = rows[blockIdx.x];
+  const Row row = layer.rows[blockIdx.x];
   const bool is_query = head < layer.num_query, is_value = head >= layer.num_query + layer.num_kv;
   if (head >= num_heads || (!is_query && row.slot == NONE)) return;
 
@@ -68,8 +68,8 @@ INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const
   else copy_head(reinterpret_cast<T*>(page) + token * dim, x, dim);
 }
 
-#define ROPE(T)                                                                                                    \
-  extern "C" __global__ void rotate_and_write_##T(Layer layer, Rotation rotation, const Row* rows, const T* qkv) { \
-    rotate_and_write(layer, rotation, rows, qkv);                                                                  \
+#define ROPE(T)                                                                                   \
+  extern "C" __global__ void rotate_and_write_##T(Layer layer, Rotation rotation, const T* qkv) { \
+    rotate_and_write(layer, rotation, qkv);                                                       \
   }
 FOR_EACH_FORMAT(ROPE)

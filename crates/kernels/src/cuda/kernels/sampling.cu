@@ -1,5 +1,5 @@
-// Draws tokens by the race that ../../sampling.rs defines. A block makes one draw, without a sort, and adds floats in a
-// fixed order, so a draw repeats.
+// Draws tokens by the race that ../../sampling.rs defines, and finds their logprobs. A block makes one draw, without a
+// sort, and adds floats in a fixed order, so a draw repeats.
 #include "common.cuh"
 
 constexpr u32 THREADS = 1024;
@@ -170,6 +170,44 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   const u32 token = draw_token(draw, {row, num_tokens});
   if (threadIdx.x == 0) tokens[blockIdx.x] = token;
+}
+
+// Mirrors sampling.rs.
+struct Query {
+  u32 row, token, draw, num_top, num_tokens, result;
+};
+
+// A block answers one query. `results` starts with the draws' tokens.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    logprobs_f32(const float* rows, u32 width, const Query* queries, u32* results) {
+  const Query query = queries[blockIdx.x];
+  const float* row = rows + u64(query.row) * width;
+  float highest = -INFINITY, total = 0;
+  Logits{row, width}.from(-INFINITY, [&](u32, float logit) { highest = fmaxf(highest, logit); });
+  highest = block_reduce(highest, Max(), -INFINITY);
+  // Not through `from`, which would hide a NaN.
+#pragma unroll 8
+  for (u32 token = threadIdx.x; token < width; token += THREADS) total += __expf(__ldg(row + token) - highest);
+  const float log_total = logf(block_reduce(total, Sum(), 0.0f));
+  const auto logprob_of = [&](u32 token) { return __float_as_uint(token == NONE ? NAN : row[token] - highest - log_total); };
+  u32* result = results + query.result;
+  if (threadIdx.x == 0) result[0] = logprob_of(query.draw == NONE ? query.token : results[query.draw]);
+
+  // Each thread offers its likeliest token that is not listed yet, so only a winner has to look again.
+  float offered_logit = INFINITY;
+  u32 offered = NONE, winner = NONE;
+  for (u32 place = 0; place < query.num_top; place++) {
+    if (place == 0 || (offered == winner && winner != NONE)) {
+      const float listed_logit = offered_logit;
+      offered = NONE;
+      Logits{row, query.num_tokens}.from(-INFINITY, [&](u32 token, float logit) {
+        const bool is_listed = place > 0 && (logit > listed_logit || (logit == listed_logit && token <= winner));
+        if (!is_listed && (offered == NONE || logit > offered_logit)) offered = token, offered_logit = logit;
+      });
+    }
+    winner = best_token(offered, offered_logit);
+    if (threadIdx.x == 0) result[1 + 2 * place] = winner, result[2 + 2 * place] = logprob_of(winner);
+  }
 }
 
 // Fills in the tokens of a step that was packed before they were drawn. `pairs` holds a row, then the index of its draw.

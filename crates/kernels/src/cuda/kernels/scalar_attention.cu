@@ -6,8 +6,8 @@ extern __shared__ float scratch[];
 
 // Grid: (rows, query heads). Each thread scores one key of a chunk, then sums its own columns of the chunk's values.
 template <class T>
-INLINE void attend(const Layer& layer, const Row* rows) {
-  const Row row = rows[blockIdx.x];
+INLINE void attend(const Layer& layer) {
+  const Row row = layer.rows[blockIdx.x];
   const u32 dim = layer.dim, kv_head = blockIdx.y / (layer.num_query / layer.num_kv);
   const u32 context_len = row.slot == NONE ? 0 : row.position + 1;
   const u64 offset = (u64(blockIdx.x) * layer.num_query + blockIdx.y) * dim;
@@ -52,5 +52,5 @@ INLINE void attend(const Layer& layer, const Row* rows) {
 }
 
 #define SCALAR_ATTENTION(T) \
-  extern "C" __global__ void scalar_attention_##T(Layer layer, const Row* rows) { attend<T>(layer, rows); }
+  extern "C" __global__ void scalar_attention_##T(Layer layer) { attend<T>(layer); }
 FOR_EACH_FORMAT(SCALAR_ATTENTION)

@@ -39,14 +39,14 @@ macro_rules! with_format {
     ($dtype:expr, $format:ident, $body:expr, $($name:ident)*) => {
         match $dtype {
             $(candle_core::quantized::GgmlDType::$name => {
-                type $format = super::ggml::$name;
+                type $format = crate::ggml::$name;
                 $body
             })*
             other => unreachable!("{other:?} is no block format"),
         }
     };
 }
-pub(super) use with_format;
+pub(crate) use with_format;
 
 fn half(bytes: &[u8], at: usize) -> f16 {
     f16::from_le_bytes([bytes[at], bytes[at + 1]])

@@ -1,0 +1,37 @@
+//! What a server checks before it listens: a few cases of each kernel that its model uses, with its own tile sizes.
+
+use std::cell::Cell;
+
+use candle_core::{Error, Result, quantized::GgmlDType};
+
+use super::{Trial, attention, pointwise, products, sampling, steps};
+use crate::{Backend, Heads, Precision};
+
+/// What decides which kernels a model runs.
+pub struct Served {
+    pub precision: Precision,
+    pub heads: Heads,
+    /// Those of its quantized matrices.
+    pub formats: Vec<GgmlDType>,
+}
+
+/// Gives the number of comparisons. The error names the kernel, and the first case that it got wrong.
+pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
+    let trial = Trial { gpu, is_small: true, passed: Cell::default() };
+    let check = |kernel: &str, result: Result<()>| {
+        result.map_err(|error| Error::Msg(format!("the kernel for {kernel} is wrong on this card: {error}")))
+    };
+    let Served { precision, heads, formats } = served;
+    // Each relies only on those before it, so the first to fail is the one at fault.
+    check("embeddings", products::served_embeddings(&trial, precision.dtype))?;
+    check("norms and gates", pointwise::served(&trial, precision.dtype))?;
+    check("products of floats", products::served(&trial, precision.dtype, None))?;
+    for &format in formats {
+        check(&format!("products of {format:?} blocks"), products::served(&trial, precision.dtype, Some(format)))?;
+    }
+    check("low-rank updates", products::served_low_rank(&trial, precision.dtype))?;
+    check("attention", attention::served(&trial, *precision, *heads))?;
+    check("sampling and logprobs", sampling::served(&trial))?;
+    check("graph replay", steps::served(&trial, precision.dtype))?;
+    Ok(trial.passed.get().num_comparisons)
+}

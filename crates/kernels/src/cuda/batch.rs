@@ -1,0 +1,122 @@
+//! A batch as the kernels see it.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
+
+use candle_core::{DType, Result, bail};
+
+use super::{
+    CardArray,
+    gpu::{Address, Gpu, Grid, WARP},
+    low_rank::Adaptable,
+    memory::Workspace,
+    plan::{Layout, Section},
+    pointwise::gather,
+    transfer::Transfer,
+};
+use crate::Batch;
+
+/// The sizes of what a batch indexes. A replay runs none of the operations' checks, so they leave these behind.
+pub(super) struct Bounds {
+    pub num_tokens: usize,
+    num_positions: usize,
+    num_blocks: usize,
+    matrices: Vec<Adaptable>,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { num_tokens: usize::MAX, num_positions: usize::MAX, num_blocks: usize::MAX, matrices: Vec::new() }
+    }
+}
+
+impl Bounds {
+    pub fn check_cache(&self, batch: &Batch) -> Result<()> {
+        batch.check_cache(self.num_positions, self.num_blocks)
+    }
+
+    /// Whether a graph that was captured within these may run the batch.
+    pub fn check(&self, batch: &Batch) -> Result<()> {
+        batch.check_tokens(self.num_tokens)?;
+        self.check_cache(batch)?;
+        let mut sets = batch.adapted_rows.iter().map(|(_, set)| set);
+        sets.try_for_each(|set| self.matrices.iter().try_for_each(|matrix| matrix.check(set)))
+    }
+}
+
+pub(crate) struct DeviceBatch<'a> {
+    pub(super) gpu: &'a Arc<Gpu>,
+    pub(super) workspace: &'a Arc<Workspace>,
+    pub(super) host: &'a Batch,
+    pub(super) words: &'a Transfer,
+    pub(super) layout: Layout,
+    pub(super) bounds: &'a RefCell<Bounds>,
+    /// The keys and values of one page, summed over the layers that the pass has come to.
+    pub(super) page_bytes: Cell<usize>,
+}
+
+impl DeviceBatch<'_> {
+    pub(super) fn address(&self, section: Section) -> Address {
+        self.words.address(section.start)
+    }
+
+    /// Activations with a row for each of the batch's.
+    pub(super) fn new_rows(&self, width: usize, dtype: DType) -> Result<CardArray> {
+        CardArray::new(self.gpu, Some(self.workspace), (self.layout.rows.len, width), dtype)
+    }
+
+    /// The rows' tokens, once they are known to be below `num_tokens`.
+    pub(super) fn tokens_below(&self, num_tokens: usize) -> Result<Address> {
+        // A pass that is no graph may have a larger vocabulary.
+        if !self.host.forbids_graph {
+            let mut bounds = self.bounds.borrow_mut();
+            bounds.num_tokens = bounds.num_tokens.min(num_tokens);
+        }
+        self.host.check_tokens(num_tokens)?;
+        Ok(self.address(self.layout.tokens))
+    }
+
+    /// The runner has checked the batch against the bounds so far, so only tighter ones need another look.
+    pub(super) fn check_cache(&self, num_positions: usize, num_blocks: usize) -> Result<()> {
+        let mut bounds = self.bounds.borrow_mut();
+        if num_positions < bounds.num_positions || num_blocks < bounds.num_blocks {
+            bounds.num_positions = bounds.num_positions.min(num_positions);
+            bounds.num_blocks = bounds.num_blocks.min(num_blocks);
+            bounds.check_cache(self.host)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_adapters(&self, matrix: Adaptable) -> Result<()> {
+        let mut bounds = self.bounds.borrow_mut();
+        if !bounds.matrices.contains(&matrix) {
+            bounds.matrices.push(matrix);
+        }
+        self.host.adapted_rows.iter().try_for_each(|(_, set)| matrix.check(set))
+    }
+
+    pub fn keep_logit_rows(&self, x: &CardArray) -> Result<CardArray> {
+        let Layout { rows, logit_rows, .. } = self.layout;
+        if x.num_rows != rows.len {
+            bail!("a batch of {} rows cannot select from {}", rows.len, x.num_rows);
+        }
+        let kept = x.sibling(logit_rows.len, x.width, x.dtype)?;
+        // SAFETY: that is the number of indices.
+        unsafe { gather(x, self.address(logit_rows), &kept) }?;
+        Ok(kept)
+    }
+
+    /// Fills in the tokens that the host did not know.
+    ///
+    /// # Safety
+    /// `drawn` holds a token for each draw that the batch names.
+    pub(super) unsafe fn feed(&self, drawn: Address) -> Result<()> {
+        let Layout { drawn: pairs, tokens, .. } = self.layout;
+        let grid = Grid { blocks: (pairs.len.min(1), 1), num_threads: 4 * WARP, shared_bytes: 0 };
+        let (num_pairs, pairs, tokens) = (pairs.len as u32, self.address(pairs), self.address(tokens));
+        // SAFETY: as the caller promises, and the pairs' rows are rows of the batch.
+        unsafe { self.gpu.launch("feed_drawn", DType::U32, grid, &[&pairs, &num_pairs, &drawn, &tokens]) }
+    }
+}

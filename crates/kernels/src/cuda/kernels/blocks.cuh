@@ -1,0 +1,204 @@
+// Quantized matrices, in the layout that blocks.rs describes. Each number of bits has a file of its own, so that the
+// driver compiles only those that a model has.
+//
+// The product turns a block into 16-bit floats in registers and multiplies on tensor cores, so it reads each weight
+// once and never rounds its inputs to bytes.
+#pragma once
+
+#include "product.cuh"
+
+constexpr u32 BLOCK = 32;
+// The blocks that share a header in a K-quant.
+constexpr u32 STRETCH = 8;
+
+// These two mirror blocks.rs.
+enum Scaling : u32 { SCALE, SCALE_AND_SHIFT, FACTORS };
+struct Blocks {
+  const u8* rows;
+  u32 num_blocks, row_bytes, headers, words;
+  Scaling scaling;
+};
+
+// Two numbers of a 16-bit format at a time.
+template <class T>
+INLINE u32 multiply_add_pair(u32 a, u32 b, u32 c) {
+  u32 result;
+  if constexpr (std::is_same_v<T, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+constexpr u32 BOTH = 0x10001;
+
+INLINE float low_half(u32 bits) { return __half2float(__ushort_as_half((unsigned short)bits)); }
+
+template <u32 WORDS>
+INLINE void load_words(u32 (&words)[WORDS], const u8* from) {
+  if constexpr (WORDS == 1) {
+    words[0] = __ldg(reinterpret_cast<const u32*>(from));
+  } else if constexpr (WORDS == 2) {
+    const uint2 pair = __ldg(reinterpret_cast<const uint2*>(from));
+    words[0] = pair.x, words[1] = pair.y;
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < WORDS; i += 4) {
+      const uint4 four = load_once(from + 4 * i);
+      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+    }
+  }
+}
+
+// 32 weights. One that was never loaded holds zeros.
+template <u32 BITS>
+struct Block {
+  static constexpr u32 LOW = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH = BITS - LOW;
+  // Whether each half of the block has a scale of its own.
+  static constexpr bool HAS_HALVES = BITS == 2 || BITS == 3 || BITS == 6;
+  static constexpr u32 CENTRE = 1 << (BITS - 1);
+
+  u32 low[LOW] = {}, high[HIGH ? HIGH : 1] = {}, header = 0, word = 0;
+
+  static INLINE Scaling scaling(const Blocks& matrix) { return HAS_HALVES ? FACTORS : BITS == 8 ? SCALE : matrix.scaling; }
+
+  INLINE void load(const Blocks& matrix, const u8* row, u32 index) {
+    load_words(low, row + index * LOW * 4);
+    if constexpr (HIGH > 0) load_words(high, row + (matrix.num_blocks * LOW + index * HIGH) * 4);
+    const Scaling kind = scaling(matrix);
+    if (kind != SCALE) header = __ldg(reinterpret_cast<const u32*>(row + matrix.headers) + (kind == FACTORS ? index / STRETCH : index));
+    if (kind != SCALE_AND_SHIFT) word = __ldg(reinterpret_cast<const unsigned short*>(row + matrix.words) + index);
+  }
+
+  // A weight of that half is `x * (value - CENTRE) + y`. Counting from the centre keeps both terms as small as the
+  // weights, so that rounding them to 16 bits costs no more than rounding a weight does.
+  INLINE float2 scale_and_shift(const Blocks& matrix, u32 half) const {
+    const Scaling kind = scaling(matrix);
+    if (kind == SCALE) return {low_half(word), 0};
+    float scale = low_half(header), shift = low_half(header >> 16);
+    const u32 byte = word >> 8 * half & 0xff;
+    if constexpr (BITS == 2) scale *= byte & 15, shift *= byte >> 4;
+    else if constexpr (HAS_HALVES) return {scale * (signed char)byte, 0};
+    else if (kind == FACTORS) scale *= word & 0xff, shift *= word >> 8;
+    return {scale, fmaf(scale, CENTRE, shift)};
+  }
+
+  template <u32 WIDTH>
+  static INLINE u32 plane(const u32 (&words)[WIDTH], u32 pair) {
+    return words[pair / (16 / WIDTH)] >> pair % (16 / WIDTH) * WIDTH & ((1 << WIDTH) - 1) * BOTH;
+  }
+
+  // Two neighbouring values, one in each half of the result.
+  INLINE u32 values(u32 pair) const {
+    if constexpr (HIGH > 0) return plane(low, pair) | plane(high, pair) << LOW;
+    else return plane(low, pair);
+  }
+
+  // Converting an integer is slow, so a value is written into a float whose ones it becomes: 1024, or 128 in bf16.
+  template <class T>
+  INLINE u32 centred(u32 pair) const {
+    const u32 both = values(pair);
+    if constexpr (std::is_same_v<T, f16>) {
+      return multiply_add_pair<T>(both | 0x6400 * BOTH, 0x3c00 * BOTH, (0xe400 | CENTRE) * BOTH);
+    } else if constexpr (BITS < 8) {
+      return multiply_add_pair<T>(both | 0x4300 * BOTH, 0x3f80 * BOTH, (0xc300 | CENTRE) * BOTH);
+    } else {
+      // bf16 has room for seven bits. The eighth chooses between subtracting 256 and 128.
+      return multiply_add_pair<T>((both & 0x7f * BOTH) | 0x4300 * BOTH, 0x3f80 * BOTH, (both & 0x80 * BOTH) ^ 0xc380 * BOTH);
+    }
+  }
+
+  // Eight weights, given their half's scale and shift, each as a pair.
+  template <class T>
+  INLINE uint4 weights(u32 quarter, uint2 scaled) const {
+    const auto pair = [&](u32 i) { return multiply_add_pair<T>(centred<T>(4 * quarter + i), scaled.x, scaled.y); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
+// A lane takes whole blocks, so a warp takes four of a matrix row at a time, and has STEPS of those in flight.
+template <class T, u32 BITS, u32 TILES, u32 GROUPS>
+INLINE void multiply(const Blocks& matrix, const T* input, const Outputs& outputs) {
+  constexpr u32 STEPS = (BITS == 8 ? 2 : 4) / TILES;
+  Sums<T, TILES, GROUPS> sums;
+  const u8* weights[2 * TILES];
+  const T* rows[GROUPS];
+#pragma unroll
+  for (u32 i = 0; i < 2 * TILES; i++) weights[i] = matrix.rows + u64(sums.matrix_row(outputs, i / 2, i % 2)) * matrix.row_bytes;
+#pragma unroll
+  for (u32 i = 0; i < GROUPS; i++) rows[i] = input + u64(sums.input_row(outputs, i)) * matrix.num_blocks * BLOCK;
+
+  for (u32 start = threadIdx.x / WARP * STEPS * 4; start < matrix.num_blocks; start += blockDim.x / WARP * STEPS * 4) {
+    Block<BITS> blocks[STEPS][2 * TILES];
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+      const u32 index = start + step * 4 + threadIdx.x % 4;
+      if (index >= matrix.num_blocks) continue;
+#pragma unroll
+      for (u32 i = 0; i < 2 * TILES; i++) blocks[step][i].load(matrix, weights[i], index);
+    }
+#pragma unroll
+    for (u32 step = 0; step < STEPS; step++) {
+      if (start + step * 4 >= matrix.num_blocks) break;
+      const u32 index = start + step * 4 + threadIdx.x % 4;
+      uint2 scaled[2 * TILES];
+#pragma unroll
+      for (u32 quarter = 0; quarter < 4; quarter++) {
+        uint4 w[2 * TILES], x[GROUPS] = {};
+#pragma unroll
+        for (u32 i = 0; i < GROUPS; i++) {
+          if (index < matrix.num_blocks) x[i] = __ldg(reinterpret_cast<const uint4*>(rows[i] + index * BLOCK) + quarter);
+        }
+#pragma unroll
+        for (u32 i = 0; i < 2 * TILES; i++) {
+          if (quarter == 0 || (quarter == 2 && Block<BITS>::HAS_HALVES)) {
+            const float2 exact = blocks[step][i].scale_and_shift(matrix, quarter / 2);
+            scaled[i] = {pack<T>(exact.x, exact.x), pack<T>(exact.y, exact.y)};
+          }
+          w[i] = blocks[step][i].template weights<T>(quarter, scaled[i]);
+        }
+#pragma unroll
+        for (u32 i = 0; i < TILES * GROUPS; i++) {
+          const u32 tile = i / GROUPS, group = i % GROUPS;
+          sums.add(tile, group, w[2 * tile], w[2 * tile + 1], x[group]);
+        }
+      }
+    }
+  }
+  sums.finish(outputs);
+}
+
+// Grid: (rows, any that covers a row's blocks). Without `indices` the rows are taken in order.
+template <class T, u32 BITS>
+INLINE void dequantize(const Blocks& matrix, const u32* indices, u32 last_row, T* output) {
+  const u32 index = blockIdx.y * blockDim.x + threadIdx.x;
+  if (index >= matrix.num_blocks) return;
+  const u32 row = indices ? min(indices[blockIdx.x], last_row) : blockIdx.x;
+  Block<BITS> block;
+  block.load(matrix, matrix.rows + u64(row) * matrix.row_bytes, index);
+  output += (u64(blockIdx.x) * matrix.num_blocks + index) * BLOCK;
+#pragma unroll
+  for (u32 quarter = 0; quarter < 4; quarter++) {
+    const float2 scaled = block.scale_and_shift(matrix, Block<BITS>::HAS_HALVES ? quarter / 2 : 0);
+    Vector<float, 8> weights;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+      // As in `centred`, with the float 2^23.
+      const u32 value = block.values(4 * quarter + i / 2) >> i % 2 * 16 & 0xffff;
+      weights.at[i] = fmaf(__uint_as_float(value | 0x4b000000) - (0x1p23f + Block<BITS>::CENTRE), scaled.x, scaled.y);
+    }
+    store(output + 8 * quarter, weights);
+  }
+}
+
+// Named by the bits, a block's matrix rows and its rows of the input.
+#define BLOCK_PRODUCT(T, BITS, MATRIX_ROWS, ROWS)                                                \
+  extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP)                         \
+      blocks_##BITS##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, const T* x, Outputs outputs) { \
+    multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, outputs);                           \
+  }
+#define BLOCK_PRODUCTS(T, BITS) BLOCK_PRODUCT(T, BITS, 16, 8) BLOCK_PRODUCT(T, BITS, 32, 16) BLOCK_PRODUCT(T, BITS, 32, 32)
+#define DEQUANTIZE(T, BITS)                                                                                        \
+  extern "C" __global__ void dequantize_##BITS##_##T(Blocks matrix, const u32* indices, u32 last_row, T* output) { \
+    dequantize<T, BITS>(matrix, indices, last_row, output);                                                        \
+  }
+#define BLOCK_KERNELS(BITS) \
+  BLOCK_PRODUCTS(bf16, BITS) BLOCK_PRODUCTS(f16, BITS) DEQUANTIZE(bf16, BITS) DEQUANTIZE(f16, BITS) DEQUANTIZE(f32, BITS)

@@ -1,0 +1,3 @@
+#include "blocks.cuh"
+
+BLOCK_KERNELS(6)
