@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use pavio_chat::{
     Chat, ChatRequest, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool, ToolFormat,
 };
+use pavio_model::Source;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -14,15 +15,8 @@ use serde_json::Value;
 pub const IM_START: TokenId = 1;
 pub const IM_END: TokenId = 2;
 
-pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let repository = hf_hub::HFClientSync::new().unwrap().model("HuggingFaceTB", "SmolLM2-135M-Instruct");
-    let fetch = |name: &str| {
-        let download = |offline| repository.download_file().filename(name).local_files_only(offline).send();
-        download(true).or_else(|_| download(false)).unwrap()
-    };
-    let files = ["config.json", "tokenizer_config.json", "tokenizer.json"].map(fetch);
-    files[0].parent().unwrap().to_owned()
-});
+pub static FOLDER: LazyLock<PathBuf> =
+    LazyLock::new(|| Source::find("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap().folder().to_owned());
 
 pub static SMOLLM2: LazyLock<Chat> = LazyLock::new(|| Chat::load(&FOLDER, &Options::default()).unwrap());
 
