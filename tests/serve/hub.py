@@ -8,7 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-PAGE_SIZE = 4
+PAGE_SIZE = 400
+MAX_SIBLINGS = 1000
 
 
 def is_large(name):
@@ -53,10 +54,13 @@ class Handler(BaseHTTPRequestHandler):
             self.refuse(hub.outage)
         elif is_stranger and not hub.is_gated:
             self.refuse(401, "RepoNotFound")
+        elif hub.is_mirror and verb != "resolve" and commit == revision:
+            self.refuse(404)
         elif files is None:
             self.refuse(404, "RevisionNotFound")
         elif verb == "revision":
-            self.reply(200, json.dumps({"id": repository, "sha": commit}).encode())
+            siblings = [{"rfilename": it} for it in sorted(files)[:MAX_SIBLINGS]]
+            self.reply(200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode())
         elif verb == "tree":
             start = int(query.partition("cursor=")[2] or 0)
             page = [{"type": "file", "path": it} for it in sorted(files)[start : start + PAGE_SIZE]]
@@ -104,6 +108,8 @@ class Hub(contextlib.ExitStack):
 
     token = None
     is_gated = False
+    # Some mirrors serve a commit's files, but describe only branches.
+    is_mirror = False
     # The status of every answer.
     outage = None
 

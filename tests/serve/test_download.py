@@ -130,6 +130,19 @@ def test_a_base_and_an_adapter_each_take_a_revision(commits, serve, refusal, hub
     assert commits(shutil.copytree(tiny, tiny.with_name("run@2"))) == []
 
 
+def test_a_mirror_that_describes_only_branches_serves_their_commits(commits, refusal, hub, files):
+    hub.is_mirror = True
+    assert commits(f"{REPOSITORY}@{hub.first}") == [hub.first] and read_files(hub.snapshot) == files
+    second, third = (hub.push(REPOSITORY, retrained(files)) for _ in range(2))
+    assert commits(REPOSITORY) == [third]
+    assert "404" in refusal(f"{REPOSITORY}@{second}", env=hub.env)
+
+
+def test_a_repository_with_more_files_than_one_answer_lists_is_read_whole(commits, hub, files):
+    commit = hub.push(REPOSITORY, files | {f"checkpoint-{step}/config.json": b"{}" for step in range(1000)})
+    assert commits(REPOSITORY) == [commit] and hub.take_fetched() == sorted(files)
+
+
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_downloaded(refusal, hub):
     assert "does not fit" in refusal(REPOSITORY, "--kv-memory", "100TiB", env=hub.env)
     fetched = hub.take_fetched()

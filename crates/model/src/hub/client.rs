@@ -18,6 +18,7 @@ use reqwest::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
+    DEFAULT_BRANCH,
     cache::{Blob, is_commit},
     failure::Failure,
     home, progress_bar, variable,
@@ -31,6 +32,8 @@ const API_TIMEOUT: Duration = Duration::from_secs(15);
 const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
+/// A revision's own list of files may be cut short when it is this long.
+const MAX_SIBLINGS: usize = 1000;
 /// Each lists 1,000 files.
 const MAX_PAGES: usize = 1000;
 /// Smaller files get no progress bar.
@@ -38,6 +41,11 @@ const MIN_SHOWN_BYTES: u64 = 1 << 20;
 
 /// The digest of a file, on a redirect to wherever it is stored. That place has an ETag of its own.
 const LINKED_ETAG: &str = "x-linked-etag";
+
+pub struct RemoteCommit {
+    pub id: String,
+    pub file_names: Vec<String>,
+}
 
 pub struct RemoteFile {
     pub etag: String,
@@ -68,18 +76,49 @@ impl Client {
     }
 
     /// What a revision stands for now.
-    pub fn commit(&self, revision: &str) -> Result<String, Failure> {
+    pub fn commit(&self, revision: &str) -> Result<RemoteCommit, Failure> {
+        self.resolve(revision, &PAUSES)
+    }
+
+    /// The files of a commit that `revision` once stood for. A list that is not `needed` is asked for only once, so as
+    /// not to hold up a start that can do without it.
+    pub fn file_names(&self, commit: &str, revision: &str, needed: bool) -> Result<Vec<String>, Failure> {
+        let pauses: &[_] = if needed { &PAUSES } else { &[] };
+        let found = match self.resolve(commit, pauses) {
+            // Some mirrors describe only branches.
+            Err(failure @ Failure::Status { status: StatusCode::NOT_FOUND, .. }) => {
+                let branch = if is_commit(revision) { DEFAULT_BRANCH } else { revision };
+                self.resolve(branch, pauses).ok().filter(|newest| newest.id == commit).ok_or(failure)
+            }
+            found => found,
+        };
+        Ok(found?.file_names)
+    }
+
+    fn resolve(&self, revision: &str, pauses: &[Duration]) -> Result<RemoteCommit, Failure> {
         #[derive(Deserialize)]
         struct About {
             sha: String,
+            #[serde(default)]
+            siblings: Vec<Sibling>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
         }
         let url = self.url(&["api", "models"], ["revision", revision]);
-        let (About { sha }, _) = retry(&PAUSES, || self.ask(&url))?;
-        if is_commit(&sha) { Ok(sha) } else { Err(Failure::Foreign(format!("{sha:.80?} is no commit"))) }
+        let (About { sha, siblings }, _) = retry(pauses, || self.ask(&url))?;
+        if !is_commit(&sha) {
+            return Err(Failure::Foreign(format!("{sha:.80?} is no commit")));
+        }
+        let file_names = match siblings.len() {
+            1..MAX_SIBLINGS => siblings.into_iter().map(|sibling| sibling.rfilename).collect(),
+            _ => self.walk_tree(&sha, pauses)?,
+        };
+        Ok(RemoteCommit { id: sha, file_names })
     }
 
-    /// A list that is not `needed` is asked for only once, so as not to hold up a start that can do without it.
-    pub fn file_names(&self, commit: &str, needed: bool) -> Result<Vec<String>, Failure> {
+    fn walk_tree(&self, commit: &str, pauses: &[Duration]) -> Result<Vec<String>, Failure> {
         #[derive(Deserialize)]
         struct Entry {
             r#type: String,
@@ -88,7 +127,7 @@ impl Client {
         let (mut url, mut names) = (self.url(&["api", "models"], ["tree", commit]), Vec::new());
         url.set_query(Some("recursive=true"));
         for _ in 0..MAX_PAGES {
-            let (entries, next) = retry(if needed { &PAUSES } else { &[] }, || self.ask::<Vec<Entry>>(&url))?;
+            let (entries, next) = retry(pauses, || self.ask::<Vec<Entry>>(&url))?;
             names.extend(entries.into_iter().filter(|entry| entry.r#type == "file").map(|entry| entry.path));
             let Some(next) = next else { return Ok(names) };
             url = next;

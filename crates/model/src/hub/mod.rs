@@ -38,6 +38,8 @@ const SMALL_FILES: [&str; 15] = [
     "*_Pooling/config.json",
 ];
 
+const DEFAULT_BRANCH: &str = "main";
+
 /// One connection seldom fills a server's link.
 const MAX_PARALLEL_DOWNLOADS: usize = 4;
 
@@ -55,8 +57,8 @@ pub struct Snapshot {
     id: String,
     revision: String,
     commit: String,
-    /// Whether the hub has just named the commit.
-    is_newest: bool,
+    /// The commit's files, if the hub has just named it as the revision's newest.
+    newest_names: Option<Vec<String>>,
     /// The revision, and the file if only one is served: each of a repository's GGUF files is updated by itself.
     pin: String,
     folder: PathBuf,
@@ -72,7 +74,7 @@ impl Snapshot {
         file: Option<&str>,
         freshness: Freshness,
     ) -> Result<Self, ModelError> {
-        let revision = revision.unwrap_or("main");
+        let revision = revision.unwrap_or(DEFAULT_BRANCH);
         let open = || {
             if !cache::is_inside(revision) {
                 return Err(Failure::BadRevision);
@@ -87,16 +89,16 @@ impl Snapshot {
                 }
                 Freshness::Newest => None,
             };
-            let (commit, is_newest) = match known {
-                Some(commit) => (commit, false),
+            let (commit, newest_names) = match known {
+                Some(commit) => (commit, None),
                 None => match client.commit(revision) {
-                    Ok(commit) => (commit, true),
+                    Ok(newest) => (newest.id, Some(newest.file_names)),
                     Err(failure) if freshness == Freshness::Newest => return Err(failure.during_update()),
-                    Err(failure) => (cache.reference(revision).ok_or(failure)?, false),
+                    Err(failure) => (cache.reference(revision).ok_or(failure)?, None),
                 },
             };
             let (id, revision, folder) = (id.to_owned(), revision.to_owned(), cache.snapshot(&commit));
-            Ok(Self { id, revision, commit, is_newest, pin, folder, cache, client })
+            Ok(Self { id, revision, commit, newest_names, pin, folder, cache, client })
         };
         let snapshot = open().map_err(|failure| failure.explain(id, revision))?;
         if file.is_none() {
@@ -113,6 +115,10 @@ impl Snapshot {
         &self.commit
     }
 
+    fn is_newest(&self) -> bool {
+        self.newest_names.is_some()
+    }
+
     fn fetch_small_files(&self) -> Result<(), ModelError> {
         let names = self.file_names().map_err(|failure| failure.explain(&self.id, &self.commit))?;
         // Another program may have cached half a file, or an error page in its place.
@@ -123,7 +129,7 @@ impl Snapshot {
             }
             self.download(name).map_err(|failure| failure.explain(&self.id, name))
         })?;
-        if self.is_newest && self.folder.exists() && self.cache.reference(&self.revision).is_none() {
+        if self.is_newest() && self.folder.exists() && self.cache.reference(&self.revision).is_none() {
             self.note(self.cache.set_reference(&self.revision, &self.commit));
         }
         Ok(())
@@ -135,7 +141,8 @@ impl Snapshot {
             return Ok(names);
         }
         let cached = self.cache.cached_names(&self.commit);
-        match self.client.file_names(&self.commit, cached.is_empty()) {
+        let ask = || self.client.file_names(&self.commit, &self.revision, cached.is_empty());
+        match self.newest_names.clone().map_or_else(ask, Ok) {
             Ok(names) => {
                 self.note(self.cache.set_listing(&self.commit, &names));
                 Ok(names)
@@ -194,7 +201,7 @@ impl Snapshot {
             return;
         }
         self.note(self.cache.set_pin(&self.pin, &self.commit));
-        if self.is_newest {
+        if self.is_newest() {
             self.note(self.cache.set_reference(&self.revision, &self.commit));
         }
         if let Some(before) = before {
