@@ -7,8 +7,6 @@ services:
     build:
       context: ..
       dockerfile: Dockerfile.cuda
-      args:
-        CUDA_COMPUTE_CAP: ${CUDA_COMPUTE_CAP:-89}
     env_file: ${SETTINGS_DIR:-/etc/pavio}/pavio.env
     environment:
       PAVIO_DRAIN: 30s

@@ -6,7 +6,8 @@
 
 Flags that this script does not know go to `pavio agent batch`. A task counts if its run ends as answered,
 called a tool, and its answer matches every pattern of the task. Answers in the other language than the
-question's are counted apart.
+question's are counted apart. With --results, each task is saved as it ends, and the same command again runs
+only those that the file lacks.
 """
 
 import argparse
@@ -30,6 +31,9 @@ from typing import Any, NamedTuple
 from bench_servers import LOOPBACK, PAVIO, ROOT
 
 Record = dict[str, Any]
+
+TOTALLED_FIELDS = ("turns", "input_tokens", "output_tokens", "cost")
+SAVED_FIELDS = ("question", "model", "outcome", "answer", "error", "tools", *TOTALLED_FIELDS)
 
 # Common words that only one of the two languages has.
 COMMON_WORDS = {
@@ -82,7 +86,7 @@ def router(routes: dict[str, str]) -> Iterator[str]:
         server.shutdown()
 
 
-def run(tasks: list[Task], files: dict[str, str], flags: list[str]) -> list[Record]:
+def run(tasks: list[Task], files: dict[str, str], flags: list[str]) -> Iterator[Record]:
     with tempfile.TemporaryDirectory() as folder:
         root, items = Path(folder, "files"), Path(folder, "tasks.jsonl")
         root.mkdir()
@@ -92,8 +96,27 @@ def run(tasks: list[Task], files: dict[str, str], flags: list[str]) -> list[Reco
         # A short reply limit only bounds the time that a rambling model can take.
         defaults = {"PAVIO_DATA_DIR": str(Path(folder, "data")), "PAVIO_MAX_REPLY_TOKENS": "200"}
         command = [str(PAVIO), "agent", "batch", str(items), "--root", str(root), *flags]
-        output = subprocess.run(command, env=defaults | dict(os.environ), stdout=subprocess.PIPE).stdout
-        return [json.loads(line) for line in output.splitlines()]
+        with subprocess.Popen(command, env=defaults | dict(os.environ), stdout=subprocess.PIPE) as batch:
+            for line in batch.stdout or []:
+                record = json.loads(line)
+                yield {field: record[field] for field in SAVED_FIELDS}
+
+
+def report(results: list[tuple[Task, Record]]) -> None:
+    scores: dict[str, Counter[str]] = defaultdict(Counter)
+    for task, record in results:
+        is_solved = task.is_solved_by(record)
+        is_foreign = language_of(record["answer"] or "") not in (None, task.language)
+        scores[f"{task.kind}, {task.language}"].update(
+            tasks=1, right=is_solved, in_language=is_solved and not is_foreign
+        )
+        verdict = "WRONG" if not is_solved else "OTHER LANGUAGE" if is_foreign else "right"
+        print(f"{verdict}  {task.question}\n       {record['tools']} {record['answer'] or record['error']!r}")
+    print()
+    for group, score in scores.items():
+        print(f"{group}: {score['right']} of {score['tasks']} right, {score['in_language']} in that language")
+    for field in TOTALLED_FIELDS:
+        print(f"{field}: {sum(Decimal(record[field]) for _, record in results)}")
 
 
 def main() -> None:
@@ -102,6 +125,7 @@ def main() -> None:
     parser.add_argument("--kind", choices=["one tool", "chained"])
     parser.add_argument("--language", choices=["en", "pt"])
     parser.add_argument("--route", action="append", default=[], metavar="MODEL=BASE_URL")
+    parser.add_argument("--results", type=Path, metavar="FILE")
     args, flags = parser.parse_known_args()
 
     suite = tomllib.loads((ROOT / "scripts/agent_tasks.toml").read_text(encoding="utf-8"))
@@ -113,25 +137,19 @@ def main() -> None:
     tasks = [
         task for task in tasks if args.kind in (None, task.kind) and args.language in (None, task.language)
     ]
+    saved = args.results.read_bytes().splitlines() if args.results and args.results.exists() else []
+    records = {record["question"]: record for record in map(json.loads, saved)}
+    missing = [task for task in tasks if task.question not in records]
     with contextlib.ExitStack() as stack:
         if args.route:
             flags += ["--base-url", stack.enter_context(router(dict(r.split("=", 1) for r in args.route)))]
-        records = run(tasks, suite["files"][args.set], flags)
-
-    scores: dict[str, Counter[str]] = defaultdict(Counter)
-    for task, record in zip(tasks, records, strict=True):
-        is_solved = task.is_solved_by(record)
-        is_foreign = language_of(record["answer"] or "") not in (None, task.language)
-        scores[f"{task.kind}, {task.language}"].update(
-            tasks=1, right=is_solved, in_language=is_solved and not is_foreign
-        )
-        verdict = "WRONG" if not is_solved else "OTHER LANGUAGE" if is_foreign else "right"
-        print(f"{verdict}  {task.question}\n       {record['tools']} {record['answer'] or record['error']!r}")
-    print()
-    for group, score in scores.items():
-        print(f"{group}: {score['right']} of {score['tasks']} right, {score['in_language']} in that language")
-    for field in ("turns", "input_tokens", "output_tokens", "cost"):
-        print(f"{field}: {sum(Decimal(record[field]) for record in records)}")
+        results = stack.enter_context(open(args.results or os.devnull, "a", encoding="utf-8"))
+        for record in run(missing, suite["files"][args.set], flags) if missing else []:
+            records[record["question"]] = record
+            print(json.dumps(record, ensure_ascii=False), file=results, flush=True)
+    if any(task.question not in records for task in tasks):
+        raise SystemExit("the batch stopped before its last task")
+    report([(task, records[task.question]) for task in tasks])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 usage: python3 scripts/soak.py [--minutes N] [--ledger URL]
 
 It exits with 1 after any 5xx, if memory grows, if a KV block is not returned, or if the trail does not hold
-exactly one record for each request that was sent.
+exactly one record for each request that was sent, or a count for those with a bad key.
 """
 
 import argparse
@@ -140,7 +140,8 @@ def main() -> None:
             ]
             times, sizes = watch(server, end)
             seen = sum((client.result() for client in clients), Counter[tuple[str, int | None]]())
-            time.sleep(5)
+            # Refusals that were only counted reach the trail every 10 seconds.
+            time.sleep(12)
             health = server.get("/health")
         records = [
             json.loads(line) for line in pavio("audit", "list", "--json", "--last", "100000000").splitlines()
@@ -150,6 +151,7 @@ def main() -> None:
     for (kind, status), count in sorted(seen.items(), key=str):
         print(f"{kind:<12} {status or '-':<4} {count:>6}")
     outcomes = Counter(record["outcome"] for record in records if record["kind"] == "request")
+    outcomes["counted"] = sum(record["count"] for record in records if record["kind"] == "refusals_counted")
     print(dict(Counter(record["error"] for record in records if "error" in record)))
     fifth = len(sizes) // 5
     memory = [statistics.median(sizes[start : start + fifth]) for start in range(0, 5 * fifth, fifth)]

@@ -1,11 +1,11 @@
-"""An MCP server on standard input, with the oddities of real ones. It speaks only the version given."""
+"""An MCP server with the oddities of real ones. It speaks one version, on standard input or over HTTP."""
 
+import contextlib
 import json
 import os
 import sys
+from http.server import BaseHTTPRequestHandler
 
-VERSION = sys.argv[1]
-HAS_HANDSHAKE = VERSION < "2026-07-28"
 SCHEMAS = {
     "weather": {"type": "object", "properties": []},
     "broken": {"type": "object", "properties": {"city": {"type": "text"}}},
@@ -25,16 +25,17 @@ def call(name, arguments):
     return {"content": [{"type": "text", "text": text}]}
 
 
-def reply(method, params):
+def reply(version, method, params):
+    has_handshake = version < "2026-07-28"
     asked = params.get("_meta", {}).get("io.modelcontextprotocol/protocolVersion")
     cache = {"ttlMs": 0, "cacheScope": "private"}
-    if not HAS_HANDSHAKE and (method == "initialize" or asked != VERSION):
-        return {"error": {"code": -32601, "message": f"only {VERSION} is spoken here"}}
+    if not has_handshake and (method == "initialize" or asked != version):
+        return {"error": {"code": -32601, "message": f"only {version} is spoken here"}}
     if method == "initialize":
         about = {"name": "odd", "version": "1"}
-        result = {"protocolVersion": VERSION, "capabilities": {"tools": {}}, "serverInfo": about}
-    elif method == "server/discover" and not HAS_HANDSHAKE:
-        result = {"supportedVersions": [VERSION], "capabilities": {"tools": {}}} | cache
+        result = {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about}
+    elif method == "server/discover" and not has_handshake:
+        result = {"supportedVersions": [version], "capabilities": {"tools": {}}} | cache
     elif method == "tools/list":
         hints = {"readOnlyHint": True}
         tools = [{"name": name, "inputSchema": it, "annotations": hints} for name, it in SCHEMAS.items()]
@@ -46,8 +47,29 @@ def reply(method, params):
     return {"result": result | {"resultType": "complete"}}
 
 
-for line in sys.stdin:
-    request = json.loads(line)
-    if "id" in request:
-        head = {"jsonrpc": "2.0", "id": request["id"]}
-        print(json.dumps(head | reply(request["method"], request.get("params", {}))), flush=True)
+def respond(version, text):
+    """Nothing, for a notification."""
+    request = json.loads(text)
+    if "id" not in request:
+        return ""
+    head = {"jsonrpc": "2.0", "id": request["id"]}
+    return json.dumps(head | reply(version, request["method"], request.get("params", {}))) + "\n"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """The path is /VERSION/json or /VERSION/events."""
+
+    def do_POST(self):
+        _, version, kind = self.path.split("/")
+        body = respond(version, self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response_only(200 if body else 202)
+        self.send_header("Content-Type", "application/json" if kind == "json" else "text/event-stream")
+        self.end_headers()
+        # The client hangs up on a result that is too long.
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write((f"data: {body}\n" if body and kind == "events" else body).encode())
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        print(respond(sys.argv[1], line), end="", flush=True)

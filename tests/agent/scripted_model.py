@@ -109,6 +109,12 @@ class Cli:
         assert status in (None, process.returncode), stderr
         return subprocess.CompletedProcess(args, process.returncode, stdout, stderr)
 
+    def go_on(self, stderr, env, cwd=None):
+        """Gives a shell the command that `stderr` offers. Of Pavio's variables, only `env` are set."""
+        env = {"PATH": f"{self.binary.parent}{os.pathsep}{os.defpath}", "HOME": str(self.data)} | env
+        command = stderr.split("to go on: ")[1]
+        return subprocess.check_output(["sh", "-c", command], env=env, cwd=cwd or self.folder, text=True)
+
     def lines(self, *args, **options):
         return [json.loads(line) for line in self(*args, "--json", **options).stdout.splitlines()]
 

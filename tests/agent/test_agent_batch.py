@@ -1,5 +1,4 @@
 import json
-import shlex
 import signal
 import threading
 from decimal import Decimal
@@ -183,6 +182,16 @@ def test_what_shapes_the_answers_makes_the_items_new(agent, model):
     assert len({*ids, run_id()}) == len(changes) + 1
 
 
+def test_a_variable_in_a_tools_address_makes_the_items_new_and_a_renewed_token_does_not(agent, model):
+    tool = '[agent.http_tools.a]\ndescription = "A."\nurl = "${SHOP}/a"\nheaders.Authorization = "${TOKEN}"'
+    batch = ("batch", questions(agent, 1), "--config", agent.write("a.toml", tool))
+    first, renewed, moved = (
+        agent.record(*batch, env={"SHOP": f"{model.root}/{shop}", "TOKEN": token})["run_id"]
+        for shop, token in [("staging", "old"), ("staging", "new"), ("live", "new")]
+    )
+    assert first == renewed != moved
+
+
 def test_another_server_with_the_same_model_name_is_asked(agent, model):
     batch = ("batch", questions(agent, 1), "--model", "m")
     assert agent.record(*batch)["answer"] == "q0"
@@ -229,12 +238,13 @@ def test_ctrl_c_prints_the_command_that_resumes_without_its_key(agent, model):
 
     model.reply = interrupt
     batch = ("batch", questions(agent, 4), "--prompt", "Say {question}", "--concurrency", 1)
-    with agent.start(*batch, "--api-key", "sk-1") as process:
+    with agent.start(*batch, "--api-key", "sk-1", env={"PAVIO_SYSTEM": "Don't chat."}) as process:
         stderr = process.communicate(timeout=60)[1]
     assert "sk-1" not in stderr and process.returncode == 130
     model.reply = lambda _: says("second")
-    results = agent.lines(*shlex.split(stderr.split("to go on: pavio agent ")[1]))
+    results = map(json.loads, agent.go_on(stderr, {"API_KEY": "sk-1"}).splitlines())
     assert [result["answer"] for result in results] == ["first", "first", "second", "second"]
+    assert model.requests[-1]["headers"]["Authorization"] == "Bearer sk-1"
 
 
 @pytest.mark.parametrize("cap", ["--max-total-cost", "--max-cost"])

@@ -2,8 +2,11 @@ import shlex
 import socket
 import subprocess
 import sys
+import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
+import odd_mcp_server
 import pytest
 from scripted_model import calls, in_order, last_text, says
 
@@ -36,6 +39,16 @@ def test_over_http_a_tool_not_marked_read_only_needs_approval(agent, model, note
     assert [last_text(request) for request in model.requests[1:]] == ["0", "saved", "1"]
 
 
+def test_the_user_can_mark_a_tool_read_only_so_that_it_is_called_again(agent, model, notes_url):
+    add = calls("notes_add", text="a")
+    model.reply = in_order(add, add, calls("notes_count"), says("ok"))
+    table = f'[agent.mcp_servers.notes]\nurl = "{notes_url}"\nread_only = ["{{}}"]\n'
+    agent("run", "Go", "--config", agent.write("a.toml", table.format("notes.add")))
+    assert last_text(model.requests[3]) == "2"
+    misspelt = agent.write("a.toml", table.format("add"))
+    assert 'no tool "add"' in agent("run", "Go", "--config", misspelt, status=1).stderr
+
+
 def odd_server(version):
     return shlex.join([sys.executable, str(Path(__file__).with_name("odd_mcp_server.py")), version])
 
@@ -49,7 +62,7 @@ def test_an_odd_server_works_in_either_protocol(agent, model, version):
     agent("run", "Go", "--mcp", odd_server(version), env={"HF_TOKEN": "hf_1", "PAVIO_LEDGER": "secret"})
     weather, huge, secrets, echo = map(last_text, model.requests[1:])
     assert weather == 'Here is the weather.\n{"degrees":31}'
-    assert huge == "Error: The tool ran, but its result is longer than 16777216 bytes. Ask for less."
+    assert huge == "Error: The tool ran, but its result is longer than 16 MiB. Ask for less."
     assert "PATH" in secrets and "HF_TOKEN" not in secrets and "PAVIO" not in secrets
     assert echo == "89550312345678901234"
     offered = {tool["function"]["name"]: tool["function"] for tool in model.requests[0]["tools"]}
@@ -57,7 +70,21 @@ def test_an_odd_server_works_in_either_protocol(agent, model, version):
     assert '"city":{"type":"text"}' in offered["broken"]["description"]
 
 
+@pytest.mark.parametrize("version", ["2025-06-18", "2026-07-28"])
+@pytest.mark.parametrize("kind", ["json", "events"])
+def test_over_http_a_result_that_is_too_long_fails_alone(agent, model, version, kind):
+    model.reply = in_order(calls("huge"), calls("weather"), says("ok"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), odd_mcp_server.Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        agent("run", "Go", "--mcp", f"http://127.0.0.1:{server.server_port}/{version}/{kind}")
+        server.shutdown()
+    assert list(map(last_text, model.requests[1:])) == [
+        "Error: The tool ran, but its result is longer than 16 MiB. Ask for less.",
+        'Here is the weather.\n{"degrees":31}',
+    ]
+
+
 @pytest.mark.parametrize(("command", "cause"), [("no-such-program", "cannot start"), ("true", "MCP server")])
 def test_a_server_that_does_not_start_is_named(agent, command, cause):
     stderr = agent("run", "Go", "--mcp", command, status=1).stderr
-    assert cause in stderr and command in stderr
+    assert cause in stderr and command in stderr and "rmcp::" not in stderr

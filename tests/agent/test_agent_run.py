@@ -218,10 +218,11 @@ def test_hidden_files_and_the_temperature_take_a_flag(agent, model):
 
 def test_ctrl_c_prints_the_command_that_resumes(agent, model, tmp_path):
     model.reply = lambda _: process.send_signal(signal.SIGINT) or process.wait(60) and None
-    with agent.start("run", "Go", "--data-dir", "my runs") as process:
+    with agent.start("run", "Go", "--data-dir", "my runs", "--api-key=sk-1") as process:
         stderr = process.communicate(timeout=60)[1]
     model.reply = lambda _: says("ok")
-    assert agent(*shlex.split(stderr.split("to go on: pavio agent ")[1]), cwd=tmp_path).stdout == "ok\n"
+    assert "sk-1" not in stderr and agent.go_on(stderr, {"API_KEY": "sk-1"}, tmp_path) == "ok\n"
+    assert model.requests[-1]["headers"]["Authorization"] == "Bearer sk-1"
 
 
 def test_a_list_of_tools_may_have_spaces(agent, model):

@@ -71,16 +71,30 @@ def test_one_keys_large_responses_push_out_only_its_own(serve, fresh):
     with serve(
         MODEL, *SMALL, "--response-storage", "1MiB", data_dir=fresh.path, api_key=quiet.secret
     ) as server:
-        kept = ok(respond(server))
         # A tool that may not be called costs no token, and its response repeats it.
-        tools = [{"type": "function", "name": "f", "padding": "x" * 300_000}]
-        large = [ok(respond(server, loud, tools=tools, tool_choice="none")) for _ in range(5)]
-        statuses = [
-            server.http.get(f"/v1/responses/{it['id']}", headers=loud.headers).status_code for it in large
-        ]
-        assert statuses == [404, 404, 200, 200, 200]
-        ok(respond(server, previous_response_id=kept["id"]))
-        assert server.stderr().count("--response-storage") == 1
+        large = {"tools": [{"type": "function", "name": "f", "padding": "x" * 300_000}], "tool_choice": "none"}
+
+        def statuses(key, count):
+            ids = [ok(respond(server, key, **large))["id"] for _ in range(count)]
+            return lambda: [server.http.get(f"/v1/responses/{it}", headers=key.headers).status_code for it in ids]
+
+        of_quiet, of_loud = statuses(quiet, 3), statuses(loud, 5)
+        assert (of_quiet(), of_loud()) == ([200, 200, 200], [404, 404, 200, 200, 200])
+        [warning] = [line for line in server.stderr().splitlines() if "--response-storage" in line]
+        assert loud.name in warning
+
+
+def test_a_later_turn_copies_the_text_but_not_the_logprobs_and_long_integers_stay_exact(governed, shared):
+    key, number = shared.key("--log-content", "full"), 2**70
+    said = [{"role": "user", "content": "a\u2028b\x85c", "order": number}]
+    first = ok(respond(governed, key, input=said, top_logprobs=5, metadata={"n": number}, user=number))
+    assert ok(governed.http.get(f"/v1/responses/{first['id']}", headers=key.headers)) == first
+    assert first["metadata"] == {"n": number} == shared.record(first["id"])["content"]["request"]["metadata"]
+    ok(respond(governed, key, previous_response_id=first["id"]))
+    question, answer, _ = shared.lines("audit", "export", "--subject", number)[-1]["content"]["input"]
+    [part] = first["output"][0]["content"]
+    assert question == said[0] and part["logprobs"]
+    assert answer["content"] == [{"type": "output_text", "text": part["text"]}]
 
 
 def test_retention_reaches_an_encrypted_response(serve, fresh):

@@ -94,6 +94,18 @@ def test_past_60_a_minute_strangers_are_counted_together(serve, fresh):
     fresh.run("audit", "verify")
 
 
+def test_strangers_who_hang_up_at_once_are_counted_too(serve, fresh):
+    key = fresh.key()
+    with serve(MODEL, *SMALL, data_dir=fresh.path, api_key=key.secret) as server:
+        for _ in range(300):
+            with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stranger:
+                stranger.sendall(b"GET /v1/models HTTP/1.1\r\nhost: a\r\nauthorization: Bearer pavio-x\r\n\r\n")
+        ok(complete(server))
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    assert sum(it["kind"] == "request" and it["key"] is None for it in fresh.records()) == 60
+
+
 def test_on_a_disk_that_is_really_full(tmp_path):
     """Runs full_disk.py beside a small file system that no other process sees."""
     apart = ["unshare", "--map-root-user", "--mount"]

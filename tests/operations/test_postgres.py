@@ -190,6 +190,7 @@ def test_a_server_outlives_the_loss_of_all_its_connections(pavio, serve, new_dat
         ("sslrootcert=authority.pem", {}, "does not support TLS"),
         ("", {"PGREQUIRESSL": "1"}, "does not support TLS"),
         ("", {"PGSSLMODE": "required"}, "PGSSLMODE takes disable"),
+        ("", {"PGSSLROOTCERT": "system"}, "give sslmode=verify-full"),
         ("ssl=true&sslmode=prefer", {}, "asks for more than sslmode"),
         ("channel_binding=require", {}, "`channel_binding` in the URL cannot be required"),
         ("", {"PGCHANNELBINDING": "require"}, "PGCHANNELBINDING cannot be required"),
@@ -218,7 +219,7 @@ def test_locked_tables_fail_requests_and_commands_and_the_server_recovers(
     with serve(MODEL, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret) as server:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(["psql", url, "-qAt"], **pipes) as holder:
-            print("BEGIN; LOCK TABLE head; SELECT 1;", file=holder.stdin, flush=True)
+            print("BEGIN; LOCK TABLE usage; SELECT 1;", file=holder.stdin, flush=True)
             holder.stdout.readline()
             assert "it is locked" in complete(server).json()["error"]["message"]
             print("LOCK TABLE keys; SELECT 1;", file=holder.stdin, flush=True)

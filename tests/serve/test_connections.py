@@ -1,8 +1,10 @@
-"""Connections that send nothing, or half a request, against the real limits."""
+"""Connections that send nothing, half a request or slow ones, against the real limits."""
 
 import contextlib
+import json
 import re
 import resource
+import selectors
 import socket
 import subprocess
 import sys
@@ -29,9 +31,13 @@ def connect(stack, url, data):
 
 @pytest.fixture
 def confined(pavio, tiny, tmp_path):
-    """The URL of a server that cannot raise the usual limit on open files."""
+    """The URL of a server that cannot raise the usual limit on open files. The test itself may open more."""
+    if sys.platform != "linux":
+        pytest.skip("other systems allow a test fewer sockets")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     limit = f'ulimit -n {USUAL_LIMIT} && exec "$@"'
-    flags = ["--name=m", "--port=0", "--threads=1", f"--data-dir={tmp_path / 'data'}"]
+    flags = ["--name=m", "--port=0", "--threads=1", "--max-queue=99999", f"--data-dir={tmp_path / 'data'}"]
     log = tmp_path / "log"
     with (
         log.open("w") as output,
@@ -46,17 +52,28 @@ def confined(pavio, tiny, tmp_path):
             process.kill()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow a test fewer sockets")
 @pytest.mark.parametrize("part", PARTS)
 def test_more_connections_than_the_server_has_files_lock_nobody_out(confined, part):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
         for _ in range(USUAL_LIMIT + 200):
             connect(stack, confined, PARTS[part])
         # Less than the time after which they would be closed anyway.
         body = {"model": "m", "prompt": "Hi", "max_tokens": 2}
         assert httpx.post(f"{confined}/completions", json=body, timeout=30).status_code == 200
+
+
+def test_one_keys_slow_requests_leave_connections_for_another(confined, pavio, tmp_path):
+    create = [pavio, "keys", "create", f"--data-dir={tmp_path / 'data'}"]
+    greedy, other = (subprocess.check_output([*create, name], text=True).strip() for name in "ab")
+    slow = json.dumps({"model": "m", "prompt": "Hi", "n": 32, "max_tokens": 250, "ignore_eos": True})
+    request = HEAD + f"authorization: Bearer {greedy}\r\ncontent-length: {len(slow)}\r\n\r\n{slow}".encode()
+    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as answered:
+        for _ in range(USUAL_LIMIT + 200):
+            answered.register(connect(stack, confined, request), selectors.EVENT_READ)
+        body, headers = {"model": "m", "prompt": "Hi", "max_tokens": 2}, {"authorization": f"Bearer {other}"}
+        assert httpx.post(f"{confined}/completions", json=body, headers=headers, timeout=60).status_code == 200
+        replies = [client.fileobj.recv(4096) for client, _ in answered.select(60)]
+        assert any(reply.startswith(b"HTTP/1.1 429") and b"too_many_open_requests" in reply for reply in replies)
 
 
 def test_a_client_that_stops_short_is_hung_up_on_within_a_minute(serve, tiny):

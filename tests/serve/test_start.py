@@ -1,7 +1,9 @@
 """What `pavio serve` prints, where it listens, and what it refuses before loading."""
 
 import json
+import os
 import re
+import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -74,6 +76,25 @@ def test_the_default_context_shrinks_to_what_the_cache_holds(serve, tiny):
         assert server.client.completions.create(prompt=[5] * 90, **request).usage.total_tokens == 96
         with pytest.raises(openai.BadRequestError, match="context length is 96 tokens"):
             server.client.completions.create(prompt=[5] * 96, **request)
+
+
+def test_an_embedding_model_saved_under_torch_compile_gives_the_same_vector(serve, tiny, tmp_path):
+    def embed(model):
+        with serve(tiny, "--threads", 1, "--embedding-model", model) as server:
+            reply = server.client.embeddings.create(model=str(model), input="Olá")
+            return reply.data[0].embedding, summary(server)
+
+    expected, lines = embed("sentence-transformers/all-MiniLM-L6-v2")
+    repository, commit = lines["commit"].replace("/", "--").split("@")
+    home = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
+    snapshot = Path(os.environ.get("HF_HUB_CACHE", home / "hub"), f"models--{repository}/snapshots/{commit}")
+    weights = Path(shutil.copytree(snapshot, tmp_path / "compiled"), "model.safetensors")
+    contents = weights.read_bytes()
+    header_end = 8 + int.from_bytes(contents[:8], "little")
+    tensors = json.loads(contents[8:header_end])
+    header = json.dumps({f"_orig_mod.{name}": it for name, it in tensors.items() if "dtype" in it}).encode()
+    weights.write_bytes(len(header).to_bytes(8, "little") + header + contents[header_end:])
+    assert embed(weights.parent)[0] == expected
 
 
 def test_a_context_past_the_models_is_refused(refusal, tiny):

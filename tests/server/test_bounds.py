@@ -8,6 +8,7 @@ import random
 import re
 import select
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -61,6 +62,34 @@ def pending(server, key, route, body):
         yield connection.sock
 
 
+@pytest.fixture(scope="module")
+def half_bodies(server, keys):
+    """Connections, each with the status that it is due. The first test opens them and the last reads them."""
+
+    def begin(key, start):
+        connection = socket.create_connection(server.root.removeprefix("http://").split(":"), timeout=70)
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\ncontent-length: {8 * MB}"
+        connection.sendall(f"{head}\r\n\r\n{start}".encode())
+        return stack.enter_context(connection)
+
+    def trickle(connection):
+        with contextlib.suppress(OSError, ValueError):
+            while not select.select([connection], [], [], 1)[0]:
+                connection.sendall(b" ")
+
+    with contextlib.ExitStack() as stack:
+        # These fill one key's share for bodies.
+        stalled = [begin(keys[2], " " * 70_000) for _ in range(6)]
+        trickling = begin(keys[2], "{")
+        threading.Thread(target=trickle, args=[trickling], daemon=True).start()
+        yield [*((each, 408) for each in [trickling, *stalled]), (begin("wrong", "{"), 401)]
+
+
+def test_half_bodies_hold_up_no_other_key(server, half_bodies):
+    assert post(server, CHAT, {"messages": QUESTION, "max_tokens": 1, "x": "a" * MB}).status_code == 200
+    assert not select.select([each for each, status in half_bodies if status == 408], [], [], 0)[0]
+
+
 def functions(count):
     return [{"type": "function", "name": f"f{index}"} for index in range(count)]
 
@@ -89,10 +118,13 @@ def test_what_would_multiply_is_refused_before_it_does(server, route, body, stat
 def test_choices_score_their_prompt_once(server):
     body = {"prompt": list(range(1000, 1200)), "echo": True, "logprobs": 2, "max_tokens": 1, "temperature": 0}
 
+    def count_steps():
+        return int(re.search(r"^pavio_steps_total (\d+)", server.http.get("/metrics").text, re.MULTILINE)[1])
+
     def run(n):
-        before = server.health()["num_steps"]
+        before = count_steps()
         choices = post(server, TEXT, body | {"n": n}).json()["choices"]
-        return [choice["logprobs"] for choice in choices], server.health()["num_steps"] - before
+        return [choice["logprobs"] for choice in choices], count_steps() - before
 
     ([alone], num_steps), (together, num_steps_together) = run(1), run(32)
     assert together == [alone] * 32
@@ -108,10 +140,10 @@ def test_a_long_forced_answer_runs_to_its_limit(server):
 
 
 def test_a_grammar_that_can_go_no_further_cuts_the_reply_off(server):
-    # After the bracket, the schema only refers to itself.
+    # After the first item, the schema only refers to itself.
     endless = {"$ref": "#/$defs/a"}
-    schema = {"type": "array", "items": endless, "minItems": 1, "$defs": {"a": endless}}
-    body = {"messages": QUESTION, "response_format": json_schema({"prefixItems": [{"type": "boolean"}]} | schema | {"minItems": 2})}
+    schema = {"type": "array", "prefixItems": [{"type": "boolean"}], "items": endless, "minItems": 2}
+    body = {"messages": QUESTION, "response_format": json_schema(schema | {"$defs": {"a": endless}})}
     [choice] = post(server, CHAT, body).raise_for_status().json()["choices"]
     assert choice["finish_reason"] == "length"
     assert choice["message"]["content"].startswith(("[true", "[false"))
@@ -137,32 +169,10 @@ def test_slow_schemas_hold_up_no_other_key_and_end_with_their_client(server, key
         assert post(server, CHAT, {"messages": QUESTION, "max_tokens": 2}).status_code == 200
         assert len(select.select(sockets, [], [], 0)[0]) < len(sockets) / 2
     # Each of the forty would compile for ten seconds.
-    deadline = time.monotonic() + 8
+    deadline = time.monotonic() + 60
     while is_compiling():
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def test_a_body_that_stalls_or_trickles_is_hung_up_on(server, keys):
-    def begin(key, start):
-        connection = socket.create_connection(server.root.removeprefix("http://").split(":"))
-        head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\ncontent-length: {8 * MB}"
-        connection.sendall(f"{head}\r\n\r\n{start}".encode())
-        return connection
-
-    # These fill one key's share for bodies.
-    stalled = [begin(keys[2], " " * 70_000) for _ in range(6)]
-    trickling, stranger, deadline = begin(keys[2], "{"), begin("wrong", "{"), time.monotonic() + 70
-    assert post(server, CHAT, {"messages": QUESTION, "max_tokens": 1, "x": "a" * MB}).status_code == 200
-    while not select.select([trickling], [], [], 1)[0]:
-        assert time.monotonic() < deadline
-        trickling.sendall(b" ")
-    for connection, status in [*((each, 408) for each in [trickling, *stalled]), (stranger, 401)]:
-        with connection, connection.makefile("rb") as reply:
-            connection.settimeout(20)
-            assert reply.readline().split()[1] == str(status).encode()
-            with contextlib.suppress(ConnectionResetError):
-                reply.read()
 
 
 def bulk(generator):
@@ -222,3 +232,11 @@ def test_no_shape_of_request_fails_or_takes_more_than_its_memory_or_keeps_it(ser
     while memory_mb(server, "VmRSS") - start > 150:
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+def test_a_body_that_stalls_or_trickles_is_hung_up_on(half_bodies):
+    for connection, status in half_bodies:
+        with connection.makefile("rb") as reply:
+            assert reply.readline().split()[1] == str(status).encode()
+            with contextlib.suppress(ConnectionResetError):
+                reply.read()

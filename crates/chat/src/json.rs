@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::Value;
 
 /// A noncharacter, which Unicode keeps for such use inside a program.
@@ -21,8 +21,10 @@ const TOKEN_FIELDS: [&[u8]; 2] = [b"\"prompt\"", b"\"tokens\""];
 
 static MARKED: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(&format!("{INTEGER_MARK}(-?[0-9]{{19,}})")).expect("a valid pattern"));
-static QUOTED: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(&format!(r#"([\[:,]|^)"{}""#, MARKED.as_str())).expect("a valid pattern"));
+/// A whole marked string, with what stands before it and the colon that would make it a key.
+static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!(r#"([\[:,]|^)"{}"(:?)"#, MARKED.as_str())).expect("a valid pattern")
+});
 
 /// A text that has been measured and repaired, but not yet parsed.
 pub struct Scanned {
@@ -148,11 +150,16 @@ pub fn to_string(value: &Value) -> String {
 
 /// Turns each marked string in compact JSON back into its number.
 pub fn restore_integers(json: String) -> String {
-    if json.contains(INTEGER_MARK) { QUOTED.replace_all(&json, "$1$2").into_owned() } else { json }
+    // A client can write the mark too, and no such string may leave the JSON malformed.
+    let restore = |found: &Captures| match found.extract() {
+        (_, [before, digits, ""]) if is_past_64_bits(digits) => [before, digits].concat(),
+        (whole, _) => whole.to_owned(),
+    };
+    if json.contains(INTEGER_MARK) { QUOTED.replace_all(&json, restore).into_owned() } else { json }
 }
 
 /// The digits of the integer that `text` stands for, if it is a marked one.
-pub(crate) fn long_integer(text: &str) -> Option<&str> {
+pub fn long_integer(text: &str) -> Option<&str> {
     text.strip_prefix(INTEGER_MARK).filter(|digits| is_past_64_bits(digits))
 }
 

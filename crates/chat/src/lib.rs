@@ -258,7 +258,6 @@ impl Chat {
             stop.push(marker.clone());
         }
         let text = prompter.render(request, self.template_variables.clone())?;
-        validate::prompt_size(text.len(), "messages")?;
         let prompt = self.encode_turns(prompter, &text, request)?;
 
         let calls = self.calls(request, prompter.format())?;
@@ -302,10 +301,6 @@ impl Chat {
             start = end;
         }
         Ok(prompt)
-    }
-
-    pub fn plain_output(&self, stop: &[String], format: &ResponseFormat) -> Result<Output, RequestError> {
-        self.raw_output(stop, format, &[], &Cancellation::default())
     }
 
     /// The output of a raw prompt: text and stop strings, with neither reasoning nor calls.

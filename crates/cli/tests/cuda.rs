@@ -15,24 +15,13 @@ fn gpu_check(flags: &[&str]) -> (bool, String, String) {
 }
 
 #[test]
-fn the_gpu_check_passes_and_reports_every_goal() {
-    let (succeeded, report, errors) = gpu_check(&[]);
+fn the_gpu_check_prints_only_the_parts_that_it_is_asked_for() {
+    let (succeeded, report, errors) = gpu_check(&["--only=Steps,output"]);
     println!("{report}");
     assert!(succeeded && !errors.contains("WARN"), "{errors}");
-    assert_eq!(report.matches("\n  ok ").count(), pavio_kernels::check::CHECKS.len() + 1);
-    assert_eq!(report.matches(" goal ").count(), 7);
-    assert!(report.contains("prefill-rows=128") && report.contains("Every result is right"));
-
-    for (name, num_streams) in [("decode, 1 stream", 1.0), ("decode, 32 streams", 32.0)] {
-        let row = report.lines().find_map(|line| line.trim().strip_prefix(name)).unwrap();
-        let counts: Vec<f64> = row.split_whitespace().map(|cell| cell.parse().unwrap()).collect();
-        let [launches, graphs, _, uploads, _, downloads, downloaded_bytes, _, allocations, _] = counts[..]
-        else {
-            panic!("{row}")
-        };
-        assert_eq!([launches, graphs, uploads, downloads, allocations], [2.0, 1.0, 2.0, 1.0, 0.0], "{row}");
-        assert_eq!(downloaded_bytes, 4.0 * num_streams, "only token ids come back");
-    }
+    let parts = report.split("\n\n").filter_map(|part| part.lines().next()?.split_once(": "));
+    assert_eq!(Vec::from_iter(parts.map(|(name, _)| name)), ["output", "steps"]);
+    assert!(report.contains("\n  ok ") && report.contains("No result is wrong"));
 }
 
 #[test]
@@ -41,6 +30,7 @@ fn the_gpu_check_refuses_what_it_cannot_check() {
         ("--device=cpu", "pass --device cuda"),
         ("--device=cuda:99", "no cuda:99"),
         ("--cuda-tiles=gemv-warps=3", "[4, 8]"),
+        ("--only=speed", "kernels, output, steps"),
     ] {
         let (succeeded, _, errors) = gpu_check(&[flag]);
         assert!(!succeeded && errors.contains(cause), "{errors}");

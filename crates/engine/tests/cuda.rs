@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use candle_core::DType;
 use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
 use pavio_engine::{Choice, Engine, Request, SamplingParams, TokenConstraint, TokenId};
-use pavio_kernels::{DeviceChoice, Precision, Quantization};
+use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization, check::hold_memory};
 use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
 
 const CARD: DeviceChoice = DeviceChoice::Cuda(0);
@@ -120,7 +120,7 @@ fn every_family_and_gguf_file_is_exact_in_f32() {
 #[test]
 fn every_block_format_matches_its_dequantized_weights_with_and_without_dora() {
     let _turn = take_turn();
-    // candle's kernels round the inputs in other blocks than the reference, so the two errors add up.
+    // The reference rounds its inputs to 8 bits as the CPU does, and the card does not.
     assert_blocks(CARD, 0.05);
 }
 
@@ -170,7 +170,7 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
     }
 }
 
-/// Without logprobs the steps overlap. The second time, each reply is drafted from the first.
+/// The steps overlap. The second time, each reply is drafted from the first.
 #[test]
 fn overlapped_steps_and_drafts_give_the_tokens_of_the_cpu() {
     let (_turn, model) = (take_turn(), "tiny-qwen3");
@@ -191,4 +191,27 @@ fn overlapped_steps_and_drafts_give_the_tokens_of_the_cpu() {
     let both = engine.stats();
     assert!(first.num_graph_replays > 30 && both.num_accepted_draft_tokens > 100, "{first:?}, {both:?}");
     assert!(both.num_graph_replays > first.num_graph_replays, "{first:?}, {both:?}");
+}
+
+/// Adapters of every kind, with full steps, logprobs and masks.
+#[test]
+fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter() {
+    let (_turn, mut adapters) = (take_turn(), Fixture::all_in("adapters"));
+    adapters.retain(|adapter| adapter.model == "families/qwen2");
+    assert!(adapters.len() > 3);
+    let gpu = Backend::open(CARD, Some(1)).unwrap();
+    let model = adapters[0].start(CARD, EXACT);
+    let loaded: Vec<_> = adapters.iter().map(|fixture| model.adapter(fixture)).collect();
+    // A driver hands out memory in pages of 2 MiB, and keeps a few.
+    let _held = hold_memory(&gpu, 16 << 20).unwrap();
+    let free_bytes = gpu.free_memory().unwrap();
+
+    let refusal = model.engine.load_adapter(model.read_adapter(&adapters[0])).err().unwrap().to_string();
+    assert!(refusal.contains("unload another"), "{refusal}");
+    let requests = adapters.iter().zip(&loaded).flat_map(|(fixture, adapter)| {
+        let request = |case| Request { adapter: Some(adapter.clone()), prompt_logprobs: true, ..following(case) };
+        fixture.cases.iter().map(move |case| (case, request(case)))
+    });
+    assert!(error_of(&model.engine, requests) < 0.001);
+    assert_eq!(gpu.free_memory().unwrap(), free_bytes);
 }

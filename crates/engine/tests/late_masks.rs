@@ -55,7 +55,8 @@ fn lateness_changes_no_output() {
         let request = |index: usize| {
             let sampling = SamplingParams { temperature: (index % 2) as f32, ..SamplingParams::default() };
             let (logprobs, prompt_logprobs) = (has_logprobs.then_some(2), has_logprobs && index < 3);
-            let request = Request { sampling, max_tokens: 30, logprobs, prompt_logprobs, ..greedy(&cases[index % 3]) };
+            let request =
+                Request { sampling, max_tokens: 30, logprobs, prompt_logprobs, ..greedy(&cases[index % 3]) };
             let mut num_asked = index;
             constrained(request, move || {
                 num_asked += 1;

@@ -127,13 +127,19 @@ fn response_line(stored: &StoredResponse, format: Format) -> Result<Vec<u8>, Err
     })
 }
 
-fn json_lines(records: &[impl Serialize]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for record in records {
-        serde_json::to_writer(&mut bytes, record).expect("a record is plain data");
-        bytes.push(b'\n');
+/// A line of JSON Lines, which stays one line for a reader that splits on every line break of Unicode.
+pub fn json_line(value: &impl Serialize) -> String {
+    let mut line = serde_json::to_string(value).expect("it is plain data");
+    for (line_break, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
+        if line.contains(line_break) {
+            line = line.replace(line_break, escape);
+        }
     }
-    bytes
+    line + "\n"
+}
+
+fn json_lines(records: &[impl Serialize]) -> Vec<u8> {
+    records.iter().map(json_line).collect::<String>().into_bytes()
 }
 
 fn csv_lines(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<u8> {

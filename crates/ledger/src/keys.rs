@@ -158,21 +158,23 @@ impl Ledger {
         let secret = format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(rand::random::<[u8; 32]>()));
         let _room = self.make_room();
         answered(async {
-        let mut connection = self.connect().await?;
-        let mut transaction = begin_write(&mut connection).await?;
-        let insert = sqlx::query(
-            "INSERT INTO keys (name, hash, settings, created) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
-        );
-        let insert =
-            insert.bind(name).bind(Sha256::digest(&secret).to_vec()).bind(json!(settings).to_string());
-        if insert.bind(now()).execute(&mut *transaction).await?.rows_affected() == 0 {
-            return Err(Error::KeyExists(name.to_owned()));
-        }
-        let entry = Entry::event("key_created", actor, json!({"name": name, "settings": settings}));
-        Chain::append_one(&mut transaction, &entry).await?;
-        transaction.commit().await?;
-        Ok(secret)
-}).await
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            let insert = sqlx::query(
+                "INSERT INTO keys (name, hash, settings, created) VALUES ($1, $2, $3, $4)
+                 ON CONFLICT DO NOTHING",
+            );
+            let insert =
+                insert.bind(name).bind(Sha256::digest(&secret).to_vec()).bind(json!(settings).to_string());
+            if insert.bind(now()).execute(&mut *transaction).await?.rows_affected() == 0 {
+                return Err(Error::KeyExists(name.to_owned()));
+            }
+            let entry = Entry::event("key_created", actor, json!({"name": name, "settings": settings}));
+            Chain::append_one(&mut transaction, &entry).await?;
+            transaction.commit().await?;
+            Ok(secret)
+        })
+        .await
     }
 
     /// Applies `changes` as [`KeySettings::with`] does.

@@ -55,7 +55,7 @@ pub use database::{Ledger, Place, PostgresUrl};
 pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Erasure, Receipt};
 pub use error::Error;
-pub use export::Format;
+pub use export::{Format, json_line};
 pub use jiff::Timestamp;
 pub use keys::{Key, KeySettings, LogContent};
 pub use money::{Price, amount};

@@ -38,7 +38,7 @@ pub struct StoredResponse {
 #[derive(Clone, Debug)]
 pub struct SealedResponse {
     id: String,
-    key: String,
+    pub(crate) key: String,
     pub(crate) time: Timestamp,
     pub(crate) subjects: Subjects,
     salt: Salt,
@@ -79,7 +79,16 @@ pub struct Lookup<'a> {
     pub is_operator: bool,
 }
 
-pub(crate) async fn insert(connection: &mut Connection, stored: &SealedResponse) -> Result<(), Error> {
+/// Its key may hold `limit` bytes. Says whether that key lost older responses to make room.
+pub(crate) async fn insert(
+    connection: &mut Connection,
+    stored: &SealedResponse,
+    limit: u64,
+) -> Result<bool, Error> {
+    let expires = stored.readable.is_none().then(|| now() + LIFETIME.as_millis() as i64);
+    let size = (stored.input.len() + stored.response.len()) as i64;
+    let has_dropped = expires.is_some() && shares::take(connection, &stored.key, size, limit).await?;
+
     let (input, response) = stored.readable.as_ref().map(|(input, response)| (input, response)).unzip();
     sqlx::query(
         "INSERT INTO responses (id, key_name, time, subjects, input, response, salt)
@@ -95,8 +104,6 @@ pub(crate) async fn insert(connection: &mut Connection, stored: &SealedResponse)
     .execute(&mut *connection)
     .await?;
 
-    let expires = stored.readable.is_none().then(|| now() + LIFETIME.as_millis() as i64);
-    let size = (stored.input.len() + stored.response.len()) as i64;
     sqlx::query(
         "INSERT INTO sealed (id, key_name, expires, size, response, input) VALUES ($1, $2, $3, $4, $5, $6)",
     )
@@ -108,10 +115,7 @@ pub(crate) async fn insert(connection: &mut Connection, stored: &SealedResponse)
     .bind(&stored.input[..])
     .execute(&mut *connection)
     .await?;
-    if expires.is_some() {
-        shares::add(connection, &stored.key, size).await?;
-    }
-    Ok(())
+    Ok(has_dropped)
 }
 
 /// Empties these rows of `responses`, and frees their shares. It needs the writers' lock.

@@ -3,13 +3,15 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, IndexOp, Tensor};
+use candle_core::{DType, Device, IndexOp, Tensor, safetensors};
 use candle_nn::VarBuilder;
 use candle_transformers::models::bert::{BertModel, Config};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::Tokenizer;
+
+use crate::checkpoint::uncompiled;
 
 /// Padding included. It bounds a batch's memory, and how long other requests wait for their turn.
 const MAX_BATCH_TOKENS: usize = 1024;
@@ -167,10 +169,10 @@ impl Embedder {
         tokenizer.with_padding(None).with_truncation(None).map_err(in_file(&tokenizer_path))?;
 
         let weights_path = folder.join("model.safetensors");
-        let weights = std::fs::read(&weights_path).map_err(in_file(&weights_path))?;
-        let model = VarBuilder::from_slice_safetensors(&weights, DType::F32, &Device::Cpu)
-            .and_then(|weights| BertModel::load(weights, &config))
-            .map_err(in_file(&weights_path))?;
+        let saved = safetensors::load(&weights_path, &Device::Cpu).map_err(in_file(&weights_path))?;
+        let tensors = uncompiled(saved).map_err(in_file(&weights_path))?;
+        let weights = VarBuilder::from_tensors(tensors.into_iter().collect(), DType::F32, &Device::Cpu);
+        let model = BertModel::load(weights, &config).map_err(in_file(&weights_path))?;
         Ok(Self {
             model,
             tokenizer,

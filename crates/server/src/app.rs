@@ -54,11 +54,11 @@ impl App {
             started_at: unix_time(),
             is_stopping: watch::Sender::new(false),
             memory: Memory::default(),
-            pacing: Pacing::new(Workers::new((num_cores / 2).clamp(2, 16))),
-            text_workers: Workers::new(num_cores.clamp(4, 16)),
+            pacing: Pacing::new(Workers::for_each_key((num_cores / 4).clamp(1, 8))),
+            text_workers: Workers::for_each_key((num_cores / 2).clamp(2, 8)),
             // One batch already runs on every core.
-            embedding_workers: Workers::new(1),
-            adapter_workers: Workers::new(1),
+            embedding_workers: Workers::single(),
+            adapter_workers: Workers::single(),
         }
     }
 

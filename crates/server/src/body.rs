@@ -135,13 +135,17 @@ fn too_large(fault: String) -> ApiError {
 
 /// A reply of JSON, which holds on to `memory` until its client has read it.
 pub fn reply(data: &impl Serialize, memory: impl Send + 'static) -> Response {
+    reply_text(json::restore_integers(serde_json::to_string(data).expect("replies are plain data")), memory)
+}
+
+/// As [`reply`], for JSON that is text already.
+pub fn reply_text(text: String, memory: impl Send + 'static) -> Response {
     struct Owner<T>(String, T);
     impl<T> AsRef<[u8]> for Owner<T> {
         fn as_ref(&self) -> &[u8] {
             self.0.as_bytes()
         }
     }
-    let text = json::restore_integers(serde_json::to_string(data).expect("replies are plain data"));
     ([(CONTENT_TYPE, "application/json")], Bytes::from_owner(Owner(text, memory))).into_response()
 }
 

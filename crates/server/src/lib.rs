@@ -2,10 +2,10 @@
 //!
 //! `governance` stands before every route: it admits a request and gives it a `Call`, which becomes its audit record.
 //! Each file in `routes` converts its dialect to one `generation::Job`, and writes its reply from the one stream of
-//! `generation::Event`s that `generation::start` returns. `served` maps names to models, `adapters` changes
-//! them while serving, `body` reads requests,
-//! `sampling` reads the fields that all dialects share, `sse` writes streams, and `limits` bounds all that a request
-//! controls. `metrics` is fed from each `Call` as it ends. The console's page is in `../console`.
+//! `generation::Event`s that `generation::start` returns. `served` maps names to models, `adapters` changes them while
+//! serving, `body` reads requests, `sampling` reads the fields that all dialects share, `sse` writes streams, and
+//! `limits` bounds all that a request controls. `metrics` is fed from each `Call` as it ends. The console's page is in
+//! `../console`.
 
 mod adapters;
 mod app;

@@ -41,6 +41,7 @@ pub const MAX_COUNTED_TOKENS: usize = 1 << 18;
 /// A key's shares of the pools in [`Memory`](crate::app::Memory).
 pub const RECEIVING_BYTES_PER_KEY: usize = 32 * MIB;
 pub const PREPARING_BYTES_PER_KEY: usize = 256 * MIB;
+pub const RECALLING_BYTES_PER_KEY: usize = 64 * MIB;
 pub const KEPT_BYTES_PER_KEY: usize = 256 * MIB;
-/// How many times a key's share each pool holds.
+/// How many times a key's share each pool holds, of memory or of workers.
 pub const MAX_KEYS_AT_FULL_SHARE: usize = 4;

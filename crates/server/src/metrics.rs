@@ -114,6 +114,7 @@ fn add_counters(registry: &mut Registry, stats: &Stats) {
         ("draft_tokens", "Guesses that a step checked", stats.num_draft_tokens),
         ("accepted_draft_tokens", "Those of them that were right", stats.num_accepted_draft_tokens),
         ("steps", "Forward passes", stats.num_steps),
+        ("graph_steps", "Those of them that ran as a CUDA graph", stats.num_graph_replays),
         ("preemptions", "Sequences that were paused to make room", stats.num_preemptions),
     ] {
         registry.register(format!("pavio_{name}"), help, ConstCounter::new(count));

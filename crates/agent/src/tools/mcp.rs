@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock, ProtocolVersion, ResourceContents};
-use rmcp::service::RunningService;
+use rmcp::service::{ClientInitializeError, RunningService};
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::transport::{StreamableHttpClientTransport, TokioChildProcess};
 use rmcp::{ClientLifecycleMode, ClientServiceExt, RoleClient, ServiceError};
@@ -14,11 +14,13 @@ use serde_json::{Value, json};
 use super::command::Program;
 use super::template::{Template, redact};
 use super::{configure, http};
+use crate::text::with_causes;
 use crate::tool::is_name_char;
 use crate::{Error, Tool, ToolError, schema};
 
 /// Long enough for a launcher such as `npx` to install its server.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+const TOO_LONG: &str = "longer than 16 MiB";
 
 /// A Model Context Protocol server, over standard input and output or over streamable HTTP.
 ///
@@ -26,12 +28,13 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// command = ["mcp-server-time", "--local-timezone", "America/Sao_Paulo"]
 /// env = { TOKEN = "${MY_TOKEN}" }
 /// # or: url = "https://tools.example/mcp", with headers = { Authorization = "Bearer ${MY_TOKEN}" }
-/// tools = ["convert_time"]    # all of them by default
-/// prefix = "clock_"           # keeps two servers' names apart
-/// timeout = 60                # seconds, for each call
+/// tools = ["convert_time"]        # all of them by default
+/// read_only = ["convert_time"]    # beside those that the server marks so
+/// prefix = "clock_"               # keeps two servers' names apart
+/// timeout = 60                    # seconds, for each call
 /// ```
 ///
-/// A tool that the server does not mark read-only needs approval. A program gets `env`, and of your environment only
+/// A tool that is not marked read-only needs approval. A program gets `env`, and of your environment only
 /// the likes of `PATH`, `HOME` and the locale.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,6 +47,8 @@ pub struct McpServer {
     #[serde(default)]
     headers: BTreeMap<String, String>,
     tools: Option<Vec<String>>,
+    #[serde(default)]
+    read_only: Vec<String>,
     #[serde(default)]
     prefix: String,
     timeout: Option<f64>,
@@ -70,7 +75,7 @@ impl McpServer {
     /// The list is read once: tools that the server adds later are not offered.
     ///
     /// # Errors
-    /// If the server cannot be started or reached, or lacks a tool that `tools` names.
+    /// If the server cannot be started or reached, or lacks a tool that `tools` or `read_only` names.
     pub async fn connect(&self, folder: impl AsRef<Path>) -> Result<Vec<Tool>, Error> {
         let tools = tokio::time::timeout(START_TIMEOUT, self.list(folder.as_ref())).await;
         let tools = tools.unwrap_or_else(|_| Err(format!("it did not answer within {START_TIMEOUT:?}")));
@@ -92,17 +97,16 @@ impl McpServer {
         };
         let connection = Arc::new(connection);
         let listed = connection.service.list_all_tools().await;
-        let mut offered = listed.map_err(|error| match error {
-            ServiceError::ResponseTooLarge { max_line_length, .. } => {
-                format!("its list of tools is longer than {max_line_length} bytes")
-            }
-            error => redact(error.to_string(), &connection.secrets),
+        let mut offered = listed.map_err(|error| match explain(&error) {
+            None => format!("its list of tools is {TOO_LONG}"),
+            Some(fault) => redact(fault, &connection.secrets),
         })?;
+        let mut named = self.tools.iter().flatten().chain(&self.read_only);
+        if let Some(missing) = named.find(|name| offered.iter().all(|tool| tool.name != **name)) {
+            let names: Vec<_> = offered.iter().map(|tool| &*tool.name).collect();
+            return Err(format!("it has no tool {missing:?}, only {}", names.join(", ")));
+        }
         if let Some(wanted) = &self.tools {
-            if let Some(missing) = wanted.iter().find(|name| offered.iter().all(|tool| tool.name != **name)) {
-                let names: Vec<_> = offered.iter().map(|tool| &*tool.name).collect();
-                return Err(format!("it has no tool {missing:?}, only {}", names.join(", ")));
-            }
             offered.retain(|tool| wanted.iter().any(|name| tool.name == *name));
         }
         offered.into_iter().map(|tool| self.adopt(tool, Arc::clone(&connection))).collect()
@@ -130,7 +134,11 @@ impl McpServer {
             }
             _ => return Err("give either command or url".into()),
         };
-        let service = service.map_err(|error| redact(error.to_string(), &secrets))?;
+        let service = service.map_err(|error| match error {
+            ClientInitializeError::ResponseTooLarge { .. } => format!("its first message is {TOO_LONG}"),
+            ClientInitializeError::TransportError { error, .. } => redact(with_causes(&*error.error), &secrets),
+            error => redact(error.to_string(), &secrets),
+        })?;
         Ok(Connection { service, secrets })
     }
 
@@ -140,7 +148,8 @@ impl McpServer {
         let name: String = name.map(|c| if is_name_char(c) { c } else { '_' }).take(64).collect();
         let description = remote.description.as_deref().filter(|text| !text.trim().is_empty());
         let mut description = description.unwrap_or(&remote.name).to_owned();
-        let read_only = remote.annotations.and_then(|hints| hints.read_only_hint).unwrap_or(false);
+        let is_marked = remote.annotations.and_then(|hints| hints.read_only_hint).unwrap_or(false);
+        let read_only = is_marked || self.read_only.iter().any(|name| remote.name == *name);
         let mut parameters = Value::Object(remote.input_schema.as_ref().clone());
         mend_empty_properties(&mut parameters);
         parameters["type"] = "object".into();
@@ -163,14 +172,25 @@ impl Connection {
     async fn call(&self, request: CallToolRequestParams) -> Result<String, ToolError> {
         let (text, is_error) = match self.service.call_tool(request).await {
             Ok(result) => (text_of(&result), result.is_error == Some(true)),
-            Err(ServiceError::ResponseTooLarge { max_line_length, .. }) => (
-                format!("The tool ran, but its result is longer than {max_line_length} bytes. Ask for less."),
-                true,
-            ),
-            Err(error) => (error.to_string(), true),
+            Err(error) => {
+                let too_long = || format!("The tool ran, but its result is {TOO_LONG}. Ask for less.");
+                (explain(&error).unwrap_or_else(too_long), true)
+            }
         };
         let text = redact(text, &self.secrets);
         if is_error { Err(text.into()) } else { Ok(text) }
+    }
+}
+
+/// The fault without the names of rmcp's types and functions, or `None` if the reply passed its limit on size.
+fn explain(error: &ServiceError) -> Option<String> {
+    match error {
+        ServiceError::ResponseTooLarge { .. } => None,
+        // The error of an event that is too long has a private type.
+        ServiceError::TransportSend(error) => {
+            Some(with_causes(&*error.error)).filter(|fault| !fault.contains("exceeded the maximum size"))
+        }
+        error => Some(error.to_string()),
     }
 }
 

@@ -3,6 +3,7 @@
 mod abilities;
 mod python;
 
+use std::io;
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
@@ -15,7 +16,7 @@ pub(crate) use abilities::Abilities;
 pub(crate) use python::dumps;
 
 use crate::json::remove_marks;
-use crate::{LoadError, RequestError};
+use crate::{LoadError, MAX_PROMPT_BYTES, RequestError};
 
 /// One unit is an instruction, or 64 bytes handled.
 const FUEL: u64 = 10_000_000;
@@ -62,15 +63,40 @@ impl Template {
         context.extend(variables);
         let variables = minijinja::Value::from(Serde(&context));
         drop(context);
-        let text = self.environment.get_template(NAME).and_then(|template| template.render(variables));
-        let text = text.map_err(|error| {
-            let message = format!("the model's chat template cannot render this conversation: {error}");
-            RequestError::new("chat_template_error", "messages", message)
-        })?;
-        Ok(remove_marks(&text).into_owned())
+        let mut text = PromptText::default();
+        let template = self.environment.get_template(NAME);
+        match template.and_then(|template| template.render_captured_to(variables, &mut text).map(drop)) {
+            Ok(()) => Ok(remove_marks(&String::from_utf8_lossy(&text.bytes)).into_owned()),
+            Err(_) if text.is_too_long => {
+                let message = format!("the prompt passes the limit of {MAX_PROMPT_BYTES} bytes; shorten it");
+                Err(RequestError::new("context_length_exceeded", "messages", message))
+            }
+            Err(error) => {
+                let message = format!("the model's chat template cannot render this conversation: {error}");
+                Err(RequestError::new("chat_template_error", "messages", message))
+            }
+        }
     }
 
     pub(crate) fn source(&self) -> &str {
         &self.source
+    }
+}
+
+/// Stops a template at the limit on a prompt, which it can pass by far if it writes a long variable in every turn.
+#[derive(Default)]
+struct PromptText {
+    bytes: Vec<u8>,
+    is_too_long: bool,
+}
+
+impl io::Write for PromptText {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        self.is_too_long |= self.bytes.len() + more.len() > MAX_PROMPT_BYTES;
+        if self.is_too_long { Err(io::ErrorKind::FileTooLarge.into()) } else { self.bytes.write(more) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -48,7 +48,7 @@ enum Outcome {
 fn run(name: &str, chat: &Chat, request: &ChatRequest, random: &mut StdRng) -> Outcome {
     let before = PeakAlloc.current_usage();
     PeakAlloc.reset_peak_usage();
-let t0 = std::time::Instant::now();
+let t0 = std::time::Instant::now(); // TMP
     let (prepared, num_bytes) = allocated_by(|| chat.prepare(request));
 let t1 = t0.elapsed();
     assert!(num_bytes < MAX_PREPARING_BYTES, "{name}: preparing allocated {num_bytes} bytes");
@@ -119,12 +119,16 @@ fn conversations() -> Vec<(&'static str, ChatRequest)> {
     let objects = |count| json!({"a": vec![json!({"": 0}); count]});
     let of = |messages: Vec<Message>| ChatRequest { messages, max_context: Some(8192), ..ask("") };
     let template_kwargs = objects(100_000).as_object().unwrap().clone();
+    let long_token = [("eos_token".to_owned(), "a".repeat(MIB).into())].into_iter().collect();
+    let turns = [Role::User, Role::Assistant].map(|role| Message::new(role, "a"));
+    let turns = turns.into_iter().cycle().take(2001).collect();
     vec![
         ("a long name for many results", of([vec![call(&"f".repeat(MIB), "")], vec![result; 16_000]].concat())),
         ("many objects in arguments", of(vec![call("f", &objects(500_000).to_string())])),
         ("the same, encoded twice", of(vec![call("f", &json!(objects(400_000).to_string()).to_string())])),
         ("as many as are allowed", of(vec![call("f", &objects(43_000).to_string())])),
         ("many objects for the template", ChatRequest { template_kwargs, ..ask("Hi") }),
+        ("a long variable in every turn", ChatRequest { template_kwargs: long_token, ..of(turns) }),
         ("one long word", of(vec![Message::new(Role::User, "a".repeat(4 * MIB - 1000))])),
     ]
 }
@@ -133,6 +137,8 @@ fn conversations() -> Vec<(&'static str, ChatRequest)> {
 fn no_request_passes_the_bounds_on_memory_and_work() {
     let options = pavio_chat::Options { tool_format: "qwen-xml".parse().ok(), template: None };
     let (chat, tagged) = (&*SMOLLM2, &Chat::load(&FOLDER, &options).unwrap());
+    let options = pavio_chat::Options { template: Some(fixture("templates/short_ids.jinja")), tool_format: None };
+    let short_ids = &Chat::load(&FOLDER, &options).unwrap();
     let random = &mut StdRng::seed_from_u64(0);
     // What is built once is no request's.
     for chat in [chat, tagged] {
@@ -141,6 +147,7 @@ fn no_request_passes_the_bounds_on_memory_and_work() {
 
     for (name, request) in conversations() {
         run(name, chat, &request, random);
+        run(name, short_ids, &request, random);
     }
     for (name, schema) in schemas::known() {
         let request = ChatRequest { max_context: Some(usize::MAX), ..formatted(&schema, false) };

@@ -64,8 +64,13 @@ fn both_keep_their_meaning_in_tagged_arguments() {
         ..ask("Hi")
     };
     let call = |size: &str| {
-        let arguments = format!("<parameter=size>\n{size}\n</parameter>\n<parameter=note>\nnull\n</parameter>\n");
-        write(model("tagged"), &request, &format!("<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"))
+        let arguments =
+            format!("<parameter=size>\n{size}\n</parameter>\n<parameter=note>\nnull\n</parameter>\n");
+        write(
+            model("tagged"),
+            &request,
+            &format!("<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>"),
+        )
     };
     assert_eq!(call("big").unwrap().json_calls(), [("f", json!({"size": "big", "note": null}))]);
     assert!(call("1").is_err());

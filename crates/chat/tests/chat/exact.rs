@@ -40,6 +40,12 @@ fn integers_are_written_as_they_were_read() {
 }
 
 #[test]
+fn a_string_that_imitates_a_long_integer_leaves_json_well_formed() {
+    let value = json!({"a": format!("\u{fdd0}0{LONG}"), format!("\u{fdd0}{LONG}"): 1});
+    assert_eq!(json::to_string(&value), value.to_string());
+}
+
+#[test]
 fn no_json_hides_from_the_count() {
     let scanned = Scanned::new(br#"{"prompt": [1, [2, {}]], "a": {"tokens": [3, null, "[[4]]"]}}"#);
     assert_eq!((scanned.num_values, scanned.num_token_ids), (12, 2));
@@ -56,8 +62,12 @@ fn arguments_results_and_schemas_reach_every_prompt_whole() {
         request.tools[0].parameters = Some(schema(r#"{"properties": {"id": {"default": LONG4}}}"#));
         for chat in MODELS.iter().map(|(.., chat)| chat).chain([&*SMOLLM2]) {
             let text = prompt(chat, &request);
-            let expected = [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!("{LONG}4}}")];
-            assert!(expected.iter().all(|part| text.contains(part)) && text.contains("vela \u{fffd}"), "{text}");
+            let expected =
+                [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!("{LONG}4}}")];
+            assert!(
+                expected.iter().all(|part| text.contains(part)) && text.contains("vela \u{fffd}"),
+                "{text}"
+            );
             assert!(!text.contains(&format!("\"{LONG}")) && !text.contains('\u{fdd0}'), "{text}");
         }
     }
@@ -67,19 +77,32 @@ fn arguments_results_and_schemas_reach_every_prompt_whole() {
 fn a_grammar_holds_long_integers_exactly() {
     let cases: [(_, &[&str], &[&str]); 6] = [
         (r#"{"const": 9007199254740993}"#, &["9007199254740993"], &["9007199254740992"]),
-        (r#"{"type": "integer", "enum": [LONG1, 7, -LONG2]}"#, &["LONG1", "7", "-LONG2"], &["LONG2", "\"LONG1\""]),
+        (
+            r#"{"type": "integer", "enum": [LONG1, 7, -LONG2]}"#,
+            &["LONG1", "7", "-LONG2"],
+            &["LONG2", "\"LONG1\""],
+        ),
         (r#"{"enum": [LONG1, "a"]}"#, &["LONG1", "\"a\""], &["LONG", "\"LONG1\""]),
         (
             r#"{"type": "integer", "minimum": -9223372036854775808, "maximum": 18446744073709551615}"#,
             &["-9223372036854775808", "0", "18446744073709551615"],
             &["-9223372036854775809", "18446744073709551616", "1.5", "01"],
         ),
-        (r#"{"type": "integer", "exclusiveMinimum": LONG1, "nullable": true}"#, &["LONG2", "null"], &["LONG1"]),
-        (r#"{"type": "integer", "minimum": 0.5, "maximum": 1e30}"#, &["1", "10000000000000000000000"], &["0", "LONG"]),
+        (
+            r#"{"type": "integer", "exclusiveMinimum": LONG1, "nullable": true}"#,
+            &["LONG2", "null"],
+            &["LONG1"],
+        ),
+        (
+            r#"{"type": "integer", "minimum": 0.5, "maximum": 1e30}"#,
+            &["1", "10000000000000000000000"],
+            &["0", "LONG"],
+        ),
     ];
     for (value, valid, invalid) in cases {
         let request = formatted(&schema(&format!(r#"{{"type": "array", "items": {value}}}"#)), true);
-        let allows = |text: &str| write(&SMOLLM2, &request, &format!("[{}]", text.replace("LONG", LONG))).is_ok();
+        let allows =
+            |text: &str| write(&SMOLLM2, &request, &format!("[{}]", text.replace("LONG", LONG))).is_ok();
         valid.iter().for_each(|text| assert!(allows(text), "{value} refused {text}"));
         invalid.iter().for_each(|text| assert!(!allows(text), "{value} allowed {text}"));
     }
@@ -95,7 +118,10 @@ fn a_long_integer_that_cannot_be_enforced_is_named_or_left_to_the_model() {
     for (text, keyword, valid) in cases {
         let error = SMOLLM2.prepare(&formatted(&schema(text), true)).err().expect("a refusal");
         assert!(error.message.contains(&format!("`{keyword}`")), "{error}");
-        assert!(write(&SMOLLM2, &formatted(&schema(text), false), &valid.replace("LONG", LONG)).is_ok(), "{text}");
+        assert!(
+            write(&SMOLLM2, &formatted(&schema(text), false), &valid.replace("LONG", LONG)).is_ok(),
+            "{text}"
+        );
     }
 }
 
@@ -112,7 +138,9 @@ fn a_models_long_integer_comes_back_whole() {
         (&*SMOLLM2, format!(r#"<tool_call>[{{"name": "f", "arguments": {arguments}}}]</tool_call>"#)),
         (
             model("tagged"),
-            format!("<tool_call>\n<function=f>\n<parameter=id>\n{LONG}2\n</parameter>\n</function>\n</tool_call>"),
+            format!(
+                "<tool_call>\n<function=f>\n<parameter=id>\n{LONG}2\n</parameter>\n</function>\n</tool_call>"
+            ),
         ),
     ];
     for (chat, text) in calls {

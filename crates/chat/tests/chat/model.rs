@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use pavio_chat::{
-    Chat, ChatRequest, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool, ToolFormat,
+    Chat, ChatRequest, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool,
+    ToolFormat,
 };
 use pavio_model::Source;
 use rand::rngs::StdRng;

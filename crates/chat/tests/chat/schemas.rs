@@ -110,7 +110,7 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
     links.insert("30000".into(), json!({"type": "null"}));
     let format =
         ResponseFormat::JsonSchema { schema: json!({"$ref": "#/$defs/0", "$defs": links}), strict: true };
-    match SMOLLM2.plain_output(&[], &format) {
+    match SMOLLM2.raw_output(&[], &format, &[], &Default::default()) {
         Ok(output) => assert!(output.constraint().unwrap().allowed().is_ok()),
         Err(error) => assert_eq!(error.code, "invalid_json_schema"),
     }

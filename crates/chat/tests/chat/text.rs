@@ -6,7 +6,7 @@ use crate::model::*;
 
 fn plain(stop: &[&str]) -> Output {
     let stop: Vec<_> = stop.iter().map(|&text| text.to_owned()).collect();
-    SMOLLM2.plain_output(&stop, &ResponseFormat::Text).unwrap()
+    SMOLLM2.raw_output(&stop, &ResponseFormat::Text, &[], &Default::default()).unwrap()
 }
 
 #[test]
@@ -54,6 +54,9 @@ fn free_text_costs_the_engine_nothing() {
 #[test]
 fn stop_strings_are_limited() {
     for stop in [vec!["a".to_owned(); 17], vec!["a".repeat(1025)]] {
-        assert_eq!(SMOLLM2.plain_output(&stop, &ResponseFormat::Text).err().unwrap().param, "stop");
+        assert_eq!(
+            SMOLLM2.raw_output(&stop, &ResponseFormat::Text, &[], &Default::default()).err().unwrap().param,
+            "stop"
+        );
     }
 }

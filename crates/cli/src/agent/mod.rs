@@ -9,6 +9,7 @@ mod runs;
 mod setup;
 mod signals;
 mod terminal;
+mod way_back;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -18,7 +19,8 @@ use pavio_agent::Decision;
 
 pub use self::batch::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST};
 pub use self::setup::duration;
-use self::signals::{WayBack, until_interrupted, until_terminated};
+use self::signals::{until_interrupted, until_terminated};
+use self::way_back::WayBack;
 use crate::config::Config;
 
 #[derive(clap::Subcommand)]

@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 use pavio_agent::{Decimal, Decision, Limits, Price};
 
 use super::setup::{Access, Setup, amount, duration, price};
-use super::signals::WayBack;
 use super::terminal;
+use super::way_back::WayBack;
 use crate::config::Config;
 use crate::output;
 

@@ -3,8 +3,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use super::setup::Flags;
-use super::signals::WayBack;
 use super::terminal;
+use super::way_back::WayBack;
 use crate::config::Config;
 
 #[derive(clap::Args)]

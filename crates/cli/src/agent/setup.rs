@@ -11,7 +11,7 @@ use pavio_agent::{Agent, Builder, Decimal, Limits, Price, Protocol, Run, Store, 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::terminal;
+use super::{terminal, way_back};
 use crate::config::{Config, DataDir, variable};
 use crate::output;
 
@@ -164,7 +164,7 @@ impl Access {
     }
 
     pub fn flags(&self, config: &Config) -> Result<String> {
-        self.data_dir.flags(config)
+        Ok(self.data_dir.flags(config)? + way_back::key_flag())
     }
 }
 
@@ -219,8 +219,9 @@ impl Setup {
             "allow_hidden": options.allow_hidden,
             "keep_last": options.keep_last,
             "summaries": options.summarise_over.map(|chars| (chars, &options.summary_model)),
-            "declared": [declared, json!(has_programs.then_some(&self.config_folder))],
+            "declared": [&declared, &json!(has_programs.then_some(&self.config_folder))],
             "mcp": mcp.map(|servers| (servers, &self.current_folder)),
+            "variables": variables_in_addresses(&declared, mcp),
         })
     }
 
@@ -319,6 +320,19 @@ impl Setup {
         all.retain(|tool| is_wanted(tool.name()) || (options.allow_write && tool.name() == "write_file"));
         Ok(all)
     }
+}
+
+/// The values of the variables in tools' URLs and command lines, which say what is asked: staging or production. Those
+/// in `headers` and `env` are credentials, which a half-done batch may need renewed.
+fn variables_in_addresses(declared: &Value, mcp: Option<&Vec<String>>) -> BTreeMap<String, String> {
+    fn values(table: &Value) -> impl Iterator<Item = &Value> {
+        table.as_object().into_iter().flat_map(|table| table.values())
+    }
+    let tools = values(declared).flat_map(values);
+    let addresses: Vec<_> = tools.flat_map(|tool| [&tool["url"], &tool["command"]]).collect();
+    let text = json!([addresses, mcp]).to_string();
+    let names = text.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    names.filter_map(|name| Some((name.into(), std::env::var(name).ok()?))).collect()
 }
 
 fn set<B, T>(builder: B, value: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {

@@ -2,36 +2,10 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 
-/// The command that takes the work up again after a signal, once there is one. Clones share it.
-#[derive(Clone, Default)]
-pub struct WayBack(Arc<OnceLock<String>>);
-
-impl WayBack {
-    pub fn set(&self, command: String) {
-        self.0.get_or_init(|| command);
-    }
-
-    /// The command line of this process, with a variable in place of a key, which must not reach a log.
-    pub fn set_same_command(&self) {
-        let mut command = String::from("pavio");
-        let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
-        while let Some(word) = words.next() {
-            if word == "--api-key" {
-                words.next();
-            }
-            if word == "--api-key" || word.starts_with("--api-key=") {
-                command += r#" --api-key "${API_KEY:?set it to the key}""#;
-            } else {
-                command += &format!(" {}", shlex::try_quote(&word).unwrap_or_default());
-            }
-        }
-        self.set(command);
-    }
-}
+use super::way_back::WayBack;
 
 /// Ctrl-C, which a chat handles for itself.
 pub async fn until_interrupted(
@@ -58,7 +32,7 @@ async fn until(
     tokio::select! {
         biased;
         Ok(number) = signal => {
-            let advice = way_back.0.get().map(|command| format!("\n  to go on: {command}"));
+            let advice = way_back.command().map(|command| format!("\n  to go on: {command}"));
             // After a hang-up there is no terminal to write to.
             let _ = writeln!(io::stderr(), "\ninterrupted{}", advice.unwrap_or_default());
             Ok(ExitCode::from(128 + number))

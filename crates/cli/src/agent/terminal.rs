@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use pavio_agent::{Decision, Event, Outcome, Record, Run, ToolCall};
 
-use super::signals::WayBack;
+use super::way_back::WayBack;
 use crate::output::{note, print, printable};
 
 /// One line a turn.

@@ -18,7 +18,7 @@ use pavio_model::{Checkpoint, ModelConfig};
 use crate::serve::{
     args::{NamedAdapter, Settings},
     load::open_backend,
-    model::{FoundAdapter, Model, ReadAdapter},
+    model::{AdapterRoom, FoundAdapter, Model, ReadAdapter},
 };
 use reference::Reference;
 
@@ -119,7 +119,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     if let Some(reference) = reference.filter(|_| adapters.len() == num_adapters) {
         let plan = model.plan(settings, here.0, here.1.saturating_sub(adapter_bytes))?;
-        let engine = model.start(&backend, &checkpoint, &plan, 1)?;
+        let room = AdapterRoom { bytes: adapter_bytes, takes_more: false };
+        let (engine, _) = model.start(&backend, &checkpoint, &plan, room, 1)?;
         reference.compare(&mut report, &model, &engine, adapters.pop(), args.tolerance)?;
     }
     Ok(verdict(&report))

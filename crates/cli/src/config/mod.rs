@@ -66,6 +66,8 @@ pub struct Config {
     is_named: bool,
     /// The top-level subcommand that was invoked.
     command: String,
+    /// The names of the `PAVIO_*` variables that gave one of its flags a value.
+    pub variables_in_use: Vec<String>,
 }
 
 /// Adds `--config`.
@@ -94,7 +96,19 @@ pub fn parse(command: Command) -> Result<(ArgMatches, Config)> {
     let in_file = || config.path.display().to_string();
     check_keys(&command, &config.table, "").with_context(in_file)?;
     let command = config.fill(command, &[&config.table], Some(&first_look)).with_context(in_file)?;
-    Ok((command.get_matches(), config))
+    let flags = command.clone().get_matches();
+    config.variables_in_use = variables_in_use(&command, &flags);
+    Ok((flags, config))
+}
+
+fn variables_in_use(command: &Command, flags: &ArgMatches) -> Vec<String> {
+    let in_use = |arg: &Arg| {
+        let name = arg.get_env()?.to_string_lossy().into_owned();
+        (flags.value_source(arg.get_id().as_str()) == Some(ValueSource::EnvVariable)).then_some(name)
+    };
+    let inner = flags.subcommand().and_then(|(name, flags)| Some((command.find_subcommand(name)?, flags)));
+    let of_inner = inner.into_iter().flat_map(|(command, flags)| variables_in_use(command, flags));
+    command.get_arguments().filter_map(in_use).chain(of_inner).collect()
 }
 
 impl Config {

@@ -1,24 +1,25 @@
 //! `pavio gpu-check`: whether a card gives right results, and how near to its limits it runs.
 //!
-//! It needs nothing but this binary. Its models are random weights in a temporary folder, and a second `pavio`
-//! process serves them, so that the figures include HTTP and the audit trail.
+//! It needs nothing but this binary. Its models are random weights, and a second `pavio` process serves them, so that
+//! the figures include HTTP and the audit trail.
 
 mod agreement;
+mod bench;
 mod checkpoint;
-mod goals;
+mod report;
 mod server;
+mod size;
+mod speed;
 mod steps;
 
-use std::{
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use pavio_kernels::{
-    Backend, DeviceChoice, Heads, Tiles,
-    check::{self, CHECKS, Shape, Speeds, Workload},
-};
+use clap::ValueEnum;
+use pavio_kernels::{Backend, DeviceChoice, Tiles, check::CHECKS};
+
+use bench::Bench;
+use report::{Entry, Report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,71 +29,42 @@ pub struct Args {
     /// Use tiny models, which checks the results in seconds and says nothing about speed
     #[arg(long)]
     small: bool,
-    /// Where the random models are written for the time of the check, which takes 22 GB [default: the temporary folder]
+    /// Run only these parts, separated by commas
+    #[arg(long, value_name = "PARTS", value_delimiter = ',', ignore_case = true)]
+    only: Vec<Part>,
+    /// Print JSON Lines, each as soon as it is known
+    #[arg(long)]
+    json: bool,
+    /// Where files are written for the time of the check, which takes 23 GB [default: the temporary folder]
     #[arg(long, value_name = "DIR")]
     work_dir: Option<PathBuf>,
+    /// Keep the large random model in this folder, or use the one that an earlier check left there
+    #[arg(long, value_name = "DIR")]
+    model_dir: Option<PathBuf>,
     /// Tile sizes for the served models, as this command prints them
     #[arg(long, value_name = "TILES")]
     cuda_tiles: Option<Tiles>,
 }
 
-/// How much is measured.
-struct Size {
-    shape: Shape,
-    copy_bytes: usize,
-    /// The memory that the server gets.
-    memory_bytes: u64,
-    prefill_len: usize,
-    /// The prompt of a stream, and its reply.
-    stream_len: usize,
-    num_streams: usize,
-    long_context: usize,
-    /// The prompt of each stream when they fill the memory together.
-    crowd_len: usize,
-}
-
-/// Llama 3 8B.
-const FULL: Size = Size {
-    shape: Shape {
-        num_layers: 32,
-        vocabulary: 128_256,
-        width: 4096,
-        mlp_width: 14_336,
-        heads: Heads { num_query: 32, num_kv: 8, dim: 128 },
-    },
-    copy_bytes: 1 << 30,
-    memory_bytes: 24_000_000_000,
-    prefill_len: 512,
-    stream_len: 128,
-    num_streams: 32,
-    long_context: 8000,
-    crowd_len: 1024,
-};
-
-const SMALL: Size = Size {
-    shape: Shape {
-        num_layers: 2,
-        vocabulary: 500,
-        width: 256,
-        mlp_width: 256,
-        heads: Heads { num_query: 4, num_kv: 1, dim: 64 },
-    },
-    copy_bytes: 1 << 20,
-    memory_bytes: FULL.memory_bytes,
-    prefill_len: 32,
-    stream_len: 6,
-    num_streams: 4,
-    long_context: 160,
-    crowd_len: 20,
-};
-
-/// What the parts of the check share.
-struct Bench<'a> {
-    gpu: Backend,
-    /// The flags that make a server use this card.
-    flags: Vec<String>,
-    folder: &'a Path,
-    size: &'a Size,
+/// In the order in which they run.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// Each kernel against its reference, with the largest error as a share of what is allowed
+    Kernels,
+    /// Served models against the CPU, with the largest error as a share of what is allowed
+    Output,
+    /// What one step asks of the card, and what it reads as a multiple of the bf16 weights and of its cache
+    Steps,
+    /// The start, prefill, 1 to 128 streams, logprobs and a long context
+    Decode,
+    /// A shared prompt, a turn after a long history, and speculation
+    Agents,
+    /// Streams on LoRA adapters of rank 16
+    Adapters,
+    /// Weights of 4 bits, and a cache of 8
+    Quantized,
+    /// The microseconds of a layer with each tile size
+    Tiles,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -107,100 +79,63 @@ pub fn run(args: Args) -> Result<()> {
         "this build has no CUDA support; build it with --features cuda (see docs/cuda.md)"
     );
     let gpu = Backend::open(DeviceChoice::Cuda(ordinal), None)?;
-    let parent = args.work_dir.unwrap_or_else(std::env::temp_dir);
+    let parent = std::path::absolute(args.work_dir.unwrap_or_else(std::env::temp_dir))?;
     let folder = tempfile::Builder::new()
         .prefix("pavio-gpu-check-")
         .tempdir_in(&parent)
         .with_context(|| format!("cannot write in {}; pass another --work-dir", parent.display()))?;
-    let tiles = args.cuda_tiles.unwrap_or_default();
-    println!("{gpu}, {} free", bytesize::ByteSize(gpu.free_memory()?));
-    if args.small {
-        println!("With --small the models are tiny, so the speeds below say nothing about the card.");
-    }
+    let report = Report::new(args.json);
+    report.add(Entry::Card { name: gpu.to_string(), free_bytes: gpu.free_memory()?, is_small: args.small });
     let bench = Bench {
-        flags: vec![
-            format!("--device=cuda:{ordinal}"),
-            format!("--cuda-tiles={tiles}"),
-            "--no-speculation".into(),
-        ],
         gpu,
-        folder: folder.path(),
-        size: if args.small { &SMALL } else { &FULL },
+        ordinal,
+        tiles: args.cuda_tiles.unwrap_or_default(),
+        folder: folder.path().to_owned(),
+        model_folder: std::path::absolute(args.model_dir.unwrap_or_else(|| folder.path().join("large")))?,
+        is_small: args.small,
+        report,
     };
+    let parts = if args.only.is_empty() { Part::value_variants() } else { &args.only };
 
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         tokio::select! {
             // An interrupt must not leave the models on the disk.
             biased;
             _ = tokio::signal::ctrl_c() => bail!("interrupted"),
-            result = bench.run(args.small) => result,
+            result = run_parts(&bench, parts) => result,
         }
     })?;
-    println!("\nEvery result is right. The check took {} s.", started.elapsed().as_secs());
+    bench.report.add(Entry::End { seconds: started.elapsed().as_secs() });
     Ok(())
 }
 
-impl Bench<'_> {
-    async fn run(&self, is_small: bool) -> Result<()> {
-        println!("\nResults, with the largest error as a share of what is allowed");
-        let mut num_wrong = 0;
-        let mut report = |name: &str, result: Result<(usize, f32)>| match result {
-            Ok((count, error)) => {
-                println!("  ok     {name:<40} {count:>4} comparisons {:>4.0}%", 100.0 * error)
-            }
-            Err(error) => {
-                println!("  WRONG  {name}: {error:#}");
-                num_wrong += 1;
-            }
-        };
-        for check in CHECKS {
-            let result = check.run(&self.gpu, is_small).map(|it| (it.num_comparisons, it.largest_error));
-            report(check.name, result.map_err(Into::into));
-            tokio::task::yield_now().await;
+async fn run_parts(bench: &Bench, parts: &[Part]) -> Result<()> {
+    let mut stage = speed::LazyStage::new(bench);
+    for part in Part::value_variants().iter().filter(|part| parts.contains(part)) {
+        let value = part.to_possible_value().expect("no part is hidden");
+        let about = value.get_help().map(ToString::to_string).unwrap_or_default();
+        bench.report.add(Entry::Part { name: value.get_name().to_owned(), about });
+        match part {
+            Part::Kernels => check_kernels(bench).await,
+            Part::Output => agreement::check(bench).await?,
+            Part::Steps => steps::count(bench)?,
+            Part::Decode => speed::decode::measure(stage.get()?).await?,
+            Part::Agents => speed::agents::measure(stage.get()?).await?,
+            Part::Adapters => speed::adapters::measure(stage.get()?).await?,
+            Part::Quantized => speed::quantized::measure(stage.get()?).await?,
+            Part::Tiles => speed::tiles::compare(bench)?,
         }
-        report("a served model against the CPU", agreement::check(self).await);
-        ensure!(
-            num_wrong == 0,
-            "{num_wrong} of {} checks failed, so do not serve from this card",
-            CHECKS.len() + 1
-        );
-
-        steps::report(self).await?;
-        let speeds = self.compare_tiles()?;
-        goals::report(self, &speeds).await
+        let num_wrong = bench.report.num_wrong();
+        ensure!(num_wrong == 0, "{num_wrong} of the checks failed, so do not serve from this card");
     }
+    Ok(())
+}
 
-    fn compare_tiles(&self) -> Result<Speeds> {
-        let Size { shape, prefill_len, stream_len, num_streams, long_context, .. } = *self.size;
-        let decode = |num_streams, context| Workload::Decode { num_streams, context };
-        let workloads = [
-            Workload::Prefill { num_tokens: prefill_len },
-            decode(1, stream_len),
-            decode(num_streams / 4, stream_len),
-            decode(num_streams / 2, stream_len),
-            decode(num_streams, stream_len),
-            decode(1, long_context),
-        ];
-        // A few layers outgrow any cache. A head would only blur their times.
-        let layers = Shape { num_layers: shape.num_layers.div_ceil(4), vocabulary: 256, ..shape };
-        let speeds = check::measure_speeds(&self.gpu, layers, prefill_len, &workloads)?;
-
-        println!("\nTile sizes, in microseconds for a layer; decoding is streams x context");
-        let row = |name: &str, cells: Vec<String>| {
-            println!("  {name:<18}{}", cells.iter().map(|cell| format!("{cell:>13}")).collect::<String>());
-        };
-        let name = |workload| match workload {
-            Workload::Prefill { num_tokens } => format!("prefill {num_tokens}"),
-            Workload::Decode { num_streams, context } => format!("{num_streams} x {context}"),
-        };
-        let cells = |times: &[f64]| times.iter().map(|seconds| format!("{:.1}", seconds * 1e6)).collect();
-        row("", workloads.map(name).to_vec());
-        row("default", cells(&speeds.default));
-        speeds.variations.iter().for_each(|(name, times)| row(name, cells(times)));
-        match speeds.better_tiles() {
-            Some(tiles) => println!("  Faster in this run: --cuda-tiles {tiles}"),
-            None => println!("  No size is faster than the default, {}", Tiles::default()),
-        }
-        Ok(speeds)
+async fn check_kernels(bench: &Bench) {
+    for check in CHECKS {
+        let result = check.run(&bench.gpu, bench.is_small).map(|it| (it.num_comparisons, it.largest_error));
+        bench.report.result(check.name, result.map_err(Into::into));
+        // An interrupt is noticed here.
+        tokio::task::yield_now().await;
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
-use serde_json::{Value, json};
+use serde_json::Value;
 use sse_stream::SseStream;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -34,9 +34,10 @@ pub struct Timing {
 }
 
 impl Server {
-    /// Serves `model`, and keeps its records and caches there too.
-    pub async fn start(model: &Path, flags: &[String]) -> Result<Self> {
-        let model = std::path::absolute(model)?;
+    /// Serves `model`, and keeps its records and caches in `home`.
+    pub async fn start(model: &Path, home: &Path, flags: &[String]) -> Result<Self> {
+        let (model, home) = (std::path::absolute(model)?, std::path::absolute(home)?);
+        std::fs::create_dir_all(&home)?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("serve").arg(&model).args(["--name=random", "--port=0", "--data-dir=data"]).args(flags);
         // The user's settings are for another server.
@@ -45,7 +46,7 @@ impl Server {
         {
             command.env_remove(name);
         }
-        command.current_dir(&model).env("XDG_CACHE_HOME", model.join("cache"));
+        command.arg("--cache-dir").arg(home.join("cache")).current_dir(&home);
         let mut process = command.stdin(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
 
         let mut lines = BufReader::new(process.stderr.take().context("the server has no output")?).lines();
@@ -74,10 +75,12 @@ impl Server {
         Ok(self.process.kill().await?)
     }
 
-    /// Asks for a completion that runs to its `max_tokens`.
+    /// Asks for a completion that runs to its `max_tokens`, from the base model unless the body names another.
     pub async fn complete(&self, mut body: Value) -> Result<reqwest::Response> {
-        body["model"] = "random".into();
-        body["logit_bias"] = json!({END.to_string(): -100});
+        if body["model"].is_null() {
+            body["model"] = "random".into();
+        }
+        body["logit_bias"][END.to_string()] = (-100).into();
         let response = self.http.post(format!("{}/completions", self.base_url)).json(&body).send().await?;
         ensure!(
             response.status().is_success(),
@@ -88,8 +91,10 @@ impl Server {
         Ok(response)
     }
 
-    pub async fn stream(&self, prompt: &[u32], num_tokens: usize) -> Result<Timing> {
-        let body = json!({"prompt": prompt, "max_tokens": num_tokens, "temperature": 1, "stream": true});
+    /// `body` has the prompt, and any other fields of the request.
+    pub async fn stream(&self, body: &Value, num_tokens: usize) -> Result<Timing> {
+        let mut body = body.clone();
+        (body["max_tokens"], body["temperature"], body["stream"]) = (num_tokens.into(), 1.into(), true.into());
         let sent = Instant::now();
         let mut events = SseStream::from_bytes_stream(self.complete(body).await?.bytes_stream());
         let (mut arrivals, mut count) = (Vec::new(), 0);

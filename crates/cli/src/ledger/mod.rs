@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::civil::Date;
 use jiff::{SignedDuration, Span};
 use pavio_agent::Store;
-use pavio_ledger::{AgentFiles, AgentFilesErased, Erasure, Ledger};
+use pavio_ledger::{AgentFiles, AgentFilesErased, Erasure, Ledger, json_line};
 use serde::Serialize;
 
 use crate::output::print;
@@ -33,7 +33,7 @@ fn with_ledger<T>(
 }
 
 fn print_json(value: &impl Serialize) -> Result<()> {
-    Ok(print(&(serde_json::to_string(value)? + "\n"))?)
+    Ok(print(&json_line(value))?)
 }
 
 /// Joins the ledger's erasures to the agent's files, as neither crate knows the other.

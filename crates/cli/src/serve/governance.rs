@@ -36,7 +36,7 @@ pub struct Governance {
     /// Keep stored responses readable, unredacted and past 30 days, as full logging does [default: encrypted]
     #[arg(long)]
     store_responses: bool,
-    /// The space for encrypted responses. When it is full, the key that holds the most loses its oldest
+    /// The space for each key's encrypted responses. A key that fills it loses its oldest
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_RESPONSE_STORAGE), value_parser = storage)]
     response_storage: ByteSize,
     /// Forget what the admin routes loaded, swapped and unloaded, and serve the adapters that are given here

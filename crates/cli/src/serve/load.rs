@@ -11,7 +11,7 @@ use pavio_server::Embedding;
 
 use super::{
     args::{Args, Dtype, Settings},
-    model::{FoundAdapter, Model, ReadAdapter, find},
+    model::{AdapterRoom, FoundAdapter, Model, ReadAdapter, find},
     report,
 };
 
@@ -73,7 +73,8 @@ pub fn open_backend(settings: &Settings) -> Result<Backend> {
     Ok(backend)
 }
 
-pub fn load(args: &Args) -> Result<Loaded> {
+/// If it `takes_adapters` while it runs, a GPU keeps memory for them.
+pub fn load(args: &Args, takes_adapters: bool) -> Result<Loaded> {
     let settings = &args.settings;
     let backend = open_backend(settings)?;
     let (is_gpu, free_bytes) = (backend.is_gpu(), backend.free_memory()?);
@@ -120,16 +121,18 @@ pub fn load(args: &Args) -> Result<Loaded> {
         read.push((names, adapter));
     }
     let adapter_bytes: u64 = read.iter().map(|(_, it)| it.weights.device_bytes(model.precision)).sum();
-    let plan = model.plan(settings, is_gpu, free_bytes.saturating_sub(adapter_bytes))?;
+    let estimate = model.plan(settings, is_gpu, free_bytes.saturating_sub(adapter_bytes))?;
+
+    let room = AdapterRoom { bytes: adapter_bytes, takes_more: takes_adapters };
+    let (started, fingerprint) = thread::scope(|scope| {
+        let fingerprint = scope.spawn(|| checkpoint.fingerprint(&memo));
+        let started = model.start(&backend, &checkpoint, &estimate, room, args.max_queue);
+        (started, fingerprint.join().expect("hashing does not panic"))
+    });
+    let (engine, plan) = started?;
     report("memory", plan);
     report("context", model.describe_context(settings, &plan));
-
-    let (engine, fingerprint) = thread::scope(|scope| {
-        let fingerprint = scope.spawn(|| checkpoint.fingerprint(&memo));
-        let engine = model.start(&backend, &checkpoint, &plan, args.max_queue);
-        (engine, fingerprint.join().expect("hashing does not panic"))
-    });
-    let engine = if args.no_speculation { engine?.without_speculation() } else { engine? };
+    let engine = if args.no_speculation { engine.without_speculation() } else { engine };
     checkpoint.check_unchanged()?;
     let mut adapters = Vec::new();
     for (names, adapter) in read {

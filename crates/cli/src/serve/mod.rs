@@ -59,7 +59,7 @@ fn serve(
     let address = bind(&args)?.local_addr()?;
     let (ledger, has_keys) = runtime.block_on(governance.open(address))?;
     let policy = governance.policy()?;
-    let loaded = load::load(&args)?;
+    let loaded = load::load(&args, lora_dir.is_some())?;
     let listener = bind(&args)?;
     let (address, model) = (listener.local_addr()?, loaded.default_name.clone());
     let own_adapter = loaded.adapters.iter().find(|(names, _)| names.contains(&model));

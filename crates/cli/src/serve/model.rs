@@ -5,7 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pavio_chat::{Chat, Level};
 use pavio_engine::{Engine, EngineOptions};
-use pavio_kernels::{Backend, DType, Precision, Quantization};
+use pavio_kernels::{
+    Backend, DType, Precision, Quantization,
+    check::{Served, before_serving},
+};
 use pavio_model::{
     AdapterConfig, AdapterWeights, Catalog, Checkpoint, Decoder, Freshness, MemoryPlan, MemoryRequest,
     ModelConfig, ModelError, Source,
@@ -20,6 +23,15 @@ pub struct Model {
     pub precision: Precision,
     pub chat: Arc<Chat>,
     source: Source,
+}
+
+/// The memory that the KV cache must leave to adapters.
+#[derive(Clone, Copy)]
+pub struct AdapterRoom {
+    /// Of those that are loaded at the start.
+    pub bytes: u64,
+    /// Whether others can be loaded while the server runs.
+    pub takes_more: bool,
 }
 
 impl Model {
@@ -117,18 +129,43 @@ impl Model {
         }
     }
 
+    /// Loads the weights and warms up. On a GPU it first checks the kernels, and the plan that it gives has the memory
+    /// that the warm-up took in place of the `estimate`'s.
     pub fn start(
         &self,
         backend: &Backend,
         weights: &Checkpoint,
-        plan: &MemoryPlan,
+        estimate: &MemoryPlan,
+        adapters: AdapterRoom,
         max_queue: usize,
-    ) -> Result<Engine> {
-        let decoder = Decoder::load(backend, self.precision, &self.config, weights, plan)?;
+    ) -> Result<(Engine, MemoryPlan)> {
+        if backend.is_gpu() {
+            self.check_kernels(backend)?;
+        }
+        let decoder = Decoder::load(backend, self.precision, &self.config, weights, estimate)?;
+        let plan = if backend.is_gpu() {
+            let left_bytes = decoder.measure_free_memory(estimate.widest_limits).context(
+                "cannot warm up; free some of the card's memory, or pass --quantize or a smaller --max-context",
+            )?;
+            estimate.measured(&self.config, left_bytes.saturating_sub(adapters.bytes), adapters.takes_more)?
+        } else {
+            *estimate
+        };
         let num_tokens = self.chat.vocab_size();
         let options =
             EngineOptions { num_blocks: plan.num_blocks, limits: plan.limits, num_tokens, max_queue };
-        Engine::start(decoder, options).context("cannot start the engine; try a smaller --kv-memory")
+        let engine = Engine::start(decoder, options);
+        Ok((engine.context("cannot start the engine; try a smaller --kv-memory")?, plan))
+    }
+
+    fn check_kernels(&self, gpu: &Backend) -> Result<()> {
+        let formats = self.config.block_formats(self.precision);
+        let served = Served { precision: self.precision, heads: self.config.heads, formats };
+        let count = before_serving(gpu, &served).map_err(|error| {
+            anyhow!("{error}. Pavio will not serve from it: run `pavio gpu-check --small` and report what it prints")
+        })?;
+        super::report("kernels", format_args!("agree with their references in {count} comparisons"));
+        Ok(())
     }
 
     /// The context that is served, and why it is not the model's longest.

@@ -103,10 +103,14 @@ impl Fixture {
 }
 
 impl Model {
-    pub fn adapter(&self, fixture: &Fixture) -> Arc<Adapter> {
+    pub fn read_adapter(&self, fixture: &Fixture) -> AdapterWeights {
         let settings = AdapterConfig::read(&root().join(&fixture.name)).unwrap();
         let weights = AdapterWeights::read(&settings, &self.config, &self.checkpoint);
-        self.engine.load_adapter(weights.unwrap_or_else(|error| panic!("{}: {error}", fixture.name))).unwrap()
+        weights.unwrap_or_else(|error| panic!("{}: {error}", fixture.name))
+    }
+
+    pub fn adapter(&self, fixture: &Fixture) -> Arc<Adapter> {
+        self.engine.load_adapter(self.read_adapter(fixture)).unwrap()
     }
 }
 

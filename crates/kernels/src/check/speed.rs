@@ -1,6 +1,9 @@
 //! Times a GPU's two ceilings, and a few layers with each tile size.
 
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use candle_core::{DType, Result};
 
@@ -58,6 +61,14 @@ pub struct Workload {
 }
 
 impl Workload {
+    pub fn decode(num_sequences: usize, context: usize) -> Self {
+        Self { num_sequences, context, len: 1, is_shared: false, is_quantized: false }
+    }
+
+    pub fn prefill(len: usize, context: usize) -> Self {
+        Self { len, ..Self::decode(1, context) }
+    }
+
     fn num_shared_blocks(self) -> usize {
         if self.is_shared { self.context / BLOCK_SIZE } else { 0 }
     }
@@ -66,18 +77,38 @@ impl Workload {
         (self.context + self.len).div_ceil(BLOCK_SIZE) - self.num_shared_blocks()
     }
 
-    fn num_blocks(self) -> usize {
+    /// Each counted once.
+    pub fn num_blocks(self) -> usize {
         self.num_shared_blocks() + self.num_sequences * self.num_own_blocks()
     }
 
+    /// The new tokens and the blocks of each sequence.
+    pub fn sequences(self, vocabulary: usize) -> impl Iterator<Item = (Vec<u32>, Vec<u32>)> {
+        let (num_shared, num_own) = (self.num_shared_blocks(), self.num_own_blocks());
+        (0..self.num_sequences).map(move |sequence| {
+            let tokens = (sequence..sequence + self.len).map(|at| (at % vocabulary) as u32);
+            let first_own = num_shared + sequence * num_own;
+            let blocks = (0..num_shared).chain(first_own..first_own + num_own);
+            (tokens.collect(), blocks.map(|block| block as u32).collect())
+        })
+    }
+
     fn batch(self, vocabulary: usize) -> Batch {
-        let (mut batch, blocks) = (Batch::default(), Vec::from_iter(0..self.num_blocks() as u32));
-        let (shared, own) = blocks.split_at(self.num_shared_blocks());
-        for (sequence, own) in own.chunks(self.num_own_blocks()).enumerate() {
-            let tokens = Vec::from_iter((sequence..sequence + self.len).map(|at| (at % vocabulary) as u32));
-            batch.push(&tokens, self.context, &[shared, own].concat(), 1);
-        }
+        let mut batch = Batch::default();
+        self.sequences(vocabulary).for_each(|(tokens, blocks)| batch.push(&tokens, self.context, &blocks, 1));
         batch
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self { len: 1, num_sequences, context, .. } => write!(f, "{num_sequences} x {context}")?,
+            Self { len, context: 0, .. } => write!(f, "{len} new")?,
+            Self { len, context, .. } => write!(f, "{len} after {context}")?,
+        }
+        f.write_str(if self.is_shared { " shared" } else { "" })?;
+        f.write_str(if self.is_quantized { " in Q4_K" } else { "" })
     }
 }
 

@@ -22,7 +22,8 @@ pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL statement_timeout = '30s';
     SET LOCAL idle_in_transaction_session_timeout = '5s';
     LOCK TABLE head IN EXCLUSIVE MODE;
-    LOCK TABLE records, personal, responses, sealed, reservations IN ROW EXCLUSIVE MODE";
+    LOCK TABLE records, personal, responses, sealed, shares, notices, keys, servers, reservations, running_subjects,
+        usage IN ROW EXCLUSIVE MODE";
 
 /// sqlx's own lock belongs to a session, which a pooler would hand on to others with the lock still held. The number
 /// is "pavio" in ASCII.

@@ -78,6 +78,12 @@ impl FromStr for PostgresUrl {
                 settings.read(name, &value).map_err(|why| Error::Invalid(format!("{variable} {why}")))?;
             }
         }
+        // sqlx reads this variable by itself, and would look for a file of that name.
+        if settings.has_system_authorities {
+            return Err(Error::Invalid(
+                "PGSSLROOTCERT cannot be `system`; unset it, and give sslmode=verify-full".into(),
+            ));
+        }
         for (name, value) in &given {
             // A piece of a password that holds an `&` would be taken for a name.
             let is_name =

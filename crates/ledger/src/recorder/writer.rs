@@ -14,7 +14,7 @@ use crate::database::{Connection, answered, begin_write};
 use crate::record::Details;
 use crate::servers::{self, Presence};
 use crate::usage::Totals;
-use crate::{Decimal, Entry, Error, Ledger, Quote, responses, running, shares};
+use crate::{Decimal, Entry, Error, Ledger, Quote, responses, running};
 
 const MAX_GROUP: usize = 512;
 /// How long a new request waits for the ledger's lock. Other writers hold it for milliseconds.
@@ -143,7 +143,13 @@ impl Writer {
         has_backlog: bool,
     ) -> Result<(Vec<Answer>, i64), Error> {
         let start = Chain::read(connection).await?;
-        let mut commit = Commit { connection, chain: start, totals: Totals::default(), has_stored: false };
+        let mut commit = Commit {
+            connection,
+            chain: start,
+            totals: Totals::default(),
+            response_storage: self.ledger.response_storage,
+            full_key: None,
+        };
         // Read under the lock, so that a later erasure finds these writes and an earlier one stops them, however
         // long the server was paused.
         let (mut notices, mut confirmed) = (Vec::new(), self.confirmed);
@@ -192,8 +198,8 @@ impl Writer {
             servers::leave(commit.connection, &self.presence).await?;
         }
 
-        let Commit { connection, chain, totals, has_stored } = commit;
-        if has_stored && let Some(key) = shares::fit(connection, self.ledger.response_storage).await? {
+        let Commit { connection, chain, totals, full_key, .. } = commit;
+        if let Some(key) = full_key {
             self.warn_of_loss(&key);
         }
         totals.save(connection).await?;
@@ -239,7 +245,7 @@ impl Writer {
             self.last_warning = Some(Instant::now());
             tracing::warn!(
                 key,
-                "stored responses fill --response-storage, so the key that holds the most loses its oldest early"
+                "this key's stored responses fill --response-storage, so it loses its oldest early"
             );
         }
     }
@@ -250,7 +256,10 @@ struct Commit<'a> {
     connection: &'a mut Connection,
     chain: Chain,
     totals: Totals,
-    has_stored: bool,
+    /// In bytes, for each key.
+    response_storage: u64,
+    /// A key that lost old responses to make room for a new one.
+    full_key: Option<String>,
 }
 
 impl Commit<'_> {
@@ -275,9 +284,10 @@ impl Commit<'_> {
         if entry.is_admitted {
             running::remove(self.connection, &entry.id).await?;
         }
-        if let Some(response) = &entry.response {
-            responses::insert(self.connection, response).await?;
-            self.has_stored = true;
+        if let Some(response) = &entry.response
+            && responses::insert(self.connection, response, self.response_storage).await?
+        {
+            self.full_key = Some(response.key.clone());
         }
         let Details::Request(request) = &entry.details else { return Ok(()) };
         self.totals.add(entry, request);

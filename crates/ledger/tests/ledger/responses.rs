@@ -84,7 +84,7 @@ async fn a_response_expires_after_30_days_unless_it_is_kept_readable() {
 }
 
 #[tokio::test]
-async fn the_key_that_holds_the_most_makes_the_room() {
+async fn a_key_that_fills_its_share_loses_its_own_oldest_and_no_others() {
     let mut test = Fixture::new().await;
     test.recorder.stop().await.unwrap();
     // Each response takes a little over 2000 bytes, so ten fit.
@@ -99,21 +99,19 @@ async fn the_key_that_holds_the_most_makes_the_room() {
     };
     let newest = |count, of| Vec::from_iter((0..of).map(|index| index >= of - count));
 
-    let (quiet, loud) = (store("quiet", 0..2).await, store("loud", 10..40).await);
-    assert_eq!(
-        (test.held("quiet", &quiet).await, test.held("loud", &loud).await),
-        (newest(2, 2), newest(8, 30))
-    );
-    let late = store("late", 50..54).await;
-    assert_eq!(
-        (test.held("late", &late).await, test.held("loud", &loud).await),
-        (newest(4, 4), newest(4, 30))
-    );
+    let (full, loud) = (store("full", 0..10).await, store("loud", 10..40).await);
+    assert_eq!(test.held("full", &full).await, [true; 10]);
+    assert_eq!(test.held("loud", &loud).await, newest(10, 30));
 
     // What is deleted or erased counts no more.
     test.recorder.delete_response(&public_id(39)).await.unwrap();
-    let next = store("loud", 60..61).await;
-    assert_eq!(test.held("loud", &[&loud[26..], &next[..]].concat()).await, [true, true, true, false, true]);
-    assert_eq!(test.erase(Erasure::Before(Timestamp::now())).await.stored_responses, 10);
-    assert_eq!(test.held("quiet", &store("quiet", 70..80).await).await, [true; 10]);
+    store("loud", 40..41).await;
+    assert_eq!(test.held("loud", &loud[19..21]).await, [false, true]);
+    assert_eq!(test.erase(Erasure::Before(Timestamp::now())).await.stored_responses, 20);
+    let again = store("loud", 50..60).await;
+    assert_eq!(test.held("loud", &again).await, [true; 10]);
+
+    // One that is larger than the whole share is still there for the next turn.
+    let large = test.store("loud", 60, &text.repeat(11), false).await;
+    assert_eq!(test.held("loud", &[&again[..], &[large]].concat()).await, newest(1, 11));
 }

@@ -35,9 +35,9 @@ pub struct Checkpoint {
 }
 
 /// Tensors under the names that they have without `torch.compile`.
-pub(crate) fn uncompiled(
-    tensors: impl IntoIterator<Item = (String, Stored)>,
-) -> Result<BTreeMap<String, Stored>, ModelError> {
+pub(crate) fn uncompiled<T>(
+    tensors: impl IntoIterator<Item = (String, T)>,
+) -> Result<BTreeMap<String, T>, ModelError> {
     let mut renamed = BTreeMap::new();
     for (saved, tensor) in tensors {
         let name = Vec::from_iter(saved.split('.').filter(|&part| part != COMPILED)).join(".");

@@ -8,7 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::ApiError;
 use crate::limits::{
-    KEPT_BYTES_PER_KEY, MAX_KEYS_AT_FULL_SHARE, PREPARING_BYTES_PER_KEY, RECEIVING_BYTES_PER_KEY,
+    KEPT_BYTES_PER_KEY, MAX_KEYS_AT_FULL_SHARE, PREPARING_BYTES_PER_KEY, RECALLING_BYTES_PER_KEY,
+    RECEIVING_BYTES_PER_KEY,
 };
 
 /// An amount of something, of which no key can hold more than its share. A key's requests line up for its share first,
@@ -72,6 +73,8 @@ pub struct Memory {
     pub receiving: Pool,
     /// From parsing a body until its prompts are tokens.
     pub preparing: Pool,
+    /// The stored responses that a request builds on, until it has read them.
+    pub recalling: Pool,
     /// What a request keeps until its reply has been sent.
     pub kept: Pool,
 }
@@ -82,18 +85,25 @@ impl Default for Memory {
         Self {
             receiving: pool(RECEIVING_BYTES_PER_KEY, 0),
             preparing: pool(PREPARING_BYTES_PER_KEY, 1 << 20),
+            recalling: pool(RECALLING_BYTES_PER_KEY, 0),
             kept: pool(KEPT_BYTES_PER_KEY, 256 << 10),
         }
     }
 }
 
-/// Runs slow work off the async threads, a few jobs at a time. A key has half of them at most.
+/// Runs slow work off the async threads, a few jobs at a time.
 #[derive(Clone)]
 pub struct Workers(Arc<Pool>);
 
 impl Workers {
-    pub(super) fn new(count: usize) -> Self {
-        Self(Arc::new(Pool::new(count, count.div_ceil(2), 0)))
+    /// A job can take seconds, so there are enough for several keys to have their `share` at once.
+    pub(super) fn for_each_key(share: usize) -> Self {
+        Self(Arc::new(Pool::new(MAX_KEYS_AT_FULL_SHARE * share, share, 0)))
+    }
+
+    /// Keys take turns with it.
+    pub(super) fn single() -> Self {
+        Self(Arc::new(Pool::new(1, 1, 0)))
     }
 
     /// For the operator's own work.
@@ -160,7 +170,7 @@ mod tests {
     #[tokio::test]
     async fn a_job_is_told_that_its_client_has_left() {
         let (has_begun, begun) = tokio::sync::oneshot::channel();
-        let workers = Workers::new(1);
+        let workers = Workers::single();
         let job = workers.run_for("key", |cancellation| {
             has_begun.send(cancellation.clone()).unwrap();
             while cancellation.check().is_ok() {

@@ -264,8 +264,17 @@ impl Generation {
         while let Some(Event { choice, piece }) = self.next().await? {
             answers[choice].add(piece);
         }
+        self.send(app, |usage| write(answers, usage)).await
+    }
+
+    /// Replies with what `write` makes, once every event has been taken.
+    pub async fn send<T: Serialize>(
+        mut self,
+        app: &App,
+        write: impl FnOnce(Usage) -> T + Send + 'static,
+    ) -> Result<Response, ApiError> {
         let (usage, memory) = (self.usage(), std::mem::take(&mut self.memory));
-        let reply = move || Ok(body::reply(&write(answers, usage), memory));
+        let reply = move || Ok(body::reply(&write(usage), memory));
         if self.is_large { app.text_workers.run_for(self.call.scope(), |_| reply()).await } else { reply() }
     }
 }

@@ -22,6 +22,7 @@ pub async fn check_headers(governance: &Governance, call: &Call, request: &Parts
     // Each goes on record although the other is refused.
     let run = note_run(call, request);
     identify(governance, call, request).await?;
+    call.with(|notes| notes.is_accepted = true);
     run?;
     if request.uri.path().starts_with("/admin") {
         require_admin(call)?;
@@ -68,7 +69,7 @@ async fn identify(governance: &Governance, call: &Call, request: &Parts) -> Resu
     }
     let timeout = if governance.recorder.check().is_ok() { LOOKUP_TIMEOUT } else { BRIEF_LOOKUP_TIMEOUT };
     let found = tokio::time::timeout(timeout, look_up(governance, secret)).await;
-    let allowed = match found.unwrap_or_else(|_| Err(pavio_ledger::Error::no_answer()))? {
+    match found.unwrap_or_else(|_| Err(pavio_ledger::Error::no_answer()))? {
         Holder::Of(key) => check_key(call, *key),
         Holder::NoKeysExist => browser::check(&request.headers, governance.policy.allow_anonymous),
         Holder::Unknown => {
@@ -81,8 +82,7 @@ async fn identify(governance: &Governance, call: &Call, request: &Parts) -> Resu
                 format!("{fault}; send one from `pavio keys create` as `Authorization: Bearer KEY`");
             Err(unauthorized("invalid_api_key", message))
         }
-    };
-    allowed.inspect_err(|_| call.with(|notes| notes.is_stranger = true))
+    }
 }
 
 /// Who holds a secret.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderMap, StatusCode};
+use pavio_chat::json;
 use pavio_ledger::{KeySettings, LogContent, Price, Request, Subjects, Timestamp, without_secrets};
 use serde_json::Value;
 
@@ -52,8 +53,8 @@ pub(super) struct Notes {
     pub price: Option<Price>,
     /// Whether the ledger may have it as running.
     pub is_admitted: bool,
-    /// Whether it was refused for want of a valid key.
-    pub is_stranger: bool,
+    /// Whether its key was accepted, or it needs none. Until then it is a stranger's, even if its client leaves.
+    pub is_accepted: bool,
     /// Whether it is an admin's.
     pub is_urgent: bool,
 }
@@ -134,7 +135,7 @@ impl Call {
             let subject = match &body[field] {
                 Value::Null => continue,
                 Value::String(text) if text.is_empty() => continue,
-                Value::String(text) => text.clone(),
+                Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
                 Value::Number(number) => number.to_string(),
                 _ => return Err(ApiError::invalid(field, "expected a string")),
             };
@@ -158,7 +159,7 @@ impl Call {
     fn for_log(&self, content: &Value) -> Option<String> {
         match self.0.log_content() {
             LogContent::None => None,
-            LogContent::Full => Some(without_secrets(&content.to_string()).into()),
+            LogContent::Full => Some(without_secrets(&json::to_string(content)).into()),
             LogContent::Redacted => {
                 let mut redacted = self.0.app.governance.policy.redactor.json(content);
                 let has_ids = |item: &Value| item.is_number() || item.is_array();
@@ -167,7 +168,7 @@ impl Call {
                         redacted[field] = "[TOKENS]".into();
                     }
                 }
-                Some(redacted.to_string())
+                Some(json::to_string(&redacted))
             }
         }
     }

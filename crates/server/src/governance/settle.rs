@@ -49,7 +49,7 @@ impl Shared {
             record.cost = price.cost(record.tokens.input, record.tokens.output);
             record.currency = Some(governance.policy.prices.currency.clone());
         }
-        if notes.is_stranger && governance.strangers.count_if_past_limit(self.key_name(), record) {
+        if !notes.is_accepted && governance.strangers.count_if_past_limit(self.key_name(), record) {
             self.app.metrics.observe(record, first_token, elapsed);
             return None;
         }

@@ -1,4 +1,4 @@
-//! Refusals of clients that have no valid key. Anyone can cause them, so past a rate they are only counted.
+//! Requests that end before a key of theirs is accepted. Anyone can cause them, so past a rate they are only counted.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;

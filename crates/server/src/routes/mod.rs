@@ -9,6 +9,7 @@ mod embeddings;
 mod health;
 mod metrics;
 mod models;
+pub mod open_requests;
 mod responses;
 mod tokenize;
 
@@ -41,6 +42,7 @@ pub fn all(app: Arc<App>) -> Router {
         .merge(admin::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(open_requests::limit))
         .layer(middleware::from_fn_with_state(app.clone(), governance::gate));
     // These need no key and leave no record.
     let open = Router::new()

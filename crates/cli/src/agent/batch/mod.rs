@@ -24,8 +24,8 @@ use self::items::{Input, Item, LongNumbers, Question};
 use self::prompt::Prompt;
 use self::results::{Format, InOrder};
 use super::setup::{Flags, Setup, amount};
-use super::signals::WayBack;
 use super::terminal;
+use super::way_back::WayBack;
 use crate::config::Config;
 use crate::output;
 
@@ -81,7 +81,7 @@ pub async fn run(args: Args, config: &Config, way_back: WayBack) -> Result<ExitC
     setup.batch = Some(args.file.canonicalize()?);
     let is_journalled = !args.flags.no_journal;
     if is_journalled {
-        way_back.set_same_command();
+        way_back.set_same_command(config);
     }
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {msg}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);

@@ -180,6 +180,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_client_that_is_never_idle_for_long_gives_way_too() {
+        let (address, _given_up) = start(1, NEVER).await;
+        let mut restless = send(address, KEPT_ALIVE).await;
+        let newcomer = send(address, &request("/echo")).await;
+        let keep_asking = async {
+            while restless.read(&mut [0; 1024]).await.is_ok_and(|num_read| num_read > 0) {
+                let _ = restless.write_all(KEPT_ALIVE.as_bytes()).await;
+            }
+        };
+        timeout(HANG, keep_asking).await.expect("it keeps the only seat");
+        assert!(read_until_closed(newcomer).await.ends_with("hi"));
+    }
+
+    #[tokio::test]
     async fn the_address_with_most_connections_waiting_gives_way_first() {
         let seats = Seats::new(3);
         let mut taken = Vec::new();

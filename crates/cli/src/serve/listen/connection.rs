@@ -14,6 +14,7 @@ use futures::FutureExt;
 use hyper::{
     Request,
     body::{Body, Frame, Incoming, SizeHint},
+    header::{CONNECTION, HeaderValue},
     server::conn::http1,
     service::{Service, service_fn},
 };
@@ -60,7 +61,14 @@ pub async fn serve(
         let request =
             request.map(|body| Guarded { guard: (!body.is_end_stream()).then(|| seat.wait()), body });
         let reply = routes.call(request);
-        async move { Ok::<_, Infallible>(reply.await?.map(|body| Guarded { body, guard: Some(busy) })) }
+        async move {
+            let mut reply = reply.await?;
+            // A client that always sends its next request within the grace would keep its seat for ever.
+            if busy.seat.are_all_taken() {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(reply.map(|body| Guarded { body, guard: Some(busy) }))
+        }
     });
     let socket = Socket { stream, seat: seat.clone(), stall: None, patience: patience.stall };
     let mut http = http1::Builder::new();

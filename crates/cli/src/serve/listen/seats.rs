@@ -92,6 +92,10 @@ impl Seat {
         Wait { seats: self.seats.clone(), client: self.client, number }
     }
 
+    pub fn are_all_taken(&self) -> bool {
+        self.seats.free.available_permits() == 0
+    }
+
     /// Ends when the connection must close.
     pub async fn evicted(&self) {
         self.eviction.notified().await;

@@ -39,7 +39,7 @@ pub(super) async fn export(
     let format = params.take("format")?.unwrap_or_default();
     let pages = app.governance.ledger.export(params.rest()?, format, call.scope()).await?;
     let content_type = match format {
-        Format::Jsonl => "application/jsonl",
+        Format::Jsonl => "application/jsonl; charset=utf-8",
         Format::Csv => "text/csv; charset=utf-8",
     };
     Ok(([(CONTENT_TYPE, content_type)], axum::body::Body::from_stream(pages)).into_response())

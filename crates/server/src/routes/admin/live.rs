@@ -11,7 +11,7 @@ use axum::response::sse::{Event, Sse};
 use futures::{StreamExt, stream};
 
 use crate::app::App;
-use crate::metrics;
+use crate::{metrics, sse};
 
 /// The client then asks again, and so shows its key again.
 const NUM_EVENTS: u32 = 300;
@@ -26,5 +26,5 @@ pub(super) async fn watch(State(app): State<Arc<App>>) -> impl IntoResponse {
         }
     });
     let events = events.take_until(async move { drop(is_stopping.wait_for(|&it| it).await) });
-    ([("x-accel-buffering", "no")], Sse::new(events))
+    (sse::HEADERS, Sse::new(events))
 }

@@ -54,7 +54,8 @@ pub(super) async fn run(
         RESPONSES => responses::job(&app, &call, record.key.as_deref().unwrap_or_default(), body).await?,
         route => return Err(ApiError::internal(format!("this server cannot replay requests to {route}"))),
     };
-    let job = Job { max_tokens: Some(chosen.max_tokens), ..job };
+    let mut job = Job { max_tokens: Some(chosen.max_tokens), ..job };
+    job.sampling.repeat(&request.parameters);
     let seeds: Vec<_> =
         chosen.seeds.unwrap_or(vec![chosen.seed]).into_iter().map(i64::cast_unsigned).collect();
     let mut generation = generation::start_with_seeds(&app, &call, job, &seeds).await?;

@@ -98,7 +98,7 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiErr
     let offered = body.get("tools").map_or(Ok(&[][..]), |tools| tools::list("tools", Some(tools)))?;
     let (tools, functions) = tools::flatten(offered)?;
     let repeated = repeated(body, &request, offered);
-    // Earlier turns were no part of the body, so their messages count here too.
+    // The items are kept as text to store, and as messages.
     let num_kept_bytes = 2 * items.len()
         + BYTES_PER_VALUE * count_values(&repeated)
         + BYTES_PER_BYTE * repeated.to_string().len();

@@ -4,12 +4,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use pavio_chat::json;
 use pavio_ledger::{Lookup, Secret, StoredResponse};
-use serde::Deserialize;
-use serde_json::Value;
-use serde_json::value::RawValue;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use crate::app::App;
+use crate::app::{App, Portion};
 use crate::body::Body;
 use crate::error::ApiError;
 use crate::governance::{Call, ToStore};
@@ -33,27 +33,39 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// A stored response's size is not known before it is read, so this is room for a large one with its history.
+pub async fn memory_to_recall(app: &App, call: &Call) -> Portion {
+    app.memory.recalling.take(call.scope(), 2 * MAX_BODY_BYTES).await
+}
+
 /// The earlier turns that a request names.
+#[derive(Default)]
 pub struct ResponseStore {
     /// With the id that the request gave.
     previous: Option<(String, StoredResponse)>,
-    /// By id.
-    items: HashMap<String, Box<RawValue>>,
+    /// As JSON text, by id.
+    items: HashMap<String, String>,
+    _memory: Portion,
 }
 
 impl ResponseStore {
     /// Whatever is missing or malformed is left for the request's reader to report.
     pub async fn fetch(app: &App, call: &Call, reader: Reader<'_>, body: &Body) -> Result<Self, ApiError> {
-        let mut store = Self { previous: None, items: HashMap::new() };
-        if let Some(id) = body.get("previous_response_id").and_then(Value::as_str) {
+        let previous_id = body.get("previous_response_id").and_then(Value::as_str);
+        let references = references(body);
+        if previous_id.is_none() && references.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut store = Self { _memory: memory_to_recall(app, call).await, ..Self::default() };
+        if let Some(id) = previous_id {
             let stored = call.stored_response(Lookup { with_input: true, ..reader.lookup(call, id) }).await?;
             store.previous = stored.map(|stored| (id.to_owned(), stored));
         }
         let mut num_bytes = 0;
-        for (response_id, wanted) in references(body) {
+        for (response_id, wanted) in references {
             let Some(stored) = call.stored_response(reader.lookup(call, &response_id)).await? else { break };
-            let items = app.text_workers.run(move || pick_items(&stored, &wanted)).await?;
-            num_bytes += items.iter().map(|(_, item)| item.get().len()).sum::<usize>();
+            let items = app.text_workers.run_for(call.scope(), move |_| pick_items(&stored, &wanted)).await?;
+            num_bytes += items.iter().map(|(_, item)| item.len()).sum::<usize>();
             if num_bytes > MAX_BODY_BYTES {
                 let reason = format!("it refers to more than {} MiB", MAX_BODY_BYTES >> 20);
                 return Err(ApiError::invalid("input", reason));
@@ -66,25 +78,46 @@ impl ResponseStore {
     /// All items up to the end of this response.
     pub fn conversation(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
         let Some((_, stored)) = self.previous.as_ref().filter(|(own, _)| own == id) else { return Ok(None) };
-        let mut items: Vec<Value> = parse(&stored.input)?;
-        items.extend(parse::<Reply<Value>>(&stored.response)?.output);
+        let Ok(Value::Array(mut items)) = json::parse(&stored.input) else { return Err(damaged()) };
+        items.extend(output_items(stored)?.iter().map(|item| serde_json::json!(item)));
         Ok(Some(items))
     }
 
     /// An output item, by an id that [`item_id`] made.
     pub fn item(&self, id: &str) -> Result<Option<Value>, ApiError> {
-        self.items.get(id).map(|item| parse(item.get())).transpose()
+        self.items.get(id).map(|item| json::parse(item).map_err(|_| damaged())).transpose()
     }
 }
 
-/// The part of a stored response that a later turn needs.
-#[derive(Deserialize)]
-struct Reply<Item> {
-    output: Vec<Item>,
+/// What a later turn needs of an output item.
+#[derive(Deserialize, Serialize)]
+struct OutputItem {
+    id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Vec<Part>>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
 }
 
-fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, ApiError> {
-    serde_json::from_str(text).map_err(|_| ApiError::internal("a stored response is damaged; start anew"))
+/// Without its log-probabilities, which take thousands of times the memory of its text.
+#[derive(Deserialize, Serialize)]
+struct Part {
+    #[serde(rename = "type")]
+    kind: String,
+    text: String,
+}
+
+fn output_items(stored: &StoredResponse) -> Result<Vec<OutputItem>, ApiError> {
+    #[derive(Deserialize)]
+    struct Reply {
+        output: Vec<OutputItem>,
+    }
+
+    serde_json::from_str::<Reply>(&stored.response).map(|reply| reply.output).map_err(|_| damaged())
+}
+
+fn damaged() -> ApiError {
+    ApiError::internal("a stored response is damaged; start anew")
 }
 
 /// The ids of the items that `input` refers to, by their responses' ids, in the order of each one's first mention.
@@ -105,23 +138,10 @@ fn references(body: &Body) -> Vec<(String, HashSet<String>)> {
     responses
 }
 
-fn pick_items(
-    stored: &StoredResponse,
-    wanted: &HashSet<String>,
-) -> Result<Vec<(String, Box<RawValue>)>, ApiError> {
-    #[derive(Deserialize)]
-    struct Named {
-        id: String,
-    }
-
-    let mut picked = Vec::new();
-    for item in parse::<Reply<&RawValue>>(&stored.response)?.output {
-        let Named { id } = parse(item.get())?;
-        if wanted.contains(&id) {
-            picked.push((id, item.to_owned()));
-        }
-    }
-    Ok(picked)
+/// Each as its id and its JSON text.
+fn pick_items(stored: &StoredResponse, wanted: &HashSet<String>) -> Result<Vec<(String, String)>, ApiError> {
+    let picked = output_items(stored)?.into_iter().filter(|item| wanted.contains(&item.id));
+    Ok(picked.map(|item| (item.id.clone(), serde_json::json!(item).to_string())).collect())
 }
 
 /// Where a response that is being written will be stored.
@@ -145,7 +165,7 @@ impl Slot {
     /// It is stored together with the request's record.
     pub fn fill(self, response: &Value) {
         let Self { call, secret, input } = self;
-        call.store_response(ToStore { secret, input, response: response.to_string() });
+        call.store_response(ToStore { secret, input, response: json::to_string(response) });
     }
 }
 
