@@ -209,7 +209,8 @@ fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter(
     let refusal = model.engine.load_adapter(model.read_adapter(&adapters[0])).err().unwrap().to_string();
     assert!(refusal.contains("unload another"), "{refusal}");
     let requests = adapters.iter().zip(&loaded).flat_map(|(fixture, adapter)| {
-        let request = |case| Request { adapter: Some(adapter.clone()), prompt_logprobs: true, ..following(case) };
+        let request =
+            |case| Request { adapter: Some(adapter.clone()), prompt_logprobs: true, ..following(case) };
         fixture.cases.iter().map(move |case| (case, request(case)))
     });
     assert!(error_of(&model.engine, requests) < 0.001);

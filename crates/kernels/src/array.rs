@@ -143,7 +143,10 @@ impl Array {
                 tensor.slice_set(&columns.broadcast_add(shift.on_host()?)?, 1, first_column)
             }
             #[cfg(feature = "cuda")]
-            Place::Card(array) => cuda::add_to_columns(array.view().columns(first_column..first_column + width)?, shift.on_card()?),
+            Place::Card(array) => cuda::add_to_columns(
+                array.view().columns(first_column..first_column + width)?,
+                shift.on_card()?,
+            ),
         }
     }
 

@@ -162,11 +162,14 @@ impl KvLayer {
         match &mut self.store {
             Store::Cpu(blocks) => {
                 batch.host.check_cache(rope.table.dims().0, self.num_blocks)?;
-                let queries = blocks.rotate_and_write(qkv.on_host()?, rope, qk_norm, self.scoring.scale, batch.host)?;
+                let queries =
+                    blocks.rotate_and_write(qkv.on_host()?, rope, qk_norm, self.scoring.scale, batch.host)?;
                 blocks.attend(&queries, self.scoring.window, batch.host).map(Array::from)
             }
             #[cfg(feature = "cuda")]
-            Store::Cuda(pages) => pages.write_and_attend(qkv.on_card()?, rope, qk_norm, self.scoring, batch.on_gpu()?).map(Array::from),
+            Store::Cuda(pages) => pages
+                .write_and_attend(qkv.on_card()?, rope, qk_norm, self.scoring, batch.on_gpu()?)
+                .map(Array::from),
             Store::Plain(slots) => {
                 batch.host.check_cache(rope.table.dims().0, self.num_blocks)?;
                 let queries = slots.rotate_and_write(qkv.on_host()?, rope, qk_norm, batch.host)?;

@@ -88,7 +88,13 @@ impl Matrix {
     }
 
     /// [`project`](Self::project) into the columns of `output` from `first_column`.
-    pub fn project_into(&self, x: &Array, updates: Updates, output: &Array, first_column: usize) -> Result<()> {
+    pub fn project_into(
+        &self,
+        x: &Array,
+        updates: Updates,
+        output: &Array,
+        first_column: usize,
+    ) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Form::Cuda(matrix) = &self.form {
             let output = output.on_card()?.view().columns(first_column..first_column + self.shape.0)?;

@@ -3,7 +3,8 @@
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Scoring, sampling::uniform,
+    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Scoring,
+    sampling::uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.

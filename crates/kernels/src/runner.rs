@@ -129,7 +129,13 @@ impl Runner {
 
     /// Makes each draw from the first `num_tokens` columns of the `f32` `[rows, vocabulary]` logits, and answers each
     /// query. It leaves the logits as they were. On a GPU it does not wait for them.
-    pub fn sample(&mut self, logits: &Array, num_tokens: usize, draws: &[Draw], queries: &[Query]) -> Result<()> {
+    pub fn sample(
+        &mut self,
+        logits: &Array,
+        num_tokens: usize,
+        draws: &[Draw],
+        queries: &[Query],
+    ) -> Result<()> {
         self.sampled = Sampled::default();
         let (num_rows, width) = logits.dims();
         if num_tokens > width || draws.iter().any(|draw| draw.row >= num_rows) {

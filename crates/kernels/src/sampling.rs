@@ -41,7 +41,16 @@ pub struct Draw {
 impl Draw {
     /// Takes the likeliest token of a row.
     pub fn greedy(row: usize) -> Self {
-        Self { row, adjustments: Vec::new(), mask: None, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0 }
+        Self {
+            row,
+            adjustments: Vec::new(),
+            mask: None,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            key: 0,
+        }
     }
 }
 

@@ -23,7 +23,15 @@ pub struct Tiles {
 
 impl Default for Tiles {
     fn default() -> Self {
-        Self { gemv_rows: 8, gemv_outputs: 16, gemv_warps: 8, quantized_rows: 128, prefill_rows: 64, prefill_blocks: 4, decode_blocks: 4 }
+        Self {
+            gemv_rows: 8,
+            gemv_outputs: 16,
+            gemv_warps: 8,
+            quantized_rows: 128,
+            prefill_rows: 64,
+            prefill_blocks: 4,
+            decode_blocks: 4,
+        }
     }
 }
 
@@ -40,7 +48,15 @@ impl Tiles {
 
     /// In the order of [`CHOICES`](Self::CHOICES).
     fn sizes(&mut self) -> [&mut usize; 7] {
-        let Self { gemv_rows, gemv_outputs, gemv_warps, quantized_rows, prefill_rows, prefill_blocks, decode_blocks } = self;
+        let Self {
+            gemv_rows,
+            gemv_outputs,
+            gemv_warps,
+            quantized_rows,
+            prefill_rows,
+            prefill_blocks,
+            decode_blocks,
+        } = self;
         [gemv_rows, gemv_outputs, gemv_warps, quantized_rows, prefill_rows, prefill_blocks, decode_blocks]
     }
 

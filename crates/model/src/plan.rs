@@ -88,8 +88,14 @@ impl MemoryPlan {
 
     /// The plan for a GPU on which `left_bytes` are free with the weights loaded and a runner warmed up. If it
     /// `takes_adapters` later, some of that is kept for them.
-    pub fn measured(&self, config: &ModelConfig, left_bytes: u64, takes_adapters: bool) -> Result<Self, PlanError> {
-        let working_bytes = self.request.free_bytes.saturating_sub(self.weight_bytes + left_bytes) + SPARE_BYTES;
+    pub fn measured(
+        &self,
+        config: &ModelConfig,
+        left_bytes: u64,
+        takes_adapters: bool,
+    ) -> Result<Self, PlanError> {
+        let working_bytes =
+            self.request.free_bytes.saturating_sub(self.weight_bytes + left_bytes) + SPARE_BYTES;
         Self::divide(config, self.request, self.widest_limits, working_bytes, takes_adapters)
     }
 
@@ -143,16 +149,29 @@ impl MemoryPlan {
             true => (spare / ADAPTER_SHARE).min(MAX_ADAPTER_BYTES).min(spare - least_kv),
             false => 0,
         };
-        let pool = request.kv_bytes.unwrap_or(if is_gpu { spare - adapter_bytes } else { spare.min(CPU_KV_BYTES) });
+        let pool =
+            request.kv_bytes.unwrap_or(if is_gpu { spare - adapter_bytes } else { spare.min(CPU_KV_BYTES) });
         if bytes_for(least_context) > pool {
             let (needed, pool) = (ByteSize(bytes_for(least_context)), ByteSize(pool));
             return Err(PlanError::PoolTooSmall { context: least_context, needed, pool });
         }
         let num_blocks = ((pool / block_bytes) as usize).min(u32::MAX as usize / BLOCK_SIZE);
-        let limits = StepLimits { max_context: widest_limits.max_context.min(num_blocks * BLOCK_SIZE), ..widest_limits };
+        let limits = StepLimits {
+            max_context: widest_limits.max_context.min(num_blocks * BLOCK_SIZE),
+            ..widest_limits
+        };
         let widest_limits = if is_gpu { widest_limits } else { limits };
         let kv_bytes = num_blocks as u64 * block_bytes;
-        Ok(Self { num_blocks, limits, widest_limits, request, weight_bytes, working_bytes, kv_bytes, adapter_bytes })
+        Ok(Self {
+            num_blocks,
+            limits,
+            widest_limits,
+            request,
+            weight_bytes,
+            working_bytes,
+            kv_bytes,
+            adapter_bytes,
+        })
     }
 }
 

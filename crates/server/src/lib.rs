@@ -89,8 +89,9 @@ impl Server {
         Ok(Self(app))
     }
 
-    pub fn routes(&self) -> axum::Router {
-        routes::all(self.0.clone())
+    /// The keys share the listener's `num_connections`.
+    pub fn routes(&self, num_connections: usize) -> axum::Router {
+        routes::all(self.0.clone(), num_connections)
     }
 
     /// Waits until the device fails, and gives the cause.

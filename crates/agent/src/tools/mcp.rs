@@ -136,7 +136,9 @@ impl McpServer {
         };
         let service = service.map_err(|error| match error {
             ClientInitializeError::ResponseTooLarge { .. } => format!("its first message is {TOO_LONG}"),
-            ClientInitializeError::TransportError { error, .. } => redact(with_causes(&*error.error), &secrets),
+            ClientInitializeError::TransportError { error, .. } => {
+                redact(with_causes(&*error.error), &secrets)
+            }
             error => redact(error.to_string(), &secrets),
         })?;
         Ok(Connection { service, secrets })

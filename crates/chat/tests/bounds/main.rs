@@ -48,16 +48,21 @@ enum Outcome {
 fn run(name: &str, chat: &Chat, request: &ChatRequest, random: &mut StdRng) -> Outcome {
     let before = PeakAlloc.current_usage();
     PeakAlloc.reset_peak_usage();
-let t0 = std::time::Instant::now(); // TMP
+    let t0 = std::time::Instant::now(); // TMP
     let (prepared, num_bytes) = allocated_by(|| chat.prepare(request));
-let t1 = t0.elapsed();
+    let t1 = t0.elapsed();
     assert!(num_bytes < MAX_PREPARING_BYTES, "{name}: preparing allocated {num_bytes} bytes");
     let outcome = match prepared {
         Ok(prepared) => reply(name, chat, &prepared.output, random),
         Err(error) => Outcome::Refused(error.code),
     };
     let peak = PeakAlloc.peak_usage() - before;
-eprintln!("{name:.150}: prepare {t1:?} {} MB, all {:?} peak {} MB {outcome:.60?}", num_bytes/MIB, t0.elapsed(), peak/MIB);
+    eprintln!(
+        "{name:.150}: prepare {t1:?} {} MB, all {:?} peak {} MB {outcome:.60?}",
+        num_bytes / MIB,
+        t0.elapsed(),
+        peak / MIB
+    );
     assert!(peak < MAX_PEAK_BYTES, "{name}: {peak} bytes were held at once");
     chat.clear_cache();
     let left = PeakAlloc.current_usage().saturating_sub(before);
@@ -123,7 +128,10 @@ fn conversations() -> Vec<(&'static str, ChatRequest)> {
     let turns = [Role::User, Role::Assistant].map(|role| Message::new(role, "a"));
     let turns = turns.into_iter().cycle().take(2001).collect();
     vec![
-        ("a long name for many results", of([vec![call(&"f".repeat(MIB), "")], vec![result; 16_000]].concat())),
+        (
+            "a long name for many results",
+            of([vec![call(&"f".repeat(MIB), "")], vec![result; 16_000]].concat()),
+        ),
         ("many objects in arguments", of(vec![call("f", &objects(500_000).to_string())])),
         ("the same, encoded twice", of(vec![call("f", &json!(objects(400_000).to_string()).to_string())])),
         ("as many as are allowed", of(vec![call("f", &objects(43_000).to_string())])),
@@ -137,7 +145,8 @@ fn conversations() -> Vec<(&'static str, ChatRequest)> {
 fn no_request_passes_the_bounds_on_memory_and_work() {
     let options = pavio_chat::Options { tool_format: "qwen-xml".parse().ok(), template: None };
     let (chat, tagged) = (&*SMOLLM2, &Chat::load(&FOLDER, &options).unwrap());
-    let options = pavio_chat::Options { template: Some(fixture("templates/short_ids.jinja")), tool_format: None };
+    let options =
+        pavio_chat::Options { template: Some(fixture("templates/short_ids.jinja")), tool_format: None };
     let short_ids = &Chat::load(&FOLDER, &options).unwrap();
     let random = &mut StdRng::seed_from_u64(0);
     // What is built once is no request's.

@@ -15,18 +15,19 @@ pub fn known() -> Vec<(&'static str, Value)> {
         let half = json!({"type": "object", "$ref": format!("#/$defs/p{}", index + 1)});
         if index == 39 { json!({}) } else { json!({"properties": {"a": half, "b": half}}) }
     });
-    let ambiguous = json!({"type": "array", "items": {"anyOf": vec![json!({"$ref": "#"}); 300]}, "minItems": 1});
+    let ambiguous =
+        json!({"type": "array", "items": {"anyOf": vec![json!({"$ref": "#"}); 300]}, "minItems": 1});
     let words: Vec<_> = (0..5000).map(|index| json!([index])).collect();
     let classes = ["[a-z]", "[A-Z]", r"\d", "[^a-zA-Z0-9]"].map(|pattern| json!({"pattern": pattern}));
     let lists = |inner| json!({"type": "array", "items": inner, "minItems": 1000});
     vec![
         ("a password", json!({"type": "string", "minLength": 8, "maxLength": 64, "allOf": classes})),
-("m1024", json!({"type": "integer", "multipleOf": 1024, "minimum": 1})),
-("m3600", json!({"type": "integer", "multipleOf": 3600, "minimum": 1, "maximum": 100000000})),
-("m86400", json!({"type": "integer", "multipleOf": 86400})),
-("m1e6", json!({"type": "integer", "multipleOf": 1000000})),
-("m9973", json!({"type": "integer", "multipleOf": 9973})),
-("m997", json!({"type": "integer", "multipleOf": 997,"minimum":1})),
+        ("m1024", json!({"type": "integer", "multipleOf": 1024, "minimum": 1})),
+        ("m3600", json!({"type": "integer", "multipleOf": 3600, "minimum": 1, "maximum": 100000000})),
+        ("m86400", json!({"type": "integer", "multipleOf": 86400})),
+        ("m1e6", json!({"type": "integer", "multipleOf": 1000000})),
+        ("m9973", json!({"type": "integer", "multipleOf": 9973})),
+        ("m997", json!({"type": "integer", "multipleOf": 997,"minimum":1})),
         ("a large prime", prime.clone()),
         ("a large prime beside null", json!({"anyOf": [{"type": "null"}, prime]})),
         ("a forced list", json!({"type": "array", "items": {"const": 1}, "minItems": 100_000})),
@@ -36,12 +37,27 @@ pub fn known() -> Vec<(&'static str, Value)> {
         ("references that double", json!({"$ref": "#/$defs/p0", "$defs": doubling})),
         ("a long text for each option", json!({"items": {"const": "a".repeat(300_000)}, "enum": words})),
         ("ambiguous lists", json!({"anyOf": [ambiguous, {"const": 1}]})),
-        ("at least one of many", json!({"properties": named(3000, |_| json!({})), "minProperties": 1, "additionalProperties": false})),
-        ("many undeclared names", json!({"required": named(50_000, |_| json!(0)).keys().collect::<Vec<_>>()})),
-        ("many patterns of names", json!({"patternProperties": (0..2000).map(|index| (format!("^{index}$"), json!({}))).collect::<Map<_, _>>()})),
+        (
+            "at least one of many",
+            json!({"properties": named(3000, |_| json!({})), "minProperties": 1, "additionalProperties": false}),
+        ),
+        (
+            "many undeclared names",
+            json!({"required": named(50_000, |_| json!(0)).keys().collect::<Vec<_>>()}),
+        ),
+        (
+            "many patterns of names",
+            json!({"patternProperties": (0..2000).map(|index| (format!("^{index}$"), json!({}))).collect::<Map<_, _>>()}),
+        ),
         ("many classes", json!({"type": "string", "pattern": r"\p{L}".repeat(100_000)})),
-        ("a type many times", json!({"type": vec!["array"; 10_000], "items": {"const": "a".repeat(300_000)}})),
-        ("a pattern with many states", json!({"type": "string", "pattern": "[aeiou ].{24}$", "maxLength": 200})),
+        (
+            "a type many times",
+            json!({"type": vec!["array"; 10_000], "items": {"const": "a".repeat(300_000)}}),
+        ),
+        (
+            "a pattern with many states",
+            json!({"type": "string", "pattern": "[aeiou ].{24}$", "maxLength": 200}),
+        ),
     ]
 }
 
@@ -61,14 +77,21 @@ const PATTERNS: [&str; 10] = [
 
 pub fn random(random: &mut StdRng, depth: usize) -> Value {
     let inner = |random: &mut StdRng| self::random(random, depth - 1);
-    let several = |random: &mut StdRng| (0..random.random_range(1..4)).map(|_| inner(random)).collect::<Vec<_>>();
+    let several =
+        |random: &mut StdRng| (0..random.random_range(1..4)).map(|_| inner(random)).collect::<Vec<_>>();
     let count = |random: &mut StdRng| json!(COUNTS.choose(random));
     let number = |random: &mut StdRng| {
-        json!([json!(0.01), json!(3), json!(-7), json!(9973), json!(999_983), json!(u64::MAX), json!(1e30)].choose(random))
+        json!(
+            [json!(0.01), json!(3), json!(-7), json!(9973), json!(999_983), json!(u64::MAX), json!(1e30)]
+                .choose(random)
+        )
     };
     let (mut schema, keywords): (_, &[_]) = match random.random_range(0..if depth == 0 { 4 } else { 9 }) {
         0 => (json!({"type": "string"}), &["pattern", "format", "minLength", "maxLength"]),
-        1 => (json!({"type": (["integer", "number"].choose(random))}), &["multipleOf", "minimum", "exclusiveMaximum"]),
+        1 => (
+            json!({"type": (["integer", "number"].choose(random))}),
+            &["multipleOf", "minimum", "exclusiveMaximum"],
+        ),
         2 => (json!({"enum": [1, "a", null, [true], {"b": "é"}]}), &["maxLength", "minimum"]),
         3 => (json!({"$ref": "#"}), &["minItems"]),
         4 | 5 => (json!({"type": "array", "items": inner(random)}), &["minItems", "maxItems"]),

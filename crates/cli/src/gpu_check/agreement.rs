@@ -54,8 +54,7 @@ pub async fn check(bench: &Bench) -> Result<()> {
 
 async fn continue_and_score(server: &Server, text: usize, prompt: &[u32], len: usize) -> Result<Scored> {
     let adapter = (text + 1 == PROMPT_LENS.len()).then(|| checkpoint::adapter_name(0));
-    let body =
-        json!({"model": adapter, "prompt": prompt, "max_tokens": len, "echo": true, "logprobs": 0, "seed": 1});
+    let body = json!({"model": adapter, "prompt": prompt, "max_tokens": len, "echo": true, "logprobs": 0, "seed": 1});
     let mut reply: Value = server.complete(body).await?.json().await?;
     Ok(serde_json::from_value(reply["choices"][0]["logprobs"].take())?)
 }
@@ -81,7 +80,11 @@ async fn compare(bench: &Bench, model: &Path) -> Result<(usize, f32)> {
         let ids = got.tokens.iter().map(|text| text.trim().parse()).collect::<Result<Vec<u32>, _>>()?;
         let expected = continue_and_score(&server, text, &ids, 0).await?;
         let lens = [got.token_logprobs.len(), expected.token_logprobs.len()];
-        ensure!(lens == [prompt.len() + REPLY_LEN; 2], "a text of {} tokens got {lens:?} logprobs", ids.len());
+        ensure!(
+            lens == [prompt.len() + REPLY_LEN; 2],
+            "a text of {} tokens got {lens:?} logprobs",
+            ids.len()
+        );
         let pairs = got.token_logprobs.iter().zip(expected.token_logprobs);
         for (position, (got, expected)) in pairs.enumerate().skip(1) {
             let (got, expected) =

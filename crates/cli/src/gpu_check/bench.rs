@@ -36,7 +36,8 @@ impl Bench {
     pub fn write_model(&self) -> Result<Shape> {
         let Size { shape, memory_bytes, .. } = *self.size();
         let room = self.gpu.free_memory()?.min(memory_bytes).saturating_sub(RESERVE_BYTES) as usize;
-        let shape = Shape { num_layers: (room / (2 * layer_weights(shape))).clamp(1, shape.num_layers), ..shape };
+        let shape =
+            Shape { num_layers: (room / (2 * layer_weights(shape))).clamp(1, shape.num_layers), ..shape };
         checkpoint::write(&self.model_folder, shape)?;
         Ok(shape)
     }

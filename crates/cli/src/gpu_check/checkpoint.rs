@@ -70,11 +70,14 @@ pub fn write(folder: &Path, shape: Shape) -> Result<()> {
         fs::create_dir_all(folder)?;
         write_tokenizer(folder, shape.vocabulary)?;
         write_weights(folder, shape)?;
-        (0..NUM_ADAPTERS).try_for_each(|index| write_adapter(&adapter_folder(folder, index), shape, index))?;
+        (0..NUM_ADAPTERS)
+            .try_for_each(|index| write_adapter(&adapter_folder(folder, index), shape, index))?;
         // It comes last, so that a model which has it is whole.
         anyhow::Ok(fs::write(&config_path, config)?)
     };
-    write_all().with_context(|| format!("cannot write a model to {}; pass a folder with more room", folder.display()))
+    write_all().with_context(|| {
+        format!("cannot write a model to {}; pass a folder with more room", folder.display())
+    })
 }
 
 pub fn adapter_name(index: usize) -> String {
@@ -130,23 +133,31 @@ fn projections(shape: Shape) -> impl Iterator<Item = (String, [usize; 2])> {
         ("mlp.up_proj", [mlp_width, width]),
         ("mlp.down_proj", [width, mlp_width]),
     ];
-    (0..num_layers).flat_map(move |at| layer.map(|(name, shape)| (format!("model.layers.{at}.{name}"), shape)))
+    (0..num_layers)
+        .flat_map(move |at| layer.map(|(name, shape)| (format!("model.layers.{at}.{name}"), shape)))
 }
 
 /// A matrix that multiplies the size of its inputs by `gain`.
 fn matrix([num_outputs, num_inputs]: [usize; 2], gain: f32, seed: u64) -> Noise {
-    Noise { shape: vec![num_outputs, num_inputs], mean: 0.0, deviation: gain / (num_inputs as f32).sqrt(), seed }
+    Noise {
+        shape: vec![num_outputs, num_inputs],
+        mean: 0.0,
+        deviation: gain / (num_inputs as f32).sqrt(),
+        seed,
+    }
 }
 
 fn write_weights(folder: &Path, shape: Shape) -> Result<()> {
-    let tables = ["model.embed_tokens", "lm_head"].map(|name| (name.to_owned(), [shape.vocabulary, shape.width]));
+    let tables =
+        ["model.embed_tokens", "lm_head"].map(|name| (name.to_owned(), [shape.vocabulary, shape.width]));
     let matrices = projections(shape).chain(tables).zip(0..);
     let matrices = matrices.map(|((name, shape), seed)| (name, matrix(shape, 1.0, seed)));
     let norms = (0..shape.num_layers)
         .flat_map(|at| ["input", "post_attention"].map(|name| format!("model.layers.{at}.{name}_layernorm")))
         .chain(["model.norm".to_owned()]);
     let norms = norms.zip(0..);
-    let norms = norms.map(|(name, seed)| (name, Noise { shape: vec![shape.width], mean: 1.0, deviation: 0.1, seed }));
+    let norms =
+        norms.map(|(name, seed)| (name, Noise { shape: vec![shape.width], mean: 1.0, deviation: 0.1, seed }));
     let tensors = matrices.chain(norms).map(|(name, noise)| (format!("{name}.weight"), noise));
     Ok(safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?)
 }
@@ -162,7 +173,8 @@ fn write_adapter(folder: &Path, shape: Shape, index: usize) -> Result<()> {
     let tensors = projections(shape).zip(seeds).flat_map(|((name, [num_outputs, num_inputs]), seed)| {
         let a = matrix([RANK, num_inputs], 1.0, seed);
         let b = matrix([num_outputs, RANK], ADAPTER_STRENGTH, seed + 1);
-        [("A", a), ("B", b)].map(|(factor, noise)| (format!("base_model.model.{name}.lora_{factor}.weight"), noise))
+        [("A", a), ("B", b)]
+            .map(|(factor, noise)| (format!("base_model.model.{name}.lora_{factor}.weight"), noise))
     });
     Ok(safetensors::serialize_to_file(tensors, None, &folder.join("adapter_model.safetensors"))?)
 }

@@ -8,19 +8,43 @@ use serde::Serialize;
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Entry {
-    Card { name: String, free_bytes: u64, is_small: bool },
+    Card {
+        name: String,
+        free_bytes: u64,
+        is_small: bool,
+    },
     /// Begins a part, and says how to read it.
-    Part { name: String, about: String },
-    Note { text: String },
+    Part {
+        name: String,
+        about: String,
+    },
+    Note {
+        text: String,
+    },
     /// `error_share` is the largest error as a share of what it was allowed.
-    Right { name: String, comparisons: usize, error_share: f32 },
-    Wrong { name: String, cause: String },
-    Skipped { name: String, cause: String },
+    Right {
+        name: String,
+        comparisons: usize,
+        error_share: f32,
+    },
+    Wrong {
+        name: String,
+        cause: String,
+    },
+    Skipped {
+        name: String,
+        cause: String,
+    },
     Step(Step),
     Speed(Speed),
     /// The microseconds of a layer for each workload.
-    Tiles { tiles: String, microseconds: Vec<(String, f64)> },
-    End { seconds: u64 },
+    Tiles {
+        tiles: String,
+        microseconds: Vec<(String, f64)>,
+    },
+    End {
+        seconds: u64,
+    },
 }
 
 /// What one step asks of the card.
@@ -141,7 +165,8 @@ impl fmt::Display for Entry {
         match self {
             Self::Card { name, free_bytes, is_small } => {
                 writeln!(f, "{name}, {} free", bytesize::ByteSize(*free_bytes))?;
-                let caveat = "With --small the models are tiny, so the speeds below say nothing about the card.";
+                let caveat =
+                    "With --small the models are tiny, so the speeds below say nothing about the card.";
                 f.write_str(if *is_small { caveat } else { "" })
             }
             Self::Part { name, about } => write!(f, "\n{name}: {about}"),
@@ -153,9 +178,11 @@ impl fmt::Display for Entry {
             Self::Skipped { name, cause } => write!(f, "  not checked: {name}, since {cause}"),
             Self::Step(step) => step.fmt(f),
             Self::Speed(speed) => speed.fmt(f),
-            Self::Tiles { tiles, microseconds } => {
-                f.write_str(&row(tiles, microseconds.iter().map(|(_, time)| format!("{time:.1}")), TILES_WIDTH))
-            }
+            Self::Tiles { tiles, microseconds } => f.write_str(&row(
+                tiles,
+                microseconds.iter().map(|(_, time)| format!("{time:.1}")),
+                TILES_WIDTH,
+            )),
             Self::End { seconds } => write!(f, "\nNo result is wrong. The check took {seconds} s."),
         }
     }

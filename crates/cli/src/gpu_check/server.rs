@@ -94,7 +94,8 @@ impl Server {
     /// `body` has the prompt, and any other fields of the request.
     pub async fn stream(&self, body: &Value, num_tokens: usize) -> Result<Timing> {
         let mut body = body.clone();
-        (body["max_tokens"], body["temperature"], body["stream"]) = (num_tokens.into(), 1.into(), true.into());
+        (body["max_tokens"], body["temperature"], body["stream"]) =
+            (num_tokens.into(), 1.into(), true.into());
         let sent = Instant::now();
         let mut events = SseStream::from_bytes_stream(self.complete(body).await?.bytes_stream());
         let (mut arrivals, mut count) = (Vec::new(), 0);

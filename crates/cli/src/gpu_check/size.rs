@@ -87,7 +87,8 @@ pub fn step_bytes(shape: Shape, weights: Weights, num_cached: usize) -> f64 {
         Weights::Bf16 => (GgmlDType::BF16, GgmlDType::BF16),
         Weights::Q4K => (GgmlDType::Q4K, GgmlDType::Q6K),
     };
-    let bytes = |num_weights: usize, format: GgmlDType| num_weights / format.block_size() * format.type_size();
+    let bytes =
+        |num_weights: usize, format: GgmlDType| num_weights / format.block_size() * format.type_size();
     let layer = bytes(layer_weights(shape), layer_format) + cache_bytes(shape, num_cached);
     (shape.num_layers * layer + bytes(shape.vocabulary * shape.width, head_format)) as f64
 }

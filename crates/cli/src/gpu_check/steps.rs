@@ -7,7 +7,9 @@ use pavio_kernels::{
     BLOCK_SIZE, Batch, DType, Draw, Precision, Quantization, Query, Runner, Scored,
     check::{Shape, Workload},
 };
-use pavio_model::{Adapter, AdapterRows, AdapterWeights, Decoder, KvCache, MemoryPlan, MemoryRequest, Source};
+use pavio_model::{
+    Adapter, AdapterRows, AdapterWeights, Decoder, KvCache, MemoryPlan, MemoryRequest, Source,
+};
 
 use super::{
     Bench, checkpoint,
@@ -80,7 +82,8 @@ impl Model {
         let quantization = cases[0].workload.is_quantized.then_some(Quantization::Q4K);
         let precision = Precision { dtype: DType::BF16, quantization, has_int8_cache: false };
         let free_bytes = bench.gpu.free_memory()?;
-        let request = MemoryRequest { is_gpu: true, free_bytes, precision, kv_bytes: None, max_context: None };
+        let request =
+            MemoryRequest { is_gpu: true, free_bytes, precision, kv_bytes: None, max_context: None };
         let plan = MemoryPlan::new(&config, request)?;
         bench.gpu.set_tiles(bench.tiles);
         let decoder = Decoder::load(&bench.gpu, precision, &config, &weights, &plan)?;
@@ -109,11 +112,16 @@ impl Model {
             if case.num_adapters > 0 {
                 let adapter = &adapters[index * case.num_adapters / num_sequences];
                 adapter.join(&mut batch);
-                adapted.push(AdapterRows { adapter, rows: index * len..(index + 1) * len, logit_rows: index..index + 1 });
+                adapted.push(AdapterRows {
+                    adapter,
+                    rows: index * len..(index + 1) * len,
+                    logit_rows: index..index + 1,
+                });
             }
         }
         let draws = Vec::from_iter((0..num_sequences).map(Draw::greedy));
-        let query = |row| Query { row, scored: Scored::Drawn(row), num_top: NUM_TOP, num_tokens: shape.vocabulary };
+        let query =
+            |row| Query { row, scored: Scored::Drawn(row), num_top: NUM_TOP, num_tokens: shape.vocabulary };
         let queries = Vec::from_iter((0..num_sequences).filter(|_| case.has_logprobs).map(query));
 
         decoder.backend().take_activity();

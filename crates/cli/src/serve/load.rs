@@ -6,7 +6,9 @@ use anyhow::{Context, Result, bail};
 use pavio_chat::{Chat, Level};
 use pavio_engine::Engine;
 use pavio_kernels::{Backend, DeviceChoice};
-use pavio_model::{Adapter, Catalog, CatalogEntry, Checkpoint, Freshness, ModelConfig, Source, embedding::Embedder};
+use pavio_model::{
+    Adapter, Catalog, CatalogEntry, Checkpoint, Freshness, ModelConfig, Source, embedding::Embedder,
+};
 use pavio_server::Embedding;
 
 use super::{

@@ -138,7 +138,11 @@ impl Worker {
         let adapter = self.decoder.load_adapter(weights)?;
         if adapter.has_own_weights() {
             let batch = self.limits.largest_batch();
-            let rows = [AdapterRows { adapter: &adapter, rows: 0..batch.num_rows(), logit_rows: 0..batch.num_logit_rows() }];
+            let rows = [AdapterRows {
+                adapter: &adapter,
+                rows: 0..batch.num_rows(),
+                logit_rows: 0..batch.num_logit_rows(),
+            }];
             self.runner.rehearse(&batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))?;
         }
         Ok(adapter)

@@ -13,10 +13,7 @@ use pavio_kernels::{Array, Batch, MAX_TOP_LOGPROBS, Query, Sampled, Scored};
 use pavio_model::{Adapter, AdapterRows};
 
 use super::Worker;
-use crate::{
-    TokenId, generation::Generation, scheduler::SequenceId,
-    speculation::MIN_CHANCE,
-};
+use crate::{TokenId, generation::Generation, scheduler::SequenceId, speculation::MIN_CHANCE};
 
 /// The most tokens that a sequence gains between two steps, so that a long forced text stalls no one.
 const MAX_NEW_TOKENS: usize = 32;
@@ -169,7 +166,14 @@ impl Worker {
             }
             if sequence.reaches_end() {
                 let (first_row, draft) = (first_row + num_known, sequence.draft.clone());
-                step.predictions.push(Prediction { id, position: end, first_row, draft, tokens: Vec::new(), query: None });
+                step.predictions.push(Prediction {
+                    id,
+                    position: end,
+                    first_row,
+                    draft,
+                    tokens: Vec::new(),
+                    query: None,
+                });
             }
         }
         Some(step)
@@ -281,7 +285,12 @@ impl Worker {
 
 fn query(generation: &Generation, row: usize, scored: Scored) -> Query {
     let request = generation.request();
-    Query { row, scored, num_top: request.logprobs.unwrap_or(0).min(MAX_TOP_LOGPROBS), num_tokens: request.num_tokens }
+    Query {
+        row,
+        scored,
+        num_top: request.logprobs.unwrap_or(0).min(MAX_TOP_LOGPROBS),
+        num_tokens: request.num_tokens,
+    }
 }
 
 fn generation(generations: &mut HashMap<SequenceId, Generation>, id: SequenceId) -> &mut Generation {

@@ -5,8 +5,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{Trial, floats, load, model::logits, random, rope, tolerance};
 use crate::{
-    Array, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope,
-    Runner, StagedBatch, StepLimits, Tiles,
+    Array, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm,
+    Rope, Runner, StagedBatch, StepLimits, Tiles,
 };
 
 const NUM_TOKENS: usize = 300;
@@ -189,7 +189,8 @@ pub(super) fn long_contexts(trial: &Trial) -> Result<()> {
 /// Sequence 0 reads a prompt, whose last chunk has its keys cut into pieces. Agents then decode after it: in a graph,
 /// with drafts that fill more than a tile, and beside a prefill and a stream that shares nothing.
 fn agent_steps() -> Vec<Vec<(usize, usize, usize)>> {
-    let agents = |offset, len| Vec::from_iter((3..3 + NUM_AGENTS).map(|agent| (agent, PREFIX_LEN + offset, len)));
+    let agents =
+        |offset, len| Vec::from_iter((3..3 + NUM_AGENTS).map(|agent| (agent, PREFIX_LEN + offset, len)));
     vec![
         vec![(0, 0, 512)],
         vec![(0, 512, 512)],

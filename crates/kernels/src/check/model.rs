@@ -6,8 +6,8 @@ use candle_core::{Error, Result};
 
 use super::{random, rope};
 use crate::{
-    Activation, Array, Backend, Batch, Heads, KvLayer, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, Rope,
-    Runner, StagedBatch, StepLimits, Updates,
+    Activation, Array, Backend, Batch, Heads, KvLayer, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm,
+    Rope, Runner, StagedBatch, StepLimits, Updates,
 };
 
 /// The sizes of a Llama.
@@ -96,13 +96,18 @@ impl Model {
         for (index, ([qkv, output, gate_up, down], cache)) in self.layers.iter_mut().enumerate() {
             let updates = |at: usize| Updates::OfRows(batch, 4 * index + at);
             let qkv = qkv.project(&self.norm.add_and_apply(&mut hidden, delta.as_ref())?, updates(0))?;
-            let attended = output.project(&cache.write_and_attend(&qkv, &self.rope, None, batch)?, updates(1))?;
+            let attended =
+                output.project(&cache.write_and_attend(&qkv, &self.rope, None, batch)?, updates(1))?;
             let normed = self.norm.add_and_apply(&mut hidden, Some(&attended))?;
             let inner = gate_up.project_gated(&self.backend, Activation::Silu, &normed, updates(2))?;
             delta = Some(down.project(&inner, updates(3))?);
         }
         let normed = self.norm.add_and_apply(&mut hidden, delta.as_ref())?;
-        self.embedding.project_to_logits(&batch.keep_logit_rows(&normed)?, Updates::None, self.shape.vocabulary)
+        self.embedding.project_to_logits(
+            &batch.keep_logit_rows(&normed)?,
+            Updates::None,
+            self.shape.vocabulary,
+        )
     }
 }
 

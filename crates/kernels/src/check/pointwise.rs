@@ -46,7 +46,8 @@ pub(super) fn edits(trial: &Trial) -> Result<()> {
         let edit = |backend: &Backend| {
             let upload = |seed, shape: &[usize], dtype| Array::upload(backend, &random(seed, shape)?, dtype);
             let activations = upload(1, &[4, 5 * width], backend.activation_dtype(floats(dtype)))?;
-            let (some, norm) = (activations.rows(1..3)?, RmsNorm::new(backend, floats(dtype), &random(2, &[width])?, 0.1)?);
+            let (some, norm) =
+                (activations.rows(1..3)?, RmsNorm::new(backend, floats(dtype), &random(2, &[width])?, 0.1)?);
             norm.apply_into(&some, width..4 * width, &some)?;
             activations.rows(2..4)?.shift(3, &upload(3, &[width], DType::F32)?)?;
 
@@ -55,13 +56,26 @@ pub(super) fn edits(trial: &Trial) -> Result<()> {
             logits.rows(0..2)?.multiply_add(&random(5, &[2, width])?, &random(6, &[2, width])?)?;
             let some = logits.rows(1..4)?;
             some.forbid_from(width - 5)?;
-            some.set_columns(&Columns::new(backend, &[width as u32 - 2, 0, 7])?, &upload(7, &[3, 3], DType::F32)?)?;
+            some.set_columns(
+                &Columns::new(backend, &[width as u32 - 2, 0, 7])?,
+                &upload(7, &[3, 3], DType::F32)?,
+            )?;
             // A comparison needs finite numbers.
             Result::Ok((activations, logits.download()?.maximum(-9.0)?))
         };
         let ((activations, logits), expected) = (edit(trial.gpu)?, edit(&cpu)?);
-        trial.compare(&activations, &expected.0.download()?, 2.0 * tolerance(dtype), &format!("edits of {dtype:?}"))?;
-        trial.compare(&logits.into(), &expected.1, tolerance(DType::F32), &format!("edits of {width} logits"))?;
+        trial.compare(
+            &activations,
+            &expected.0.download()?,
+            2.0 * tolerance(dtype),
+            &format!("edits of {dtype:?}"),
+        )?;
+        trial.compare(
+            &logits.into(),
+            &expected.1,
+            tolerance(DType::F32),
+            &format!("edits of {width} logits"),
+        )?;
     }
     Ok(())
 }

@@ -6,8 +6,8 @@ use candle_core::{DType, Result, Tensor, quantized::GgmlDType};
 
 use super::{FORMATS, Trial, load, model::logits, random, rows_of, tolerance};
 use crate::{
-    Activation, BLOCK_FORMATS, Batch, LowRankPart, LowRankSet, Matrix, Part, Rows, Runner, StagedBatch, StepLimits, Tiles, Updates,
-    dequantize, quantize, reference,
+    Activation, BLOCK_FORMATS, Batch, LowRankPart, LowRankSet, Matrix, Part, Rows, Runner, StagedBatch,
+    StepLimits, Tiles, Updates, dequantize, quantize, reference,
 };
 
 /// A matrix on the GPU, and its numbers in `f32` on the CPU.
@@ -63,7 +63,10 @@ impl Pair {
             let x = random(2, &[num_rows, width])?;
             let (expected, x) =
                 (self.add_bias(reference::project(&x, &self.weight)?)?, trial.upload(&x, dtype)?);
-            let (rounded, logits) = (self.matrix.project(&x, Updates::None)?, self.matrix.project_to_logits(&x, Updates::None, num_outputs)?);
+            let (rounded, logits) = (
+                self.matrix.project(&x, Updates::None)?,
+                self.matrix.project_to_logits(&x, Updates::None, num_outputs)?,
+            );
             trial.require((rounded.dtype(), logits.dtype()), (dtype, DType::F32), &case)?;
             trial.compare(&rounded, &expected, self.slack + tolerance(dtype), &case)?;
             trial.compare(&logits, &expected, self.slack + tolerance(DType::F32), &case)?;
@@ -150,10 +153,16 @@ const LIMITS: StepLimits = StepLimits { max_tokens: 160, max_sequences: 16, max_
 /// the last is past our own products.
 const ADAPTED_STEPS: [&[usize]; 3] = [&[1, 2, 1, 3], &[1, 16, 2, 9, 1, 1], &[1, 1, 40, 17, 8, 3, 70]];
 
-fn check_low_rank(trial: &Trial, dtype: DType, width: usize, formats: &[(usize, Option<GgmlDType>)]) -> Result<()> {
+fn check_low_rank(
+    trial: &Trial,
+    dtype: DType,
+    width: usize,
+    formats: &[(usize, Option<GgmlDType>)],
+) -> Result<()> {
     let pair = Pair::new(trial, dtype, width, formats)?.with_bias(trial)?;
     let part = |seed: u64, first_output, num_outputs: usize, rank: usize, has_scale: bool| {
-        let (a, b) = ((random(seed, &[rank, width])? / 16.0)?, (random(seed + 1, &[num_outputs, rank])? / 4.0)?);
+        let (a, b) =
+            ((random(seed, &[rank, width])? / 16.0)?, (random(seed + 1, &[num_outputs, rank])? / 4.0)?);
         let scale = has_scale.then(|| random(seed + 2, &[num_outputs])).transpose()?;
         Result::Ok(LowRankPart { first_output, a, b, scale })
     };
@@ -163,8 +172,10 @@ fn check_low_rank(trial: &Trial, dtype: DType, width: usize, formats: &[(usize, 
         vec![part(40, 0, 150, 56, false)?],
         Vec::new(),
     ];
-    let set = |parts: &Vec<_>| LowRankSet::new(trial.gpu, dtype, vec![Vec::new(), parts.clone()]).map(Arc::new);
-    let (sets, inputs) = (adapters.iter().map(set).collect::<Result<Vec<_>>>()?, random(2, &[LIMITS.max_tokens, width])?);
+    let set =
+        |parts: &Vec<_>| LowRankSet::new(trial.gpu, dtype, vec![Vec::new(), parts.clone()]).map(Arc::new);
+    let (sets, inputs) =
+        (adapters.iter().map(set).collect::<Result<Vec<_>>>()?, random(2, &[LIMITS.max_tokens, width])?);
     let table = load(trial.gpu, super::floats(DType::F32), &inputs)?;
     // The product is rounded, then its sum with the update, the scaled sum, and the sum with the bias.
     let (bound, case) = (pair.slack + 2.0 * tolerance(dtype), format!("{dtype:?} on {formats:?}"));
@@ -172,7 +183,9 @@ fn check_low_rank(trial: &Trial, dtype: DType, width: usize, formats: &[(usize, 
         let x = rows_of(&inputs, rows)?;
         pair.add_bias(reference::adapt(&x, &reference::project(&x, &pair.weight)?, parts)?)
     };
-    let got = pair.matrix.project(&trial.upload(&rows_of(&inputs, 0..11)?, dtype)?, Updates::Everywhere(&sets[0], 1))?;
+    let got = pair
+        .matrix
+        .project(&trial.upload(&rows_of(&inputs, 0..11)?, dtype)?, Updates::Everywhere(&sets[0], 1))?;
     trial.compare(&got, &adapted(0..11, &adapters[0])?, bound, &case)?;
 
     for gate in [None, Some(Activation::Silu)] {
@@ -180,7 +193,9 @@ fn check_low_rank(trial: &Trial, dtype: DType, width: usize, formats: &[(usize, 
             let x = table.embed(batch, LIMITS.max_tokens)?.to_dtype(dtype)?;
             match gate {
                 None => pair.matrix.project_to_logits(&x, Updates::OfRows(batch, 1), 150).map(Some),
-                Some(gate) => pair.matrix.project_gated(trial.gpu, gate, &x, Updates::OfRows(batch, 1)).map(Some),
+                Some(gate) => {
+                    pair.matrix.project_gated(trial.gpu, gate, &x, Updates::OfRows(batch, 1)).map(Some)
+                }
             }
         };
         let mut runner = Runner::new(trial.gpu, LIMITS)?;
@@ -228,7 +243,9 @@ fn check_embedding(trial: &Trial, matrix: &Matrix, weight: &Tensor, bound: f32, 
     let forward = &mut |batch: &StagedBatch| batch.keep_logit_rows(&matrix.embed(batch, 100)?).map(Some);
     let mut runner = Runner::new(trial.gpu, StepLimits { max_tokens: 8, max_sequences: 3, max_context: 16 })?;
     runner.warm_up(forward)?;
-    [batch, eager].iter().try_for_each(|batch| trial.compare(&logits(runner.run(batch, forward)?)?, &expected, bound, case))
+    [batch, eager]
+        .iter()
+        .try_for_each(|batch| trial.compare(&logits(runner.run(batch, forward)?)?, &expected, bound, case))
 }
 
 pub(super) fn served_embeddings(trial: &Trial, dtype: DType) -> Result<()> {

@@ -150,11 +150,16 @@ pub fn measure_speeds(
 ) -> Result<Speeds> {
     let most = |of: fn(&Workload) -> usize| workloads.iter().map(of).max().unwrap_or(1);
     let (num_blocks, max_tokens) = (most(|it| it.num_blocks()), most(|it| it.num_sequences * it.len));
-    let limits = StepLimits { max_tokens, max_sequences: most(|it| it.num_sequences), max_context: num_blocks * BLOCK_SIZE };
+    let limits = StepLimits {
+        max_tokens,
+        max_sequences: most(|it| it.num_sequences),
+        max_context: num_blocks * BLOCK_SIZE,
+    };
     let mut models = Vec::new();
     for quantization in [None, Some(Quantization::Q4K)] {
         if quantization.is_none() || workloads.iter().any(|it| it.is_quantized) {
-            let mut model = Model::new(gpu, Precision { quantization, ..floats(DType::BF16) }, shape, num_blocks)?;
+            let mut model =
+                Model::new(gpu, Precision { quantization, ..floats(DType::BF16) }, shape, num_blocks)?;
             fill_cache(gpu, &mut model, shape, limits)?;
             models.push(model);
         }
@@ -162,7 +167,8 @@ pub fn measure_speeds(
 
     gpu.set_tiles(Tiles { gemv_rows: 0, ..Tiles::default() });
     let operands = shape.matrices().map(|(num_outputs, num_inputs)| {
-        let [x, y] = [num_inputs, num_outputs].map(|width| Array::upload(gpu, &random(1, &[product_rows, width])?, DType::BF16));
+        let [x, y] = [num_inputs, num_outputs]
+            .map(|width| Array::upload(gpu, &random(1, &[product_rows, width])?, DType::BF16));
         Ok((x?, y?))
     });
     let operands = operands.into_iter().collect::<Result<Vec<_>>>()?;
@@ -173,7 +179,8 @@ pub fn measure_speeds(
 
     let mut time_all = |tiles| {
         gpu.set_tiles(tiles);
-        let mut runners = models.iter_mut().map(|model| model.warmed_up(limits)).collect::<Result<Vec<_>>>()?;
+        let mut runners =
+            models.iter_mut().map(|model| model.warmed_up(limits)).collect::<Result<Vec<_>>>()?;
         let times = workloads.iter().map(|workload| {
             let (batch, at) = (workload.batch(shape.vocabulary), usize::from(workload.is_quantized));
             Ok(time(gpu, || models[at].run(&mut runners[at], &batch).map(drop))? / shape.num_layers as f64)
@@ -183,15 +190,21 @@ pub fn measure_speeds(
     let default = time_all(Tiles::default())?;
     let variations = Tiles::variations().chain([("default again".to_owned(), Tiles::default())]);
     let variations = variations.filter(|_| varies_tiles).map(|(name, tiles)| Ok((name, time_all(tiles)?)));
-    Ok(Speeds { products: products / shape.num_layers as f64, default, variations: variations.collect::<Result<_>>()? })
+    Ok(Speeds {
+        products: products / shape.num_layers as f64,
+        default,
+        variations: variations.collect::<Result<_>>()?,
+    })
 }
 
 /// Memory that was never written may be read faster.
 fn fill_cache(gpu: &Backend, model: &mut Model, shape: Shape, limits: StepLimits) -> Result<()> {
-    let (mut runner, blocks) = (Runner::new(gpu, limits)?, Vec::from_iter(0..(limits.max_context / BLOCK_SIZE) as u32));
+    let (mut runner, blocks) =
+        (Runner::new(gpu, limits)?, Vec::from_iter(0..(limits.max_context / BLOCK_SIZE) as u32));
     blocks.chunks((limits.max_tokens / BLOCK_SIZE).max(1)).try_for_each(|blocks| {
         let mut batch = Batch::default();
-        let tokens = (0..limits.max_tokens.min(blocks.len() * BLOCK_SIZE)).map(|at| (at % shape.vocabulary) as u32);
+        let tokens =
+            (0..limits.max_tokens.min(blocks.len() * BLOCK_SIZE)).map(|at| (at % shape.vocabulary) as u32);
         batch.push(&Vec::from_iter(tokens), 0, blocks, 1);
         model.run(&mut runner, &batch).map(drop)
     })

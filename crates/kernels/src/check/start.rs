@@ -27,7 +27,10 @@ pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
     check("norms and gates", pointwise::served(&trial, precision.dtype))?;
     check("products of floats", products::served(&trial, precision.dtype, None))?;
     for &format in formats {
-        check(&format!("products of {format:?} blocks"), products::served(&trial, precision.dtype, Some(format)))?;
+        check(
+            &format!("products of {format:?} blocks"),
+            products::served(&trial, precision.dtype, Some(format)),
+        )?;
     }
     check("low-rank updates", products::served_low_rank(&trial, precision.dtype))?;
     check("attention", attention::served(&trial, *precision, *heads))?;

@@ -57,7 +57,11 @@ fn check_replays(trial: &Trial, precision: Precision) -> Result<()> {
 pub(super) fn replays(trial: &Trial) -> Result<()> {
     let quantized =
         Precision { quantization: Some(Quantization::Q8_0), has_int8_cache: true, ..floats(DType::BF16) };
-    FORMATS.map(floats).into_iter().chain([quantized]).try_for_each(|precision| check_replays(trial, precision))
+    FORMATS
+        .map(floats)
+        .into_iter()
+        .chain([quantized])
+        .try_for_each(|precision| check_replays(trial, precision))
 }
 
 pub(super) fn served(trial: &Trial, dtype: DType) -> Result<()> {
@@ -68,7 +72,8 @@ pub(super) fn served(trial: &Trial, dtype: DType) -> Result<()> {
 pub(super) fn adapters(trial: &Trial) -> Result<()> {
     let mut model = Model::new(trial.gpu, floats(DType::F16), SHAPE, NUM_BLOCKS)?;
     let mut runner = model.warmed_up(LIMITS)?;
-    let adapters = [None, Some(model.adapter(1, 16)?), Some(model.adapter(3, 4)?), Some(model.adapter(5, 64)?)];
+    let adapters =
+        [None, Some(model.adapter(1, 16)?), Some(model.adapter(3, 4)?), Some(model.adapter(5, 64)?)];
     let mut run = |mix: &[usize]| {
         let mut batch = Batch::default();
         for (block, &adapter) in (0..).zip(mix) {
@@ -110,7 +115,9 @@ pub(super) fn overlaps(trial: &Trial) -> Result<()> {
             for (block, index) in [(0, 1), (1, 2), (2, 0)] {
                 match overlaps {
                     true => batch.push_drawn(index, position, &[block]),
-                    false => batch.push(&[runner.sampled()?.tokens[index].unwrap_or(0)], position, &[block], 1),
+                    false => {
+                        batch.push(&[runner.sampled()?.tokens[index].unwrap_or(0)], position, &[block], 1)
+                    }
                 }
             }
             if position == 8 {
@@ -131,7 +138,10 @@ pub(super) fn tile_sizes(trial: &Trial) -> Result<()> {
     prefill.push(&Vec::from_iter((0..150).map(|at| at % 101)), 0, &blocks, 3);
     draft.push(&Vec::from_iter(0..12), 150, &blocks, 12);
     let quantized = Precision { quantization: Some(Quantization::Q8_0), ..floats(DType::F16) };
-    let mut models = [floats(DType::F16), quantized].map(|it| Model::new(trial.gpu, it, SHAPE, NUM_BLOCKS)).into_iter().collect::<Result<Vec<_>>>()?;
+    let mut models = [floats(DType::F16), quantized]
+        .map(|it| Model::new(trial.gpu, it, SHAPE, NUM_BLOCKS))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
     let mut run = |tiles| {
         trial.gpu.set_tiles(tiles);
         let mut logits = Vec::new();

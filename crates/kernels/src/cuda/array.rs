@@ -60,7 +60,14 @@ impl CardArray {
     pub(super) fn temporary(&self, purpose: Purpose, dims: (usize, usize), dtype: DType) -> Result<Self> {
         let Some(workspace) = &self.workspace else { return Self::uninitialised(self.gpu(), dims, dtype) };
         let lease = workspace.take(self.gpu(), purpose, dims.0 * dims.1 * dtype.size_in_bytes())?;
-        Ok(Self { lease, offset: 0, dtype, num_rows: dims.0, width: dims.1, workspace: Some(workspace.clone()) })
+        Ok(Self {
+            lease,
+            offset: 0,
+            dtype,
+            num_rows: dims.0,
+            width: dims.1,
+            workspace: Some(workspace.clone()),
+        })
     }
 
     /// For the logits of these rows.
@@ -116,8 +123,10 @@ impl CardArray {
         let from = source.operand((self.num_rows, self.width), self.dtype)?;
         self.gpu().bind()?;
         // SAFETY: both have that size.
-        unsafe { result::memcpy_dtod_async(self.address(), from, self.num_bytes(), self.gpu().stream.cu_stream()) }
-            .on_card()
+        unsafe {
+            result::memcpy_dtod_async(self.address(), from, self.num_bytes(), self.gpu().stream.cu_stream())
+        }
+        .on_card()
     }
 
     pub fn download(&self) -> Result<Tensor> {

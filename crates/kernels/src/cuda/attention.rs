@@ -121,9 +121,11 @@ impl KvPages {
         let table = rope.table.on_card()?.operand((num_positions, width), DType::F32)?;
         let rotation = Rotation { table, query_weight, key_weight, query_eps, key_eps, width: width as u32 };
 
-        let (queries, output) = (batch.new_rows(num_query * dim, dtype)?, batch.new_rows(num_query * dim, dtype)?);
+        let (queries, output) =
+            (batch.new_rows(num_query * dim, dtype)?, batch.new_rows(num_query * dim, dtype)?);
         let num_partials = if self.tensor_core_kernels.is_some() { batch.layout.max_partials } else { 0 };
-        let partials = output.temporary(Purpose::Scratch, (num_partials, num_query * (dim + 2)), DType::F32)?;
+        let partials =
+            output.temporary(Purpose::Scratch, (num_partials, num_query * (dim + 2)), DType::F32)?;
         let layer = Layer {
             cache: self.cache.address,
             queries: queries.address(),
@@ -162,8 +164,8 @@ impl KvPages {
             return unsafe { gpu.launch("scalar_attention", dtype, grid, &[layer]) };
         };
 
-        let [tiles, members, splits, merges] =
-            [layout.tiles, layout.members, layout.splits, layout.merges].map(|section| batch.address(section));
+        let [tiles, members, splits, merges] = [layout.tiles, layout.members, layout.splits, layout.merges]
+            .map(|section| batch.address(section));
         let staged = |blocks, num_threads| Grid {
             blocks,
             num_threads,

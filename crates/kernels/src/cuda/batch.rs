@@ -28,7 +28,12 @@ pub(super) struct Bounds {
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { num_tokens: usize::MAX, num_positions: usize::MAX, num_blocks: usize::MAX, matrices: Vec::new() }
+        Self {
+            num_tokens: usize::MAX,
+            num_positions: usize::MAX,
+            num_blocks: usize::MAX,
+            matrices: Vec::new(),
+        }
     }
 }
 

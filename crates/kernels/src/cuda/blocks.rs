@@ -56,7 +56,8 @@ impl Layout {
         let headers = num_blocks * BLOCK * F::BITS / 8;
         let words = headers + 4 * num_headers;
         let row_bytes = (words + 2 * num_words).next_multiple_of(16);
-        let [num_blocks, row_bytes, headers, words] = [num_blocks, row_bytes, headers, words].map(|it| it as u32);
+        let [num_blocks, row_bytes, headers, words] =
+            [num_blocks, row_bytes, headers, words].map(|it| it as u32);
         Self { rows: 0, num_blocks, row_bytes, headers, words, scaling }
     }
 
@@ -68,7 +69,8 @@ impl Layout {
         pack_plane(&block.values, 0, &mut low_plane[4 * low_bits * index..][..4 * low_bits]);
         pack_plane(&block.values, low_bits, &mut high_plane[4 * high_bits * index..][..4 * high_bits]);
 
-        let [factors, shift_factors] = [block.factors, block.shift_factors].map(|pair| pair.map(|it| it as u8));
+        let [factors, shift_factors] =
+            [block.factors, block.shift_factors].map(|pair| pair.map(|it| it as u8));
         let word = match (self.scaling, F::GROUPS, F::HAS_SHIFT) {
             (Scaling::Scale, ..) => Some(block.scale.to_le_bytes()),
             (Scaling::ScaleAndShift, ..) => None,
@@ -81,7 +83,8 @@ impl Layout {
         }
         if self.scaling != Scaling::Scale {
             let header = [block.scale.to_le_bytes(), block.shift.to_le_bytes()];
-            row[self.headers as usize + 4 * (index / F::STRETCH)..][..4].copy_from_slice(header.as_flattened());
+            row[self.headers as usize + 4 * (index / F::STRETCH)..][..4]
+                .copy_from_slice(header.as_flattened());
         }
     }
 }

@@ -89,10 +89,14 @@ impl FactorTable {
             let tensors = dense_factors(parts, rank, dtype)?;
             (factors.rank, factors.num_ranks) = (rank as u32, (parts.len() * rank) as u32);
             factors.num_outputs = tensors[1].dim(0)? as u32;
-            factors.later_parts = [1, 2].map(|at| parts.get(at).map_or(u32::MAX, |it| it.first_output as u32));
-            for (tensor, place) in tensors.into_iter().zip([&mut factors.a, &mut factors.b, &mut factors.scale]) {
+            factors.later_parts =
+                [1, 2].map(|at| parts.get(at).map_or(u32::MAX, |it| it.first_output as u32));
+            for (tensor, place) in
+                tensors.into_iter().zip([&mut factors.a, &mut factors.b, &mut factors.scale])
+            {
                 let offset = len.next_multiple_of(256);
-                (*place, len) = (offset as Address, offset + tensor.elem_count() * tensor.dtype().size_in_bytes());
+                (*place, len) =
+                    (offset as Address, offset + tensor.elem_count() * tensor.dtype().size_in_bytes());
                 placed.push((offset, tensor));
             }
         }
@@ -189,7 +193,9 @@ pub(super) fn reduce(updates: Updates, shape: (usize, usize), x: &CardArray) -> 
     let updates = RowUpdates { runs, tables, only, reduced: sums.address(), matrix, num_rows };
     let grid = Grid { blocks: (REDUCE_BLOCKS, num_runs), num_threads: REDUCE_THREADS, shared_bytes: 0 };
     // SAFETY: the runs cover these rows, and every table fits the matrix, whose inputs they have.
-    unsafe { x.gpu().launch("low_rank_reduce", x.dtype, grid, &[&updates, &x.address(), &(x.width as u32)]) }?;
+    unsafe {
+        x.gpu().launch("low_rank_reduce", x.dtype, grid, &[&updates, &x.address(), &(x.width as u32)])
+    }?;
     Ok(Some(Reduced { updates, num_runs, _sums: sums }))
 }
 
@@ -203,7 +209,12 @@ impl Reduced {
         let grid = Grid { blocks, num_threads: FINISH_THREADS, shared_bytes: 0 };
         // SAFETY: as the caller promises.
         unsafe {
-            x.gpu().launch("low_rank_finish", x.dtype, grid, &[&products.address, &(products.stride as u32), outputs])
+            x.gpu().launch(
+                "low_rank_finish",
+                x.dtype,
+                grid,
+                &[&products.address, &(products.stride as u32), outputs],
+            )
         }
     }
 }

@@ -75,7 +75,9 @@ impl DeviceMatrix {
         }
         if let Some(reduced) = reduced {
             // SAFETY: as above.
-            return unsafe { reduced.finish(x, products, &Outputs::new(x.view(), self.shape, 0, epilogue, output)?) };
+            return unsafe {
+                reduced.finish(x, products, &Outputs::new(x.view(), self.shape, 0, epilogue, output)?)
+            };
         }
         if let Some(bias) = bias {
             pointwise::add_to_columns(products, bias)?;
@@ -115,7 +117,9 @@ fn suits_own_kernel(x: &CardArray, weight: &Weight) -> bool {
 fn multiply(x: &CardArray, weight: &Weight, to: View) -> Result<()> {
     match weight {
         // SAFETY: an empty epilogue fits every matrix.
-        _ if suits_own_kernel(x, weight) => unsafe { multiply_in_own_kernel(x, weight, 0, Epilogue::default(), to) },
+        _ if suits_own_kernel(x, weight) => unsafe {
+            multiply_in_own_kernel(x, weight, 0, Epilogue::default(), to)
+        },
         Weight::Floats(weight) => blas::multiply(x.gpu(), x.view(), weight.view(), to),
         Weight::Blocks(blocks) => {
             let num_slabs = (to.width * x.width).div_ceil(SLAB_LEN);
@@ -146,12 +150,18 @@ unsafe fn multiply_in_own_kernel(
         Weight::Floats(weight) => weight,
     };
     let (gpu, tiles, shape) = (x.gpu(), x.gpu().tiles(), (weight.num_rows, weight.width));
-    let (from, outputs) = (weight.operand(shape, x.dtype)?, Outputs::new(x.view(), shape, first_output, epilogue, to)?);
+    let (from, outputs) =
+        (weight.operand(shape, x.dtype)?, Outputs::new(x.view(), shape, first_output, epilogue, to)?);
     let block = BlockShape { matrix_rows: tiles.gemv_outputs, input_rows: x.num_rows.next_multiple_of(8) };
     let grid = block.grid(x.num_rows, weight.num_rows, tiles.gemv_warps);
     gpu.activity().weight_bytes += weight.num_bytes() as u64;
     // SAFETY: the shapes were checked, and the caller vouches for the rest.
     unsafe {
-        gpu.launch(&format!("gemv_{}", block.name()), x.dtype, grid, &[&from, &x.address(), &(x.width as u32), &outputs])
+        gpu.launch(
+            &format!("gemv_{}", block.name()),
+            x.dtype,
+            grid,
+            &[&from, &x.address(), &(x.width as u32), &outputs],
+        )
     }
 }

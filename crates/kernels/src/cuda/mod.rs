@@ -39,7 +39,9 @@ pub(crate) use card::open;
 pub(crate) use gpu::Gpu;
 pub(crate) use low_rank::FactorTable;
 pub(crate) use matrix::DeviceMatrix;
-pub(crate) use pointwise::{add_rms_norm, add_to_columns, convert, forbid_from, gate_into, multiply_add, scale, set_columns};
+pub(crate) use pointwise::{
+    add_rms_norm, add_to_columns, convert, forbid_from, gate_into, multiply_add, scale, set_columns,
+};
 pub(crate) use runner::Runner;
 
 /// No slot, no token, no index. The kernels know it by the same name.

@@ -34,7 +34,10 @@ pub(crate) fn add_rms_norm(
     let (dims, dtype, weight) = ((output.num_rows, output.width), output.dtype, norm.weight.on_card()?);
     let (name, x_dtype) = if x.dtype == dtype { ("rms_norm", dtype) } else { ("add_rms_norm", DType::F32) };
     let width = weight.width;
-    if !columns.start.is_multiple_of(width) || !columns.len().is_multiple_of(width) || !x.width.is_multiple_of(width) {
+    if !columns.start.is_multiple_of(width)
+        || !columns.len().is_multiple_of(width)
+        || !x.width.is_multiple_of(width)
+    {
         bail!("a norm of width {width} does not divide columns {columns:?} of {}", x.width);
     }
     let start = |array: &CardArray, dtype| {
@@ -168,16 +171,29 @@ pub(crate) fn multiply_add(array: &CardArray, gains: &Tensor, offsets: &Tensor) 
     let both = array.temporary(Purpose::Scratch, (2 * num_rows, array.width), DType::F32)?;
     both.write(&Tensor::cat(&[gains, offsets], 0)?)?;
     let (gains, offsets) = (both.rows(0..num_rows)?, both.rows(num_rows..2 * num_rows)?);
-    change_in_place(array.gpu(), array.view(), Terms { factor: 1.0, gains: Some(&gains), offsets: Some(&offsets) })
+    change_in_place(
+        array.gpu(),
+        array.view(),
+        Terms { factor: 1.0, gains: Some(&gains), offsets: Some(&offsets) },
+    )
 }
 
 /// # Safety
 /// `rows` are `f32`. If `columns` is not 0, it names `count` of theirs, and `values` has as many for each row.
-unsafe fn launch_set_columns(gpu: &Gpu, rows: View, columns: Address, values: Address, count: usize) -> Result<()> {
-    let grid = Grid { blocks: (rows.num_rows, count.div_ceil(THREADS)), num_threads: THREADS, shared_bytes: 0 };
+unsafe fn launch_set_columns(
+    gpu: &Gpu,
+    rows: View,
+    columns: Address,
+    values: Address,
+    count: usize,
+) -> Result<()> {
+    let grid =
+        Grid { blocks: (rows.num_rows, count.div_ceil(THREADS)), num_threads: THREADS, shared_bytes: 0 };
     let (stride, count) = (rows.stride as u32, count as u32);
     // SAFETY: as the caller promises.
-    unsafe { gpu.launch("set_columns", rows.dtype, grid, &[&rows.address, &stride, &columns, &values, &count]) }
+    unsafe {
+        gpu.launch("set_columns", rows.dtype, grid, &[&rows.address, &stride, &columns, &values, &count])
+    }
 }
 
 pub(crate) fn forbid_from(logits: &CardArray, first_token: usize) -> Result<()> {

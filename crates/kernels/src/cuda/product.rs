@@ -40,7 +40,13 @@ unsafe impl DeviceRepr for Outputs {}
 
 impl Outputs {
     /// For the product of `x` with weights of this shape, which start at `first_output` of their matrix.
-    pub fn new(x: View, shape: (usize, usize), first_output: usize, epilogue: Epilogue, to: View) -> Result<Self> {
+    pub fn new(
+        x: View,
+        shape: (usize, usize),
+        first_output: usize,
+        epilogue: Epilogue,
+        to: View,
+    ) -> Result<Self> {
         let num_products = to.width * if epilogue.gate.is_some() { 2 } else { 1 };
         let fits = shape == (num_products, x.width) && x.num_rows == to.num_rows && x.stride == x.width;
         if !fits || ![x.dtype, DType::F32].contains(&to.dtype) {

@@ -85,7 +85,8 @@ impl Runner {
     pub fn warm_up(&mut self, forward: Forward) -> Result<()> {
         let mut least = Batch::default();
         least.push(&[0], 0, &[0], 1);
-        let forms: Vec<_> = buckets(self.limits).iter().rev().flat_map(|&bucket| Form::all_of(bucket)).collect();
+        let forms: Vec<_> =
+            buckets(self.limits).iter().rev().flat_map(|&bucket| Form::all_of(bucket)).collect();
         // The largest come first, so that no buffer is made too small and then again.
         self.rehearse(&self.limits.largest_batch(), forward)?;
         for form in forms {
@@ -115,7 +116,13 @@ impl Runner {
 
     /// # Safety
     /// As for [`Sampler::sample`].
-    pub unsafe fn sample(&mut self, logits: &CardArray, num_tokens: usize, draws: &[Draw], queries: &[Query]) -> Result<()> {
+    pub unsafe fn sample(
+        &mut self,
+        logits: &CardArray,
+        num_tokens: usize,
+        draws: &[Draw],
+        queries: &[Query],
+    ) -> Result<()> {
         self.num_drawable = num_tokens;
         // SAFETY: as the caller promises.
         unsafe { self.sampler.sample(logits, num_tokens, draws, queries) }
@@ -152,7 +159,11 @@ impl Runner {
             None => self.bounds.borrow().check_cache(batch)?,
         }
         let prefixes = if batch.num_rows() >= MIN_SHARING_ROWS { shared_prefixes(batch) } else { Vec::new() };
-        let form = Form { bucket, is_adapted: !batch.adapted_rows.is_empty(), shares_prefixes: !prefixes.is_empty() };
+        let form = Form {
+            bucket,
+            is_adapted: !batch.adapted_rows.is_empty(),
+            shares_prefixes: !prefixes.is_empty(),
+        };
         let (words, layout) = self.planner.pack(batch, &prefixes, form)?;
         self.words.upload(&words)?;
         let device = self.stage(batch, layout);
@@ -212,6 +223,12 @@ impl Graph {
         let Some((graph, logits)) = graph.on_card()?.zip(logits) else { bail!("the pass gave no logits") };
         // Otherwise its first replay would take the memory that it needs on the card.
         graph.upload().on_card()?;
-        Ok(Self { graph, logits, recorded, page_bytes: device.page_bytes.get(), _buffers: device.workspace.buffers() })
+        Ok(Self {
+            graph,
+            logits,
+            recorded,
+            page_bytes: device.page_bytes.get(),
+            _buffers: device.workspace.buffers(),
+        })
     }
 }

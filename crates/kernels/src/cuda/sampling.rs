@@ -113,7 +113,12 @@ impl Sampler {
             let (num_tokens, edited) = (num_tokens as u32, edited.address());
             // SAFETY: as the caller promises, and the kernel ignores adjustments of tokens past `num_tokens`.
             unsafe {
-                gpu.launch("sample", DType::F32, grid(num_packed), &[&rows, &width, &num_tokens, &words, &edited, &tokens])
+                gpu.launch(
+                    "sample",
+                    DType::F32,
+                    grid(num_packed),
+                    &[&rows, &width, &num_tokens, &words, &edited, &tokens],
+                )
             }?;
             num_drawn += num_packed;
             if num_drawn == draws.len() {
@@ -122,7 +127,12 @@ impl Sampler {
         };
         // SAFETY: as the caller promises, and the results have room for every answer.
         unsafe {
-            gpu.launch("logprobs", DType::F32, grid(queries.len()), &[&rows, &width, &packed_queries, &self.tokens()])
+            gpu.launch(
+                "logprobs",
+                DType::F32,
+                grid(queries.len()),
+                &[&rows, &width, &packed_queries, &self.tokens()],
+            )
         }?;
         self.results.download(num_results)
     }

@@ -1,7 +1,7 @@
-use candle_core::{DType};
+use candle_core::DType;
 use pavio_kernels::{Batch, Heads, KvLayer, Precision, QkNorm, RmsNorm, Rope};
 
-use crate::{array, EXACT, assert_close, backends, random, staged, values};
+use crate::{EXACT, array, assert_close, backends, random, staged, values};
 
 /// Block tables out of order. The third sequence shares the first one's first block.
 const TABLES: [&[u32]; 3] = [&[9, 2, 7, 4, 11], &[0, 10, 3], &[9, 5]];
@@ -90,8 +90,7 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
 fn a_wiped_block_holds_only_zeros() {
     let (heads, backend) = (Heads { num_query: 2, num_kv: 2, dim: 16 }, backends().next().unwrap());
     let rope = rope(&backend, 16);
-    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(DType::F32, heads, 3)]
-    {
+    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(DType::F32, heads, 3)] {
         let mut layer = layer.unwrap();
         let run = |layer: &mut KvLayer, qkv: candle_core::Tensor, position| {
             let mut batch = Batch::default();

@@ -29,13 +29,17 @@ fn adapters_change_only_their_own_rows_and_outputs() {
         });
         let expected = Tensor::cat(&expected, 0).unwrap().broadcast_add(&bias).unwrap();
         for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
-            let loaded = adapters.clone().map(|parts| Arc::new(LowRankSet::new(&backend, dtype, vec![parts]).unwrap()));
+            let loaded = adapters
+                .clone()
+                .map(|parts| Arc::new(LowRankSet::new(&backend, dtype, vec![parts]).unwrap()));
             let mut batch = Batch::default();
             for (rows, adapter) in &runs {
                 batch.push(&vec![0; rows.len()], 0, &[0; 3], 0);
                 adapter.iter().for_each(|&at| batch.adapt(&loaded[at]));
             }
-            let got = staged(&backend, &batch, |batch| matrix.project(&array(&x), Updates::OfRows(batch, 0)).unwrap());
+            let got = staged(&backend, &batch, |batch| {
+                matrix.project(&array(&x), Updates::OfRows(batch, 0)).unwrap()
+            });
             assert_close(&got, &expected, tolerance, &format!("{backend}, {dtype:?}, {width} inputs"));
         }
     }

@@ -27,7 +27,13 @@ fn random(seed: u64, shape: &[usize]) -> Tensor {
 
 fn staged(backend: &Backend, batch: &Batch, mut f: impl FnMut(&StagedBatch) -> Array) -> Tensor {
     let limits = StepLimits { max_tokens: 512, max_sequences: 8, max_context: 512 };
-    Runner::new(backend, limits).unwrap().run(batch, &mut |batch| Ok(Some(f(batch)))).unwrap().unwrap().download().unwrap()
+    Runner::new(backend, limits)
+        .unwrap()
+        .run(batch, &mut |batch| Ok(Some(f(batch))))
+        .unwrap()
+        .unwrap()
+        .download()
+        .unwrap()
 }
 
 fn array(tensor: &Tensor) -> Array {

@@ -3,7 +3,7 @@ use pavio_kernels::{
     BLOCK_FORMATS, Backend, Batch, GgmlDType, Matrix, Part, Rows, cpu::Isa, quantize, reference,
 };
 
-use crate::{project, assert_close, backends, random, staged, values};
+use crate::{assert_close, backends, project, random, staged, values};
 
 #[derive(Clone, Copy, Debug)]
 enum Format {

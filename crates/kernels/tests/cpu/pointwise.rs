@@ -1,7 +1,7 @@
 use candle_core::{Device, Tensor};
 use pavio_kernels::{Activation, RmsNorm, gated, reference};
 
-use crate::{array, EXACT, assert_close, backends, random, values};
+use crate::{EXACT, array, assert_close, backends, random, values};
 
 #[test]
 fn add_and_norm_match_the_reference() {
@@ -30,7 +30,9 @@ fn swiglu_matches_the_reference_element_by_element() {
         for gate_up in [(random(4, &[35, 142]) * 10.0).unwrap(), extremes.clone()] {
             let expected = values(&reference::gated(Activation::Silu, &gate_up).unwrap());
             for (got, expected) in
-                values(&gated(&backend, Activation::Silu, &array(&gate_up)).unwrap().download().unwrap()).into_iter().zip(expected)
+                values(&gated(&backend, Activation::Silu, &array(&gate_up)).unwrap().download().unwrap())
+                    .into_iter()
+                    .zip(expected)
             {
                 assert!(
                     (got - expected).abs() <= 1e-6 * expected.abs() + 1e-30,

@@ -28,7 +28,11 @@ fn draws_match_the_reference() {
     let row = |draw: &Draw| values(&logits.get(draw.row).unwrap());
     let expected: Vec<_> = draws.iter().map(|draw| reference::sample(&row(draw)[..1003], draw)).collect();
     for backend in backends() {
-        assert_eq!(sample(&backend, &array(&logits), 1003, &draws, &[]).unwrap().tokens, expected, "{backend}");
+        assert_eq!(
+            sample(&backend, &array(&logits), 1003, &draws, &[]).unwrap().tokens,
+            expected,
+            "{backend}"
+        );
     }
 }
 
@@ -66,6 +70,9 @@ fn broken_logits_and_tiny_temperatures_draw_what_is_left() {
     let draws =
         [Draw { temperature: 1e-44, ..plain(1) }, Draw { row: 1, ..plain(1) }, Draw { row: 2, ..plain(1) }];
     for backend in backends() {
-        assert_eq!(sample(&backend, &array(&logits), 3, &draws, &[]).unwrap().tokens, [Some(1), None, Some(2)]);
+        assert_eq!(
+            sample(&backend, &array(&logits), 3, &draws, &[]).unwrap().tokens,
+            [Some(1), None, Some(2)]
+        );
     }
 }

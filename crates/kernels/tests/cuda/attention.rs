@@ -52,7 +52,11 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
         for len in [1, 2, BLOCK_SIZE + 1] {
             assert!(run(&[0; 2 * BLOCK_SIZE])[0].is_nan());
             let got = run(&vec![1; len]);
-            assert_eq!(got[..64], values(&clean.clone().into())[128..], "the first token attends to its own value");
+            assert_eq!(
+                got[..64],
+                values(&clean.clone().into())[128..],
+                "the first token attends to its own value"
+            );
             assert!(got.iter().all(|value| value.is_finite()));
         }
     }

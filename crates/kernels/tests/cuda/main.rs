@@ -13,7 +13,8 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Array, Backend, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope, StepLimits, check::{CHECKS, Served, before_serving, hold_memory},
+    Array, Backend, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope, StepLimits,
+    check::{CHECKS, Served, before_serving, hold_memory},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 

@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 use pavio_kernels::{
-    Activation, Activity, Array, Backend, Batch, Draw, Heads, KvLayer, LowRankPart, LowRankSet, Matrix, Precision,
-    Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
+    Activation, Activity, Array, Backend, Batch, Draw, Heads, KvLayer, LowRankPart, LowRankSet, Matrix,
+    Precision, Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -45,7 +45,8 @@ impl Model {
     fn forward(&mut self, batch: &StagedBatch) -> Result<Option<Array>> {
         self.num_passes += 1;
         let mut hidden = self.embedding.embed(batch, VOCABULARY)?;
-        let qkv = self.qkv.project(&self.norm.add_and_apply(&mut hidden, None)?, Updates::OfRows(batch, 0))?;
+        let qkv =
+            self.qkv.project(&self.norm.add_and_apply(&mut hidden, None)?, Updates::OfRows(batch, 0))?;
         let attended = self.cache.write_and_attend(&qkv, &self.rope, None, batch)?;
         if !batch.wants_logits() {
             return Ok(None);
@@ -66,7 +67,8 @@ impl Model {
 
 fn adapter(backend: &Backend, dtype: DType, rank: usize, num_inputs: usize) -> Result<Arc<LowRankSet>> {
     let (a, b) = ((random(4, &[rank, num_inputs]) / 8.0)?, (random(5, &[HEADS.qkv_width(), rank]) / 8.0)?);
-    LowRankSet::new(backend, dtype, vec![vec![LowRankPart { first_output: 0, a, b, scale: None }]]).map(Arc::new)
+    LowRankSet::new(backend, dtype, vec![vec![LowRankPart { first_output: 0, a, b, scale: None }]])
+        .map(Arc::new)
 }
 
 /// A token for each of the first sequences. Sequence `i` owns block `i`.
@@ -96,7 +98,8 @@ fn a_step_can_follow_draws_from_a_larger_vocabulary() {
 #[test]
 fn an_overlapped_step_with_adapters_and_logprobs_is_one_graph_and_copies_only_its_results_back() {
     let card = card();
-    let ((mut model, mut runner), draws) = (Model::start(&card, floats(FORMATS[0])), [0, 1, 2].map(Draw::greedy));
+    let ((mut model, mut runner), draws) =
+        (Model::start(&card, floats(FORMATS[0])), [0, 1, 2].map(Draw::greedy));
     let logits = model.run(&mut runner, &decode(3, 0)).unwrap();
     runner.sample(&logits, VOCABULARY, &draws, &[]).unwrap();
     let mut batch = Batch::default();
@@ -133,7 +136,8 @@ fn no_step_within_the_limits_allocates_after_the_warm_up() {
         let adapters = [1, 200].map(|rank| adapter(&card, precision.dtype, rank, WIDTH).unwrap());
         card.take_activity();
         for _ in 0..24 {
-            let (mut batch, longest) = (Batch::default(), [1, 1, 2, 16, 60, LIMITS.max_tokens][rng.random_range(0..6)]);
+            let (mut batch, longest) =
+                (Batch::default(), [1, 1, 2, 16, 60, LIMITS.max_tokens][rng.random_range(0..6)]);
             for _ in 0..[1, 3, 20, LIMITS.max_sequences][rng.random_range(0..4)] {
                 let (len, position) = (rng.random_range(1..=longest), [0, 40, 600][rng.random_range(0..3)]);
                 if batch.num_rows() + len <= LIMITS.max_tokens {
@@ -172,14 +176,20 @@ fn a_token_from_a_draw_that_does_not_fit_is_refused() {
 #[test]
 fn padding_rows_write_nothing() {
     let (card, precision) = (card(), floats(DType::F16));
-    let [(mut padded, mut runner), (mut unpadded, mut no_buckets)] = [(); 2].map(|()| Model::start(&card, precision));
+    let [(mut padded, mut runner), (mut unpadded, mut no_buckets)] =
+        [(); 2].map(|()| Model::start(&card, precision));
     let mut last = decode(3, 3);
     last.push(&[5], 1, &[3], 1);
     for batch in [decode(4, 0), decode(3, 1), decode(3, 2), last] {
         let mut eager = batch.clone();
         eager.forbid_graph();
         let expected = unpadded.run(&mut no_buckets, &eager).unwrap();
-        assert_close(&padded.run(&mut runner, &batch).unwrap(), &expected, 4.0 * tolerance(precision.dtype), "f16");
+        assert_close(
+            &padded.run(&mut runner, &batch).unwrap(),
+            &expected,
+            4.0 * tolerance(precision.dtype),
+            "f16",
+        );
     }
     assert_eq!((runner.num_graph_replays(), no_buckets.num_graph_replays()), (4, 0));
 }

@@ -48,14 +48,18 @@ fn broken_logits_and_tiny_temperatures_draw_what_is_left() {
         Draw { row: 3, temperature: 0.0, ..plain(1) },
         Draw { mask: Some(vec![]), ..plain(1) },
     ];
-    assert_eq!(sample(&card, &logits, 3, &draws, &[]).unwrap().tokens, [Some(1), None, Some(2), Some(1), None]);
+    assert_eq!(
+        sample(&card, &logits, 3, &draws, &[]).unwrap().tokens,
+        [Some(1), None, Some(2), Some(1), None]
+    );
     assert_eq!(sample(&card, &logits, 3, &[], &[]).unwrap().tokens, []);
     assert!(sample(&card, &logits, 4, &draws, &[]).is_err());
     assert!(sample(&card, &logits, 3, &[Draw { row: 4, ..plain(1) }], &[]).is_err());
 
     let query = |row, scored| Query { row, scored, num_top: 3, num_tokens: 3 };
     let queries = [query(3, Scored::Drawn(3)), query(0, Scored::Token(1)), query(3, Scored::Drawn(4))];
-    let [tied, broken, undrawn] = sample(&card, &logits, 3, &draws, &queries).unwrap().logprobs.try_into().unwrap();
+    let [tied, broken, undrawn] =
+        sample(&card, &logits, 3, &draws, &queries).unwrap().logprobs.try_into().unwrap();
     assert_eq!(Vec::from_iter(tied.top.iter().map(|it| it.0)), [1, 2, 0]);
     assert!((tied.logprob + (2.0 + (-1.0_f32).exp()).ln()).abs() < 1e-6, "{tied:?}");
     assert!(broken.logprob.is_nan() && undrawn.logprob.is_nan());
@@ -68,9 +72,11 @@ fn broken_logits_and_tiny_temperatures_draw_what_is_left() {
 fn penalties_too_many_for_one_upload_go_in_several() {
     const WIDTH: u32 = 150_000;
     let card = card();
-    let logits = on(&card, DType::F32, &Tensor::zeros((1, WIDTH as usize), DType::F32, &Device::Cpu).unwrap());
+    let logits =
+        on(&card, DType::F32, &Tensor::zeros((1, WIDTH as usize), DType::F32, &Device::Cpu).unwrap());
     let favouring = |favourite| {
-        let adjustment = |token| Adjustment { token, penalty: 1.0, bias: if token == favourite { 1.0 } else { -1.0 } };
+        let adjustment =
+            |token| Adjustment { token, penalty: 1.0, bias: if token == favourite { 1.0 } else { -1.0 } };
         Draw { adjustments: (0..WIDTH).map(adjustment).collect(), ..Draw::greedy(0) }
     };
     let favourites = [5, 149_999, 77, 0, 1234];

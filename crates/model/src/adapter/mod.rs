@@ -8,7 +8,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use bytesize::ByteSize;
 use candle_core::DType;
-use pavio_kernels::{Array, Batch, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, with_room_for_added_tokens};
+use pavio_kernels::{
+    Array, Batch, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, with_room_for_added_tokens,
+};
 
 use crate::{
     Decoder, ModelError,
@@ -91,7 +93,8 @@ impl AdapterWeights {
                 let format = module.block_format(precision);
                 let row_bytes = format.map(|it| weight.shape[1] / it.block_size() * it.type_size());
                 // The card's layout of blocks is a little larger than GGML's.
-                num_bytes += weight.shape[0] * row_bytes.map_or(weight.shape[1] * precision.dtype.size_in_bytes(), |it| it + it / 16);
+                num_bytes += weight.shape[0]
+                    * row_bytes.map_or(weight.shape[1] * precision.dtype.size_in_bytes(), |it| it + it / 16);
             }
             num_floats += module.shape[0] + change.tokens.as_ref().map_or(0, |(_, rows)| rows.elem_count());
             if module.slot.1 == Role::Head && self.vocab_size > with_room_for_added_tokens(module.shape[0]) {
@@ -100,8 +103,10 @@ impl AdapterWeights {
                 num_floats += with_room_for_added_tokens(num_rows * self.vocab_size);
             }
         }
-        let factors = updated.values().map(|(rank, inputs, outputs)| rank.next_multiple_of(8) * (inputs + outputs));
-        (num_bytes + factors.sum::<usize>() * precision.dtype.size_in_bytes() + num_floats * size_of::<f32>()) as u64
+        let factors =
+            updated.values().map(|(rank, inputs, outputs)| rank.next_multiple_of(8) * (inputs + outputs));
+        (num_bytes + factors.sum::<usize>() * precision.dtype.size_in_bytes() + num_floats * size_of::<f32>())
+            as u64
     }
 }
 
@@ -128,7 +133,9 @@ impl Decoder {
             let Module { slot, first_output, .. } = module;
             match (slot.1, &change.weight) {
                 (Role::Embedding, _) => embedding = Some(Embedding::new(change)?),
-                (Role::Head, _) => (head, updates[self.matrix_number(slot)]) = Head::new(self, &module, change)?,
+                (Role::Head, _) => {
+                    (head, updates[self.matrix_number(slot)]) = Head::new(self, &module, change)?
+                }
                 (_, Some(weight)) if module.is_norm() => {
                     let weight = (weight.read_all()? + f64::from(u8::from(self.config().kind.is_gemma)))?;
                     norms.insert(slot, RmsNorm::new(backend, precision, &weight, self.config().norm_eps)?);
@@ -142,7 +149,8 @@ impl Decoder {
                         let shift = Array::upload(backend, &shift, DType::F32)?;
                         linears.entry(slot).or_default().shifts.push((first_output, shift));
                     }
-                    updates[self.matrix_number(slot)].extend(change.update.map(|update| update.at(first_output)));
+                    updates[self.matrix_number(slot)]
+                        .extend(change.update.map(|update| update.at(first_output)));
                 }
             }
         }

@@ -48,7 +48,8 @@ impl Embedding {
                 (gains, offsets) = (gains.broadcast_mul(scale)?, offsets.broadcast_mul(scale)?);
             }
         }
-        for (index, row) in tokens.iter().enumerate().filter_map(|(at, id)| Some((at, self.trained.get(id)?))) {
+        for (index, row) in tokens.iter().enumerate().filter_map(|(at, id)| Some((at, self.trained.get(id)?)))
+        {
             gains.slice_set(&row.zeros_like()?, 0, index)?;
             offsets.slice_set(row, 0, index)?;
         }
@@ -65,7 +66,11 @@ pub(crate) struct Head {
 
 impl Head {
     /// Gives the head, unless the base's serves, and the update if that applies to the base's.
-    pub(super) fn new(decoder: &Decoder, module: &Module, change: Change) -> Result<(Option<Self>, Vec<LowRankPart>)> {
+    pub(super) fn new(
+        decoder: &Decoder,
+        module: &Module,
+        change: Change,
+    ) -> Result<(Option<Self>, Vec<LowRankPart>)> {
         let (backend, precision) = (decoder.backend(), decoder.precision());
         let trained = change.tokens.map(|(ids, rows)| {
             // Their logits are set last, so the rows take the update in.
@@ -73,8 +78,10 @@ impl Head {
                 Some(Update { a, b, .. }) => (rows + look_up(b, &ids)?.matmul(a)?)?,
                 None => rows,
             };
-            let exact = Precision { dtype: backend.activation_dtype(precision), quantization: None, ..precision };
-            let matrix = Matrix::load(backend, exact, rows.dims2()?, &|some| rows.narrow(0, some.start, some.len()))?;
+            let exact =
+                Precision { dtype: backend.activation_dtype(precision), quantization: None, ..precision };
+            let matrix =
+                Matrix::load(backend, exact, rows.dims2()?, &|some| rows.narrow(0, some.start, some.len()))?;
             Result::Ok((Columns::new(backend, &ids)?, matrix))
         });
         let trained = trained.transpose()?;
@@ -94,7 +101,9 @@ impl Head {
             logits.forbid_from(matrix.num_outputs())?;
         }
         match &self.trained {
-            Some((tokens, rows)) => logits.set_columns(tokens, &rows.project_as(x, Updates::None, DType::F32)?),
+            Some((tokens, rows)) => {
+                logits.set_columns(tokens, &rows.project_as(x, Updates::None, DType::F32)?)
+            }
             None => Ok(()),
         }
     }

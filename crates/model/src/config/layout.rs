@@ -135,7 +135,8 @@ impl ModelConfig {
 
     /// The block formats among its matrices.
     pub fn block_formats(&self, precision: Precision) -> Vec<GgmlDType> {
-        let held: Vec<_> = self.modules().iter().filter_map(|module| self.held_format(module, precision)).collect();
+        let held: Vec<_> =
+            self.modules().iter().filter_map(|module| self.held_format(module, precision)).collect();
         BLOCK_FORMATS.into_iter().filter(|format| held.contains(format)).collect()
     }
 

@@ -4,9 +4,14 @@ mod load;
 mod pass;
 
 use candle_core::Result;
-use pavio_kernels::{Array, Backend, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits};
+use pavio_kernels::{
+    Array, Backend, KvLayer, Matrix, Precision, QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits,
+};
 
-use crate::{ModelConfig, config::{Role, Slot}};
+use crate::{
+    ModelConfig,
+    config::{Role, Slot},
+};
 pub(crate) use load::stack;
 pub use pass::AdapterRows;
 use pass::Pass;

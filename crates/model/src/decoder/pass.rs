@@ -103,7 +103,13 @@ impl<'a> Pass<'a> {
         Ok(y)
     }
 
-    pub fn add_and_norm(&self, slot: Slot, norm: &RmsNorm, hidden: &mut Array, delta: Option<&Array>) -> Result<Array> {
+    pub fn add_and_norm(
+        &self,
+        slot: Slot,
+        norm: &RmsNorm,
+        hidden: &mut Array,
+        delta: Option<&Array>,
+    ) -> Result<Array> {
         let normed = norm.add_and_apply(hidden, delta)?;
         self.mend_norm(slot, hidden, &normed)?;
         Ok(normed)
@@ -118,13 +124,19 @@ impl<'a> Pass<'a> {
     }
 
     fn mend_norm(&self, slot: Slot, x: &Array, normed: &Array) -> Result<()> {
-        self.having(|adapter| adapter.norms.get(&slot))
-            .try_for_each(|(rows, own)| own.apply_into(&x.rows(rows.clone())?, 0..x.dims().1, &normed.rows(rows)?))
+        self.having(|adapter| adapter.norms.get(&slot)).try_for_each(|(rows, own)| {
+            own.apply_into(&x.rows(rows.clone())?, 0..x.dims().1, &normed.rows(rows)?)
+        })
     }
 
     /// The attention kernel normalises all rows' queries and keys alike. Where an adapter has norms of its own for
     /// them, this does it instead. Gives the norms that are left for the kernel.
-    pub fn norm_heads<'n>(&self, layer: usize, norms: Option<&'n QkNorm>, qkv: &Array) -> Result<Option<&'n QkNorm>> {
+    pub fn norm_heads<'n>(
+        &self,
+        layer: usize,
+        norms: Option<&'n QkNorm>,
+        qkv: &Array,
+    ) -> Result<Option<&'n QkNorm>> {
         let (query, key) = ((layer, Role::QueryNorm), (layer, Role::KeyNorm));
         let has_own = || self.having(|it| it.norms.get(&query).or(it.norms.get(&key))).next().is_some();
         let Some(QkNorm { query: query_norm, key: key_norm }) = norms.filter(|_| has_own()) else {

@@ -9,7 +9,7 @@ mod embeddings;
 mod health;
 mod metrics;
 mod models;
-pub mod open_requests;
+mod open_requests;
 mod responses;
 mod tokenize;
 
@@ -22,12 +22,13 @@ use axum::{Router, middleware};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::governance;
+use open_requests::OpenRequests;
 
 const CHAT_COMPLETIONS: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 
-pub fn all(app: Arc<App>) -> Router {
+pub fn all(app: Arc<App>, num_connections: usize) -> Router {
     let governed = Router::new()
         .route(CHAT_COMPLETIONS, post(chat_completions::create))
         .route(COMPLETIONS, post(completions::create))
@@ -42,7 +43,7 @@ pub fn all(app: Arc<App>) -> Router {
         .merge(admin::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn(open_requests::limit))
+        .layer(middleware::from_fn_with_state(OpenRequests::new(num_connections), open_requests::limit))
         .layer(middleware::from_fn_with_state(app.clone(), governance::gate));
     // These need no key and leave no record.
     let open = Router::new()

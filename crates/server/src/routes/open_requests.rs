@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::body::{Body, HttpBody};
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
@@ -16,7 +16,6 @@ use crate::body;
 use crate::error::ApiError;
 use crate::governance::Call;
 
-/// The listener, which knows how many connections there can be, adds one to every request as an extension.
 #[derive(Clone)]
 pub struct OpenRequests {
     num_connections: usize,
@@ -61,8 +60,7 @@ impl Drop for Place {
 }
 
 /// The middleware. It stands behind the gate, which has identified the key and will record a refusal.
-pub async fn limit(request: Request, next: Next) -> Response {
-    let Some(open) = request.extensions().get::<OpenRequests>() else { return next.run(request).await };
+pub async fn limit(State(open): State<OpenRequests>, request: Request, next: Next) -> Response {
     let place = match open.enter(Call::of(request.extensions()).scope()) {
         Ok(place) => place,
         Err(refusal) => {

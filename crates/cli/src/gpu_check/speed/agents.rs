@@ -30,7 +30,8 @@ fn time_turn_on_card(stage: &Stage) -> Result<()> {
     let (many_rows, turn) = (4 * prefill_len, Workload::prefill(turn_len, history_len));
     let speeds = measure_speeds(&stage.bench.gpu, few_layers(shape), many_rows, &[turn], false)?;
 
-    let reading = (2 * layer_weights(shape) + cache_bytes(shape, history_len + turn_len)) as f64 / stage.bandwidth;
+    let reading =
+        (2 * layer_weights(shape) + cache_bytes(shape, history_len + turn_len)) as f64 / stage.bandwidth;
     // A row is multiplied with each weight, and each of its heads with every key and value before it.
     let attention = 2 * shape.heads.num_query * shape.heads.dim * (history_len + turn_len / 2);
     let products_a_second = (many_rows * layer_weights(shape)) as f64 / speeds.products;
@@ -38,7 +39,8 @@ fn time_turn_on_card(stage: &Stage) -> Result<()> {
 
     let (seconds, bound) = (speeds.default[0], reading.max(arithmetic));
     let name = format!("{turn_len} tokens after {history_len}, on the card");
-    let speed = Speed::new(name, 1e3 * seconds * shape.num_layers as f64, "ms").being(seconds / bound, "its bound");
+    let speed =
+        Speed::new(name, 1e3 * seconds * shape.num_layers as f64, "ms").being(seconds / bound, "its bound");
     stage.report(speed.with_goal(format!("at most {}%", 100.0 * TURN_GOAL), seconds <= TURN_GOAL * bound));
     Ok(())
 }
@@ -60,7 +62,10 @@ async fn share_prompt(stage: &Stage<'_>, server: &Server) -> Result<()> {
     let Size { num_streams, stream_len, long_context, .. } = *stage.size;
     let short = stage.plain_rate(server, num_streams).await?;
     let shared = random_prompt(stage.shape, long_context);
-    let request = |_| json!({"prompt": [shared.clone(), random_prompt(stage.shape, stream_len)].concat()});
+    let request = |_| {
+        let prompt = [shared.clone(), random_prompt(stage.shape, stream_len)].concat();
+        json!({"prompt": prompt})
+    };
     let rate = stage.rate(server, &Vec::from_iter((0..num_streams).map(request))).await?;
     let speed = Speed::rate(format!("{num_streams} agents sharing {long_context} tokens"), rate);
     stage.report(speed.being(rate / short, "short prompts").needing(0.8));

@@ -11,7 +11,8 @@ use super::{Server, Size, Speed, Stage, Weights, few_layers, median, no_fields, 
 
 pub async fn measure(stage: &Stage<'_>) -> Result<()> {
     let Size { prefill_len, stream_len, num_streams, stream_counts, long_context, .. } = *stage.size;
-    let products = measure_speeds(&stage.bench.gpu, few_layers(stage.shape), prefill_len, &[], false)?.products;
+    let products =
+        measure_speeds(&stage.bench.gpu, few_layers(stage.shape), prefill_len, &[], false)?.products;
     let products_rate = prefill_len as f64 / (products * stage.shape.num_layers as f64);
     stage.report(Speed::rate(format!("ceiling: cuBLAS alone on {prefill_len} rows"), products_rate));
 
@@ -67,7 +68,8 @@ async fn fill_memory(stage: &Stage<'_>, server: &Server) -> Result<()> {
     let timings = try_join_all(requests.iter().map(|body| server.stream(body, stream_len))).await?;
     let first_end = timings.iter().map(|it| it.end).min();
     let num_at_once = timings.iter().filter(|it| Some(it.first_token) < first_end).count();
-    let speed = Speed::new(format!("{num_streams} streams of {crowd_len} tokens"), num_at_once as f64, "at once");
+    let speed =
+        Speed::new(format!("{num_streams} streams of {crowd_len} tokens"), num_at_once as f64, "at once");
     stage.report(speed.with_goal("all", is_whole(stage) && num_at_once == num_streams));
     Ok(())
 }

@@ -41,7 +41,8 @@ pub fn until_stopped(
         let listener = TcpListener::from_std(listener)?;
         on_ready()?;
         let (close, closed) = oneshot::channel();
-        let serving = accept::serve(listener, server.routes(), limits, async { _ = closed.await });
+        let routes = server.routes(limits.num_connections as usize);
+        let serving = accept::serve(listener, routes, limits, async { _ = closed.await });
         let deadline = async {
             tokio::select! {
                 () = next_signal() => {}

@@ -92,7 +92,14 @@ impl Work {
     fn add_tile(&mut self, rows: &[u32], end: usize) {
         let (members, table) = (self.members.len() as u32, self.rows[rows[0] as usize].table);
         self.members.extend(rows);
-        self.tiles.push(Tile { members, num_rows: rows.len() as u32, table, start: 0, end: end as u32, partial: 0 });
+        self.tiles.push(Tile {
+            members,
+            num_rows: rows.len() as u32,
+            table,
+            start: 0,
+            end: end as u32,
+            partial: 0,
+        });
     }
 
     fn place_partials(&mut self) {
@@ -115,7 +122,11 @@ pub(super) struct Division {
 impl Division {
     pub fn new(num_multiprocessors: usize, tiles: Tiles) -> Self {
         let units = |blocks: usize| (num_multiprocessors * blocks).div_ceil(USUAL_KV_HEADS);
-        Self { tile_len: tiles.prefill_rows, num_tile_units: units(tiles.prefill_blocks), num_splits: units(tiles.decode_blocks) }
+        Self {
+            tile_len: tiles.prefill_rows,
+            num_tile_units: units(tiles.prefill_blocks),
+            num_splits: units(tiles.decode_blocks),
+        }
     }
 
     fn unit_rows(&self) -> usize {
@@ -172,15 +183,22 @@ impl Division {
     fn cut_tiles(&self, work: &mut Work) {
         let pages_of = |tile: &Tile| (tile.end as usize).div_ceil(BLOCK_SIZE);
         let effort = |tile: &Tile| (tile.num_rows as usize).div_ceil(self.unit_rows()) * pages_of(tile);
-        let least_pages = work.tiles.iter().map(effort).sum::<usize>().div_ceil(self.num_tile_units).max(MIN_TILE_PAGES);
+        let least_pages =
+            work.tiles.iter().map(effort).sum::<usize>().div_ceil(self.num_tile_units).max(MIN_TILE_PAGES);
         for whole in std::mem::take(&mut work.tiles) {
             let num_pieces = (pages_of(&whole) / least_pages).max(1);
-            let piece_len = (pages_of(&whole).div_ceil(num_pieces).next_multiple_of(PAGE_STEP) * BLOCK_SIZE) as u32;
+            let piece_len =
+                (pages_of(&whole).div_ceil(num_pieces).next_multiple_of(PAGE_STEP) * BLOCK_SIZE) as u32;
             let starts = (0..whole.end).step_by(piece_len as usize);
             for &row in &work.members[whole.members as usize..][..whole.num_rows as usize] {
                 work.rows[row as usize].num_partials = starts.len() as u32;
             }
-            let piece = |(start, partial): (u32, u32)| Tile { start, end: whole.end.min(start + piece_len), partial, ..whole };
+            let piece = |(start, partial): (u32, u32)| Tile {
+                start,
+                end: whole.end.min(start + piece_len),
+                partial,
+                ..whole
+            };
             work.tiles.extend(starts.zip(0..).map(piece));
             work.num_pages_read += pages_of(&whole);
         }
@@ -189,9 +207,11 @@ impl Division {
     }
 
     fn split_streams(&self, work: &mut Work, batch: &Batch, first_own_pages: &[usize]) {
-        let streams = batch.spans.iter().zip(first_own_pages).filter(|(span, _)| span.rows.len() <= MAX_DECODE_ROWS);
+        let streams =
+            batch.spans.iter().zip(first_own_pages).filter(|(span, _)| span.rows.len() <= MAX_DECODE_ROWS);
         let groups = streams.flat_map(|(span, &first_page)| {
-            let rows = span.rows.clone().step_by(SPLIT_TOKENS).map(|row| row..span.rows.end.min(row + SPLIT_TOKENS));
+            let rows =
+                span.rows.clone().step_by(SPLIT_TOKENS).map(|row| row..span.rows.end.min(row + SPLIT_TOKENS));
             rows.map(move |rows| (rows, first_page..span.blocks.len()))
         });
         let groups: Vec<_> = groups.collect();

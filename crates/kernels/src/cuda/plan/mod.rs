@@ -40,7 +40,11 @@ pub(super) struct Form {
 impl Form {
     pub fn all_of(bucket: usize) -> impl Iterator<Item = Self> {
         let pairs = [(true, true), (true, false), (false, true), (false, false)].into_iter();
-        let forms = pairs.map(move |(is_adapted, shares_prefixes)| Self { bucket: Some(bucket), is_adapted, shares_prefixes });
+        let forms = pairs.map(move |(is_adapted, shares_prefixes)| Self {
+            bucket: Some(bucket),
+            is_adapted,
+            shares_prefixes,
+        });
         forms.filter(move |form| bucket >= MIN_SHARING_ROWS || !form.shares_prefixes)
     }
 }
@@ -87,7 +91,8 @@ impl Planner {
     /// The most words that [`pack`](Self::pack) gives within `limits`.
     pub fn capacity(&self, limits: StepLimits) -> usize {
         // A token, a logit row, a member, a merge, a drawn pair and two adapters' addresses, then the records.
-        let row_words = 10 + (size_of::<Row>() + size_of::<Split>() + size_of::<Tile>() + 2 * size_of::<Run>()) / 4;
+        let row_words =
+            10 + (size_of::<Row>() + size_of::<Split>() + size_of::<Tile>() + 2 * size_of::<Run>()) / 4;
         let spare_tiles = self.0.max_shared_tiles(0, MAX_PREFIXES);
         let spare_words = (self.0.max_splits(0) * size_of::<Split>() + spare_tiles * size_of::<Tile>()) / 4;
         let alignment_words = 16;
@@ -103,7 +108,8 @@ impl Planner {
         let (num_pieces, num_pages_read) = (work.tiles.len() + work.splits.len(), work.num_pages_read);
         let (mut tokens, mut logit_rows) = (batch.tokens.clone(), batch.logit_rows.clone());
         if let Some(bucket) = form.bucket {
-            let num_tiles = if form.shares_prefixes { self.0.max_shared_tiles(bucket, MAX_PREFIXES) } else { 0 };
+            let num_tiles =
+                if form.shares_prefixes { self.0.max_shared_tiles(bucket, MAX_PREFIXES) } else { 0 };
             work.add_padding_rows(bucket);
             pad(&mut tokens, bucket, 0)?;
             pad(&mut logit_rows, bucket, 0)?;

@@ -27,11 +27,13 @@ impl Prefix {
 /// The prefixes that save the most reading. A stream is in one at most.
 pub(in crate::cuda) fn shared_prefixes(batch: &Batch) -> Vec<Prefix> {
     let streams = batch.spans.iter().enumerate().filter(|(_, span)| span.rows.len() <= MAX_DECODE_ROWS);
-    let past = streams.map(|(index, span)| (&span.blocks[..(span.context_len - span.rows.len()) / BLOCK_SIZE], index));
+    let past = streams
+        .map(|(index, span)| (&span.blocks[..(span.context_len - span.rows.len()) / BLOCK_SIZE], index));
     // Sorted, the streams that share a prefix are neighbours, and share the least of what neighbours do.
     let mut past: Vec<_> = past.collect();
     past.sort_unstable();
-    let common_len = |pair: &[(&[u32], usize)]| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count();
+    let common_len =
+        |pair: &[(&[u32], usize)]| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count();
     let common: Vec<_> = past.windows(2).map(common_len).collect();
 
     let (mut prefixes, mut unsearched) = (Vec::new(), Vec::from_iter(std::iter::once(0..past.len())));

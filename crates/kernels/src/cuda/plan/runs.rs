@@ -30,7 +30,12 @@ pub(in crate::cuda) struct Runs {
 }
 
 impl Runs {
-    pub(super) fn pack(words: &mut Vec<u32>, adapted: &AdaptedRows, num_rows: usize, bucket: Option<usize>) -> Result<Self> {
+    pub(super) fn pack(
+        words: &mut Vec<u32>,
+        adapted: &AdaptedRows,
+        num_rows: usize,
+        bucket: Option<usize>,
+    ) -> Result<Self> {
         let mut tables: Vec<Address> = vec![0; num_rows];
         for (rows, set) in adapted {
             tables[rows.clone()].fill(FactorTable::of(set)?.address());

@@ -33,9 +33,13 @@ fn assert_covered(batch: &Batch, words: &[u32], layout: &Layout) {
     let (rows, tables) = (records::<Row>(words, layout.rows), records::<u32>(words, layout.tables));
     let mut pieces = vec![Vec::new(); rows.len()];
     for tile in records::<Tile>(words, layout.tiles) {
-        let members = &records::<u32>(words, layout.members)[tile.members as usize..][..tile.num_rows as usize];
-        assert!(members.is_sorted_by_key(|&row| rows[row as usize].position) && members.len() <= layout.tile_len);
-        let pages = Vec::from_iter(tile.start as usize / BLOCK_SIZE..(tile.end as usize).div_ceil(BLOCK_SIZE));
+        let members =
+            &records::<u32>(words, layout.members)[tile.members as usize..][..tile.num_rows as usize];
+        assert!(
+            members.is_sorted_by_key(|&row| rows[row as usize].position) && members.len() <= layout.tile_len
+        );
+        let pages =
+            Vec::from_iter(tile.start as usize / BLOCK_SIZE..(tile.end as usize).div_ceil(BLOCK_SIZE));
         members.iter().for_each(|&row| pieces[row as usize].push((tile.partial, tile.table, pages.clone())));
     }
     for split in records::<Split>(words, layout.splits).iter().filter(|split| split.num_rows > 0) {
@@ -50,14 +54,19 @@ fn assert_covered(batch: &Batch, words: &[u32], layout: &Layout) {
     for (index, span) in batch.spans.iter().flat_map(|span| span.rows.clone().map(move |row| (row, span))) {
         let (row, own) = (rows[index], &mut pieces[index]);
         let num_seen = row.position as usize / BLOCK_SIZE + 1;
-        let read = own.iter().flat_map(|(_, table, pages)| pages.iter().map(|&page| (page, tables[*table as usize + page])));
+        let read = own
+            .iter()
+            .flat_map(|(_, table, pages)| pages.iter().map(|&page| (page, tables[*table as usize + page])));
         let mut read: Vec<_> = read.filter(|&(page, _)| page < num_seen).collect();
         read.sort();
         assert_eq!(read, Vec::from_iter(span.blocks[..num_seen].iter().copied().enumerate()));
         own.sort();
         assert!(own.iter().map(|piece| piece.0).eq(0..row.num_partials));
         let is_merged = records::<u32>(words, layout.merges).contains(&(index as u32));
-        assert_eq!((is_merged, row.first_partial), if own.len() > 1 { (true, num_partials) } else { (false, NONE) });
+        assert_eq!(
+            (is_merged, row.first_partial),
+            if own.len() > 1 { (true, num_partials) } else { (false, NONE) }
+        );
         num_partials += if is_merged { row.num_partials } else { 0 };
     }
     assert!(pieces[batch.num_rows()..].iter().all(|padding| padding.len() == 1));
