@@ -2,7 +2,7 @@
 
 usage: python scripts/reference/calling_adapter.py   (needs torch, transformers and peft)
 
-It learns to call `calculate` and to repeat the result. Its template keeps prompts short, since a simulator reads them.
+It learns to call `calculate` and to repeat the result. Its template keeps prompts short for a simulator.
 """
 
 import shutil

@@ -72,11 +72,16 @@ def test_one_keys_large_responses_push_out_only_its_own(serve, fresh):
         MODEL, *SMALL, "--response-storage", "1MiB", data_dir=fresh.path, api_key=quiet.secret
     ) as server:
         # A tool that may not be called costs no token, and its response repeats it.
-        large = {"tools": [{"type": "function", "name": "f", "padding": "x" * 300_000}], "tool_choice": "none"}
+        large = {
+            "tools": [{"type": "function", "name": "f", "padding": "x" * 300_000}],
+            "tool_choice": "none",
+        }
 
         def statuses(key, count):
             ids = [ok(respond(server, key, **large))["id"] for _ in range(count)]
-            return lambda: [server.http.get(f"/v1/responses/{it}", headers=key.headers).status_code for it in ids]
+            return lambda: [
+                server.http.get(f"/v1/responses/{it}", headers=key.headers).status_code for it in ids
+            ]
 
         of_quiet, of_loud = statuses(quiet, 3), statuses(loud, 5)
         assert (of_quiet(), of_loud()) == ([200, 200, 200], [404, 404, 200, 200, 200])

@@ -99,7 +99,9 @@ def test_strangers_who_hang_up_at_once_are_counted_too(serve, fresh):
     with serve(MODEL, *SMALL, data_dir=fresh.path, api_key=key.secret) as server:
         for _ in range(300):
             with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stranger:
-                stranger.sendall(b"GET /v1/models HTTP/1.1\r\nhost: a\r\nauthorization: Bearer pavio-x\r\n\r\n")
+                stranger.sendall(
+                    b"GET /v1/models HTTP/1.1\r\nhost: a\r\nauthorization: Bearer pavio-x\r\n\r\n"
+                )
         ok(complete(server))
         server.process.terminate()
         assert server.process.wait(30) == 0

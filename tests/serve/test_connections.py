@@ -71,9 +71,13 @@ def test_one_keys_slow_requests_leave_connections_for_another(confined, pavio, t
         for _ in range(USUAL_LIMIT + 200):
             answered.register(connect(stack, confined, request), selectors.EVENT_READ)
         body, headers = {"model": "m", "prompt": "Hi", "max_tokens": 2}, {"authorization": f"Bearer {other}"}
-        assert httpx.post(f"{confined}/completions", json=body, headers=headers, timeout=60).status_code == 200
+        assert (
+            httpx.post(f"{confined}/completions", json=body, headers=headers, timeout=60).status_code == 200
+        )
         replies = [client.fileobj.recv(4096) for client, _ in answered.select(60)]
-        assert any(reply.startswith(b"HTTP/1.1 429") and b"too_many_open_requests" in reply for reply in replies)
+        assert any(
+            reply.startswith(b"HTTP/1.1 429") and b"too_many_open_requests" in reply for reply in replies
+        )
 
 
 def test_a_client_that_stops_short_is_hung_up_on_within_a_minute(serve, tiny):

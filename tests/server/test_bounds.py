@@ -1,4 +1,4 @@
-"""What one request can cost the server and the other keys. Memory is measured, and time only as a count of tokens."""
+"""What one request can cost the server and other keys. Memory is measured, and time only in tokens."""
 
 import contextlib
 import http.client
@@ -32,7 +32,9 @@ def server(serve, keys):
     """Its own client has the first key."""
     flags = ("--max-context", 2048, "--kv-memory", "64MiB", "--threads", 1)
     with serve("smollm2-135m", *flags, data_dir=keys[0], api_key=keys[1]) as server:
-        post(server, CHAT, {"messages": QUESTION, "response_format": {"type": "json_object"}, "max_tokens": 2})
+        post(
+            server, CHAT, {"messages": QUESTION, "response_format": {"type": "json_object"}, "max_tokens": 2}
+        )
         yield server
 
 
@@ -50,7 +52,14 @@ def bounded(server, limit_mb=MAX_GROWTH_MB):
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     before = memory_mb(server, "VmRSS")
     yield
-    print("growth", memory_mb(server, "VmHWM") - before, "left", memory_mb(server, "VmRSS") - before, "rss", before)
+    print(
+        "growth",
+        memory_mb(server, "VmHWM") - before,
+        "left",
+        memory_mb(server, "VmRSS") - before,
+        "rss",
+        before,
+    )
     assert memory_mb(server, "VmHWM") - before < limit_mb
 
 
@@ -58,7 +67,9 @@ def bounded(server, limit_mb=MAX_GROWTH_MB):
 def pending(server, key, route, body):
     """Sends a request and reads nothing. Leaving the block hangs up."""
     with contextlib.closing(http.client.HTTPConnection(server.root.removeprefix("http://"))) as connection:
-        connection.request("POST", route, json.dumps({"model": server.model} | body), {"authorization": f"Bearer {key}"})
+        connection.request(
+            "POST", route, json.dumps({"model": server.model} | body), {"authorization": f"Bearer {key}"}
+        )
         yield connection.sock
 
 
@@ -68,7 +79,8 @@ def half_bodies(server, keys):
 
     def begin(key, start):
         connection = socket.create_connection(server.root.removeprefix("http://").split(":"), timeout=70)
-        head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\ncontent-length: {8 * MB}"
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
+        head += f"content-length: {8 * MB}"
         connection.sendall(f"{head}\r\n\r\n{start}".encode())
         return stack.enter_context(connection)
 
@@ -196,23 +208,35 @@ def bulk(generator):
 
 
 def called(arguments):
-    return {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}]}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}],
+    }
 
 
 PLACES = [
     lambda value: (CHAT, {"messages": QUESTION, "x": value}),
     lambda value: (CHAT, {"messages": QUESTION, "prompt": value}),
     lambda value: (CHAT, {"messages": [{"role": "user", "content": value}]}),
-    lambda value: (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": "", "x": value}]}]}),
+    lambda value: (
+        CHAT,
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "", "x": value}]}]},
+    ),
     lambda value: (CHAT, {"messages": [*QUESTION, called({"a": value})]}),
     lambda value: (CHAT, {"messages": [*QUESTION, called(json.dumps({"a": value}))]}),
     lambda value: (CHAT, {"messages": QUESTION, "chat_template_kwargs": {"a": value}}),
-    lambda value: (CHAT, {"messages": QUESTION, "tools": [tool({"name": "f", "parameters": {"default": value}})]}),
+    lambda value: (
+        CHAT,
+        {"messages": QUESTION, "tools": [tool({"name": "f", "parameters": {"default": value}})]},
+    ),
     lambda value: (TEXT, {"prompt": "Hi", "response_format": json_schema({"const": value}, strict=False)}),
     lambda value: (TEXT, {"prompt": value, "echo": True, "n": 128}),
     lambda value: (RESPONSES, {"input": [{"role": "user", "content": "Hi", "x": value}]}),
     lambda value: (RESPONSES, {"input": "Hi", "tools": [functions(1)[0] | {"x": value}], "stream": True}),
-    lambda value: (RESPONSES, {"input": "Hi", "text": {"format": {"type": "text", "x": value}}, "stream": True}),
+    lambda value: (
+        RESPONSES,
+        {"input": "Hi", "text": {"format": {"type": "text", "x": value}}, "stream": True},
+    ),
     lambda value: (RESPONSES, {"input": "Hi", "tool_choice": {"type": "function", "name": "f", "x": value}}),
     lambda value: ("/tokenize", {"prompt": value}),
     lambda value: ("/detokenize", {"tokens": value}),
@@ -225,8 +249,17 @@ def test_no_shape_of_request_fails_or_takes_more_than_its_memory_or_keeps_it(ser
         route, body = PLACES[seed % len(PLACES)](bulk(random.Random(seed)))
         with bounded(server):
             t0 = time.time()
-            reply = post(server, route, body | {"max_output_tokens" if route == RESPONSES else "max_tokens": 1})
-            print(seed, seed % len(PLACES), reply.status_code, round(time.time() - t0, 1), str(body)[-40:].encode(errors="replace"), end=" ")
+            reply = post(
+                server, route, body | {"max_output_tokens" if route == RESPONSES else "max_tokens": 1}
+            )
+            print(
+                seed,
+                seed % len(PLACES),
+                reply.status_code,
+                round(time.time() - t0, 1),
+                str(body)[-40:].encode(errors="replace"),
+                end=" ",
+            )
         assert reply.status_code in (200, 400, 413), (seed, reply.text[:300])
     deadline = time.monotonic() + 30
     while memory_mb(server, "VmRSS") - start > 150:

@@ -33,7 +33,12 @@ def test_long_integers_and_half_pairs_reach_the_prompt(server, encode):
     ]
     parameters = {"properties": {"wei": {"type": "integer", "maximum": LONG}}}
     text = prompt(server, {"messages": messages, "tools": [tool({"name": "pay", "parameters": parameters})]})
-    for part in ["candle \ufffd", f'{{"wei": {LONG}, "to": "\ufffd"}}', f": {-LONG},", f'"maximum": {LONG}}}']:
+    for part in [
+        "candle \ufffd",
+        f'{{"wei": {LONG}, "to": "\ufffd"}}',
+        f": {-LONG},",
+        f'"maximum": {LONG}}}',
+    ]:
         assert part in text
     assert text.index("paid") < text.index("refunded")
 
@@ -83,7 +88,9 @@ def test_a_password_is_generated_to_its_end(server):
 
 
 def test_the_generation_config_stands_in_for_fields_that_are_left_out(serve, smollm2, tmp_path):
-    folder = shutil.copytree(smollm2, tmp_path / "model", copy_function=lambda file, link: Path(link).symlink_to(file))
+    folder = shutil.copytree(
+        smollm2, tmp_path / "model", copy_function=lambda file, link: Path(link).symlink_to(file)
+    )
     (folder / "generation_config.json").unlink(missing_ok=True)
     settings = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.3}
     (folder / "generation_config.json").write_text(json.dumps(settings | {"do_sample": True}))
@@ -95,6 +102,12 @@ def test_the_generation_config_stands_in_for_fields_that_are_left_out(serve, smo
 
         assert text() == text(**settings)
         assert text() != text(temperature=1, top_p=1, top_k=0, repetition_penalty=1)
-        assert text(temperature=0) == text(**settings | {"temperature": 0}) != text(temperature=0, repetition_penalty=1)
-        response = server.client.responses.create(model=server.model, input="Hi", max_output_tokens=1, top_p=0.5)
+        assert (
+            text(temperature=0)
+            == text(**settings | {"temperature": 0})
+            != text(temperature=0, repetition_penalty=1)
+        )
+        response = server.client.responses.create(
+            model=server.model, input="Hi", max_output_tokens=1, top_p=0.5
+        )
         assert (response.temperature, response.top_p) == (0.7, 0.5)

@@ -35,15 +35,22 @@ fn penalties_and_bias_choose_what_their_formulas_say() {
         (sampling.frequency_penalty, sampling.presence_penalty) = (0.7, -1.5);
         sampling.logit_bias = vec![(5, 2.5), (case.tokens[0], -100.0)];
     });
-    let reply = run(&engine, Request { logprobs: Some(200), max_tokens: 60, ..request });
+    let reply = run(&engine, Request { max_tokens: 60, ..request });
     for (at, logprobs) in reply.logprobs.iter().enumerate() {
+        // Logprobs are from before the bias, so forcing each of the 200 tokens gives the whole distribution.
+        let with_logprob = |id| {
+            let forcing = with(&case, |sampling| sampling.logit_bias = vec![(id, 100.0)]);
+            let prompt = [&case.prompt, &reply.tokens[..at]].concat();
+            let forced = run(&engine, Request { prompt, max_tokens: 1, ..forcing });
+            (forced.tokens[0], forced.logprobs[0].logprob)
+        };
         let score = |&(id, logprob): &(TokenId, f32)| {
             let count = reply.tokens[..at].iter().filter(|&&earlier| earlier == id).count() as f32;
             let bias = 2.5 * f32::from(id == 5) - 100.0 * f32::from(id == case.tokens[0]);
             logprob + bias - 0.7 * count + 1.5 * f32::from(count > 0.0)
         };
-        let best = logprobs.top.iter().max_by(|a, b| score(a).total_cmp(&score(b))).unwrap();
-        assert_eq!((reply.tokens[at], logprobs.logprob), *best, "token {at}");
+        let best = (0..200).map(with_logprob).max_by(|a, b| score(a).total_cmp(&score(b))).unwrap();
+        assert_eq!((reply.tokens[at], logprobs.logprob), best, "token {at}");
     }
     assert!(reply.tokens.iter().collect::<HashSet<_>>().len() < 60, "the case must repeat a token");
 }

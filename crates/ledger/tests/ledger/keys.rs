@@ -65,6 +65,6 @@ async fn a_missing_or_newer_ledger_is_refused_and_many_may_make_one_at_once() {
     assert!(matches!(Ledger::open_existing(&site.place).await, Err(Error::NoLedger(_))));
     futures::future::try_join_all((0..4).map(|_| Ledger::open(&site.place))).await.unwrap();
     let test = Fixture::open(site).await;
-    test.sql("INSERT INTO _sqlx_migrations SELECT 99, 'later', installed_on, success, checksum, 0 FROM _sqlx_migrations").await;
+    test.sql("INSERT INTO _sqlx_migrations SELECT 99, 'later', installed_on, success, checksum, 0 FROM _sqlx_migrations WHERE version = 1").await;
     assert!(matches!(Ledger::open(&test.site.place).await, Err(Error::TooNew(99))));
 }
