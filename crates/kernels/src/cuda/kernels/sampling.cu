@@ -49,7 +49,7 @@ struct Logits {
     for (u32 first = threadIdx.x; first < len; first += LOADS * THREADS) {
       float logits[LOADS];
 #pragma unroll
-      for (u32 i = 0; i < LOADS; i++) logits[i] = first + i * THREADS < len ? at[first + i * THREADS] : -INFINITY;
+      for (u32 i = 0; i < LOADS; i++) logits[i] = first + i * THREADS < len ? at[first + i * THREADS] : NAN;
 #pragma unroll
       for (u32 i = 0; i < LOADS; i++) {
         if (logits[i] >= floor) visit(first + i * THREADS, logits[i]);
