@@ -211,19 +211,25 @@ def test_a_database_that_never_answers_is_given_up_on(check):
         assert "no answer in 1s" in check("list", "--ledger", url, command="keys").stderr
 
 
+@contextlib.contextmanager
+def locked(url, table):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["psql", url, "-qAt", "--set=ON_ERROR_STOP=1"], **pipes) as holder:
+        print(f"BEGIN; LOCK TABLE {table}; SELECT 1;", file=holder.stdin, flush=True)
+        assert holder.stdout.readline() == "1\n"
+        yield
+
+
 def test_locked_tables_fail_requests_and_commands_and_the_server_recovers(
     pavio, serve, new_database, tmp_path
 ):
     url = new_database()
     folder = Folder(pavio, tmp_path / "data", "--ledger", url)
     with serve(MODEL, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret) as server:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(["psql", url, "-qAt"], **pipes) as holder:
-            print("BEGIN; LOCK TABLE usage; SELECT 1;", file=holder.stdin, flush=True)
-            holder.stdout.readline()
+        with locked(url, "usage"):
             assert "it is locked" in complete(server).json()["error"]["message"]
-            print("LOCK TABLE keys; SELECT 1;", file=holder.stdin, flush=True)
-            holder.stdout.readline()
+        eventually(lambda: complete(server).status_code == 200)
+        with locked(url, "keys"):
             assert "it does not answer" in complete(server).json()["error"]["message"]
             assert "lock timeout" in folder.run("keys", "list", status=1).stderr
         eventually(lambda: complete(server).status_code == 200)

@@ -24,7 +24,9 @@ struct Rows {
   static constexpr u32 ROW_BYTES = (DIM + PADDING) * sizeof(T);
   static constexpr u32 PAGE_BYTES = PAGE * ROW_BYTES;
 
-  const T* query[2];
+  const T* queries;
+  // Offsets in `queries`, which take half the registers of pointers.
+  u32 query[2];
   u32 context_len[2];  // The keys up to a row's own.
   u32 held_query[HOLDS_QUERY ? DIM / 16 : 1][4];
   float output[DIM / 8][4] = {};
@@ -35,7 +37,7 @@ struct Rows {
   INLINE void read_query(u32 (&fragment)[4], u32 step) const {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
-      fragment[i] = *reinterpret_cast<const u32*>(query[i % 2] + step * 16 + i / 2 * 8 + threadIdx.x % 4 * 2);
+      fragment[i] = *reinterpret_cast<const u32*>(queries + query[i % 2] + step * 16 + i / 2 * 8 + threadIdx.x % 4 * 2);
     }
   }
 
@@ -227,7 +229,7 @@ struct Rows {
 // Grid: (query heads, tiles). A tile's tokens times a group's heads make up to `group` blocks of rows.
 template <class T, u32 DIM>
 INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* members) {
-  const Tile tile = tiles[blockIdx.y];
+  Tile tile = tiles[blockIdx.y];
   const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x / group;
   const u32 block_rows = blockDim.x / WARP * WARP_ROWS;
   const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * block_rows;
@@ -236,19 +238,22 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
   // Spare rows repeat the last one.
   const auto token_of = [&](u32 row) { return members[tile.members + min(row, num_rows - 1) / group]; };
   const auto head_of = [&](u32 row) { return kv_head * group + row % group; };
-  const auto offset_of = [&](u32 row) { return (u64(token_of(row)) * layer.num_query + head_of(row)) * DIM; };
+  const auto offset_of = [&](u32 row) { return (token_of(row) * layer.num_query + head_of(row)) * DIM; };
   const auto context_len_of = [&](u32 row) { return layer.rows[token_of(row)].position + 1; };
 
   Rows<T, DIM> rows;
+  rows.queries = static_cast<const T*>(layer.queries);
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(lane_row + 8 * i);
+    rows.query[i] = offset_of(lane_row + 8 * i);
     rows.context_len[i] = context_len_of(lane_row + 8 * i);
   }
   const u32 start = max(tile.start, layer.first_key(context_len_of(block_row)) / PAGE * PAGE);
   const u32 end = min(tile.end, context_len_of(block_row + block_rows - 1));
   rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
 
+  // Read again, since heads of 256 leave no register to keep it in.
+  tile = tiles[blockIdx.y];
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
     const u32 row = lane_row + 8 * i, lane = threadIdx.x % 4;
@@ -277,13 +282,14 @@ INLINE void attend_split(const Layer& layer, const Split* splits) {
   const u32 first_context_len = split.context_len + 1 - split.num_rows;
   const auto token_of = [&](u32 row) { return (block_row + row) / group; };
   const auto head_of = [&](u32 row) { return kv_head * group + (block_row + row) % group; };
-  const auto offset_of = [&](u32 row) { return (u64(split.row + token_of(row)) * layer.num_query + head_of(row)) * DIM; };
+  const auto offset_of = [&](u32 row) { return ((split.row + token_of(row)) * layer.num_query + head_of(row)) * DIM; };
 
   Rows<T, DIM> rows;
+  rows.queries = static_cast<const T*>(layer.queries);
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
     const u32 row = min(lane / 4 + 8 * i, num_rows - 1);
-    rows.query[i] = static_cast<const T*>(layer.queries) + offset_of(row);
+    rows.query[i] = offset_of(row);
     rows.context_len[i] = first_context_len + token_of(row);
   }
   const u32 first_page = max(split.first_page, layer.first_key(first_context_len) / PAGE);

@@ -189,9 +189,10 @@ INLINE void dequantize(const Blocks& matrix, const u32* indices, u32 last_row, T
   }
 }
 
-// Named by the bits, a block's matrix rows and its rows of the input.
+// Named by the bits, a block's matrix rows and its rows of the input. A least of 1 block for a multiprocessor keeps the
+// driver from spilling registers to fit two. With 4 bits it may choose, since two then fit an RTX 4090 unspilled.
 #define BLOCK_PRODUCT(T, BITS, MATRIX_ROWS, ROWS)                                                \
-  extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP)                         \
+  extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP, BITS == 4 ? 0 : 1)      \
       blocks_##BITS##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, const T* x, Outputs outputs) { \
     multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, outputs);                           \
   }

@@ -159,7 +159,7 @@ INLINE u32 draw_token(const Draw& draw, const Logits& logits) {
 }
 
 // `words` starts with a Draw for each block.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sample_f32(const float* rows, u32 stride, u32 num_tokens, const u32* words, float* scratch, u32* tokens) {
   const Draw draw = reinterpret_cast<const Draw*>(words)[blockIdx.x];
   const float* row = rows + u64(draw.row) * stride;
@@ -178,7 +178,7 @@ struct Query {
 };
 
 // A block answers one query. `results` starts with the draws' tokens.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     logprobs_f32(const float* rows, u32 width, const Query* queries, u32* results) {
   const Query query = queries[blockIdx.x];
   const float* row = rows + u64(query.row) * width;
