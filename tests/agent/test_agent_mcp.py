@@ -71,15 +71,21 @@ def test_an_odd_server_works_in_either_protocol(agent, model, version):
 
 
 @pytest.mark.parametrize("version", ["2025-06-18", "2026-07-28"])
-@pytest.mark.parametrize("kind", ["json", "events"])
-def test_over_http_a_result_that_is_too_long_fails_alone(agent, model, version, kind):
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [
+        ("json", "The tool ran, but its result is longer than 16 MiB. Ask for less."),
+        ("events", "The reply broke off. The server stopped, or its result is longer than 16 MiB."),
+    ],
+)
+def test_over_http_a_result_that_is_too_long_fails_alone(agent, model, version, kind, error):
     model.reply = in_order(calls("huge"), calls("weather"), says("ok"))
     with ThreadingHTTPServer(("127.0.0.1", 0), odd_mcp_server.Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         agent("run", "Go", "--mcp", f"http://127.0.0.1:{server.server_port}/{version}/{kind}")
         server.shutdown()
     assert list(map(last_text, model.requests[1:])) == [
-        "Error: The tool ran, but its result is longer than 16 MiB. Ask for less.",
+        f"Error: {error}",
         'Here is the weather.\n{"degrees":31}',
     ]
 

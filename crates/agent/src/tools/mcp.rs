@@ -188,7 +188,10 @@ impl Connection {
 fn explain(error: &ServiceError) -> Option<String> {
     match error {
         ServiceError::ResponseTooLarge { .. } => None,
-        // The error of an event that is too long has a private type.
+        // rmcp drops a stream whose event is too long, and does not pass the cause on.
+        ServiceError::TransportClosed => {
+            Some(format!("The reply broke off. The server stopped, or its result is {TOO_LONG}."))
+        }
         ServiceError::TransportSend(error) => {
             Some(with_causes(&*error.error)).filter(|fault| !fault.contains("exceeded the maximum size"))
         }
