@@ -52,14 +52,6 @@ def bounded(server, limit_mb=MAX_GROWTH_MB):
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     before = memory_mb(server, "VmRSS")
     yield
-    print(
-        "growth",
-        memory_mb(server, "VmHWM") - before,
-        "left",
-        memory_mb(server, "VmRSS") - before,
-        "rss",
-        before,
-    )
     assert memory_mb(server, "VmHWM") - before < limit_mb
 
 
@@ -248,17 +240,8 @@ def test_no_shape_of_request_fails_or_takes_more_than_its_memory_or_keeps_it(ser
     for seed in range(int(os.environ.get("PAVIO_FUZZ_SHAPES", 3 * len(PLACES)))):
         route, body = PLACES[seed % len(PLACES)](bulk(random.Random(seed)))
         with bounded(server):
-            t0 = time.time()
             reply = post(
                 server, route, body | {"max_output_tokens" if route == RESPONSES else "max_tokens": 1}
-            )
-            print(
-                seed,
-                seed % len(PLACES),
-                reply.status_code,
-                round(time.time() - t0, 1),
-                str(body)[-40:].encode(errors="replace"),
-                end=" ",
             )
         assert reply.status_code in (200, 400, 413), (seed, reply.text[:300])
     deadline = time.monotonic() + 30

@@ -1,6 +1,8 @@
 //! The state that all requests share.
 
 mod shares;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub mod trim;
 
 use std::sync::Arc;
 use std::time::SystemTime;

@@ -86,6 +86,8 @@ impl Server {
         app.check_prices()?;
         adapters::restore(&app).await?;
         governance::keep_up(&app);
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        tokio::spawn(app::trim::trim_after_large_requests(app.clone()));
         Ok(Self(app))
     }
 

@@ -1,6 +1,7 @@
 //! The threads and the memory that requests work with, shared fairly between keys.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pavio_chat::{Cancellation, RequestError};
@@ -16,10 +17,12 @@ use crate::limits::{
 /// and only then for the whole, so a key with a long line keeps no other waiting behind it.
 pub struct Pool {
     whole: Arc<Semaphore>,
+    size: usize,
     share: usize,
     /// Amounts up to this are given without counting.
     negligible: usize,
     shares: Mutex<HashMap<String, Arc<Semaphore>>>,
+    was_used: AtomicBool,
 }
 
 /// A part of a pool, until it is dropped.
@@ -29,8 +32,14 @@ pub struct Portion {
 }
 
 impl Pool {
-    fn new(whole: usize, share: usize, negligible: usize) -> Self {
-        Self { whole: Arc::new(Semaphore::new(whole)), share, negligible, shares: Mutex::default() }
+    fn new(size: usize, share: usize, negligible: usize) -> Self {
+        let whole = Arc::new(Semaphore::new(size));
+        Self { whole, size, share, negligible, shares: Mutex::default(), was_used: false.into() }
+    }
+
+    /// Whether any of it was held since the last call.
+    pub fn was_used(&self) -> bool {
+        self.was_used.swap(self.whole.available_permits() < self.size, Ordering::Relaxed)
     }
 
     fn share_of(&self, key: &str) -> Arc<Semaphore> {
@@ -47,6 +56,7 @@ impl Pool {
         let Some(permits) = self.permits(amount) else { return Portion::default() };
         let own = self.share_of(key).acquire_many_owned(permits).await.expect("it is never closed");
         let common = self.whole.clone().acquire_many_owned(permits).await.expect("it is never closed");
+        self.was_used.store(true, Ordering::Relaxed);
         Portion { _permits: Some([own, common]) }
     }
 
@@ -63,6 +73,7 @@ impl Pool {
             .try_acquire_many_owned(permits)
             .map_err(|_| full("this key's share of the"))?;
         let common = self.whole.clone().try_acquire_many_owned(permits).map_err(|_| full("the server's"))?;
+        self.was_used.store(true, Ordering::Relaxed);
         Ok(Portion { _permits: Some([own, common]) })
     }
 }
