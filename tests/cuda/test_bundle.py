@@ -7,7 +7,8 @@ import tarfile
 
 import pytest
 
-GOALS = 15
+# As many as docs/cuda.md lists.
+GOALS = 14
 
 
 @pytest.fixture(scope="module")

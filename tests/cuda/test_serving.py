@@ -24,7 +24,7 @@ def test_an_agent_completes_a_tool_call_with_real_weights_and_an_adapter_in_grap
         run = check("run", "What is 123*45?", *flags, "--json", command="agent")
         assert run.returncode == 0, run.stderr
         record = json.loads(run.stdout)
-        assert (record["answer"], record["tool_calls"]) == ("It is 5535.", 1)
+        assert (record["answer"], record["tools"]) == ("It is 5535.", ["calculate"])
 
         # Each of the two prompts takes a step, and so do the tokens that a grammar forces.
         totals = counts(server)

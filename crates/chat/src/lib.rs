@@ -16,6 +16,7 @@
 //! | `template` | Jinja as transformers runs it, and what a template can show |
 //! | `prompt` | fits a conversation to what its template can show |
 //! | `history` | the rewrites of its messages that this takes |
+//! | `aid` | help with tools for a small model, if its catalog entry asks |
 //! | `format` | one description of each tool-call format |
 //! | `validate` | the limits on a request |
 //! | `cancellation` | ends the work on a request whose client has left |
@@ -23,6 +24,7 @@
 //! | `grammar` | schemas and formats to llguidance grammars, cached, within limits on work and memory |
 //! | `output` | one state machine that parses the reply and tells the constraint where it is |
 
+mod aid;
 mod cancellation;
 mod check;
 mod error;
@@ -89,6 +91,8 @@ pub struct Chat {
     /// `None` for a model that does not reason.
     think_tokens: Option<Arc<ThinkTokens>>,
     template_variables: Map<String, Value>,
+    /// The instructions of the aid, if it is on.
+    tool_aid: Option<String>,
 }
 
 /// A request, ready for the engine.
@@ -165,8 +169,16 @@ impl Chat {
         let think_tokens = reasons.then(|| Arc::new(ThinkTokens::new(&vocabulary)));
         let vocabulary = Arc::new(vocabulary);
         let compiler = Compiler::new(vocabulary.clone());
-        let (token_cache, template_variables) = (TokenCache::new(), Map::new());
-        Ok(Self { files, token_cache, vocabulary, compiler, prompter, think_tokens, template_variables })
+        Ok(Self {
+            files,
+            token_cache: TokenCache::new(),
+            vocabulary,
+            compiler,
+            prompter,
+            think_tokens,
+            template_variables: Map::new(),
+            tool_aid: None,
+        })
     }
 
     /// Defaults for the template, which a request's reasoning effort and its own variables override.
@@ -174,12 +186,25 @@ impl Chat {
         self.template_variables = variables;
     }
 
-    /// The SHA-256, in hexadecimal, of the templates, their variables and the tool format. `None` without a template.
+    pub fn set_tool_aid(&mut self, instructions: Option<String>) {
+        self.tool_aid = instructions;
+    }
+
+    /// Rewrites a request for a model that needs help with tools, and leaves it alone for any other.
+    pub fn apply_tool_aid(&self, request: &mut ChatRequest) {
+        if let Some(instructions) = &self.tool_aid {
+            aid::apply(instructions, request);
+        }
+    }
+
+    /// The SHA-256, in hexadecimal, of the templates, their variables, the tool format and the aid. `None` without a
+    /// template.
     pub fn template_fingerprint(&self) -> Option<String> {
         let mut described = vec![self.files.rendering(), self.tool_format()?.to_string().into()];
         if !self.template_variables.is_empty() {
             described.push(self.template_variables.clone().into());
         }
+        described.extend(self.tool_aid.as_deref().map(Value::from));
         Some(Sha256::digest(json!(described).to_string()).iter().map(|byte| format!("{byte:02x}")).collect())
     }
 

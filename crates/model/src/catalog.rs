@@ -16,6 +16,7 @@ pub struct CatalogEntry {
     cpu_quantize: Option<Format>,
     #[serde(default)]
     pub template_variables: Map<String, Value>,
+    pub tool_aid: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
-use pavio_chat::Chat;
+use pavio_chat::{Chat, ChatRequest};
 use pavio_ledger::Fingerprints;
 
 use crate::{Adapter, Embedding};
@@ -17,6 +17,13 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
+    /// Only the base gets help with tools: an adapter is prompted as it was trained.
+    pub fn apply_tool_aid(&self, request: &mut ChatRequest) {
+        if self.adapter.is_none() {
+            self.chat.apply_tool_aid(request);
+        }
+    }
+
     /// Empty for the base.
     pub fn adapter_fingerprint(&self) -> &str {
         self.fingerprints.adapter.as_deref().unwrap_or_default()

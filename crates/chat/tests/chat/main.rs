@@ -1,5 +1,6 @@
 //! The chat crate, tested through its public face with SmolLM2-135M's tokenizer.
 
+mod aid;
 mod calls;
 mod cases;
 mod dialects;

@@ -174,6 +174,9 @@ fn apply_catalog(model: &mut Model, typed: &str, settings: &Settings, is_gpu: bo
     let chat =
         Arc::get_mut(&mut model.chat).expect("nothing shares the chat of a model that was just opened");
     chat.set_template_variables(entry.template_variables.clone());
+    if settings.chat_template.is_none() && settings.tool_format.is_none() {
+        chat.set_tool_aid(entry.tool_aid.clone());
+    }
 }
 
 fn report_chat(chat: &Chat, vocab_size: usize) {

@@ -75,12 +75,14 @@ impl Job {
     /// Blocking: renders, tokenizes and compiles the grammar.
     pub(super) fn draft(
         &mut self,
-        chat: &Chat,
+        model: &ServedModel,
         max_context: usize,
         cache_scope: &str,
         cancellation: &Cancellation,
     ) -> Result<Vec<Draft>, ApiError> {
+        let chat = &model.chat;
         if let Input::Chat(request) = &mut self.input {
+            model.apply_tool_aid(request);
             (request.cache_scope, request.max_context) = (cache_scope.into(), Some(max_context));
             request.cancellation = cancellation.clone();
         }

@@ -132,9 +132,7 @@ pub async fn start_with_seeds(
     let dialect_memory = app.memory.kept.take_now(call.scope(), job.num_kept_bytes)?;
     let drafting = app.text_workers.run_for(call.scope(), {
         let (model, scope) = (model.clone(), call.scope().to_owned());
-        move |cancellation| {
-            job.draft(&model.chat, max_context, &scope, cancellation).map(|drafts| (job, drafts))
-        }
+        move |cancellation| job.draft(&model, max_context, &scope, cancellation).map(|drafts| (job, drafts))
     });
     let (job, mut drafts) = drafting.await?;
     let num_choice_bytes = job.num_choice_bytes(&drafts);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use pavio_chat::{Cancellation, Chat};
+use pavio_chat::Cancellation;
 use pavio_engine::TokenId;
 use serde::Deserialize;
 use serde_json::json;
@@ -15,16 +15,17 @@ use crate::body::{self, Body};
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::MAX_COUNTED_TOKENS;
+use crate::served::ServedModel;
 
 /// As text in a list.
 const BYTES_PER_TOKEN_ID: usize = 7;
 
 /// Without a name, that of the first model that the key may use.
-fn chat(app: &App, call: &Call, body: &Body) -> Result<Arc<Chat>, ApiError> {
+fn model(app: &App, call: &Call, body: &Body) -> Result<Arc<ServedModel>, ApiError> {
     let name = body.read::<Named>()?.model;
     let name =
         name.or_else(|| app.names_for(call).into_iter().next()).ok_or_else(|| ApiError::missing("model"))?;
-    Ok(app.resolve(call, &name)?.chat.clone())
+    app.resolve(call, &name)
 }
 
 #[derive(Deserialize)]
@@ -40,7 +41,7 @@ struct Tokenize<'a> {
 
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
 pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -> Result<Response, ApiError> {
-    let (chat, max_context) = (chat(&app, &call, &body)?, app.engine.max_context());
+    let (model, max_context) = (model(&app, &call, &body)?, app.engine.max_context());
     let limit = max_context.max(MAX_COUNTED_TOKENS);
     let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
     let work = move |cancellation: &Cancellation| {
@@ -48,13 +49,14 @@ pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -
         let request: Tokenize = body.read()?;
         let tokens = match (request.prompt, body.get("messages")) {
             (Some(prompt), None) => {
-                chat.encode_within(prompt, request.add_special_tokens.unwrap_or(true), limit)
+                model.chat.encode_within(prompt, request.add_special_tokens.unwrap_or(true), limit)
             }
             (None, Some(_)) => {
                 let mut conversation = conversation::convert(body.read()?)?;
                 (conversation.cache_scope, conversation.max_context) = (key.clone().into(), Some(limit));
                 conversation.cancellation = cancellation.clone();
-                chat.prepare(&conversation).map(|prepared| prepared.prompt)
+                model.apply_tool_aid(&mut conversation);
+                model.chat.prepare(&conversation).map(|prepared| prepared.prompt)
             }
             _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
         };
@@ -80,10 +82,10 @@ struct Detokenize {
 }
 
 pub async fn detokenize(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let chat = chat(&app, &call, &body)?;
+    let model = model(&app, &call, &body)?;
     let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
     let work = move |_: &_| {
-        let text = chat.decode(&body.read::<Detokenize>()?.tokens)?;
+        let text = model.chat.decode(&body.read::<Detokenize>()?.tokens)?;
         let memory = app.memory.kept.take_now(&key, text.len())?;
         Ok(body::reply(&json!({"prompt": text}), memory))
     };
