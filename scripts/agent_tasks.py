@@ -108,7 +108,7 @@ def report(results: list[tuple[Task, Record]]) -> None:
         is_solved = task.is_solved_by(record)
         is_foreign = language_of(record["answer"] or "") not in (None, task.language)
         scores[f"{task.kind}, {task.language}"].update(
-            tasks=1, right=is_solved, in_language=is_solved and not is_foreign
+            tasks=1, right=int(is_solved), in_language=int(is_solved and not is_foreign)
         )
         verdict = "WRONG" if not is_solved else "OTHER LANGUAGE" if is_foreign else "right"
         print(f"{verdict}  {task.question}\n       {record['tools']} {record['answer'] or record['error']!r}")
