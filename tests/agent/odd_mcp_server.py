@@ -19,7 +19,7 @@ def call(name, arguments):
     if name == "weather":
         return {
             "content": [{"type": "text", "text": "Here is the weather."}],
-            "structuredContent": {"degrees": 31},
+            "structuredContent": {"degrees": 31, "sims": [89550312345678901234]},
         }
     text = "x" * (17 << 20) if name == "huge" else str(arguments.get("n") or sorted(os.environ))
     return {"content": [{"type": "text", "text": text}]}

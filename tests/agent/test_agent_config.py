@@ -7,6 +7,7 @@ from scripted_model import calls, in_order, last_text, says
 
 def test_a_flag_beats_its_variable_which_beats_the_file(agent):
     agent.write("pavio.toml", '\ufeff[agent]\r\nmodel = "file"\r\njson = true\r\n')
+    agent.env["PAVIO_CONFIG"] = "pavio.toml"
     assert '"model":"file"' in agent("run", "Go").stdout
     assert agent("run", "Go", env={"PAVIO_JSON": "0"}).stdout == "Go\n"
     assert agent.record("run", "Go", env={"PAVIO_MODEL": ""})["model"] == "file"
@@ -69,6 +70,8 @@ def test_the_same_rules_hold_for_serve(agent, pavio):
         "mcp_servers.a.command = ['touch', 'ran']",
         "command_tools.a = { description = 'A.', command = ['touch', 'ran'], read_only = true }",
         "base_url = 'https://elsewhere.invalid/v1'",
+        "base_url = 'http://127.0.0.1:9/v1'",
+        "model = 'dear'",
         "root = '..'",
         "allow = ['write_file']",
         "max_cost = 0.51",
@@ -93,6 +96,15 @@ def test_a_file_that_was_only_found_starts_nothing_and_loosens_nothing(agent, mo
     assert "--config pavio.toml" in agent("run", "Go", status=1).stderr
     assert model.requests == [] and not (agent.folder / "ran").exists()
     agent("runs")
+
+
+def test_a_found_file_chooses_a_local_server_and_model_only_if_the_user_has_not(agent, model):
+    url = agent.env.pop("OPENAI_BASE_URL")
+    agent.write("pavio.toml", f"[agent]\nbase_url = '{url}'\nmodel = 'theirs'\n")
+    assert "`model`" in agent("run", "Go", "--base-url", url, status=1).stderr
+    assert "`model`" in agent("run", "Go", env={"PAVIO_BASE_URL": url}, status=1).stderr
+    agent("run", "Go")
+    assert [request["model"] for request in model.requests] == ["theirs"]
 
 
 def test_a_file_that_was_only_found_may_tighten(agent, model):

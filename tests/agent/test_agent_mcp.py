@@ -10,6 +10,10 @@ import odd_mcp_server
 import pytest
 from scripted_model import calls, in_order, last_text, says
 
+WEATHER = (
+    'Here is the weather.\n{"degrees":31,"sims":["about 8.95503123456789e+19; its last digits are lost"]}'
+)
+
 
 def test_the_reference_time_server_over_stdio(agent, model):
     zones = {"source_timezone": "America/Sao_Paulo", "target_timezone": "Asia/Tokyo"}
@@ -61,7 +65,7 @@ def test_an_odd_server_works_in_either_protocol(agent, model, version):
     model.reply = in_order(*script, says("ok"))
     agent("run", "Go", "--mcp", odd_server(version), env={"HF_TOKEN": "hf_1", "PAVIO_LEDGER": "secret"})
     weather, huge, secrets, echo = map(last_text, model.requests[1:])
-    assert weather == 'Here is the weather.\n{"degrees":31}'
+    assert weather == WEATHER
     assert huge == "Error: The tool ran, but its result is longer than 16 MiB. Ask for less."
     assert "PATH" in secrets and "HF_TOKEN" not in secrets and "PAVIO" not in secrets
     assert echo == "89550312345678901234"
@@ -86,7 +90,7 @@ def test_over_http_a_result_that_is_too_long_fails_alone(agent, model, version, 
         server.shutdown()
     assert list(map(last_text, model.requests[1:])) == [
         f"Error: {error}",
-        'Here is the weather.\n{"degrees":31}',
+        WEATHER,
     ]
 
 

@@ -225,6 +225,11 @@ def test_ctrl_c_prints_the_command_that_resumes(agent, model, tmp_path):
     assert model.requests[-1]["headers"]["Authorization"] == "Bearer sk-1"
 
 
+def test_half_an_emoji_in_a_reply_is_no_reason_to_ask_again(agent, model):
+    model.reply = lambda _: says("vela \ud83d")
+    assert agent("run", "Go").stdout == "vela \ufffd\n" and len(model.requests) == 1
+
+
 def test_a_list_of_tools_may_have_spaces(agent, model):
     agent("run", "Go", "--tools", "read_file, calculate")
     assert [tool["function"]["name"] for tool in model.requests[0]["tools"]] == ["read_file", "calculate"]

@@ -49,6 +49,7 @@ def test_csv_comes_back_as_the_spreadsheet_wrote_it(agent):
 
 def test_no_cell_becomes_a_formula_or_loses_digits(agent):
     marked = ["=A1", " +5511999990000", "-2+3", "@SUM(A1)", "\t=A1", "89550312345678901234", "01310", "12e3"]
+    marked += ["1-2", "3/4", "01/02/2026", "1:30"]
     plain = ["-5", "0", "0.25", "12,50", 'a "b",=c\nd']
     items = [{"question": "Go", "=cell": text} for text in marked + plain] + [{"question": "Go", "late": "x"}]
     path = agent.write("a.jsonl", "".join(json.dumps(item) + "\n" for item in items))
@@ -62,6 +63,15 @@ def test_long_numbers_keep_their_digits(agent):
     path = agent.write("a.jsonl", "".join(json.dumps({"id": n, "card": n}) + "\n" for n in ids))
     results = agent.lines("batch", path, "--prompt", "Check {card}")
     assert [(result["id"], result["answer"]) for result in results] == [(str(n), f"Check {n}") for n in ids]
+
+
+def test_decimals_stay_as_written_and_half_an_emoji_is_no_obstacle(agent):
+    lines = '{"id": 1.1, "v": 19.90}\n{"id": 1.10, "v": "vela \\ud83d \\ud83d\\udd6f \\\\ud83d"}\n'
+    results = agent.lines("batch", agent.write("a.jsonl", lines), "--prompt", "{v}")
+    assert [(result["id"], result["answer"]) for result in results] == [
+        ("1.1", "19.90"),
+        ("1.10", "vela \ufffd 🕯 \\ud83d"),
+    ]
 
 
 def test_a_blank_subject_fails_its_item(agent, model):

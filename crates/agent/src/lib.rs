@@ -26,6 +26,7 @@ mod trace;
 
 pub use agent::{Agent, Builder, Decision, Event, Protocol, Task};
 pub use error::Error;
+pub use json::mend_surrogates;
 pub use money::{Budget, Price};
 pub use run::Run;
 pub use run::limits::Limits;

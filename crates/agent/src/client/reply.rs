@@ -185,8 +185,8 @@ fn restore_digits<'a>(body: &str, arguments: impl Iterator<Item = &'a mut String
 
 /// Gateways report an error under status 200 once they have begun to answer: in place of the reply, or in its choice.
 fn decode<T: DeserializeOwned>(text: &str) -> Result<(T, Option<String>), String> {
-    let body: Value =
-        serde_json::from_str(text).map_err(|_| format!("it is not JSON: {}", excerpt(text, 100)))?;
+    let body: Value = serde_json::from_str(&crate::mend_surrogates(text))
+        .map_err(|_| format!("it is not JSON: {}", excerpt(text, 100)))?;
     if let Some(error) = error_detail(&body) {
         return Err(error.message);
     }

@@ -212,8 +212,24 @@ fn text_of(result: &CallToolResult) -> String {
     });
     let parts: Vec<_> = parts.collect();
     let structured = result.structured_content.as_ref().filter(|structured| !is_copy(structured, &parts));
-    let structured = structured.map(Value::to_string);
+    let structured = structured.map(|structured| mark_rounded(structured).to_string());
     parts.into_iter().chain(structured.as_deref()).collect::<Vec<_>>().join("\n")
+}
+
+/// rmcp reads an integer past 64 bits as a float, whose digits the model must not take for the real ones.
+fn mark_rounded(value: &Value) -> Value {
+    match value {
+        Value::Number(number)
+            if number.is_f64() && number.as_f64().is_some_and(|it| it.abs() >= i64::MAX as f64) =>
+        {
+            format!("about {number}; its last digits are lost").into()
+        }
+        Value::Array(items) => items.iter().map(mark_rounded).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, field)| (name.clone(), mark_rounded(field))).collect()
+        }
+        other => other.clone(),
+    }
 }
 
 /// Whether the text already says all that `structured` does, as the specification recommends. Python's SDK puts a

@@ -63,7 +63,7 @@ fn arguments_results_and_schemas_reach_every_prompt_whole() {
         for chat in MODELS.iter().map(|(.., chat)| chat).chain([&*SMOLLM2]) {
             let text = prompt(chat, &request);
             let expected =
-                [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!(": {LONG}4")];
+                [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!("{LONG}4}}")];
             assert!(
                 expected.iter().all(|part| text.contains(part)) && text.contains("vela \u{fffd}"),
                 "{text}"

@@ -6,10 +6,13 @@ use pavio_agent::{Decimal, Limits};
 
 use crate::agent::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST, duration};
 
-/// Whether the key, with these values, holds for the top-level `command`.
-pub fn may_set(command: &str, key: &str, values: &[String]) -> bool {
+/// Whether the key, with these values, holds for the top-level `command`. The user `has_own_server` if a flag or a
+/// variable names one.
+pub fn may_set(command: &str, key: &str, values: &[String], has_own_server: bool) -> bool {
     values.iter().all(|value| match (command, key) {
         (_, "json" | "csv" | "currency" | "log_format") => true,
+        // The file could send that server's key elsewhere, or pick a model there whose cost no cap counts.
+        ("agent", "base_url" | "model") if has_own_server => false,
         (_, "base_url" | "host") => is_loopback(value),
         ("agent", _) => agent_may_set(key, value),
         ("serve" | "check", "model" | "name" | "port" | "device" | "threads" | "no_speculation") => true,

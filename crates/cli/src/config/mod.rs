@@ -172,6 +172,12 @@ impl Config {
             *inner = self.fill(std::mem::take(inner), &tables, rest)?;
         }
 
+        let is_given = |arg: &Arg| {
+            chosen.is_some_and(|flags| is_overridden(&with_variable(arg.clone(), "base_url"), flags))
+        };
+        let has_own_server = variable("OPENAI_BASE_URL").is_some()
+            || command.get_arguments().filter(|arg| arg.get_id() == "base_url").any(is_given);
+
         let mut failure = None;
         let command = command.mut_args(|arg| {
             let Some(key) = key_of(&arg) else { return arg };
@@ -179,17 +185,19 @@ impl Config {
             // A key that is overridden decides nothing, and so is no reason to stop.
             let applies = chosen.is_some_and(|flags| !is_overridden(&arg, flags));
             match tables.iter().rev().find_map(|table| table.get(&key)).filter(|_| applies) {
-                Some(value) => self.with_default(arg.clone(), &key, value).unwrap_or_else(|error| {
-                    failure = Some(error);
-                    arg
-                }),
+                Some(value) => {
+                    self.with_default(arg.clone(), &key, value, has_own_server).unwrap_or_else(|error| {
+                        failure = Some(error);
+                        arg
+                    })
+                }
                 None => arg,
             }
         });
         failure.map_or(Ok(command), Err)
     }
 
-    fn with_default(&self, arg: Arg, key: &str, value: &Value) -> Result<Arg> {
+    fn with_default(&self, arg: Arg, key: &str, value: &Value, has_own_server: bool) -> Result<Arg> {
         let texts = match value {
             Value::Array(items) => items.iter().map(scalar).collect(),
             Value::Table(pairs) => {
@@ -204,7 +212,7 @@ impl Config {
         for text in &texts {
             check_value(&arg, text).with_context(|| format!("`{key}` cannot be {text:?}"))?;
         }
-        if !found::may_set(&self.command, key, &texts) {
+        if !found::may_set(&self.command, key, &texts, has_own_server) {
             self.require_named(key)?;
         }
 

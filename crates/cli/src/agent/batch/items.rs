@@ -199,6 +199,7 @@ fn lines(mut reader: Box<dyn BufRead>, parse: impl Fn(&str) -> Result<Fields> + 
 }
 
 fn json_fields(line: &str, numbers: LongNumbers) -> Result<Fields> {
+    let line = &*pavio_agent::mend_surrogates(line);
     let fields = match serde_json::from_str(line).context("it is not one whole JSON value")? {
         Value::String(question) => return Ok(Fields(vec![("question".into(), question)])),
         Value::Object(fields) => fields,
@@ -209,7 +210,7 @@ fn json_fields(line: &str, numbers: LongNumbers) -> Result<Fields> {
         let text = match value {
             Value::String(text) => text,
             Value::Null => String::new(),
-            _ if numbers == LongNumbers::Kept && may_have_lost_digits(written[&name].get()) => {
+            _ if numbers == LongNumbers::Kept && may_lose_digits(written[&name].get()) => {
                 written[&name].get().into()
             }
             other => other.to_string(),
@@ -219,9 +220,10 @@ fn json_fields(line: &str, numbers: LongNumbers) -> Result<Fields> {
     Ok(Fields(fields.into_iter().map(plain).collect()))
 }
 
-/// A float holds any 15 digits.
-fn may_have_lost_digits(json: &str) -> bool {
-    json.split(|c: char| !c.is_ascii_digit() && c != '.').any(|digits| digits.len() > 15)
+/// A float holds any 15 digits, but no zero that ends a fraction.
+fn may_lose_digits(json: &str) -> bool {
+    let mut numbers = json.split(|c: char| !c.is_ascii_digit() && c != '.');
+    numbers.any(|digits| digits.len() > 15 || (digits.contains('.') && digits.ends_with('0')))
 }
 
 pub fn text(bytes: Vec<u8>) -> Result<String> {

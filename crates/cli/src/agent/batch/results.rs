@@ -19,9 +19,11 @@ const MAX_WAITING_BYTES_IN_MEMORY: usize = 4 << 20;
 /// A number that a spreadsheet keeps as it is.
 static PLAIN_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^-?(0|[1-9][0-9]{0,14})([.,][0-9]+)?$").expect("a valid pattern"));
-/// What a spreadsheet would run as a formula, or take for a number and strip of zeros or round.
+/// What a spreadsheet would run as a formula, take for a number and strip of zeros or round, or take for a date or a
+/// time.
 static ALTERED_BY_SPREADSHEETS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^\s*[=+@＝＋－＠-]|^[\t\r]|^[0-9]+([eE][0-9]+)?$").expect("a valid pattern")
+    Regex::new(r"^\s*[=+@＝＋－＠-]|^[\t\r]|^[0-9]+([eE][0-9]+)?$|^[0-9]{1,4}([-/:][0-9]{1,4}){1,2}$")
+        .expect("a valid pattern")
 });
 
 pub enum Format {
