@@ -62,8 +62,9 @@ fn arguments_results_and_schemas_reach_every_prompt_whole() {
         request.tools[0].parameters = Some(schema(r#"{"properties": {"id": {"default": LONG4}}}"#));
         for chat in MODELS.iter().map(|(.., chat)| chat).chain([&*SMOLLM2]) {
             let text = prompt(chat, &request);
+            assert!(!text.contains(&format!("{LONG}4\"")), "a number became a string in {text}");
             let expected =
-                [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!("{LONG}4}}")];
+                [format!("{LONG}1"), format!("[-{LONG}2]"), format!("[{LONG}3]"), format!("{LONG}4")];
             assert!(
                 expected.iter().all(|part| text.contains(part)) && text.contains("vela \u{fffd}"),
                 "{text}"
