@@ -97,11 +97,14 @@ def test_past_60_a_minute_strangers_are_counted_together(serve, fresh):
 def test_strangers_who_hang_up_at_once_are_counted_too(serve, fresh):
     key = fresh.key()
     with serve(MODEL, *SMALL, data_dir=fresh.path, api_key=key.secret) as server:
-        for _ in range(300):
+        # How many of those who leave are heard at all is a race, so the first 60 wait for their answer.
+        for number in range(360):
             with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stranger:
                 stranger.sendall(
                     b"GET /v1/models HTTP/1.1\r\nhost: a\r\nauthorization: Bearer pavio-x\r\n\r\n"
                 )
+                if number < 60:
+                    assert stranger.recv(12) == b"HTTP/1.1 401"
         ok(complete(server))
         server.process.terminate()
         assert server.process.wait(30) == 0
