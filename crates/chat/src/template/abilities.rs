@@ -5,7 +5,6 @@ use serde_json::{Map, Value, json};
 use super::Template;
 use crate::ToolFormat;
 
-const MARK: &str = "probe_mark";
 const FUNCTION: &str = "probe_function";
 const CALL_ID: &str = "probe0001";
 
@@ -48,8 +47,9 @@ impl Abilities {
         let render = |messages, tools_variable| try_render(messages, tools_variable).unwrap_or_default();
 
         // SmolLM3 reads its tools from `xml_tools`.
-        let tools_variable =
-            ["tools", "xml_tools"].into_iter().find(|name| render(json!([user]), Some(name)).contains(MARK));
+        let tools_variable = ["tools", "xml_tools"]
+            .into_iter()
+            .find(|name| render(json!([user]), Some(name)).contains(FUNCTION));
         // A template for tools may fail without any.
         let usual_tools = tools_variable.filter(|_| render(json!([user]), None).is_empty());
         let shows = |messages: Value| render(messages, usual_tools).contains("probe_text");
@@ -95,5 +95,5 @@ impl Abilities {
 fn tool() -> Value {
     let text = json!({"type": "string", "description": "d"});
     let parameters = json!({"type": "object", "properties": {"text": text}, "required": ["text"]});
-    json!({"type": "function", "function": {"name": FUNCTION, "description": MARK, "parameters": parameters}})
+    json!({"type": "function", "function": {"name": FUNCTION, "description": "d", "parameters": parameters}})
 }

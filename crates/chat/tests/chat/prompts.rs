@@ -197,6 +197,16 @@ fn a_huge_prompt_is_refused_from_its_start_and_one_that_fits_keeps_its_tokens() 
 }
 
 #[test]
+fn a_template_that_lists_only_the_names_of_tools_gets_no_second_list() {
+    let template = "{% for tool in tools %}{{ tool.function.name }};{% endfor %}\
+        {% for message in messages %}{{ message.content }}{% for call in message.tool_calls %}\
+        <tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}{% endfor %}";
+    let files = [("chat_template.jinja", template), ("config.json", r#"{"eos_token_id": 2}"#)];
+    let chat = load(&files, |_| ()).unwrap();
+    assert_eq!(prompt(&chat, &history([])), "f;Hi");
+}
+
+#[test]
 fn a_request_overrides_the_templates_own_variables() {
     let template = "{{ messages[0].content }} {{ enable_thinking }}";
     let mut chat = load(&[("chat_template.jinja", template)], |_| ()).unwrap();
