@@ -100,6 +100,9 @@ def test_a_file_that_was_only_found_starts_nothing_and_loosens_nothing(agent, mo
 
 def test_a_found_file_chooses_a_local_server_and_model_only_if_the_user_has_not(agent, model):
     url = agent.env.pop("OPENAI_BASE_URL")
+    # An address that is not loopback by the rule, and yet stays on this machine if the rule fails.
+    agent.write("pavio.toml", f"[agent]\nbase_url = '{url.replace('127.0.0.1', '0.0.0.0')}'\n")
+    assert "`base_url`" in agent("run", "Go", status=1).stderr
     agent.write("pavio.toml", f"[agent]\nbase_url = '{url}'\nmodel = 'theirs'\n")
     assert "`model`" in agent("run", "Go", "--base-url", url, status=1).stderr
     assert "`model`" in agent("run", "Go", env={"PAVIO_BASE_URL": url}, status=1).stderr
