@@ -1,6 +1,6 @@
 //! Help with tools for a small model whose catalog entry asks for it. docs/agent-results.md has what it gains.
 
-use crate::{ChatRequest, Message, Role, ToolChoice};
+use crate::{ChatRequest, Message, Role};
 
 /// Gives a request with tools a system prompt of `instructions` if it has none, marks its results, and allows one
 /// call a reply unless it says otherwise.
@@ -12,7 +12,7 @@ pub(crate) fn apply(instructions: &str, request: &mut ChatRequest) {
     // In a reply of several calls, a small model invents what the first was to find out.
     request.parallel_tool_calls.get_or_insert(false);
 
-    let has_tools = !request.tools.is_empty() && request.tool_choice != ToolChoice::None;
+    let has_tools = !request.offered_tools().is_empty();
     if has_tools && request.messages.first().is_some_and(|first| first.role != Role::System) {
         request.messages.insert(0, Message::new(Role::System, instructions));
     }

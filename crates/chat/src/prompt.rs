@@ -17,7 +17,7 @@ use crate::template::{Abilities, Template, dumps};
 use crate::vocabulary::Vocabulary;
 use crate::{
     ChatRequest, LoadError, Message, ReasoningEffort, RequestError, ResponseFormat, Role, TokenId, Tool,
-    ToolCall, ToolChoice, ToolFormat,
+    ToolCall, ToolFormat,
 };
 
 /// Text that looks like a special token of one of the usual templates.
@@ -125,9 +125,8 @@ impl Prompter {
         request: &ChatRequest,
         mut variables: Map<String, Value>,
     ) -> Result<String, RequestError> {
-        // A model that sees tools which it may not call writes broken calls in place of an answer.
-        let offered = if request.tool_choice == ToolChoice::None { &[] } else { request.tools.as_slice() };
-        let tools: Vec<_> = offered.iter().map(|tool| self.guard.value(&tool_value(tool))).collect();
+        let tools: Vec<_> =
+            request.offered_tools().iter().map(|tool| self.guard.value(&tool_value(tool))).collect();
         let (template, abilities) =
             &self.templates[if tools.is_empty() { 0 } else { self.templates.len() - 1 }];
         let is_native = !matches!(self.format, ToolFormat::Generic | ToolFormat::SmolLm2);

@@ -28,6 +28,14 @@ pub struct ChatRequest {
     pub cancellation: Cancellation,
 }
 
+impl ChatRequest {
+    /// The tools that the prompt lists. A model that sees tools which it may not call writes broken calls in place of
+    /// an answer.
+    pub(crate) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     /// Also the `developer` role.

@@ -11,6 +11,7 @@ const PERIOD: Duration = Duration::from_secs(5);
 pub async fn trim_after_large_requests(app: Arc<App>) {
     loop {
         tokio::time::sleep(PERIOD).await;
+        // Not `||`: asking a pool also resets it.
         if app.memory.preparing.was_used() | app.memory.kept.was_used() {
             // SAFETY: it takes no pointer, and locks each arena while it works on it.
             #[allow(unsafe_code)]
