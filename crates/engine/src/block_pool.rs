@@ -1,10 +1,11 @@
 //! KV blocks: who holds them, and which of them the prefix cache can hand out again.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry};
 
-use sha2::{Digest, Sha256};
+use pavio_kernels::{BLOCK_SIZE, NO_BLOCK};
+use pavio_model::{CacheKind, MAX_CACHE_GROUPS};
 
-use crate::TokenId;
+use crate::block_hash::BlockHash;
 
 pub type BlockId = u32;
 
@@ -12,45 +13,17 @@ pub type BlockId = u32;
 const CLAIM_LIFETIME_IN_POOLS: u64 = 4;
 const MAX_CLAIMS: usize = 1024;
 
-/// Names a full block by all that its keys and values depend on. It is cryptographic because a collision would
-/// hand one caller's context to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlockHash([u8; 32]);
-
-impl BlockHash {
-    /// What a sequence's first block descends from.
-    pub fn root(cache_scope: &[u8]) -> Self {
-        Self(Sha256::new().chain_update([0]).chain_update(cache_scope).finalize().into())
-    }
-
-    /// The root of the same scope under other weights.
-    pub fn adapted(self, adapter: [u8; 32]) -> Self {
-        Self(Sha256::new().chain_update([2]).chain_update(self.0).chain_update(adapter).finalize().into())
-    }
-
-    pub fn child(self, tokens: &[TokenId]) -> Self {
-        let parent = Sha256::new().chain_update([1]).chain_update(self.0);
-        Self(
-            tokens
-                .iter()
-                .fold(parent, |hasher, token| hasher.chain_update(token.to_le_bytes()))
-                .finalize()
-                .into(),
-        )
-    }
-}
-
 #[derive(Clone, Default)]
 struct Block {
     num_holders: u32,
-    /// Set while the cache offers this block.
-    hash: Option<BlockHash>,
+    /// What it holds and for which cache group, while the cache offers it.
+    content: Option<(BlockHash, usize)>,
     released_at: u64,
     num_claims: u32,
     /// Whether its memory may hold keys and values.
     is_written: bool,
     /// Whether those are to be wiped as soon as nobody holds it.
-    is_condemned: bool,
+    must_wipe: bool,
 }
 
 impl Block {
@@ -63,13 +36,14 @@ impl Block {
 /// The cached blocks of a conversation that waits for a tool's result.
 struct Claim {
     blocks: Vec<BlockId>,
-    /// A sequence that reuses this many of them is the conversation, come back.
-    num_identifying: usize,
+    /// A sequence that reuses the block of this index and hash is the conversation, come back.
+    identity: (usize, BlockHash),
     lapses_at: u64,
 }
 
 /// Each block is held, blank or evictable.
 pub struct BlockPool {
+    groups: Vec<CacheKind>,
     blocks: Vec<Block>,
     /// A stack, so that memory that was touched is used again before any that was not.
     blank: Vec<BlockId>,
@@ -77,15 +51,17 @@ pub struct BlockPool {
     evictable: BTreeMap<(bool, u64), BlockId>,
     /// Oldest first.
     claims: VecDeque<Claim>,
-    cache: HashMap<BlockHash, BlockId>,
+    /// The block of each cache group, or [`NO_BLOCK`]. No entry has only those.
+    cache: HashMap<BlockHash, [BlockId; MAX_CACHE_GROUPS]>,
     num_allocations: u64,
     num_releases: u64,
     to_wipe: Vec<BlockId>,
 }
 
 impl BlockPool {
-    pub fn new(num_blocks: usize) -> Self {
+    pub fn new(num_blocks: usize, groups: &[CacheKind]) -> Self {
         Self {
+            groups: groups.to_vec(),
             blocks: vec![Block::default(); num_blocks],
             blank: (0..num_blocks as BlockId).rev().collect(),
             evictable: BTreeMap::new(),
@@ -95,6 +71,10 @@ impl BlockPool {
             num_releases: 0,
             to_wipe: Vec::new(),
         }
+    }
+
+    pub fn groups(&self) -> &[CacheKind] {
+        &self.groups
     }
 
     pub fn num_blocks(&self) -> usize {
@@ -117,8 +97,13 @@ impl BlockPool {
         let id = self.blank.pop().or_else(|| Some(self.evictable.pop_first()?.1))?;
         self.num_allocations += 1;
         let block = &mut self.blocks[id as usize];
-        if let Some(hash) = block.hash.take() {
-            self.cache.remove(&hash);
+        if let Some((hash, group)) = block.content.take()
+            && let Entry::Occupied(mut offered) = self.cache.entry(hash)
+        {
+            offered.get_mut()[group] = NO_BLOCK;
+            if *offered.get() == [NO_BLOCK; MAX_CACHE_GROUPS] {
+                offered.remove();
+            }
         }
         (block.num_holders, block.is_written) = (1, true);
         if block.num_claims > 0 {
@@ -128,51 +113,73 @@ impl BlockPool {
         Some(id)
     }
 
-    fn cached(&self, prefix: &[BlockHash]) -> impl Iterator<Item = BlockId> {
-        prefix.iter().map_while(|hash| self.cache.get(hash).copied())
-    }
-
-    /// The free blocks that [such a table](Self::allocate_table) takes.
-    pub fn num_needed(&self, prefix: &[BlockHash], len: usize) -> usize {
-        len - self.cached(prefix).filter(|&id| self.blocks[id as usize].num_holders > 0).count()
-    }
-
-    /// Takes a table of `len` blocks that starts with as many of `prefix` as are cached, and gives their count too.
-    /// The caller has checked that enough are free.
-    pub fn allocate_table(&mut self, prefix: &[BlockHash], len: usize) -> (Vec<BlockId>, usize) {
-        let mut table: Vec<_> = self.cached(prefix).collect();
-        for &id in &table {
-            let block = &mut self.blocks[id as usize];
-            if block.num_holders == 0 {
-                self.evictable.remove(&block.rank());
+    /// How many blocks of `prefix` a sequence need not compute. A window needs only those that the next token sees.
+    pub fn num_cached(&self, prefix: &[BlockHash]) -> usize {
+        // For each group, where its unbroken run of cached blocks starts.
+        let mut run_starts = [0; MAX_CACHE_GROUPS];
+        let mut num_cached = 0;
+        for (hash, end) in prefix.iter().zip(1..) {
+            let offered = self.offered(hash);
+            let mut can_resume = true;
+            for (group, kind) in self.groups.iter().enumerate() {
+                if offered[group] == NO_BLOCK {
+                    if *kind == CacheKind::Full {
+                        return num_cached;
+                    }
+                    run_starts[group] = end;
+                }
+                can_resume &= run_starts[group] <= kind.first_block(end * BLOCK_SIZE);
             }
-            block.num_holders += 1;
+            if can_resume {
+                num_cached = end;
+            }
         }
-        self.drop_claims(|claim| {
-            table.get(claim.num_identifying - 1) == Some(&claim.blocks[claim.num_identifying - 1])
-        });
-        let num_cached = table.len();
-        table.resize_with(len, || self.allocate().expect("the free blocks were counted"));
-        (table, num_cached)
+        num_cached
+    }
+
+    fn offered(&self, hash: &BlockHash) -> [BlockId; MAX_CACHE_GROUPS] {
+        self.cache.get(hash).copied().unwrap_or([NO_BLOCK; MAX_CACHE_GROUPS])
+    }
+
+    /// A group's blocks for those hashes, or [`NO_BLOCK`] where the cache has none.
+    pub fn cached(&self, group: usize, hashes: &[BlockHash]) -> impl Iterator<Item = BlockId> {
+        hashes.iter().map(move |hash| self.offered(hash)[group])
+    }
+
+    pub fn is_held(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].num_holders > 0
+    }
+
+    /// Adds a holder to a cached block.
+    pub fn hold(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        if block.num_holders == 0 {
+            self.evictable.remove(&block.rank());
+        }
+        block.num_holders += 1;
     }
 
     /// Offers a held, full block to later sequences, unless another block already has the same content.
-    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash, group: usize) {
         let block = &mut self.blocks[id as usize];
-        if !block.is_condemned && *self.cache.entry(hash).or_insert(id) == id {
-            block.hash = Some(hash);
+        if block.must_wipe {
+            return;
+        }
+        let offered = &mut self.cache.entry(hash).or_insert([NO_BLOCK; MAX_CACHE_GROUPS])[group];
+        if *offered == NO_BLOCK {
+            (*offered, block.content) = (id, Some((hash, group)));
         }
     }
 
-    pub fn release(&mut self, table: Vec<BlockId>) {
-        // The end goes first and so is evicted first: a block is no use without those before it.
-        for id in table.into_iter().rev() {
+    /// The cached ones among them are evicted in this order.
+    pub fn release(&mut self, ids: impl IntoIterator<Item = BlockId>) {
+        for id in ids {
             let block = &mut self.blocks[id as usize];
             block.num_holders -= 1;
-            match (block.num_holders, block.hash) {
+            match (block.num_holders, block.content) {
                 (0, None) => {
                     self.blank.push(id);
-                    self.to_wipe.extend(block.is_condemned.then_some(id));
+                    self.to_wipe.extend(block.must_wipe.then_some(id));
                 }
                 (0, Some(_)) => {
                     self.num_releases += 1;
@@ -184,16 +191,22 @@ impl BlockPool {
         }
     }
 
-    /// Keeps the cached blocks of `prefix` in preference to others, until a sequence reuses the first
-    /// `num_identifying`.
+    /// Keeps what resuming `prefix` needs in preference to other blocks, until a sequence reuses the first
+    /// `num_identifying` blocks of it. That sequence may part from it anywhere after those.
     pub fn claim(&mut self, prefix: &[BlockHash], num_identifying: usize) {
-        let blocks: Vec<_> = prefix.iter().map_while(|hash| self.cache.get(hash).copied()).collect();
-        if blocks.is_empty() {
+        let prefix = &prefix[..self.num_cached(prefix)];
+        if prefix.is_empty() {
             return;
+        }
+        let last_identifying = num_identifying.clamp(1, prefix.len()) - 1;
+        let mut blocks = Vec::new();
+        for (group, kind) in self.groups.iter().enumerate() {
+            let needed = &prefix[kind.first_block(last_identifying * BLOCK_SIZE)..];
+            blocks.extend(self.cached(group, needed).filter(|&id| id != NO_BLOCK));
         }
         self.count_claim(&blocks, 1);
         self.claims.push_back(Claim {
-            num_identifying: num_identifying.clamp(1, blocks.len()),
+            identity: (last_identifying, prefix[last_identifying]),
             lapses_at: self.num_allocations + CLAIM_LIFETIME_IN_POOLS * self.blocks.len() as u64,
             blocks,
         });
@@ -202,6 +215,11 @@ impl BlockPool {
         {
             self.count_claim(&oldest.blocks, -1);
         }
+    }
+
+    /// Ends the claims of the conversation that a sequence which reuses `prefix` continues.
+    pub fn redeem_claims(&mut self, prefix: &[BlockHash]) {
+        self.drop_claims(|Claim { identity: (index, hash), .. }| prefix.get(*index) == Some(hash));
     }
 
     fn drop_claims(&mut self, is_over: impl Fn(&Claim) -> bool) {
@@ -228,29 +246,29 @@ impl BlockPool {
         }
     }
 
-    /// Empties the cache, and condemns every block that was written.
+    /// Empties the cache, and has every block that was written wiped once it is free.
     pub fn clear_cache(&mut self) {
         self.drop_claims(|_| true);
         self.cache.clear();
         self.blank.extend(std::mem::take(&mut self.evictable).into_values());
         for (id, block) in (0..).zip(&mut self.blocks) {
-            (block.hash, block.is_condemned) = (None, block.is_written);
-            self.to_wipe.extend((block.is_condemned && block.num_holders == 0).then_some(id));
+            (block.content, block.must_wipe) = (None, block.is_written);
+            self.to_wipe.extend((block.must_wipe && block.num_holders == 0).then_some(id));
         }
     }
 
-    /// Condemns held blocks that are not in the cache.
-    pub fn condemn(&mut self, ids: &[BlockId]) {
-        ids.iter().for_each(|&id| self.blocks[id as usize].is_condemned = true);
+    /// For held blocks that are not in the cache.
+    pub fn wipe_on_release(&mut self, ids: &[BlockId]) {
+        ids.iter().for_each(|&id| self.blocks[id as usize].must_wipe = true);
     }
 
-    /// The condemned blocks that have come free, which the caller then wipes.
+    /// The blocks that have come free and that the caller must now wipe.
     pub fn take_blocks_to_wipe(&mut self) -> Vec<BlockId> {
         let mut ids = std::mem::take(&mut self.to_wipe);
         ids.retain(|&id| {
             let block = &mut self.blocks[id as usize];
-            // One that was taken again meanwhile stays condemned, and comes back with its release.
-            let is_due = block.is_condemned && block.num_holders == 0;
+            // One that was taken again meanwhile keeps its mark, and comes back with its release.
+            let is_due = block.must_wipe && block.num_holders == 0;
             if is_due {
                 *block = Block::default();
             }
@@ -261,9 +279,9 @@ impl BlockPool {
 
     /// Checks the books against every table in use.
     #[cfg(test)]
-    pub fn assert_matches<'a>(&self, tables: impl Iterator<Item = &'a [BlockId]>) {
+    pub fn assert_matches(&self, held: impl Iterator<Item = BlockId>) {
         let mut num_holders = vec![0; self.blocks.len()];
-        tables.flatten().for_each(|&id| num_holders[id as usize] += 1);
+        held.for_each(|id| num_holders[id as usize] += 1);
         let mut num_listings = vec![0; self.blocks.len()];
         self.blank.iter().chain(self.evictable.values()).for_each(|&id| num_listings[id as usize] += 1);
         let mut num_claims = vec![0; self.blocks.len()];
@@ -271,10 +289,16 @@ impl BlockPool {
         assert!(self.evictable.iter().all(|(rank, &id)| self.blocks[id as usize].rank() == *rank));
         for (id, block) in self.blocks.iter().enumerate() {
             assert_eq!(block.num_claims, num_claims[id], "claims on block {id}");
-            assert!(block.num_claims == 0 || block.hash.is_some(), "block {id} is claimed but not cached");
+            assert!(block.num_claims == 0 || block.content.is_some(), "block {id} is claimed but not cached");
             assert_eq!(block.num_holders, num_holders[id], "holders of block {id}");
             assert_eq!(num_listings[id], u32::from(block.num_holders == 0), "free listings of block {id}");
         }
-        assert!(self.cache.iter().all(|(hash, &id)| self.blocks[id as usize].hash == Some(*hash)));
+        for (&hash, offered) in &self.cache {
+            let offered: Vec<_> = offered.iter().enumerate().filter(|&(_, &id)| id != NO_BLOCK).collect();
+            assert!(!offered.is_empty());
+            assert!(
+                offered.iter().all(|&(group, &id)| self.blocks[id as usize].content == Some((hash, group)))
+            );
+        }
     }
 }

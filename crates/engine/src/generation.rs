@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use self::adjustments::Adjustments;
 use crate::{
     Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId,
-    block_pool::BlockHash,
+    block_hash::BlockHash,
     queue::Place,
     speculation::{Drafter, Guess, History},
 };

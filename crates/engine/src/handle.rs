@@ -5,7 +5,6 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use pavio_kernels::{Backend, StepLimits};
 use pavio_model::{Adapter, AdapterWeights, Decoder};
 use tokio::sync::{
     mpsc::{UnboundedReceiver, unbounded_channel},
@@ -13,69 +12,12 @@ use tokio::sync::{
 };
 
 use crate::{
-    AdapterError, Event, Request, SubmitError,
-    block_pool::BlockHash,
+    AdapterError, EngineOptions, Event, Pace, Request, Stats, SubmitError,
+    block_hash::BlockHash,
     generation::{Common, Generation},
     queue::Queue,
     worker::{Message, Worker},
 };
-
-#[derive(Clone, Copy, Debug)]
-pub struct EngineOptions {
-    /// The KV pool, which holds at least one context.
-    pub num_blocks: usize,
-    pub limits: StepLimits,
-    /// The tokenizer's size. Ids past it only pad the model's vocabulary, and are never drawn.
-    pub num_tokens: usize,
-    /// The most requests that may wait to be scheduled. One with many choices counts as several.
-    pub max_queue: usize,
-}
-
-/// What suits a kind of device. It changes speed, never an output.
-#[derive(Clone, Copy, Debug)]
-pub struct Pace {
-    /// The rows at which a step's arithmetic takes as long as reading the weights. Well below it, a row is nearly free.
-    pub cheap_rows: usize,
-    /// Whether a step is launched before the tokens of the last one are read, so that the device never waits.
-    pub overlaps: bool,
-}
-
-impl Pace {
-    fn of(backend: &Backend) -> Self {
-        match backend.is_gpu() {
-            true => Self { cheap_rows: 96, overlaps: true },
-            false => Self { cheap_rows: 12, overlaps: false },
-        }
-    }
-}
-
-/// The state around the last step, and counts since the start. Sequences are choices: a request may have several.
-#[derive(Clone, Debug, Default)]
-pub struct Stats {
-    pub num_running: usize,
-    pub num_waiting: usize,
-    pub num_blocks: usize,
-    /// Blocks that live sequences hold, not counting those that only the prefix cache keeps.
-    pub num_used_blocks: usize,
-    pub num_preemptions: u64,
-    pub num_steps: u64,
-    /// Of the requests that have started, each prompt once.
-    pub num_prompt_tokens: u64,
-    /// Those of them that came from the prefix cache.
-    pub num_cached_tokens: u64,
-    pub num_generated_tokens: u64,
-    /// Guesses that a step checked.
-    pub num_draft_tokens: u64,
-    /// Those of them that were right.
-    pub num_accepted_draft_tokens: u64,
-    /// Generated tokens that a constraint gave without a draw.
-    pub num_forced_tokens: u64,
-    /// Steps that ran as a CUDA graph.
-    pub num_graph_replays: u64,
-    /// The [hashes](Adapter::hash) of the adapters that sequences use, each once.
-    pub running_adapters: Vec<[u8; 32]>,
-    pub waiting_adapters: Vec<[u8; 32]>,
-}
 
 /// A handle on the engine thread, which ends with the last clone.
 #[derive(Clone)]

@@ -3,24 +3,30 @@
 //! | module | job |
 //! |---|---|
 //! | `request` | what goes in and what comes out |
+//! | `options`, `stats` | how it is started, and what it counts |
 //! | `handle` | [`Engine`]: checks a request and queues it for the engine thread |
 //! | `queue` | who may still wait |
 //! | `worker` | that thread's loop: schedule, execute, update |
 //! | `scheduler` | which tokens each step computes; no tensors, I/O or clock |
-//! | `block_pool` | who holds which KV block, and the prefix cache |
+//! | `block_pool`, `block_hash` | who holds which KV block, and the prefix cache |
 //! | `generation` | one choice's sampling state, and when it ends |
 //! | `speculation` | guesses at the next tokens, from text that came before |
 
+mod block_hash;
 mod block_pool;
 mod generation;
 mod handle;
+mod options;
 mod queue;
 mod request;
 mod scheduler;
 mod speculation;
+mod stats;
 mod worker;
 
-pub use handle::{Engine, EngineOptions, Pace, Stats};
+pub use handle::Engine;
+pub use options::{EngineOptions, Pace};
 pub use pavio_kernels::BLOCK_SIZE;
 pub use pavio_model::Adapter;
 pub use request::*;
+pub use stats::Stats;

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use crate::block_pool::BlockHash;
+use crate::block_hash::BlockHash;
 
 /// Each choice waits with its own copy of the prompt and the grammar, so a request takes a place for each this many.
 const CHOICES_PER_PLACE: usize = 4;

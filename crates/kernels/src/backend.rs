@@ -1,102 +1,13 @@
-//! The device that a model runs on, and the number formats that it uses there.
+//! The device that a model runs on.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
 
-use candle_core::{DType, quantized::GgmlDType};
+use candle_core::DType;
 
 use crate::{
-    Activity, Tiles,
     cpu::{Cpu, Isa},
+    spec::{Activity, BackendError, CUDA_BUILD, DeviceChoice, Precision, Tiles},
 };
-
-/// The value of `--device`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceChoice {
-    /// The first GPU if this build and this machine have one, else the CPU.
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl FromStr for DeviceChoice {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            other => other
-                .strip_prefix("cuda:")
-                .and_then(|ordinal| ordinal.parse().ok())
-                .map(Self::Cuda)
-                .ok_or_else(|| "use auto, cpu, cuda or cuda:N".to_owned()),
-        }
-    }
-}
-
-/// A block format that weight matrices are converted to as they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quantization {
-    /// Blocks of 32 signed bytes with one `f16` scale, as in GGUF.
-    Q8_0,
-    /// Blocks of 256 weights of 4 bits, as in GGUF.
-    Q4K,
-}
-
-/// How a model's numbers are held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Precision {
-    /// `F32`, `BF16` or `F16`.
-    pub dtype: DType,
-    pub quantization: Option<Quantization>,
-    /// Whether keys and values are cached in 8 bits, which only a GPU can.
-    pub has_int8_cache: bool,
-}
-
-impl Precision {
-    /// The block format of a matrix of this width. One that blocks do not divide stays in `dtype`.
-    pub fn block_format(self, num_columns: usize) -> Option<GgmlDType> {
-        let formats: &[GgmlDType] = match self.quantization? {
-            Quantization::Q8_0 => &[GgmlDType::Q8_0],
-            // Of the formats with short blocks, this is the smallest that loses no more than Q4_K.
-            Quantization::Q4K => &[GgmlDType::Q4K, GgmlDType::Q5_0],
-        };
-        formats.iter().copied().find(|format| num_columns.is_multiple_of(format.block_size()))
-    }
-
-    /// The memory that a weight matrix takes.
-    pub fn matrix_bytes(self, num_rows: usize, num_columns: usize) -> u64 {
-        let row_bytes = match self.block_format(num_columns) {
-            Some(format) => num_columns / format.block_size() * format.type_size(),
-            None => num_columns * self.dtype.size_in_bytes(),
-        };
-        num_rows as u64 * row_bytes as u64
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.quantization {
-            Some(Quantization::Q8_0) => "q8_0",
-            Some(Quantization::Q4K) => "q4_k",
-            None => self.dtype.as_str(),
-        })
-    }
-}
-
-const CUDA_BUILD: &str = "build it with `cargo build --release --features cuda` (see docs/cuda.md)";
-
-#[derive(Debug, thiserror::Error)]
-pub enum BackendError {
-    #[error("this build of Pavio has no CUDA support; {CUDA_BUILD}, or pass --device cpu")]
-    BuiltWithoutCuda,
-    /// The GPU cannot be used. The message names the remedy.
-    #[error("{0}")]
-    Cuda(String),
-    #[error("cannot start the compute threads: {0}; pass a smaller --threads")]
-    Threads(#[from] std::io::Error),
-}
 
 /// An open device. Clones share it.
 ///

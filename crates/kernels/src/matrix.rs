@@ -5,8 +5,10 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::{
-    Activation, Array, Backend, Part, Precision, Rows, StagedBatch, Updates, cpu, gated, low_rank, quantize,
-    reference, source::Segment,
+    Array, Backend, StagedBatch, Updates, cpu, gated,
+    low_rank::LowRank,
+    reference,
+    spec::{Activation, Part, Precision, Rows, Segment, quantize},
 };
 
 /// An immutable `[outputs, inputs]` matrix.
@@ -98,7 +100,7 @@ impl Matrix {
         #[cfg(feature = "cuda")]
         if let Form::Cuda(matrix) = &self.form {
             let output = output.on_card()?.view().columns(first_column..first_column + self.shape.0)?;
-            return matrix.project(x.on_card()?, self.bias.as_ref(), updates, None, output);
+            return matrix.project(x.on_card()?, self.bias_on_card()?, updates.on_card()?, None, output);
         }
         output.on_host()?.slice_set(&self.project_on_host(x.on_host()?, updates)?, 1, first_column)
     }
@@ -129,20 +131,23 @@ impl Matrix {
         if let Form::Cuda(matrix) = &self.form {
             let x = x.on_card()?;
             let output = x.sibling(x.num_rows, self.shape.0 / 2, x.dtype)?;
-            matrix.project(x, self.bias.as_ref(), updates, Some(activation), output.view())?;
+            matrix.project(x, self.bias_on_card()?, updates.on_card()?, Some(activation), output.view())?;
             return Ok(output.into());
         }
         gated(backend, activation, &self.project(x, updates)?)
     }
 
+    #[cfg(feature = "cuda")]
+    fn bias_on_card(&self) -> Result<Option<&crate::cuda::CardArray>> {
+        self.bias.as_ref().map(Array::on_card).transpose()
+    }
+
     fn project_on_host(&self, x: &Tensor, updates: Updates) -> Result<Tensor> {
         let (mut packed, mut plain) = (Vec::new(), Vec::new());
         for (rows, change) in updates.ranges(x.dim(0)?, self.shape)? {
-            match &change.form {
-                low_rank::Form::Packed(change) => packed.push((rows, change)),
-                low_rank::Form::Plain(parts) => plain.push((rows, parts)),
-                #[cfg(feature = "cuda")]
-                low_rank::Form::Cuda => bail!("a matrix on the CPU needs its adapter there too"),
+            match change {
+                LowRank::Packed(change) => packed.push((rows, change)),
+                LowRank::Plain(parts) => plain.push((rows, parts)),
             }
         }
         let y = match &self.form {
@@ -162,7 +167,7 @@ impl Matrix {
     /// matrix lacks, which an adapter has added, get its last row.
     pub fn embed(&self, batch: &StagedBatch, num_tokens: usize) -> Result<Array> {
         let known = || {
-            batch.host.check_tokens(num_tokens)?;
+            batch.host.sequences.check_tokens(num_tokens)?;
             Result::Ok(Vec::from_iter(batch.tokens().iter().map(|&id| id.min(self.shape.0 as u32 - 1))))
         };
         match &self.form {

@@ -4,12 +4,15 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Array, Backend, Precision, cpu};
+use crate::{
+    Array, Backend, cpu,
+    spec::{Activation, Norm, Precision},
+};
 
 pub struct RmsNorm {
     /// `f32` `[width]`.
-    pub(crate) weight: Array,
-    pub(crate) eps: f32,
+    weight: Array,
+    eps: f32,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     output_dtype: DType,
     backend: Backend,
@@ -25,6 +28,11 @@ impl RmsNorm {
         })
     }
 
+    /// As the kernels of the device read it whose arrays `place` gives.
+    pub(crate) fn on<A>(&self, place: impl Fn(&Array) -> Result<&A>) -> Result<Norm<'_, A>> {
+        Ok(Norm { weight: place(&self.weight)?, eps: self.eps })
+    }
+
     /// Adds the activations `delta` to the `f32` residual stream `hidden`, whose memory nothing else may use,
     /// and gives the sum normalised, as activations. All are `[rows, width]`.
     pub fn add_and_apply(&self, hidden: &mut Array, delta: Option<&Array>) -> Result<Array> {
@@ -32,7 +40,7 @@ impl RmsNorm {
         if self.backend.is_gpu() {
             let (hidden, delta) = (hidden.on_card()?, delta.map(Array::on_card).transpose()?);
             let output = hidden.sibling(hidden.num_rows, hidden.width, self.output_dtype)?;
-            crate::cuda::add_rms_norm(self, hidden, delta, 0..hidden.width, &output)?;
+            crate::cuda::add_rms_norm(self.on(Array::on_card)?, hidden, delta, 0..hidden.width, &output)?;
             return Ok(output.into());
         }
         let (mut sum, delta) = (hidden.on_host()?.clone(), delta.map(Array::on_host).transpose()?);
@@ -51,19 +59,18 @@ impl RmsNorm {
     pub fn apply_into(&self, x: &Array, columns: Range<usize>, output: &Array) -> Result<()> {
         #[cfg(feature = "cuda")]
         if self.backend.is_gpu() {
-            return crate::cuda::add_rms_norm(self, x.on_card()?, None, columns, output.on_card()?);
+            return crate::cuda::add_rms_norm(
+                self.on(Array::on_card)?,
+                x.on_card()?,
+                None,
+                columns,
+                output.on_card()?,
+            );
         }
         let part = x.on_host()?.narrow(1, columns.start, columns.len())?;
         let normed = self.apply(&part.reshape(((), self.weight.dims().1))?.into())?;
         output.on_host()?.slice_set(&normed.on_host()?.reshape(part.shape())?, 1, columns.start)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    /// GELU by its approximation with tanh.
-    GeluTanh,
 }
 
 /// `[rows, gate | up]` → `activation(gate) * up`, both activations.

@@ -2,9 +2,8 @@
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
-use crate::{
-    Activation, BLOCK_SIZE, Batch, Draw, Heads, LowRankPart, QkNorm, Rope, attention::Scoring,
-    sampling::uniform,
+use crate::spec::{
+    Activation, Attention, BLOCK_SIZE, Draw, Heads, LowRankPart, Rotation, Sequences, uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -65,20 +64,20 @@ impl KvSlots {
     pub fn rotate_and_write(
         &mut self,
         qkv: &Tensor,
-        rope: &Rope,
-        qk_norm: Option<&QkNorm>,
-        batch: &Batch,
+        rotation: Rotation<Tensor>,
+        attention: Attention,
+        batch: &Sequences,
     ) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
         let qkv = qkv.to_dtype(DType::F32)?.reshape((batch.tokens.len(), (), dim))?;
         let (mut queries, mut keys) = (qkv.narrow(1, 0, num_query)?, qkv.narrow(1, num_query, num_kv)?);
-        if let Some(QkNorm { query, key }) = qk_norm {
-            queries = rms_norm(&queries, query.weight.on_host()?, query.eps)?;
-            keys = rms_norm(&keys, key.weight.on_host()?, key.eps)?;
+        if let Some([query, key]) = &rotation.norms {
+            queries = rms_norm(&queries, query.weight, query.eps)?;
+            keys = rms_norm(&keys, key.weight, key.eps)?;
         }
-        let angles = embed(rope.table.on_host()?, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
+        let angles = embed(rotation.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
         let rotate = |x: &Tensor| {
-            let width = rope.table.dims().1;
+            let width = rotation.table.dim(1)?;
             let (halves, cos, sin) = (x.narrow(2, 0, width)?.chunk(2, 2)?, &angles[0], &angles[1]);
             let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
             let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
@@ -88,39 +87,38 @@ impl KvSlots {
         let values = qkv.narrow(1, num_query + num_kv, num_kv)?;
         for (cache, new) in [(&self.keys, rotate(&keys)?), (&self.values, values)] {
             let new = new.contiguous()?.to_dtype(cache.dtype())?;
-            for (row, &slot) in batch.slots.iter().enumerate() {
-                cache.slice_set(&new.narrow(0, row, 1)?, 0, slot as usize)?;
+            for (row, slot) in batch.slots(attention.cache_group).enumerate() {
+                cache.slice_set(&new.narrow(0, row, 1)?, 0, slot)?;
             }
         }
         rotate(&queries)
     }
 
     /// Gives `f32` `[rows, query heads * dim]`.
-    pub fn attend(&self, queries: &Tensor, scoring: Scoring, batch: &Batch) -> Result<Tensor> {
+    pub fn attend(&self, queries: &Tensor, attention: Attention, batch: &Sequences) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
         let device = queries.device();
         let kv_head_of: Vec<u32> = (0..num_query).map(|head| (head / (num_query / num_kv)) as u32).collect();
         let kv_head_of = Tensor::new(kv_head_of, device)?;
         let mut outputs = Vec::new();
         for span in &batch.spans {
-            let (num_rows, len) = (span.rows.len(), span.context_len);
-            let slot =
-                |at: usize| span.blocks[at / BLOCK_SIZE] * BLOCK_SIZE as u32 + (at % BLOCK_SIZE) as u32;
-            let slots = Tensor::from_iter((0..len).map(slot), device)?;
+            let (num_rows, seen) =
+                (span.rows.len(), attention.first_key(span.positions().start)..span.context_len);
+            let slots = seen.clone().map(|at| span.slot(attention.cache_group, at) as u32);
+            let slots = Tensor::from_iter(slots, device)?;
             // [query heads, context, dim]
             let gather = |cache: &Tensor| {
                 let heads = cache.index_select(&slots, 0)?.index_select(&kv_head_of, 1)?;
                 heads.to_dtype(DType::F32)?.transpose(0, 1)?.contiguous()
             };
             let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
-            let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(scoring.scale))?;
-            let causal = (len - num_rows..len).flat_map(|position| {
-                (0..len).map(move |at| {
-                    if at <= position && position - at < scoring.window { 0.0 } else { f32::NEG_INFINITY }
-                })
+            let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(attention.scale))?;
+            let mask = span.positions().flat_map(|position| {
+                let visible = attention.first_key(position)..=position;
+                seen.clone().map(move |at| if visible.contains(&at) { 0.0 } else { f32::NEG_INFINITY })
             });
-            let scores =
-                scores.broadcast_add(&Tensor::from_iter(causal, device)?.reshape((num_rows, len))?)?;
+            let mask = Tensor::from_iter(mask, device)?.reshape((num_rows, seen.len()))?;
+            let scores = scores.broadcast_add(&mask)?;
             let output = candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&gather(&self.values)?)?;
             outputs.push(output.transpose(0, 1)?.reshape((num_rows, num_query * dim))?);
         }

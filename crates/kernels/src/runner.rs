@@ -5,87 +5,76 @@ use std::borrow::Cow;
 use candle_core::{Result, bail};
 
 use crate::{
-    Array, BLOCK_SIZE, Backend, Batch, Draw, Logprobs, MAX_TOP_LOGPROBS, Query, Scored, StagedBatch, cpu,
+    Array, Backend, Batch, StagedBatch, cpu,
+    spec::{BLOCK_SIZE, Draw, MAX_TOP_LOGPROBS, Query, Sampled, Scored, StepLimits},
 };
-
-/// The most that one step may hold.
-#[derive(Clone, Copy, Debug)]
-pub struct StepLimits {
-    pub max_tokens: usize,
-    pub max_sequences: usize,
-    pub max_context: usize,
-}
-
-impl StepLimits {
-    /// Drafts and a prompt's logprobs need more rows of logits than there are sequences.
-    pub fn max_logit_rows(self) -> usize {
-        2 * self.max_sequences
-    }
-
-    /// The step that takes the most memory, for a [rehearsal](Runner::rehearse). It uses only block 0.
-    pub fn largest_batch(self) -> Batch {
-        let len = self.max_tokens.div_ceil(self.max_sequences).min(self.max_context);
-        let (mut batch, blocks) = (Batch::default(), vec![0; len.div_ceil(BLOCK_SIZE)]);
-        for tokens in vec![0; self.max_tokens].chunks(len).take(self.max_sequences) {
-            batch.push(tokens, 0, &blocks, tokens.len().min(2));
-        }
-        batch.forbid_graph();
-        batch
-    }
-}
-
-/// A GPU's buffers for logits are this much larger than they need be, so that an adapter can add tokens in place.
-pub fn with_room_for_added_tokens(len: usize) -> usize {
-    len + len / 16
-}
 
 /// A model's forward pass. It gives `f32` `[logit rows, vocabulary]`, or `None` if the batch asks for no logits.
 pub type Forward<'a> = &'a mut dyn FnMut(&StagedBatch) -> Result<Option<Array>>;
 
-/// What a round of sampling gave.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sampled {
-    /// For each draw. A NaN logit is never drawn, and a draw gives `None` if nothing can be.
-    pub tokens: Vec<Option<u32>>,
-    /// For each query.
-    pub logprobs: Vec<Logprobs>,
-}
-
 /// Serves one model with one KV cache, since a captured graph holds their addresses.
 pub struct Runner {
     cpu: cpu::Cpu,
+    limits: StepLimits,
+    num_cache_groups: usize,
     /// On a GPU only the number of tokens is known here.
     sampled: Sampled,
     #[cfg(feature = "cuda")]
     cuda: Option<crate::cuda::Runner>,
 }
 
-#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 impl Runner {
+    /// For a model whose layers all share one block table.
     pub fn new(backend: &Backend, limits: StepLimits) -> Result<Self> {
+        Self::with_cache_groups(backend, limits, 1)
+    }
+
+    pub fn with_cache_groups(backend: &Backend, limits: StepLimits, num_cache_groups: usize) -> Result<Self> {
         Ok(Self {
             cpu: backend.cpu.clone(),
+            limits,
+            num_cache_groups,
             sampled: Sampled::default(),
             #[cfg(feature = "cuda")]
-            cuda: backend.gpu.as_ref().map(|gpu| crate::cuda::Runner::new(gpu, limits)).transpose()?,
+            cuda: match &backend.gpu {
+                Some(gpu) => Some(crate::cuda::Runner::new(gpu, limits, num_cache_groups)?),
+                None => None,
+            },
         })
+    }
+
+    /// The step that takes the most memory, for a [rehearsal](Self::rehearse). It uses only block 0.
+    pub fn largest_batch(&self) -> Batch {
+        let StepLimits { max_tokens, max_sequences, max_context } = self.limits;
+        let len = max_tokens.div_ceil(max_sequences).min(max_context);
+        let tables = vec![vec![0; len.div_ceil(BLOCK_SIZE)]; self.num_cache_groups];
+        let mut batch = Batch::default();
+        for tokens in vec![0; max_tokens].chunks(len).take(max_sequences) {
+            batch.push(tokens, 0, &tables, tokens.len().min(2));
+        }
+        batch.forbid_graph();
+        batch
     }
 
     /// On a GPU, takes all the memory that steps within the limits need, and captures every graph. After it no step
     /// allocates, unless its pass differs from `forward`.
     pub fn warm_up(&mut self, forward: Forward) -> Result<()> {
+        self.rehearse(&self.largest_batch(), forward)?;
         #[cfg(feature = "cuda")]
         if let Some(runner) = &mut self.cuda {
-            return runner.warm_up(forward);
+            let mut least = Batch::default();
+            least.push(&[0], 0, &vec![[0]; self.num_cache_groups], 1);
+            return runner.capture_graphs(&least.for_card()?, &mut on_card(&least, forward));
         }
         Ok(())
     }
 
     /// On a GPU, takes the memory that this pass and its sampling need, without computing them. The last logits are lost.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub fn rehearse(&mut self, batch: &Batch, forward: Forward) -> Result<()> {
         #[cfg(feature = "cuda")]
         if let Some(runner) = &mut self.cuda {
-            return runner.rehearse(batch, forward);
+            return runner.rehearse(&batch.for_card()?, &mut on_card(batch, forward));
         }
         Ok(())
     }
@@ -103,22 +92,26 @@ impl Runner {
     /// running, and a graph may run in place of `forward`. So it must be the function of the
     /// [warm-up](Self::warm_up), unless the batch [forbids graphs](Batch::forbid_graph).
     pub fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Array>> {
-        let num_draws = self.sampled.tokens.len();
-        if let Some([_, index]) = batch.drawn.iter().find(|[_, index]| *index as usize >= num_draws) {
+        let (sequences, num_draws) = (&batch.sequences, self.sampled.tokens.len());
+        if sequences.spans.iter().any(|span| span.tables.len() != self.num_cache_groups) {
+            bail!("each sequence needs a block table for each of the {} cache groups", self.num_cache_groups);
+        }
+        if let Some([_, index]) = sequences.drawn.iter().find(|[_, index]| *index as usize >= num_draws) {
             bail!("a batch takes a token from draw {index}, of {num_draws} draws");
         }
         let mut batch = Cow::Borrowed(batch);
         // Only a pass that may be a graph is known not to read its tokens on the host.
-        if !batch.drawn.is_empty() && (batch.forbids_graph || !self.can_feed_draws()) {
-            let (drawn, batch) = (self.sampled()?.tokens, batch.to_mut());
-            for [row, index] in batch.drawn.drain(..) {
-                batch.tokens[row as usize] = drawn[index as usize].unwrap_or(0);
+        if !sequences.drawn.is_empty() && (sequences.forbids_graph || !self.can_feed_draws()) {
+            let (drawn, sequences) = (self.sampled()?.tokens, &mut batch.to_mut().sequences);
+            for [row, index] in sequences.drawn.drain(..) {
+                sequences.tokens[row as usize] = drawn[index as usize].unwrap_or(0);
             }
         }
         #[cfg(feature = "cuda")]
         if let Some(runner) = &mut self.cuda {
-            // SAFETY: the draws that the batch names were checked.
-            return unsafe { runner.run(&batch, forward) };
+            // SAFETY: the draws that the batch names were checked, and so were its tables.
+            let logits = unsafe { runner.run(&batch.for_card()?, &mut on_card(&batch, forward)) }?;
+            return Ok(logits.map(Array::from));
         }
         forward(&StagedBatch {
             host: &batch,
@@ -181,4 +174,29 @@ impl Runner {
         }
         false
     }
+}
+
+/// `forward`, as the CUDA runner calls it once it has staged `host`.
+#[cfg(feature = "cuda")]
+fn on_card(
+    host: &Batch,
+    forward: Forward,
+) -> impl FnMut(&crate::cuda::DeviceBatch) -> Result<Option<crate::cuda::CardArray>> {
+    move |device| {
+        let logits = forward(&StagedBatch { host, device: Some(device) })?;
+        logits.map(|logits| logits.on_card().cloned()).transpose()
+    }
+}
+
+/// [`Runner::sample`] and [`Runner::sampled`], for logits that no runner gave.
+pub fn sample(
+    backend: &Backend,
+    logits: &Array,
+    num_tokens: usize,
+    draws: &[Draw],
+    queries: &[Query],
+) -> Result<Sampled> {
+    let mut runner = Runner::new(backend, StepLimits { max_tokens: 1, max_sequences: 1, max_context: 1 })?;
+    runner.sample(logits, num_tokens, draws, queries)?;
+    runner.sampled()
 }

@@ -16,7 +16,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{ModelError, error::read_json, hub::progress_bar};
+use crate::{ModelError, error::read_json, progress::progress_bar};
 
 /// File times advance in ticks of up to 10 ms, so a file that has just changed could change again unseen.
 const SETTLING_TIME: Duration = Duration::from_millis(100);

@@ -7,14 +7,16 @@
 //! | `catalog` | short names and defaults |
 //! | `source`, `hub` | from a name to a folder or a GGUF file, downloading if need be |
 //! | `config` | `config.json` or GGUF metadata as the decoder's parameters; each family's description |
+//! | `cache` | what each layer keeps of a sequence, and how the layers share blocks |
 //! | `plan` | dividing memory between weights and the KV cache |
 //! | `checkpoint` | reading safetensors and GGUF files; the cache of quantized weights |
 //! | `fingerprint` | naming a model by its bytes |
-//! | `decoder` | the forward pass of every supported family |
+//! | `decoder` | the list of layers, and the forward pass of every family |
 //! | `adapter` | PEFT adapters: reading them, and what they change in a pass |
 //! | `embedding` | the BERT encoder behind /v1/embeddings |
 
 mod adapter;
+mod cache;
 mod catalog;
 mod checkpoint;
 mod config;
@@ -24,13 +26,15 @@ mod error;
 mod fingerprint;
 mod hub;
 mod plan;
+mod progress;
 mod source;
 
 pub use adapter::{Adapter, AdapterConfig, AdapterWeights};
+pub use cache::{CacheKind, CacheLayout, KvCache, MAX_CACHE_GROUPS};
 pub use catalog::{Catalog, CatalogEntry};
 pub use checkpoint::Checkpoint;
 pub use config::ModelConfig;
-pub use decoder::{AdapterRows, Decoder, KvCache};
+pub use decoder::{AdapterRows, Decoder};
 pub use error::ModelError;
 pub use hub::Freshness;
 pub use plan::{MemoryPlan, MemoryRequest, PlanError};

@@ -39,6 +39,8 @@ pub struct MemoryRequest {
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
     pub num_blocks: usize,
+    /// What the pool holds when each sequence is as long as it may be.
+    pub num_tokens: usize,
     pub limits: StepLimits,
     /// With the longest context that [`measured`](Self::measured) can give.
     pub widest_limits: StepLimits,
@@ -46,6 +48,7 @@ pub struct MemoryPlan {
     weight_bytes: u64,
     working_bytes: u64,
     kv_bytes: u64,
+    has_windows: bool,
     adapter_bytes: u64,
 }
 
@@ -108,15 +111,17 @@ impl MemoryPlan {
     ) -> Result<Self, PlanError> {
         let MemoryRequest { is_gpu, free_bytes, precision, .. } = request;
         let (natural_context, weight_bytes) = (config.natural_context, config.weight_bytes(precision));
-        let block_bytes = config.num_layers as u64 * config.heads.block_bytes(precision);
-        let bytes_for = |context: usize| context.div_ceil(BLOCK_SIZE) as u64 * block_bytes;
+        let (cache, StepLimits { max_tokens, max_context, .. }) = (&config.cache, widest_limits);
+        let block_bytes = cache.layers_per_group() as u64 * config.heads.block_bytes(precision);
+        let bytes_for = |context: usize| cache.blocks_for(context, max_tokens) as u64 * block_bytes;
 
         let least_default = if request.kv_bytes.is_some() { BLOCK_SIZE } else { MIN_DEFAULT_CONTEXT };
         let least_context = request.max_context.unwrap_or(least_default.min(natural_context));
         let least_kv = request.kv_bytes.unwrap_or(bytes_for(least_context));
         let spare = free_bytes.saturating_sub(weight_bytes + working_bytes);
         if least_kv > spare {
-            let fitting_context = (spare / block_bytes) as usize * BLOCK_SIZE;
+            let fitting_context =
+                cache.longest_context((spare / block_bytes) as usize, max_tokens, max_context);
             let fitting_format = [Quantization::Q8_0, Quantization::Q4K]
                 .map(|it| Precision { quantization: Some(it), ..precision })
                 .into_iter()
@@ -156,10 +161,11 @@ impl MemoryPlan {
             return Err(PlanError::PoolTooSmall { context: least_context, needed, pool });
         }
         let num_blocks = ((pool / block_bytes) as usize).min(u32::MAX as usize / BLOCK_SIZE);
-        let limits = StepLimits {
-            max_context: widest_limits.max_context.min(num_blocks * BLOCK_SIZE),
-            ..widest_limits
-        };
+        let max_context = cache.longest_context(num_blocks, max_tokens, max_context);
+        let limits = StepLimits { max_context, ..widest_limits };
+        let num_tokens = num_blocks * max_context.div_ceil(BLOCK_SIZE)
+            / cache.blocks_for(max_context, max_tokens)
+            * BLOCK_SIZE;
         let widest_limits = if is_gpu { widest_limits } else { limits };
         let kv_bytes = num_blocks as u64 * block_bytes;
         Ok(Self {
@@ -170,6 +176,8 @@ impl MemoryPlan {
             weight_bytes,
             working_bytes,
             kv_bytes,
+            num_tokens,
+            has_windows: config.sliding_window().is_some(),
             adapter_bytes,
         })
     }
@@ -194,8 +202,11 @@ impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [weights, kv, working, free] =
             [self.weight_bytes, self.kv_bytes, self.working_bytes, self.request.free_bytes].map(ByteSize);
-        let num_tokens = self.num_blocks * BLOCK_SIZE;
-        write!(f, "{weights} weights + {kv} KV cache ({num_tokens} tokens) + {working} working")?;
+        write!(f, "{weights} weights + {kv} KV cache ({} tokens", self.num_tokens)?;
+        if self.has_windows {
+            write!(f, " in contexts of {}", self.limits.max_context)?;
+        }
+        write!(f, ") + {working} working")?;
         if self.adapter_bytes > 0 {
             write!(f, " + {} for adapters", ByteSize(self.adapter_bytes))?;
         }

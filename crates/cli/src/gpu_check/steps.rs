@@ -108,7 +108,7 @@ impl Model {
         let Workload { num_sequences, context, len, .. } = case.workload;
         let (mut batch, mut adapted) = (Batch::default(), Vec::new());
         for (index, (tokens, blocks)) in case.workload.sequences(shape.vocabulary).enumerate() {
-            batch.push(&tokens, context, &blocks, 1);
+            batch.push(&tokens, context, &[blocks], 1);
             if case.num_adapters > 0 {
                 let adapter = &adapters[index * case.num_adapters / num_sequences];
                 adapter.join(&mut batch);

@@ -4,8 +4,8 @@
 //! in the cache what it shares with those before it. Between scopes, the one with the fewest sequences running goes
 //! first, displacing those that `shares` allows. If it does not fit, scopes within an equal share of the pool pass it.
 //!
-//! A sequence is admitted with blocks for all the tokens that it has, so only growth can exhaust the pool. One that is
-//! preempted later computes again whatever the cache has lost.
+//! A sequence is admitted with the blocks that reading its prompt takes, so only growth can exhaust the pool. One that
+//! is preempted later computes again whatever the cache has lost.
 //!
 //! A sequence that needs more than its share could be passed and displaced for ever. So one whose scope has had
 //! nothing running for long enough is *overdue*: none passes it, and none displaces it until it has had its turn. The
@@ -14,7 +14,7 @@
 use std::collections::BTreeMap;
 
 use super::{Scheduler, Sequence, SequenceId, shares::Shares};
-use crate::block_pool::BlockHash;
+use crate::block_hash::BlockHash;
 
 /// The first waiting sequence of a scope. The least is the first in line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,13 +26,11 @@ struct Head {
 }
 
 impl Scheduler {
-    /// Gives the running sequences a slot for each token.
+    /// Moves the running sequences' windows on, and gives them the blocks that their next step needs.
     pub(super) fn grow(&mut self) {
-        while let Some(sequence) = self.running.iter_mut().find(|it| it.num_slots() < it.tokens.len()) {
-            match self.pool.allocate() {
-                Some(block) => sequence.blocks.push(block),
-                None => self.preempt(self.shares().most_exposed()),
-            }
+        self.running.iter_mut().for_each(|sequence| sequence.slide(&mut self.pool));
+        while !self.running.iter_mut().all(|sequence| sequence.grow(&mut self.pool, self.limits.max_tokens)) {
+            self.preempt(self.shares().most_exposed());
         }
     }
 
@@ -75,7 +73,7 @@ impl Scheduler {
         if sequence.has_stand_in {
             return false;
         }
-        let num_needed = sequence.num_needed_blocks(&self.pool);
+        let num_needed = sequence.num_needed_blocks(&self.pool, self.limits.max_tokens);
         let has_seat = self.running.len() < self.limits.max_sequences;
         let fits = has_seat && num_needed <= self.pool.num_free();
         let may_make_room = may_displace && self.running.iter().any(|other| other.scope != scope);
@@ -87,7 +85,7 @@ impl Scheduler {
             displaced.into_iter().for_each(|id| self.preempt(id));
         }
         let mut sequence = self.take_waiting(id).expect("it is a head");
-        sequence.take_blocks(&mut self.pool);
+        sequence.take_blocks(&mut self.pool, self.limits.max_tokens);
         self.num_reads += 1;
         sequence.last_read = self.num_reads;
         self.running.push(sequence);

@@ -4,6 +4,7 @@
 //! each part equally. `admission` decides which sequences run at all, by what `shares` says that each scope holds.
 
 mod admission;
+mod block_tables;
 mod sequence;
 mod shares;
 #[cfg(test)]
@@ -11,12 +12,14 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use pavio_kernels::{BLOCK_SIZE, StepLimits};
+use pavio_kernels::StepLimits;
+use pavio_model::CacheKind;
 
 pub use self::sequence::{Sequence, SequenceId};
 use crate::{
     TokenId,
-    block_pool::{BlockHash, BlockId, BlockPool},
+    block_hash::BlockHash,
+    block_pool::{BlockId, BlockPool},
     speculation::Guess,
 };
 
@@ -46,12 +49,13 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(num_blocks: usize, limits: StepLimits, cheap_rows: usize) -> Self {
-        assert!(limits.max_context <= num_blocks * BLOCK_SIZE && limits.max_sequences <= limits.max_tokens);
+    pub fn new(num_blocks: usize, groups: &[CacheKind], limits: StepLimits, cheap_rows: usize) -> Self {
+        let of_context = groups.iter().map(|kind| kind.most_blocks(limits.max_context, limits.max_tokens));
+        assert!(of_context.sum::<usize>() <= num_blocks && limits.max_sequences <= limits.max_tokens);
         Self {
             limits,
             cheap_rows: cheap_rows as f32,
-            pool: BlockPool::new(num_blocks),
+            pool: BlockPool::new(num_blocks, groups),
             running: Vec::new(),
             waiting: BTreeMap::new(),
             turn_steps: TURN_STEPS,
@@ -170,7 +174,7 @@ impl Scheduler {
             {
                 break;
             }
-            if self.running[index].push_draft(token, &mut self.pool) {
+            if self.running[index].push_draft(token, &mut self.pool, self.limits.max_tokens) {
                 (num_rows, num_expected) = (num_rows + 1, num_expected + chance);
             }
         }

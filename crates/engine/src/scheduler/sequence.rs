@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use pavio_kernels::BLOCK_SIZE;
 
-use crate::{
-    TokenId,
-    block_pool::{BlockHash, BlockId, BlockPool},
-};
+use super::block_tables::{BlockTables, Progress};
+use crate::{TokenId, block_hash::BlockHash, block_pool::BlockPool};
 
 /// Counts up in order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -19,7 +17,7 @@ pub struct Sequence {
     pub tokens: Vec<TokenId>,
     /// Whether the last token only stands in for one that the device is still drawing.
     pub has_stand_in: bool,
-    pub blocks: Vec<BlockId>,
+    pub blocks: BlockTables,
     /// The positions that the scheduled step computes, besides the draft's.
     pub positions: Range<usize>,
     /// Guesses at the next tokens, which the scheduled step computes too.
@@ -60,7 +58,7 @@ impl Sequence {
             num_prompt_tokens: prompt.len(),
             tokens: prompt,
             has_stand_in: false,
-            blocks: Vec::new(),
+            blocks: BlockTables::default(),
             positions: 0..0,
             draft: Vec::new(),
             scope,
@@ -115,34 +113,45 @@ impl Sequence {
         self.num_steps_owed = self.num_steps_owed.saturating_sub(1);
     }
 
-    pub(super) fn num_slots(&self) -> usize {
-        self.blocks.len() * BLOCK_SIZE
-    }
-
-    /// Takes blocks for all its tokens, from the cache where it can. The pool has [enough](Self::num_needed_blocks).
-    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool) {
-        let (prefix, len) = self.wanted_table();
-        let (blocks, num_cached) = pool.allocate_table(prefix, len);
-        (self.blocks, self.is_streaming) = (blocks, false);
-        (self.num_published_blocks, self.num_computed_tokens) = (num_cached, num_cached * BLOCK_SIZE);
-    }
-
     /// The free blocks that it would take to start.
-    pub(super) fn num_needed_blocks(&mut self, pool: &BlockPool) -> usize {
-        let (prefix, len) = self.wanted_table();
-        pool.num_needed(prefix, len)
+    pub(super) fn num_needed_blocks(&mut self, pool: &BlockPool, max_step_tokens: usize) -> usize {
+        let len = self.tokens.len();
+        let cached = self.cached_prefix(pool);
+        let progress = Progress { num_computed: cached.len() * BLOCK_SIZE, len, max_step_tokens };
+        BlockTables::num_needed(cached, progress, pool)
     }
 
-    /// The hashes of the blocks that it could reuse, and the number that it needs in all.
-    fn wanted_table(&mut self) -> (&[BlockHash], usize) {
-        let num_tokens = self.tokens.len();
+    /// Takes the blocks for its prompt, from the cache where it can. The pool has [enough](Self::num_needed_blocks).
+    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool, max_step_tokens: usize) {
+        let cached = self.cached_prefix(pool);
+        (self.num_published_blocks, self.blocks) = (cached.len(), BlockTables::resume(cached, pool));
+        self.num_computed_tokens = self.num_published_blocks * BLOCK_SIZE;
+        self.is_streaming = false;
+        assert!(self.grow(pool, max_step_tokens), "the free blocks were counted");
+    }
+
+    /// The hashes of the blocks that it need not compute.
+    fn cached_prefix(&mut self, pool: &BlockPool) -> &[BlockHash] {
         // The last token is always computed, for its logits.
-        let num_reusable = if self.wants_all_logits { 0 } else { (num_tokens - 1) / BLOCK_SIZE };
-        (self.block_hashes(num_reusable), num_tokens.div_ceil(BLOCK_SIZE))
+        let num_reusable = if self.wants_all_logits { 0 } else { (self.tokens.len() - 1) / BLOCK_SIZE };
+        let reusable = self.block_hashes(num_reusable);
+        &reusable[..pool.num_cached(reusable)]
+    }
+
+    /// Lets go of the blocks that its windows have left behind.
+    pub(super) fn slide(&mut self, pool: &mut BlockPool) {
+        self.blocks.slide(self.num_computed_tokens, pool);
+    }
+
+    /// Takes the blocks that its next step needs, and says whether the pool had them.
+    pub(super) fn grow(&mut self, pool: &mut BlockPool, max_step_tokens: usize) -> bool {
+        let progress =
+            Progress { num_computed: self.num_computed_tokens, len: self.tokens.len(), max_step_tokens };
+        self.blocks.grow(progress, pool)
     }
 
     pub(super) fn release_blocks(&mut self, pool: &mut BlockPool) {
-        pool.release(std::mem::take(&mut self.blocks));
+        self.blocks.release(pool);
         (self.num_published_blocks, self.num_computed_tokens) = (0, 0);
     }
 
@@ -162,22 +171,26 @@ impl Sequence {
         self.num_computed_tokens = self.positions.end;
         self.publish(pool);
         if !self.is_cacheable {
-            pool.condemn(&self.blocks[start / BLOCK_SIZE..]);
+            self.blocks.wipe_on_release(start, pool);
         }
         self.positions.len()
     }
 
     /// Schedules one more guess, or says that the pool has no room for it.
-    pub(super) fn push_draft(&mut self, token: TokenId, pool: &mut BlockPool) -> bool {
-        if self.tokens.len() + self.draft.len() == self.num_slots() {
-            let Some(block) = pool.allocate() else { return false };
-            self.blocks.push(block);
-            if !self.is_cacheable {
-                pool.condemn(&[block]);
-            }
+    pub(super) fn push_draft(
+        &mut self,
+        token: TokenId,
+        pool: &mut BlockPool,
+        max_step_tokens: usize,
+    ) -> bool {
+        let position = self.tokens.len() + self.draft.len();
+        let progress = Progress { num_computed: self.positions.start, len: position + 1, max_step_tokens };
+        let has_room = self.blocks.grow(progress, pool);
+        if !self.is_cacheable {
+            self.blocks.wipe_on_release(position, pool);
         }
-        self.draft.push(token);
-        true
+        self.draft.extend(has_room.then_some(token));
+        has_room
     }
 
     /// Adds what was generated. The part that the draft foresaw is computed already.
@@ -203,7 +216,8 @@ impl Sequence {
         let num_known = self.num_computed_tokens.min(self.tokens.len() - usize::from(self.has_stand_in));
         while self.is_cacheable && self.num_published_blocks < num_known / BLOCK_SIZE {
             let index = self.num_published_blocks;
-            pool.publish(self.blocks[index], self.block_hashes(index + 1)[index]);
+            let hash = self.block_hashes(index + 1)[index];
+            self.blocks.publish(index, hash, pool);
             self.num_published_blocks += 1;
         }
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::{Sequence, SequenceId};
-use crate::block_pool::BlockHash;
+use crate::block_hash::BlockHash;
 
 /// A running sequence.
 struct Holder {
@@ -48,8 +48,8 @@ impl Shares {
         let mut by_scope: BTreeMap<_, _> = waiting.map(|scope| (scope, Share::default())).collect();
         let (mut is_counted, mut num_free_blocks) = (vec![false; num_blocks], num_blocks);
         for sequence in running {
-            let is_new = |block: &&u32| !std::mem::replace(&mut is_counted[**block as usize], true);
-            let num_blocks = sequence.blocks.iter().filter(is_new).count();
+            let is_new = |block: &u32| !std::mem::replace(&mut is_counted[*block as usize], true);
+            let num_blocks = sequence.blocks.held().filter(is_new).count();
             num_free_blocks -= num_blocks;
             let holder = Holder { id: sequence.id, num_blocks, is_overdue: sequence.is_overdue() };
             by_scope.entry(sequence.scope).or_default().0.push(holder);

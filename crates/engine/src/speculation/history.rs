@@ -1,7 +1,7 @@
 //! The latest outputs of each scope, under each adapter. They live in memory only.
 
 use super::text::Text;
-use crate::{TokenId, block_pool::BlockHash};
+use crate::{TokenId, block_hash::BlockHash};
 
 const MAX_TOKENS: usize = 1 << 14;
 /// With [`MAX_TOKENS`], this bounds the memory at about 30 MB.

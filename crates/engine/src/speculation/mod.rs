@@ -13,7 +13,7 @@ use self::{
     history::END,
     text::{Match, Text},
 };
-use crate::{TokenId, block_pool::BlockHash};
+use crate::{TokenId, block_hash::BlockHash};
 
 const MAX_GUESSES: usize = 15;
 

@@ -12,7 +12,7 @@ use std::{
 };
 
 use candle_core::Result;
-use pavio_kernels::{Runner, StepLimits};
+use pavio_kernels::Runner;
 use pavio_model::{Adapter, AdapterRows, AdapterWeights, Decoder, KvCache, ModelError};
 use tokio::sync::watch;
 
@@ -37,7 +37,6 @@ pub struct Worker {
     adapters: Vec<Arc<Adapter>>,
     cache: KvCache,
     runner: Runner,
-    limits: StepLimits,
     scheduler: Scheduler,
     generations: HashMap<SequenceId, Generation>,
     history: History,
@@ -57,8 +56,12 @@ impl Worker {
             adapters: Vec::new(),
             runner: decoder.warm_up(options.limits, &mut cache)?,
             cache,
-            limits: options.limits,
-            scheduler: Scheduler::new(options.num_blocks, options.limits, pace.cheap_rows),
+            scheduler: Scheduler::new(
+                options.num_blocks,
+                decoder.config().cache.groups(),
+                options.limits,
+                pace.cheap_rows,
+            ),
             generations: HashMap::new(),
             history: History::default(),
             overlaps: pace.overlaps,
@@ -137,7 +140,7 @@ impl Worker {
     fn load_adapter(&mut self, weights: AdapterWeights) -> std::result::Result<Adapter, ModelError> {
         let adapter = self.decoder.load_adapter(weights)?;
         if adapter.has_own_weights() {
-            let batch = self.limits.largest_batch();
+            let batch = self.runner.largest_batch();
             let rows = [AdapterRows {
                 adapter: &adapter,
                 rows: 0..batch.num_rows(),

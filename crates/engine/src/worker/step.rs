@@ -145,10 +145,10 @@ impl Worker {
 
             let (first_row, num_logits) = (step.batch.num_logit_rows(), sequence.num_logits());
             if sequence.has_stand_in {
-                step.batch.push_drawn(draws[&id], start, &sequence.blocks);
+                step.batch.push_drawn(draws[&id], start, sequence.blocks.by_group());
             } else {
                 let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
-                step.batch.push(&tokens, start, &sequence.blocks, num_logits);
+                step.batch.push(&tokens, start, sequence.blocks.by_group(), num_logits);
             }
             let rows = num_rows..num_rows + (end - start) + sequence.draft.len();
             num_rows = rows.end;

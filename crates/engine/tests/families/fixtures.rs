@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use pavio_engine::{Engine, Request};
+use pavio_engine::{Engine, EngineOptions, Request};
 use pavio_kernels::{Backend, DType, DeviceChoice, Precision};
 use pavio_model::{
     Adapter, AdapterConfig, AdapterWeights, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
@@ -80,7 +80,9 @@ impl Fixture {
         let request = MemoryRequest { is_gpu, free_bytes: 8 << 30, precision, kv_bytes: None, max_context };
         let plan = MemoryPlan::new(&config, request).unwrap();
         let decoder = Decoder::load(&backend, precision, &config, &checkpoint, &plan).unwrap();
-        Model { engine: Engine::start(decoder, OPTIONS).unwrap(), config, checkpoint }
+        let options =
+            EngineOptions { num_blocks: OPTIONS.num_blocks * config.cache.groups().len(), ..OPTIONS };
+        Model { engine: Engine::start(decoder, options).unwrap(), config, checkpoint }
     }
 
     /// How far the logprobs of the cases' whole texts are from the reference's.
@@ -139,7 +141,15 @@ fn assert_matches(engine: &Engine, fixtures: &[(&Fixture, Option<Arc<Adapter>>)]
 }
 
 pub fn assert_family(fixture: &Fixture, device: DeviceChoice) {
-    assert_matches(&fixture.start(device, EXACT).engine, &[(fixture, None)]);
+    let engine = fixture.start(device, EXACT).engine;
+    assert_matches(&engine, &[(fixture, None)]);
+    // A layer with a window resumes from its last blocks alone.
+    for case in &fixture.cases {
+        let [_, reply] = [(); 2].map(|()| run_together(&engine, [greedy(case)]).remove(0));
+        assert_eq!(reply.num_cached_tokens, (case.prompt.len() - 1) / 16 * 16, "{}", fixture.name);
+        let error = largest_error(&reply.logprobs, &case.logprobs);
+        assert!(error < BOUND, "{}: after a cache hit a logprob is off by {error}", fixture.name);
+    }
 }
 
 /// Serves each base with all its adapters. Gives their number.

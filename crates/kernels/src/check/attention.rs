@@ -5,8 +5,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{Trial, floats, load, model::logits, random, rope, tolerance};
 use crate::{
-    Array, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvLayer, Matrix, Precision, QkNorm, RmsNorm,
-    Rope, Runner, StagedBatch, StepLimits, Tiles,
+    Array, Attention, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvStore, Matrix, NO_BLOCK, Precision,
+    QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Tiles,
 };
 
 const NUM_TOKENS: usize = 300;
@@ -57,6 +57,19 @@ impl Case {
         }
     }
 
+    /// A layer with a window is in the second of two cache groups.
+    fn attention(self) -> Attention {
+        Attention { window: self.window, scale: self.scale, cache_group: usize::from(self.window.is_some()) }
+    }
+
+    /// For a step from `position`. The blocks that have left the window are gone, and the other group's are wrong here.
+    fn tables(self, blocks: &[u32], position: usize) -> Vec<Vec<u32>> {
+        let mut own = blocks.to_vec();
+        own[..self.attention().first_key(position) / BLOCK_SIZE].fill(NO_BLOCK);
+        let other = blocks.iter().map(|block| (block + 1) % NUM_BLOCKS as u32).collect();
+        if self.window.is_some() { vec![other, own] } else { vec![own] }
+    }
+
     /// Blocks are out of order, and sequence 2 shares the first of sequence 0.
     fn check(self, trial: &Trial, steps: &[Step]) -> Result<()> {
         let mut rng = StdRng::seed_from_u64(7);
@@ -77,7 +90,7 @@ impl Case {
             let mut batch = Batch::default();
             for &(sequence, position, len) in *step {
                 let tokens: Vec<u32> = (0..len).map(|_| rng.random_range(0..NUM_TOKENS as u32)).collect();
-                batch.push(&tokens, position, &tables[sequence], len);
+                batch.push(&tokens, position, &self.tables(&tables[sequence], position), len);
             }
             let expected = reference.run(&batch)?.download()?;
             trial.compare(&layer.run(&batch)?, &expected, bound, &format!("step {index} of {self:?}"))?;
@@ -88,23 +101,25 @@ impl Case {
 }
 
 /// One attention layer. Its `qkv` is looked up by token, so that decode steps run as graphs.
-struct Attention {
+struct Pass {
     dtype: DType,
     qkv: Matrix,
     rope: Rope,
     qk_norm: Option<QkNorm>,
-    cache: KvLayer,
+    attention: Attention,
+    cache: KvStore,
 }
 
-impl Attention {
+impl Pass {
     fn forward(&mut self, batch: &StagedBatch) -> Result<Option<Array>> {
         let qkv = self.qkv.embed(batch, NUM_TOKENS)?.to_dtype(self.dtype)?;
-        let output = self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), batch)?;
+        let output =
+            self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), self.attention, batch)?;
         output.to_dtype(DType::F32).map(Some)
     }
 }
 
-struct Layer(Attention, Runner);
+struct Layer(Pass, Runner);
 
 impl Layer {
     /// On the CPU it is the reference, which keeps its cache in the case's floats and all else in `f32`.
@@ -112,10 +127,10 @@ impl Layer {
         let Case { precision, heads, .. } = case;
         let norm = |seed, eps| RmsNorm::new(backend, precision, &random(seed, &[heads.dim])?, eps);
         let cache = match backend.is_gpu() {
-            true => KvLayer::new(backend, precision, heads, NUM_BLOCKS)?,
-            false => KvLayer::plain(precision.dtype, heads, NUM_BLOCKS)?,
+            true => KvStore::new(backend, precision, heads, NUM_BLOCKS)?,
+            false => KvStore::plain(precision.dtype, heads, NUM_BLOCKS)?,
         };
-        let mut attention = Attention {
+        let mut pass = Pass {
             dtype: backend.activation_dtype(precision),
             qkv: load(backend, floats(DType::F32), &random(3, &[NUM_TOKENS, heads.qkv_width()])?)?,
             rope: rope(backend, case.rotated, LIMITS.max_context)?,
@@ -124,16 +139,17 @@ impl Layer {
             } else {
                 None
             },
-            cache: cache.with_window(case.window).with_scale(case.scale),
+            attention: case.attention(),
+            cache,
         };
-        let mut runner = Runner::new(backend, LIMITS)?;
-        runner.warm_up(&mut |batch| attention.forward(batch))?;
-        Ok(Self(attention, runner))
+        let mut runner = Runner::with_cache_groups(backend, LIMITS, case.attention().cache_group + 1)?;
+        runner.warm_up(&mut |batch| pass.forward(batch))?;
+        Ok(Self(pass, runner))
     }
 
     fn run(&mut self, batch: &Batch) -> Result<Array> {
-        let Self(attention, runner) = self;
-        logits(runner.run(batch, &mut |batch| attention.forward(batch))?)
+        let Self(pass, runner) = self;
+        logits(runner.run(batch, &mut |batch| pass.forward(batch))?)
     }
 }
 

@@ -6,8 +6,8 @@ use candle_core::{Error, Result};
 
 use super::{random, rope};
 use crate::{
-    Activation, Array, Backend, Batch, Heads, KvLayer, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm,
-    Rope, Runner, StagedBatch, StepLimits, Updates,
+    Activation, Array, Attention, Backend, Batch, Heads, KvStore, LowRankPart, LowRankSet, Matrix, Precision,
+    RmsNorm, Rope, Runner, StagedBatch, StepLimits, Updates,
 };
 
 /// The sizes of a Llama.
@@ -42,7 +42,7 @@ pub(super) struct Model {
     norm: RmsNorm,
     rope: Rope,
     /// The matrices are those of [`Shape::matrices`].
-    pub layers: Vec<([Matrix; 4], KvLayer)>,
+    pub layers: Vec<([Matrix; 4], KvStore)>,
 }
 
 impl Model {
@@ -56,7 +56,7 @@ impl Model {
         let layer = |index: usize| {
             let [qkv, output, gate_up, down] =
                 std::array::from_fn(|at| matrix(1 + 4 * index + at, shape.matrices()[at]));
-            Ok(([qkv?, output?, gate_up?, down?], KvLayer::new(backend, precision, shape.heads, num_blocks)?))
+            Ok(([qkv?, output?, gate_up?, down?], KvStore::new(backend, precision, shape.heads, num_blocks)?))
         };
         Ok(Self {
             backend: backend.clone(),
@@ -96,8 +96,9 @@ impl Model {
         for (index, ([qkv, output, gate_up, down], cache)) in self.layers.iter_mut().enumerate() {
             let updates = |at: usize| Updates::OfRows(batch, 4 * index + at);
             let qkv = qkv.project(&self.norm.add_and_apply(&mut hidden, delta.as_ref())?, updates(0))?;
-            let attended =
-                output.project(&cache.write_and_attend(&qkv, &self.rope, None, batch)?, updates(1))?;
+            let attention = Attention::full(self.shape.heads);
+            let attended = cache.write_and_attend(&qkv, &self.rope, None, attention, batch)?;
+            let attended = output.project(&attended, updates(1))?;
             let normed = self.norm.add_and_apply(&mut hidden, Some(&attended))?;
             let inner = gate_up.project_gated(&self.backend, Activation::Silu, &normed, updates(2))?;
             delta = Some(down.project(&inner, updates(3))?);

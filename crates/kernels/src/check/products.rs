@@ -204,7 +204,7 @@ fn check_low_rank(
             let (mut batch, mut expected) = (Batch::default(), Vec::new());
             for (index, &len) in lens.iter().enumerate() {
                 let rows = batch.num_rows()..batch.num_rows() + len;
-                batch.push(&Vec::from_iter(rows.start as u32..rows.end as u32), 0, &[0; 10], len);
+                batch.push(&Vec::from_iter(rows.start as u32..rows.end as u32), 0, &[[0; 10]], len);
                 sets.get(index % 4).iter().for_each(|set| batch.adapt(set));
                 expected.push(adapted(rows, adapters.get(index % 4).map_or(&[], Vec::as_slice))?);
             }
@@ -235,9 +235,9 @@ pub(super) fn served_low_rank(trial: &Trial, dtype: DType) -> Result<()> {
 /// The matrix has 21 rows or more.
 fn check_embedding(trial: &Trial, matrix: &Matrix, weight: &Tensor, bound: f32, case: &str) -> Result<()> {
     let (mut batch, last) = (Batch::default(), weight.dim(0)? as u32 - 1);
-    batch.push(&[5, 20, 0], 0, &[0], 2);
-    batch.push(&[9], 0, &[1], 0);
-    batch.push(&[3, 17, last + 3], 0, &[2], 2);
+    batch.push(&[5, 20, 0], 0, &[[0]], 2);
+    batch.push(&[9], 0, &[[1]], 0);
+    batch.push(&[3, 17, last + 3], 0, &[[2]], 2);
     let (mut eager, expected) = (batch.clone(), reference::embed(weight, &[20, 0, 17, last])?);
     eager.forbid_graph();
     let forward = &mut |batch: &StagedBatch| batch.keep_logit_rows(&matrix.embed(batch, 100)?).map(Some);

@@ -95,7 +95,8 @@ impl Workload {
 
     fn batch(self, vocabulary: usize) -> Batch {
         let mut batch = Batch::default();
-        self.sequences(vocabulary).for_each(|(tokens, blocks)| batch.push(&tokens, self.context, &blocks, 1));
+        self.sequences(vocabulary)
+            .for_each(|(tokens, blocks)| batch.push(&tokens, self.context, &[&blocks], 1));
         batch
     }
 }
@@ -205,7 +206,7 @@ fn fill_cache(gpu: &Backend, model: &mut Model, shape: Shape, limits: StepLimits
         let mut batch = Batch::default();
         let tokens =
             (0..limits.max_tokens.min(blocks.len() * BLOCK_SIZE)).map(|at| (at % shape.vocabulary) as u32);
-        batch.push(&Vec::from_iter(tokens), 0, blocks, 1);
+        batch.push(&Vec::from_iter(tokens), 0, &[blocks], 1);
         model.run(&mut runner, &batch).map(drop)
     })
 }

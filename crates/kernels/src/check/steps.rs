@@ -25,7 +25,7 @@ fn step(num_sequences: u32, position: usize, len: usize, num_logits: usize) -> B
     for sequence in 0..num_sequences {
         let tokens: Vec<u32> =
             (position..position + len).map(|at| (7 * sequence + 31 * at as u32) % 101).collect();
-        batch.push(&tokens, position, &[sequence], num_logits);
+        batch.push(&tokens, position, &[[sequence]], num_logits);
     }
     batch
 }
@@ -77,7 +77,7 @@ pub(super) fn adapters(trial: &Trial) -> Result<()> {
     let mut run = |mix: &[usize]| {
         let mut batch = Batch::default();
         for (block, &adapter) in (0..).zip(mix) {
-            batch.push(&[9], 0, &[block], 1);
+            batch.push(&[9], 0, &[[block]], 1);
             adapters[adapter].iter().for_each(|set| batch.adapt(set));
         }
         model.run(&mut runner, &batch)?.download()
@@ -114,9 +114,9 @@ pub(super) fn overlaps(trial: &Trial) -> Result<()> {
             let mut batch = Batch::default();
             for (block, index) in [(0, 1), (1, 2), (2, 0)] {
                 match overlaps {
-                    true => batch.push_drawn(index, position, &[block]),
+                    true => batch.push_drawn(index, position, &[[block]]),
                     false => {
-                        batch.push(&[runner.sampled()?.tokens[index].unwrap_or(0)], position, &[block], 1)
+                        batch.push(&[runner.sampled()?.tokens[index].unwrap_or(0)], position, &[[block]], 1)
                     }
                 }
             }
@@ -135,8 +135,8 @@ pub(super) fn overlaps(trial: &Trial) -> Result<()> {
 
 pub(super) fn tile_sizes(trial: &Trial) -> Result<()> {
     let (mut prefill, mut draft, blocks) = (Batch::default(), Batch::default(), Vec::from_iter(0..16));
-    prefill.push(&Vec::from_iter((0..150).map(|at| at % 101)), 0, &blocks, 3);
-    draft.push(&Vec::from_iter(0..12), 150, &blocks, 12);
+    prefill.push(&Vec::from_iter((0..150).map(|at| at % 101)), 0, &[&blocks], 3);
+    draft.push(&Vec::from_iter(0..12), 150, &[&blocks], 12);
     let quantized = Precision { quantization: Some(Quantization::Q8_0), ..floats(DType::F16) };
     let mut models = [floats(DType::F16), quantized]
         .map(|it| Model::new(trial.gpu, it, SHAPE, NUM_BLOCKS))

@@ -19,7 +19,7 @@ use super::{
     tile::{self, Element, MAX_ROWS, Strided, with_tile},
     with_slice,
 };
-use crate::{BLOCK_SIZE, Batch, Heads, QkNorm, Rope, Span};
+use crate::spec::{Attention, BLOCK_SIZE, Heads, Norm, Rotation, Sequences, Span};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block's keys are one panel");
 
@@ -73,25 +73,27 @@ impl KvBlocks {
     pub fn rotate_and_write(
         &mut self,
         qkv: &Tensor,
-        rope: &Rope,
-        qk_norm: Option<&QkNorm>,
-        scale: f32,
-        batch: &Batch,
+        rotation: Rotation<Tensor>,
+        attention: Attention,
+        batch: &Sequences,
     ) -> Result<Tensor> {
-        let (heads, num_rows) = (self.heads, batch.tokens.len());
-        if qkv.dims2()? != (num_rows, heads.qkv_width()) || rope.table.dims().1 > heads.dim {
-            bail!("{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}", qkv.dims(), rope.table.dims());
+        let (heads, num_rows, num_rotated) = (self.heads, batch.num_rows(), rotation.table.dim(1)?);
+        if qkv.dims2()? != (num_rows, heads.qkv_width()) || num_rotated > heads.dim {
+            bail!(
+                "{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}",
+                qkv.dims(),
+                rotation.table.dims()
+            );
         }
-        let read = |norm: &crate::RmsNorm| norm.weight.on_host()?.to_vec1().map(|weight| (weight, norm.eps));
-        let norms = qk_norm.map(|norms| Result::Ok([read(&norms.query)?, read(&norms.key)?])).transpose()?;
+        let read = |norm: Norm<Tensor>| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
+        let norms = rotation.norms.map(|[query, key]| Result::Ok([read(query)?, read(key)?])).transpose()?;
         let pages = Shared(self.memory.as_mut_ptr());
-        let num_rotated = rope.table.dims().1;
         with_slice(qkv, |qkv| {
             // SAFETY: there is a task for each KV head, which writes all its queries, and the shapes are checked.
-            with_slice(rope.table.on_host()?, |angles| unsafe {
+            with_slice(rotation.table, |angles| unsafe {
                 output(num_rows * heads.num_query, heads.dim, |queries| {
                     let write =
-                        Write { heads, batch, qkv, angles, num_rotated, scale, norms, pages, queries };
+                        Write { heads, batch, qkv, angles, num_rotated, attention, norms, pages, queries };
                     if self.is_exact {
                         self.cpu.run(heads.num_kv, &As::<f32, _>(write, PhantomData));
                     } else {
@@ -103,8 +105,8 @@ impl KvBlocks {
     }
 
     /// Takes what [`rotate_and_write`](Self::rotate_and_write) gave for the same batch.
-    pub fn attend(&self, queries: &Tensor, window: usize, batch: &Batch) -> Result<Tensor> {
-        let (heads, num_rows) = (self.heads, batch.tokens.len());
+    pub fn attend(&self, queries: &Tensor, attention: Attention, batch: &Sequences) -> Result<Tensor> {
+        let (heads, num_rows) = (self.heads, batch.num_rows());
         let mut parts = Vec::new();
         for span in &batch.spans {
             // A span's last queries see the most, so they go first and the short tasks even out the end.
@@ -116,7 +118,8 @@ impl KvBlocks {
         // for the write.
         with_slice(queries, |queries| unsafe {
             output(num_rows, heads.num_query * heads.dim, |outputs| {
-                let attend = Attend { heads, window, num_rows, parts, queries, pages: &self.memory, outputs };
+                let attend =
+                    Attend { heads, attention, num_rows, parts, queries, pages: &self.memory, outputs };
                 if self.is_exact {
                     self.cpu.run(num_tasks, &As::<f32, _>(attend, PhantomData));
                 } else {
@@ -133,11 +136,11 @@ struct As<E, T>(T, PhantomData<E>);
 /// A task handles one KV head, with its query heads, for all rows.
 struct Write<'a> {
     heads: Heads,
-    batch: &'a Batch,
+    batch: &'a Sequences,
     qkv: &'a [f32],
     angles: &'a [f32],
     num_rotated: usize,
-    scale: f32,
+    attention: Attention,
     /// The weight and epsilon of queries, then of keys.
     norms: Option<[(Vec<f32>, f32); 2]>,
     pages: Shared<u8>,
@@ -167,23 +170,23 @@ impl Write<'_> {
 impl<E: Element> Kernel for As<E, Write<'_>> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, kv_head: usize) {
-        let Write { heads, batch, qkv, ref pages, ref queries, .. } = self.0;
+        let Write { heads, batch, qkv, attention, ref pages, ref queries, .. } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
         let pages = Shared(pages.0.cast::<E>());
         let mut key = vec![0.0; dim];
-        for (row, &slot) in batch.slots.iter().enumerate() {
+        for (row, slot) in batch.slots(attention.cache_group).enumerate() {
             for member in 0..group_size {
-                let index = (kv_head * batch.slots.len() + row) * group_size + member;
+                let index = (kv_head * batch.num_rows() + row) * group_size + member;
                 // SAFETY: this task alone writes its KV head's queries.
                 let query = unsafe { queries.slice(index * dim, dim) };
                 self.0.rotate(row, kv_head * group_size + member, query);
-                query.iter_mut().for_each(|x| *x *= self.0.scale);
+                query.iter_mut().for_each(|x| *x *= attention.scale);
             }
             self.0.rotate(row, heads.num_query + kv_head, &mut key);
             let value =
                 &qkv[row * heads.qkv_width() + (heads.num_query + heads.num_kv + kv_head) * dim..][..dim];
 
-            let (block, offset) = (slot / BLOCK_SIZE as u32, slot as usize % BLOCK_SIZE);
+            let (block, offset) = ((slot / BLOCK_SIZE) as u32, slot % BLOCK_SIZE);
             // SAFETY: the block exists, and this task alone writes its KV head's pages.
             let page = unsafe { pages.slice(heads.page_start(block, kv_head), heads.page_len()) };
             let (keys, values) = page.split_at_mut(BLOCK_SIZE * dim);
@@ -207,7 +210,7 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
 /// A task handles one part for one KV head. A span's queries of a KV head are counted by row, then query head.
 struct Attend<'a> {
     heads: Heads,
-    window: usize,
+    attention: Attention,
     num_rows: usize,
     /// A span, and the first of up to [`TASK_QUERIES`] of its queries.
     parts: Vec<(&'a Span, usize)>,
@@ -276,11 +279,12 @@ impl<E: Element> As<E, Attend<'_>> {
         first: usize,
         scores: &mut [f32],
     ) {
-        let Attend { heads, window, num_rows, queries, pages, ref outputs, .. } = self.0;
+        let Attend { heads, attention, num_rows, queries, pages, ref outputs, .. } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
         let end_of = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
-        let first_block = end_of(first).saturating_sub(window) / BLOCK_SIZE;
-        let blocks = &span.blocks[first_block..end_of(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
+        let first_block = attention.first_key(end_of(first) - 1) / BLOCK_SIZE;
+        let table = &span.tables[attention.cache_group];
+        let blocks = &table[first_block..end_of(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
         let stride = blocks.len().next_multiple_of(PANELS) * BLOCK_SIZE;
         let scores = &mut scores[..ROWS * stride];
         let queries =
@@ -310,7 +314,7 @@ impl<E: Element> As<E, Attend<'_>> {
             let mut inverse_totals = [0.0; ROWS];
             for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
                 let (end, skipped) = (end_of(first + row), first_block * BLOCK_SIZE);
-                scores[..end.saturating_sub(window) - skipped].fill(f32::NEG_INFINITY);
+                scores[..attention.first_key(end - 1) - skipped].fill(f32::NEG_INFINITY);
                 scores[end - skipped..].fill(f32::NEG_INFINITY);
                 inverse_totals[row] = 1.0 / exponentiate::<S>(scores.as_chunks_mut().0);
             }
@@ -349,7 +353,7 @@ impl<E: Element> Kernel for As<E, Attend<'_>> {
         let ((span, start), kv_head) = (self.0.parts[task / heads.num_kv], task % heads.num_kv);
         let end = (span.rows.len() * heads.group_size()).min(start + TASK_QUERIES);
         let scores =
-            &mut vec![0.0; (end - start).min(MAX_ROWS) * span.blocks.len().next_multiple_of(4) * BLOCK_SIZE];
+            &mut vec![0.0; (end - start).min(MAX_ROWS) * span.num_blocks().next_multiple_of(4) * BLOCK_SIZE];
         for first in (start..end).step_by(MAX_ROWS) {
             // SAFETY: the tiles divide the part.
             unsafe { with_tile!(S, end - first, self.tile(span, kv_head, first, scores)) }

@@ -25,9 +25,9 @@ use super::{
     matrix::{Outputs, pack_groups},
     simd::{self, Dots, Kernel, LANES, Simd},
 };
-use crate::{
+use crate::spec::{
+    Segment,
     ggml::{BLOCK, Format, with_format},
-    source::Segment,
 };
 
 const PANELS: usize = 2;

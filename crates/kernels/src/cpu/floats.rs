@@ -16,7 +16,7 @@ use super::{
     tile::{self, Element, MAX_ROWS, Strided, WEIGHT_LOOKAHEAD, with_tile},
     with_slice,
 };
-use crate::source::Segment;
+use crate::spec::Segment;
 
 /// The panels of one task.
 const GROUP_PANELS: usize = 4;

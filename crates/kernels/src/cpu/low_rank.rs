@@ -12,7 +12,7 @@ use super::{
     tile::{self, Element, Strided, WEIGHT_LOOKAHEAD},
     with_slice,
 };
-use crate::LowRankPart;
+use crate::spec::LowRankPart;
 
 /// Rows in a task.
 const TASK_ROWS: usize = 32;

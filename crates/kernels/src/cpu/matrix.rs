@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 use super::{
     Cpu, PackedLowRank, Shared, blocks::BlockPanels, floats::FloatPanels, low_rank, output, with_slice,
 };
-use crate::source::Segment;
+use crate::spec::Segment;
 
 enum Panels {
     Floats(FloatPanels),

@@ -7,7 +7,7 @@ use super::{
     simd::{self, Kernel, Simd},
     with_slice,
 };
-use crate::Activation;
+use crate::spec::Activation;
 
 /// Rows in a task: enough that a decode step keeps them on one thread.
 const TASK_ROWS: usize = 16;

@@ -7,7 +7,7 @@ use super::{
     simd::{self, Kernel, Simd},
     with_slice,
 };
-use crate::{Draw, sampling::uniform};
+use crate::spec::{Draw, uniform};
 
 pub fn sample(cpu: &Cpu, logits: &Tensor, num_tokens: usize, draws: &[Draw]) -> Result<Vec<Option<u32>>> {
     let (num_rows, width) = logits.dims2()?;

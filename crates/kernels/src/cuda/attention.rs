@@ -1,4 +1,4 @@
-//! One layer's KV cache on the card, and the kernels that write and read it.
+//! A KV store on the card, and the kernels that write and read it.
 
 use std::sync::Arc;
 
@@ -7,11 +7,12 @@ use cudarc::driver::DeviceRepr;
 
 use super::{
     CardArray, DeviceBatch,
+    batch::CacheBounds,
     gpu::{Address, Gpu, Grid, WARP},
     memory::{Buffer, Purpose},
     plan::SPLIT_TOKENS,
 };
-use crate::{BLOCK_SIZE, Heads, Precision, QkNorm, RmsNorm, Rope, attention::Scoring};
+use crate::spec::{self, Attention, BLOCK_SIZE, Heads, Norm, Precision};
 
 // As in the kernels.
 const _: () = assert!(BLOCK_SIZE == 16);
@@ -29,6 +30,7 @@ struct Layer {
     partials: Address,
     rows: Address,
     tables: Address,
+    num_cache_groups: u32,
     num_query: u32,
     num_kv: u32,
     dim: u32,
@@ -97,28 +99,27 @@ impl KvPages {
     pub fn write_and_attend(
         &mut self,
         qkv: &CardArray,
-        rope: &Rope,
-        qk_norm: Option<&QkNorm>,
-        scoring: Scoring,
+        rotation: spec::Rotation<CardArray>,
+        attention: Attention,
         batch: &DeviceBatch,
     ) -> Result<CardArray> {
         let (gpu, dtype, num_rows) = (&self.cache.gpu, self.precision.dtype, batch.layout.rows.len);
         let Heads { num_query, num_kv, dim } = self.heads;
-        let (num_positions, width) = rope.table.dims();
+        let (num_positions, width) = (rotation.table.num_rows, rotation.table.width);
         if width > dim {
             bail!("cannot rotate {width} elements of a head of {dim}");
         }
-        batch.check_cache(num_positions, self.num_blocks)?;
+        batch.check_cache(CacheBounds { attention, num_positions, num_blocks: self.num_blocks })?;
         batch.page_bytes.update(|sum| sum + self.block_bytes());
 
         let qkv = qkv.operand((num_rows, self.heads.qkv_width()), dtype)?;
-        let norm = |norm: Option<&RmsNorm>| match norm {
-            Some(norm) => Result::Ok((norm.weight.on_card()?.operand((1, dim), DType::F32)?, norm.eps)),
-            None => Ok((0, 0.0)),
+        let operands =
+            |norm: Norm<CardArray>| Result::Ok((norm.weight.operand((1, dim), DType::F32)?, norm.eps));
+        let [(query_weight, query_eps), (key_weight, key_eps)] = match rotation.norms {
+            Some([query, key]) => [operands(query)?, operands(key)?],
+            None => [(0, 0.0); 2],
         };
-        let (query_weight, query_eps) = norm(qk_norm.map(|norms| &norms.query))?;
-        let (key_weight, key_eps) = norm(qk_norm.map(|norms| &norms.key))?;
-        let table = rope.table.on_card()?.operand((num_positions, width), DType::F32)?;
+        let table = rotation.table.operand((num_positions, width), DType::F32)?;
         let rotation = Rotation { table, query_weight, key_weight, query_eps, key_eps, width: width as u32 };
 
         let (queries, output) =
@@ -132,12 +133,14 @@ impl KvPages {
             output: output.address(),
             partials: partials.address(),
             rows: batch.address(batch.layout.rows),
-            tables: batch.address(batch.layout.tables),
+            tables: batch.address(batch.layout.tables)
+                + (attention.cache_group * size_of::<u32>()) as Address,
+            num_cache_groups: batch.num_cache_groups as u32,
             num_query: num_query as u32,
             num_kv: num_kv as u32,
             dim: dim as u32,
-            scale: scoring.scale * std::f32::consts::LOG2_E,
-            window: scoring.window.min(i32::MAX as usize) as u32,
+            scale: attention.scale * std::f32::consts::LOG2_E,
+            window: attention.window.unwrap_or(usize::MAX).clamp(1, i32::MAX as usize) as u32,
             page_bytes: self.heads.page_bytes(self.precision) as u32,
             is_int8: u32::from(self.precision.has_int8_cache),
         };

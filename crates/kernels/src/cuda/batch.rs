@@ -9,52 +9,61 @@ use candle_core::{DType, Result, bail};
 
 use super::{
     CardArray,
+    factors::Adaptable,
     gpu::{Address, Gpu, Grid, WARP},
-    low_rank::Adaptable,
     memory::Workspace,
-    plan::{Layout, Section},
+    plan::{HostBatch, Layout, Section},
     pointwise::gather,
     transfer::Transfer,
 };
-use crate::Batch;
+use crate::spec::{Attention, Sequences};
 
 /// The sizes of what a batch indexes. A replay runs none of the operations' checks, so they leave these behind.
 pub(super) struct Bounds {
     pub num_tokens: usize,
-    num_positions: usize,
-    num_blocks: usize,
+    caches: Vec<CacheBounds>,
     matrices: Vec<Adaptable>,
+}
+
+/// What some layers need of a batch's positions and blocks.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct CacheBounds {
+    pub attention: Attention,
+    pub num_positions: usize,
+    pub num_blocks: usize,
+}
+
+impl CacheBounds {
+    fn check(self, sequences: &Sequences) -> Result<()> {
+        sequences.check_cache(self.attention, self.num_positions, self.num_blocks)
+    }
 }
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self {
-            num_tokens: usize::MAX,
-            num_positions: usize::MAX,
-            num_blocks: usize::MAX,
-            matrices: Vec::new(),
-        }
+        Self { num_tokens: usize::MAX, caches: Vec::new(), matrices: Vec::new() }
     }
 }
 
 impl Bounds {
-    pub fn check_cache(&self, batch: &Batch) -> Result<()> {
-        batch.check_cache(self.num_positions, self.num_blocks)
+    pub fn check_cache(&self, sequences: &Sequences) -> Result<()> {
+        self.caches.iter().try_for_each(|cache| cache.check(sequences))
     }
 
     /// Whether a graph that was captured within these may run the batch.
-    pub fn check(&self, batch: &Batch) -> Result<()> {
-        batch.check_tokens(self.num_tokens)?;
-        self.check_cache(batch)?;
-        let mut sets = batch.adapted_rows.iter().map(|(_, set)| set);
-        sets.try_for_each(|set| self.matrices.iter().try_for_each(|matrix| matrix.check(set)))
+    pub fn check(&self, batch: &HostBatch) -> Result<()> {
+        batch.sequences.check_tokens(self.num_tokens)?;
+        self.check_cache(batch.sequences)?;
+        let mut tables = batch.adapted_rows.iter().map(|(_, table)| table);
+        tables.try_for_each(|table| self.matrices.iter().try_for_each(|matrix| matrix.check(table)))
     }
 }
 
 pub(crate) struct DeviceBatch<'a> {
     pub(super) gpu: &'a Arc<Gpu>,
     pub(super) workspace: &'a Arc<Workspace>,
-    pub(super) host: &'a Batch,
+    pub(super) host: &'a HostBatch<'a>,
+    pub(super) num_cache_groups: usize,
     pub(super) words: &'a Transfer,
     pub(super) layout: Layout,
     pub(super) bounds: &'a RefCell<Bounds>,
@@ -75,21 +84,20 @@ impl DeviceBatch<'_> {
     /// The rows' tokens, once they are known to be below `num_tokens`.
     pub(super) fn tokens_below(&self, num_tokens: usize) -> Result<Address> {
         // A pass that is no graph may have a larger vocabulary.
-        if !self.host.forbids_graph {
+        if !self.host.sequences.forbids_graph {
             let mut bounds = self.bounds.borrow_mut();
             bounds.num_tokens = bounds.num_tokens.min(num_tokens);
         }
-        self.host.check_tokens(num_tokens)?;
+        self.host.sequences.check_tokens(num_tokens)?;
         Ok(self.address(self.layout.tokens))
     }
 
-    /// The runner has checked the batch against the bounds so far, so only tighter ones need another look.
-    pub(super) fn check_cache(&self, num_positions: usize, num_blocks: usize) -> Result<()> {
+    /// The runner has checked the batch against the bounds so far, so only new ones need another look.
+    pub(super) fn check_cache(&self, cache: CacheBounds) -> Result<()> {
         let mut bounds = self.bounds.borrow_mut();
-        if num_positions < bounds.num_positions || num_blocks < bounds.num_blocks {
-            bounds.num_positions = bounds.num_positions.min(num_positions);
-            bounds.num_blocks = bounds.num_blocks.min(num_blocks);
-            bounds.check_cache(self.host)?;
+        if !bounds.caches.contains(&cache) {
+            bounds.caches.push(cache);
+            cache.check(self.host.sequences)?;
         }
         Ok(())
     }
@@ -99,7 +107,7 @@ impl DeviceBatch<'_> {
         if !bounds.matrices.contains(&matrix) {
             bounds.matrices.push(matrix);
         }
-        self.host.adapted_rows.iter().try_for_each(|(_, set)| matrix.check(set))
+        self.host.adapted_rows.iter().try_for_each(|(_, table)| matrix.check(table))
     }
 
     pub fn keep_logit_rows(&self, x: &CardArray) -> Result<CardArray> {

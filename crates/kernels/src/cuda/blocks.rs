@@ -20,7 +20,7 @@ use super::{
     memory::Buffer,
     product::{BlockShape, Epilogue, Outputs},
 };
-use crate::ggml::{BLOCK, Block, Format, with_format};
+use crate::spec::ggml::{BLOCK, Block, Format, with_format};
 
 /// `Scaling` in the kernels.
 #[derive(Clone, Copy, PartialEq)]

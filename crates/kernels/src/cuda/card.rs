@@ -8,7 +8,7 @@ use cudarc::driver::{
 };
 
 use super::Gpu;
-use crate::{BackendError, DeviceChoice};
+use crate::spec::{BackendError, DeviceChoice};
 
 const REBUILD: &str = "(see docs/cuda.md), or pass --device cpu";
 

@@ -13,7 +13,7 @@ use cudarc::driver::{
 };
 
 use super::blas::Blas;
-use crate::{Activity, Tiles};
+use crate::spec::{Activity, Tiles};
 
 pub(super) const WARP: usize = 32;
 

@@ -6,7 +6,7 @@ use std::{ops::Range, sync::Arc};
 use candle_core::{DType, Result, bail};
 
 use super::{
-    CardArray, DeviceBatch, Gpu,
+    CardArray, DeviceBatch, Gpu, Updates,
     array::View,
     blas, low_rank,
     memory::Purpose,
@@ -14,7 +14,7 @@ use super::{
     product::{BlockShape, Epilogue, Outputs},
     weights::Weight,
 };
-use crate::{Activation, Array, Updates, source::Segment};
+use crate::spec::{Activation, Segment};
 
 /// The most elements that are dequantized at a time. Fewer would leave cuBLAS too few outputs to fill the card.
 const SLAB_LEN: usize = 64 << 20;
@@ -44,13 +44,12 @@ impl DeviceMatrix {
     pub fn project(
         &self,
         x: &CardArray,
-        bias: Option<&Array>,
+        bias: Option<&CardArray>,
         updates: Updates,
         gate: Option<Activation>,
         output: View,
     ) -> Result<()> {
         x.operand((output.num_rows, self.shape.1), x.dtype)?;
-        let bias = bias.map(Array::on_card).transpose()?;
         let reduced = low_rank::reduce(updates, self.shape, x)?;
         let epilogue = Epilogue {
             updates: reduced.as_ref().map(|reduced| reduced.updates),

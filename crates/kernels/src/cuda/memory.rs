@@ -147,7 +147,7 @@ impl Workspace {
         if let Some(fitting) = all.get(&purpose).filter(|it| it.0.len >= len) {
             return Ok(fitting.clone());
         }
-        let new = lease(gpu, crate::with_room_for_added_tokens(len))?;
+        let new = lease(gpu, crate::spec::with_room_for_added_tokens(len))?;
         all.insert(purpose, new.clone());
         Ok(new)
     }

@@ -10,7 +10,7 @@
 //! | `memory`, `array` | its memory, the buffers that steps reuse, and the arrays in them |
 //! | `plan`, `transfer` | packing a batch, with the attention kernels' work and the adapters' rows, into one upload |
 //! | `runner`, `batch` | running a step, eagerly or as a graph, and what a pass sees of it |
-//! | `weights`, `blocks` | loading matrices of floats, and of quantized blocks |
+//! | `weights`, `blocks`, `factors` | loading matrices of floats and of quantized blocks, and adapters |
 //! | `matrix`, `product`, `blas`, `low_rank` | products |
 //! | `pointwise`, `attention`, `sampling` | the other operations |
 
@@ -20,6 +20,7 @@ mod batch;
 mod blas;
 mod blocks;
 mod card;
+mod factors;
 mod gpu;
 mod low_rank;
 mod matrix;
@@ -36,13 +37,15 @@ pub(crate) use array::CardArray;
 pub(crate) use attention::KvPages;
 pub(crate) use batch::DeviceBatch;
 pub(crate) use card::open;
+pub(crate) use factors::FactorTable;
 pub(crate) use gpu::Gpu;
-pub(crate) use low_rank::FactorTable;
+pub(crate) use low_rank::Updates;
 pub(crate) use matrix::DeviceMatrix;
+pub(crate) use plan::{AdaptedRows, HostBatch};
 pub(crate) use pointwise::{
     add_rms_norm, add_to_columns, convert, forbid_from, gate_into, multiply_add, scale, set_columns,
 };
 pub(crate) use runner::Runner;
 
-/// No slot, no token, no index. The kernels know it by the same name.
+/// No table, no token, no index. The kernels know it by the same name.
 const NONE: u32 = u32::MAX;

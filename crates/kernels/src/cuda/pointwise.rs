@@ -11,7 +11,7 @@ use super::{
     gpu::{Address, Grid, WARP},
     memory::Purpose,
 };
-use crate::{Activation, RmsNorm};
+use crate::spec::{Activation, Norm};
 
 /// The elements that a thread moves at a time.
 const VECTOR: usize = 8;
@@ -25,13 +25,13 @@ fn spread(num_rows: usize, width: usize) -> Grid {
 /// Adds `delta` to some columns of `x`, and normalises each run of the norm's width into the same columns of `output`.
 /// `x` is `f32`, or has the format of `output`, which `delta` has too.
 pub(crate) fn add_rms_norm(
-    norm: &RmsNorm,
+    norm: Norm<CardArray>,
     x: &CardArray,
     delta: Option<&CardArray>,
     columns: Range<usize>,
     output: &CardArray,
 ) -> Result<()> {
-    let (dims, dtype, weight) = ((output.num_rows, output.width), output.dtype, norm.weight.on_card()?);
+    let (dims, dtype, weight) = ((output.num_rows, output.width), output.dtype, norm.weight);
     let (name, x_dtype) = if x.dtype == dtype { ("rms_norm", dtype) } else { ("add_rms_norm", DType::F32) };
     let width = weight.width;
     if !columns.start.is_multiple_of(width)

@@ -9,7 +9,7 @@ use super::{
     low_rank::RowUpdates,
     pointwise::gate_code,
 };
-use crate::Activation;
+use crate::spec::Activation;
 
 /// What turns `W x` into a layer's result: `(W x + B A x) * scale + bias`, and then the gate.
 #[derive(Clone, Copy, Default)]

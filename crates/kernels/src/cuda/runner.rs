@@ -16,15 +16,18 @@ use cudarc::driver::{
 };
 
 use super::{
-    CardArray, DeviceBatch, FactorTable,
+    CardArray, DeviceBatch,
     batch::Bounds,
     gpu::{Gpu, OnCard},
     memory::{Buffer, Workspace},
-    plan::{Form, Layout, MAX_DECODE_ROWS, MIN_SHARING_ROWS, Planner, shared_prefixes},
+    plan::{Form, HostBatch, Layout, MAX_DECODE_ROWS, MIN_SHARING_ROWS, Planner, shared_prefixes},
     sampling::Sampler,
     transfer::Transfer,
 };
-use crate::{Activity, Array, Batch, Draw, Forward, Query, Sampled, StagedBatch, StepLimits};
+use crate::spec::{Activity, Draw, Query, Sampled, Sequences, StepLimits};
+
+/// A model's forward pass, which gives logits if the batch asks for any.
+type Forward<'a> = &'a mut dyn FnMut(&DeviceBatch) -> Result<Option<CardArray>>;
 
 /// A larger step takes long enough to hide its launches.
 const BUCKETS: [usize; 11] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128];
@@ -32,7 +35,7 @@ const BUCKETS: [usize; 11] = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128];
 struct Graph {
     graph: CudaGraph,
     /// Where a replay leaves its result.
-    logits: Array,
+    logits: CardArray,
     /// What a replay does, and what [`DeviceBatch::page_bytes`] came to.
     recorded: Activity,
     page_bytes: usize,
@@ -45,6 +48,7 @@ unsafe impl Send for Graph {}
 pub(crate) struct Runner {
     gpu: Arc<Gpu>,
     limits: StepLimits,
+    num_cache_groups: usize,
     planner: Planner,
     /// The packed batch. The stream's order keeps an upload from overtaking the step before it. Dropping it waits for
     /// the card, so it comes before the graphs.
@@ -65,13 +69,15 @@ fn buckets(limits: StepLimits) -> &'static [usize] {
 }
 
 impl Runner {
-    pub fn new(gpu: &Arc<Gpu>, limits: StepLimits) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, limits: StepLimits, num_cache_groups: usize) -> Result<Self> {
         let planner = Planner::new(gpu.num_multiprocessors, gpu.tiles());
         let max_rows = buckets(limits).iter().fold(limits.max_tokens, |most, &bucket| most.max(bucket));
+        let num_words = planner.capacity(StepLimits { max_tokens: max_rows, ..limits }, num_cache_groups);
         Ok(Self {
             gpu: gpu.clone(),
             limits,
-            words: Transfer::new(gpu, planner.capacity(StepLimits { max_tokens: max_rows, ..limits }))?,
+            num_cache_groups,
+            words: Transfer::new(gpu, num_words)?,
             workspace: Arc::default(),
             sampler: Sampler::new(gpu, limits)?,
             num_drawable: 0,
@@ -82,15 +88,11 @@ impl Runner {
         })
     }
 
-    pub fn warm_up(&mut self, forward: Forward) -> Result<()> {
-        let mut least = Batch::default();
-        least.push(&[0], 0, &[0], 1);
-        let forms: Vec<_> =
-            buckets(self.limits).iter().rev().flat_map(|&bucket| Form::all_of(bucket)).collect();
+    /// Captures every graph, with a batch of one token.
+    pub fn capture_graphs(&mut self, least: &HostBatch, forward: Forward) -> Result<()> {
         // The largest come first, so that no buffer is made too small and then again.
-        self.rehearse(&self.limits.largest_batch(), forward)?;
-        for form in forms {
-            let device = self.stage(&least, self.planner.pack(&least, &[], form)?.1);
+        for form in buckets(self.limits).iter().rev().flat_map(|&bucket| Form::all_of(bucket)) {
+            let device = self.stage(least, self.planner.pack(least, &[], form)?.1);
             match Graph::capture(&device, forward) {
                 Ok(graph) => _ = self.graphs.insert(form, graph),
                 // Its steps still run, eagerly.
@@ -100,14 +102,14 @@ impl Runner {
         self.gpu.synchronize()
     }
 
-    pub fn rehearse(&mut self, batch: &Batch, forward: Forward) -> Result<()> {
+    pub fn rehearse(&mut self, batch: &HostBatch, forward: Forward) -> Result<()> {
         self.gpu.clone().rehearse(|| {
             // Adapters take another way through each product, which has buffers and kernels of its own.
             for is_adapted in [true, false] {
                 let form = Form { bucket: None, is_adapted, shares_prefixes: false };
                 let device = self.stage(batch, self.planner.pack(batch, &[], form)?.1);
-                if let Some(logits) = forward(&StagedBatch { host: batch, device: Some(&device) })? {
-                    self.sampler.reserve(logits.on_card()?, self.limits)?;
+                if let Some(logits) = forward(&device)? {
+                    self.sampler.reserve(&logits, self.limits)?;
                 }
             }
             Ok(())
@@ -138,12 +140,22 @@ impl Runner {
         self.sampler.sampled()
     }
 
-    fn stage<'a>(&'a self, host: &'a Batch, layout: Layout) -> DeviceBatch<'a> {
+    fn stage<'a>(&'a self, host: &'a HostBatch<'a>, layout: Layout) -> DeviceBatch<'a> {
         let Self { gpu, workspace, words, bounds, .. } = self;
-        DeviceBatch { gpu, workspace, host, words, layout, bounds, page_bytes: Cell::new(0) }
+        let num_cache_groups = self.num_cache_groups;
+        DeviceBatch {
+            gpu,
+            workspace,
+            host,
+            num_cache_groups,
+            words,
+            layout,
+            bounds,
+            page_bytes: Cell::new(0),
+        }
     }
 
-    fn bucket_of(&self, batch: &Batch) -> Option<usize> {
+    fn bucket_of(&self, batch: &Sequences) -> Option<usize> {
         let suits_graph = !batch.forbids_graph
             && !batch.logit_rows.is_empty()
             && batch.spans.iter().all(|span| span.rows.len() <= MAX_DECODE_ROWS);
@@ -151,14 +163,17 @@ impl Runner {
     }
 
     /// # Safety
-    /// Each draw that the batch names was one of the last [`sample`](Self::sample).
-    pub unsafe fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Array>> {
-        let bucket = self.bucket_of(batch);
+    /// Each draw that the batch names was one of the last [`sample`](Self::sample), and each sequence has a table for each
+    /// cache group.
+    pub unsafe fn run(&mut self, batch: &HostBatch, forward: Forward) -> Result<Option<CardArray>> {
+        let sequences = batch.sequences;
+        let bucket = self.bucket_of(sequences);
         match bucket {
             Some(_) => self.bounds.borrow().check(batch)?,
-            None => self.bounds.borrow().check_cache(batch)?,
+            None => self.bounds.borrow().check_cache(sequences)?,
         }
-        let prefixes = if batch.num_rows() >= MIN_SHARING_ROWS { shared_prefixes(batch) } else { Vec::new() };
+        let may_share = sequences.num_rows() >= MIN_SHARING_ROWS;
+        let prefixes = if may_share { shared_prefixes(sequences) } else { Vec::new() };
         let form = Form {
             bucket,
             is_adapted: !batch.adapted_rows.is_empty(),
@@ -173,29 +188,27 @@ impl Runner {
         let replayed = self.graphs.get(&form);
         let logits = match replayed {
             Some(graph) => Some(graph.replay(&device)?),
-            None => forward(&StagedBatch { host: batch, device: Some(&device) })?,
+            None => forward(&device)?,
         };
-        count_reads(&device)?;
+        count_reads(&device);
         self.num_replays += u64::from(replayed.is_some());
-        logits.map(|logits| logits.rows(0..batch.num_logit_rows())).transpose()
+        logits.map(|logits| logits.rows(0..sequences.logit_rows.len())).transpose()
     }
 }
 
 /// Adds what depends on the batch to the counts of a step that has been queued.
-fn count_reads(device: &DeviceBatch) -> Result<()> {
-    let tables = device.host.adapted_rows.iter().map(|(_, set)| FactorTable::of(set));
-    let mut tables = tables.collect::<Result<Vec<_>>>()?;
+fn count_reads(device: &DeviceBatch) {
+    let mut tables: Vec<_> = device.host.adapted_rows.iter().map(|(_, table)| table).collect();
     tables.sort_by_key(|table| table.address());
     tables.dedup_by_key(|table| table.address());
     let mut activity = device.gpu.activity();
     activity.weight_bytes += tables.iter().map(|table| table.num_bytes() as u64).sum::<u64>();
     activity.cache_bytes += (device.layout.num_pages_read * device.page_bytes.get()) as u64;
     activity.attention_pieces += device.layout.num_pieces as u64;
-    Ok(())
 }
 
 impl Graph {
-    fn replay(&self, device: &DeviceBatch) -> Result<Array> {
+    fn replay(&self, device: &DeviceBatch) -> Result<CardArray> {
         self.graph.launch().on_card()?;
         device.page_bytes.set(self.page_bytes);
         let mut activity = device.gpu.activity();
@@ -207,13 +220,13 @@ impl Graph {
 
     /// Records `forward` without running it.
     fn capture(device: &DeviceBatch, forward: Forward) -> Result<Self> {
-        let (stream, staged) = (&device.gpu.stream, StagedBatch { host: device.host, device: Some(device) });
+        let stream = &device.gpu.stream;
         // A capture may neither allocate nor load a kernel.
-        device.gpu.rehearse(|| forward(&staged))?;
+        device.gpu.rehearse(|| forward(device))?;
         device.page_bytes.set(0);
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).on_card()?;
         let before = std::mem::take(&mut *device.gpu.activity());
-        let logits = forward(&staged);
+        let logits = forward(device);
         let recorded = std::mem::replace(&mut *device.gpu.activity(), before);
         // An error from freeing a buffer waits in the context, where it would keep the capture from ending.
         let freed = stream.context().check_err();

@@ -12,7 +12,7 @@ use super::{
     plan::append,
     transfer::Transfer,
 };
-use crate::{Draw, Logprobs, MAX_TOP_LOGPROBS, Query, Sampled, Scored, StepLimits};
+use crate::spec::{Draw, Logprobs, MAX_TOP_LOGPROBS, Query, Sampled, Scored, StepLimits};
 
 const THREADS: usize = 1024;
 /// An upload takes no further draw once it has this many words. Only penalties on very long texts reach it.

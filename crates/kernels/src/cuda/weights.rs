@@ -9,7 +9,7 @@ use std::{
 use candle_core::{DType, Result};
 
 use super::{CardArray, Gpu, blocks::BlockMatrix, gpu::lock};
-use crate::source::Segment;
+use crate::spec::Segment;
 
 /// The elements read at a time.
 const PIECE_LEN: usize = 1 << 20;

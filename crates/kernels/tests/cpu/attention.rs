@@ -1,5 +1,5 @@
 use candle_core::DType;
-use pavio_kernels::{Batch, Heads, KvLayer, Precision, QkNorm, RmsNorm, Rope};
+use pavio_kernels::{Attention, Batch, Heads, KvStore, Precision, QkNorm, RmsNorm, Rope};
 
 use crate::{EXACT, array, assert_close, backends, random, staged, values};
 
@@ -35,27 +35,29 @@ fn paged_attention_matches_the_reference() {
                 let (heads, rope) = (Heads { num_query, num_kv, dim }, rope(&backend, num_rotated));
                 let norm = |seed| RmsNorm::new(&backend, EXACT, &random(seed, &[dim]), 1e-6).unwrap();
                 let qk_norm = has_norm.then(|| QkNorm { query: norm(1), key: norm(2) });
-                let mut layer = KvLayer::new(
+                let mut layer = KvStore::new(
                     &backend,
                     Precision { dtype, quantization: None, has_int8_cache: false },
                     heads,
                     12,
                 )
                 .unwrap();
-                let mut plain = KvLayer::plain(dtype, heads, 12).unwrap();
-                if window.is_some() {
-                    [layer, plain] = [layer, plain].map(|layer| layer.with_window(window).with_scale(0.07));
-                }
+                let mut plain = KvStore::plain(dtype, heads, 12).unwrap();
+                let full = Attention::full(heads);
+                let attention =
+                    if window.is_some() { Attention { window, scale: 0.07, ..full } } else { full };
                 for (index, step) in STEPS.iter().enumerate() {
                     let mut batch = Batch::default();
                     for &(sequence, position, len) in *step {
-                        batch.push(&vec![0; len], position, TABLES[sequence], 1);
+                        batch.push(&vec![0; len], position, &[TABLES[sequence]], 1);
                     }
                     let qkv =
                         random(index as u64, &[step.iter().map(|span| span.2).sum(), heads.qkv_width()]);
                     let [got, expected] = [&mut layer, &mut plain].map(|layer| {
                         staged(&backend, &batch, |batch| {
-                            layer.write_and_attend(&array(&qkv), &rope, qk_norm.as_ref(), batch).unwrap()
+                            layer
+                                .write_and_attend(&array(&qkv), &rope, qk_norm.as_ref(), attention, batch)
+                                .unwrap()
                         })
                     });
                     assert_close(
@@ -74,11 +76,13 @@ fn paged_attention_matches_the_reference() {
 fn a_reused_block_keeps_nothing_of_its_last_owner() {
     let heads = Heads { num_query: 1, num_kv: 1, dim: 16 };
     for backend in backends() {
-        let (mut layer, rope) = (KvLayer::new(&backend, EXACT, heads, 1).unwrap(), rope(&backend, 16));
+        let (mut layer, rope) = (KvStore::new(&backend, EXACT, heads, 1).unwrap(), rope(&backend, 16));
         let mut run = |qkv: &candle_core::Tensor| {
             let mut batch = Batch::default();
-            batch.push(&vec![0; qkv.dim(0).unwrap()], 0, &[0], 1);
-            staged(&backend, &batch, |batch| layer.write_and_attend(&array(qkv), &rope, None, batch).unwrap())
+            batch.push(&vec![0; qkv.dim(0).unwrap()], 0, &[[0]], 1);
+            staged(&backend, &batch, |batch| {
+                layer.write_and_attend(&array(qkv), &rope, None, Attention::full(heads), batch).unwrap()
+            })
         };
         run(&(random(1, &[16, 48]) * f64::NAN).unwrap());
         let qkv = random(2, &[1, 48]);
@@ -90,13 +94,13 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
 fn a_wiped_block_holds_only_zeros() {
     let (heads, backend) = (Heads { num_query: 2, num_kv: 2, dim: 16 }, backends().next().unwrap());
     let rope = rope(&backend, 16);
-    for layer in [KvLayer::new(&backend, EXACT, heads, 3), KvLayer::plain(DType::F32, heads, 3)] {
+    for layer in [KvStore::new(&backend, EXACT, heads, 3), KvStore::plain(DType::F32, heads, 3)] {
         let mut layer = layer.unwrap();
-        let run = |layer: &mut KvLayer, qkv: candle_core::Tensor, position| {
+        let run = |layer: &mut KvStore, qkv: candle_core::Tensor, position| {
             let mut batch = Batch::default();
-            batch.push(&vec![0; qkv.dim(0).unwrap()], position, &[1, 2], 1);
+            batch.push(&vec![0; qkv.dim(0).unwrap()], position, &[[1, 2]], 1);
             values(&staged(&backend, &batch, |batch| {
-                layer.write_and_attend(&array(&qkv), &rope, None, batch).unwrap()
+                layer.write_and_attend(&array(&qkv), &rope, None, Attention::full(heads), batch).unwrap()
             }))
         };
         let blank = || random(1, &[1, 96]).zeros_like().unwrap();

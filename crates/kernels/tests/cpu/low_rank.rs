@@ -34,7 +34,7 @@ fn adapters_change_only_their_own_rows_and_outputs() {
                 .map(|parts| Arc::new(LowRankSet::new(&backend, dtype, vec![parts]).unwrap()));
             let mut batch = Batch::default();
             for (rows, adapter) in &runs {
-                batch.push(&vec![0; rows.len()], 0, &[0; 3], 0);
+                batch.push(&vec![0; rows.len()], 0, &[[0; 3]], 0);
                 adapter.iter().for_each(|&at| batch.adapt(&loaded[at]));
             }
             let got = staged(&backend, &batch, |batch| {

@@ -123,7 +123,7 @@ fn a_row_gets_the_same_bits_alone_and_in_a_batch() {
 #[test]
 fn embedding_gives_the_stored_rows() {
     let (tokens, mut batch) = ([69, 0, 17, 17, 64], Batch::default());
-    batch.push(&tokens, 0, &[0], 1);
+    batch.push(&tokens, 0, &[[0]], 1);
     for backend in backends() {
         for format in formats() {
             let weight = random(4, &[70, 512]);

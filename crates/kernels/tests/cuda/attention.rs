@@ -1,5 +1,7 @@
 use candle_core::{DType, Device, Tensor};
-use pavio_kernels::{Array, BLOCK_SIZE, Backend, Batch, Heads, KvLayer, Matrix, Precision, Rope, Runner};
+use pavio_kernels::{
+    Array, Attention, BLOCK_SIZE, Backend, Batch, Heads, KvStore, Matrix, Precision, Rope, Runner,
+};
 
 use crate::{LIMITS, card, floats, load, random, rope, values};
 
@@ -11,7 +13,8 @@ struct Layer {
     dtype: DType,
     qkv: Matrix,
     rope: Rope,
-    cache: KvLayer,
+    attention: Attention,
+    cache: KvStore,
     runner: Runner,
 }
 
@@ -21,7 +24,8 @@ impl Layer {
             dtype: precision.dtype,
             qkv: load(card, floats(DType::F32), qkv),
             rope: rope(card, heads.dim),
-            cache: KvLayer::new(card, precision, heads, NUM_BLOCKS).unwrap(),
+            attention: Attention::full(heads),
+            cache: KvStore::new(card, precision, heads, NUM_BLOCKS).unwrap(),
             runner: Runner::new(card, LIMITS).unwrap(),
         }
     }
@@ -29,7 +33,10 @@ impl Layer {
     fn run(&mut self, batch: &Batch) -> Array {
         let output = self.runner.run(batch, &mut |batch| {
             let qkv = self.qkv.embed(batch, 2)?.to_dtype(self.dtype)?;
-            self.cache.write_and_attend(&qkv, &self.rope, None, batch)?.to_dtype(DType::F32).map(Some)
+            self.cache
+                .write_and_attend(&qkv, &self.rope, None, self.attention, batch)?
+                .to_dtype(DType::F32)
+                .map(Some)
         });
         output.unwrap().unwrap()
     }
@@ -45,7 +52,7 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
         let mut layer = Layer::new(&card, precision, heads, &qkv);
         let mut run = |tokens: &[u32]| {
             let mut batch = Batch::default();
-            batch.push(tokens, 0, &[0, 1], tokens.len());
+            batch.push(tokens, 0, &[[0, 1]], tokens.len());
             values(&layer.run(&batch))
         };
         // The last is a prefill.
@@ -70,8 +77,8 @@ fn wiping_zeroes_those_blocks_alone() {
     let qkv = Tensor::cat(&[&ones, &ones.zeros_like().unwrap()], 0).unwrap();
     let (mut fill, mut probe) = (Batch::default(), Batch::default());
     for block in 0..6 {
-        fill.push(&[0; 15], 0, &[block], 15);
-        probe.push(&[1], 15, &[block], 1);
+        fill.push(&[0; 15], 0, &[[block]], 15);
+        probe.push(&[1], 15, &[[block]], 1);
     }
     for precision in [floats(DType::BF16), INT8] {
         let mut layer = Layer::new(&card, precision, heads, &qkv);

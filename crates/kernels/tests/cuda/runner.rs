@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use candle_core::{DType, Result, Tensor};
 use pavio_kernels::{
-    Activation, Activity, Array, Backend, Batch, Draw, Heads, KvLayer, LowRankPart, LowRankSet, Matrix,
-    Precision, Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
+    Activation, Activity, Array, Attention, Backend, Batch, Draw, Heads, KvStore, LowRankPart, LowRankSet,
+    Matrix, Precision, Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -21,7 +21,7 @@ struct Model {
     norm: RmsNorm,
     qkv: Matrix,
     rope: Rope,
-    cache: KvLayer,
+    cache: KvStore,
     num_passes: usize,
 }
 
@@ -34,7 +34,7 @@ impl Model {
             norm: RmsNorm::new(backend, precision, &random(2, &[WIDTH]), 1e-6).unwrap(),
             qkv: load(backend, precision, &(random(3, &[HEADS.qkv_width(), WIDTH]) / 8.0).unwrap()),
             rope: rope(backend, HEADS.dim),
-            cache: KvLayer::new(backend, precision, HEADS, NUM_BLOCKS).unwrap(),
+            cache: KvStore::new(backend, precision, HEADS, NUM_BLOCKS).unwrap(),
             num_passes: 0,
         };
         let mut runner = Runner::new(backend, LIMITS).unwrap();
@@ -47,7 +47,7 @@ impl Model {
         let mut hidden = self.embedding.embed(batch, VOCABULARY)?;
         let qkv =
             self.qkv.project(&self.norm.add_and_apply(&mut hidden, None)?, Updates::OfRows(batch, 0))?;
-        let attended = self.cache.write_and_attend(&qkv, &self.rope, None, batch)?;
+        let attended = self.cache.write_and_attend(&qkv, &self.rope, None, Attention::full(HEADS), batch)?;
         if !batch.wants_logits() {
             return Ok(None);
         }
@@ -75,7 +75,7 @@ fn adapter(backend: &Backend, dtype: DType, rank: usize, num_inputs: usize) -> R
 fn decode(num_sequences: u32, position: u32) -> Batch {
     let mut batch = Batch::default();
     for sequence in 0..num_sequences {
-        batch.push(&[(7 * sequence + 31 * position + 1) % 101], position as usize, &[sequence], 1);
+        batch.push(&[(7 * sequence + 31 * position + 1) % 101], position as usize, &[[sequence]], 1);
     }
     batch
 }
@@ -89,7 +89,7 @@ fn a_step_can_follow_draws_from_a_larger_vocabulary() {
         let wider = Tensor::cat(&[&logits, &(&logits - 100.0).unwrap()], 1).unwrap();
         runner.sample(&on(&card, DType::F32, &wider), width, &[Draw::greedy(0)], &[]).unwrap();
         let mut batch = Batch::default();
-        batch.push_drawn(0, 1, &[0]);
+        batch.push_drawn(0, 1, &[[0]]);
         values(&model.run(&mut runner, &batch).unwrap())
     };
     assert_eq!(next_logits(2 * VOCABULARY), next_logits(VOCABULARY));
@@ -104,7 +104,7 @@ fn an_overlapped_step_with_adapters_and_logprobs_is_one_graph_and_copies_only_it
     runner.sample(&logits, VOCABULARY, &draws, &[]).unwrap();
     let mut batch = Batch::default();
     for sequence in 0..3 {
-        batch.push_drawn(sequence, 1, &[sequence as u32]);
+        batch.push_drawn(sequence, 1, &[[sequence as u32]]);
         batch.adapt(&adapter(&card, FORMATS[0], 4 << sequence, WIDTH).unwrap());
     }
     card.take_activity();
@@ -141,7 +141,7 @@ fn no_step_within_the_limits_allocates_after_the_warm_up() {
             for _ in 0..[1, 3, 20, LIMITS.max_sequences][rng.random_range(0..4)] {
                 let (len, position) = (rng.random_range(1..=longest), [0, 40, 600][rng.random_range(0..3)]);
                 if batch.num_rows() + len <= LIMITS.max_tokens {
-                    batch.push(&vec![1; len], position, &Vec::from_iter(0..60), len.min(2));
+                    batch.push(&vec![1; len], position, &[Vec::from_iter(0..60)], len.min(2));
                     adapters.get(rng.random_range(0..5)).iter().for_each(|set| batch.adapt(set));
                 }
             }
@@ -166,7 +166,7 @@ fn a_token_from_a_draw_that_does_not_fit_is_refused() {
     runner.sample(&wide, 200, &[Draw { mask: Some(vec![0, 0, 0, 0, 1]), ..Draw::greedy(0) }], &[]).unwrap();
     for (index, cause) in [(1, "draw 1, of 1"), (0, "vocabulary of 101")] {
         let mut batch = Batch::default();
-        batch.push_drawn(index, 0, &[0]);
+        batch.push_drawn(index, 0, &[[0]]);
         let error = model.refusal(&mut runner, &batch);
         assert!(error.contains(cause), "{error}");
     }
@@ -179,7 +179,7 @@ fn padding_rows_write_nothing() {
     let [(mut padded, mut runner), (mut unpadded, mut no_buckets)] =
         [(); 2].map(|()| Model::start(&card, precision));
     let mut last = decode(3, 3);
-    last.push(&[5], 1, &[3], 1);
+    last.push(&[5], 1, &[[3]], 1);
     for batch in [decode(4, 0), decode(3, 1), decode(3, 2), last] {
         let mut eager = batch.clone();
         eager.forbid_graph();
@@ -202,7 +202,7 @@ fn a_quantized_model_keeps_its_graphs_whatever_runs_between_them() {
         let batch = decode(num_sequences, 0);
         let expected = values(&model.run(&mut runner, &batch).unwrap());
         let mut prompt = Batch::default();
-        prompt.push(&vec![3; num_prompt_tokens], 0, &Vec::from_iter(50..70), 0);
+        prompt.push(&vec![3; num_prompt_tokens], 0, &[Vec::from_iter(50..70)], 0);
         assert!(runner.run(&prompt, &mut |batch| model.forward(batch)).unwrap().is_none());
         assert_eq!(values(&model.run(&mut runner, &batch).unwrap()), expected);
     }
@@ -234,7 +234,7 @@ fn a_batch_out_of_bounds_is_refused_with_or_without_a_graph() {
     ];
     for (token, position, block, adapter, cause) in cases {
         let mut batch = Batch::default();
-        batch.push(&[token], position, &[block; 129], 1);
+        batch.push(&[token], position, &[[block; 129]], 1);
         batch.adapt(adapter);
         for _ in 0..2 {
             let error = model.refusal(&mut runner, &batch);

@@ -6,17 +6,16 @@ mod weights;
 
 use std::{collections::HashMap, sync::Arc};
 
-use bytesize::ByteSize;
 use candle_core::DType;
 use pavio_kernels::{
-    Array, Batch, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, with_room_for_added_tokens,
+    Array, Backend, Batch, LowRankPart, LowRankSet, Matrix, Precision, RmsNorm, with_room_for_added_tokens,
 };
 
 use crate::{
-    Decoder, ModelError,
+    ModelConfig, ModelError,
+    checkpoint::stack,
     config::{Module, Role, Slot},
-    decoder::stack,
-    plan::{GPU_LIMITS, SPARE_BYTES},
+    plan::GPU_LIMITS,
 };
 pub use config::AdapterConfig;
 use tables::{Embedding, Head};
@@ -110,35 +109,28 @@ impl AdapterWeights {
     }
 }
 
-impl Decoder {
-    /// Moves an adapter to the device. On a GPU, only the thread that runs the decoder may call this or drop the result.
-    pub fn load_adapter(&self, weights: AdapterWeights) -> Result<Adapter, ModelError> {
-        let (backend, precision) = (self.backend(), self.precision());
-        let (needed, free) = (weights.device_bytes(precision), backend.free_memory().unwrap_or(u64::MAX));
-        // On a GPU the steps hold their memory already. Half of the margin lets the adapters that were planned for in.
-        let spare = free.saturating_sub(SPARE_BYTES / 2 + if backend.is_gpu() { 0 } else { self.step_bytes });
-        if needed > spare {
-            return Err(ModelError::Unsupported(format!(
-                "the adapter needs {}, and the device can spare {}; unload another, or restart with a smaller \
-                 --kv-memory",
-                ByteSize(needed),
-                ByteSize(spare)
-            )));
-        }
+impl Adapter {
+    pub(crate) fn load(
+        backend: &Backend,
+        precision: Precision,
+        config: &ModelConfig,
+        weights: AdapterWeights,
+    ) -> Result<Self, ModelError> {
         let AdapterWeights { hash, vocab_size, changes, .. } = weights;
         let (mut embedding, mut head, mut norms) = (None, None, HashMap::new());
         let mut linears = HashMap::<_, Linear>::new();
-        let mut updates = vec![Vec::new(); self.matrix_number((0, Role::Head)) + 1];
+        let mut updates = vec![Vec::new(); config.matrix_number((0, Role::Head)) + 1];
         for (module, change) in changes {
             let Module { slot, first_output, .. } = module;
             match (slot.1, &change.weight) {
                 (Role::Embedding, _) => embedding = Some(Embedding::new(change)?),
                 (Role::Head, _) => {
-                    (head, updates[self.matrix_number(slot)]) = Head::new(self, &module, change)?
+                    (head, updates[config.matrix_number(slot)]) =
+                        Head::new(backend, precision, &module, change)?
                 }
                 (_, Some(weight)) if module.is_norm() => {
-                    let weight = (weight.read_all()? + f64::from(u8::from(self.config().kind.is_gemma)))?;
-                    norms.insert(slot, RmsNorm::new(backend, precision, &weight, self.config().norm_eps)?);
+                    let weight = (weight.read_all()? + f64::from(u8::from(config.kind.is_gemma)))?;
+                    norms.insert(slot, RmsNorm::new(backend, precision, &weight, config.norm_eps)?);
                 }
                 (_, weight) => {
                     if let Some(weight) = weight {
@@ -149,12 +141,12 @@ impl Decoder {
                         let shift = Array::upload(backend, &shift, DType::F32)?;
                         linears.entry(slot).or_default().shifts.push((first_output, shift));
                     }
-                    updates[self.matrix_number(slot)]
+                    updates[config.matrix_number(slot)]
                         .extend(change.update.map(|update| update.at(first_output)));
                 }
             }
         }
         let low_rank = Arc::new(LowRankSet::new(backend, precision.dtype, updates)?);
-        Ok(Adapter { hash, vocab_size, low_rank, embedding, linears, norms, head })
+        Ok(Self { hash, vocab_size, low_rank, embedding, linears, norms, head })
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Result, Tensor};
-use pavio_kernels::{Array, Columns, LowRankPart, LowRankSet, Matrix, Precision, Updates};
+use pavio_kernels::{Array, Backend, Columns, LowRankPart, LowRankSet, Matrix, Precision, Updates};
 
 use super::weights::{Change, Update};
-use crate::{Decoder, config::Module, decoder::stack};
+use crate::{checkpoint::stack, config::Module};
 
 /// It stays on the host, which knows a batch's tokens: a step needs few of its rows.
 pub(crate) struct Embedding {
@@ -67,11 +67,11 @@ pub(crate) struct Head {
 impl Head {
     /// Gives the head, unless the base's serves, and the update if that applies to the base's.
     pub(super) fn new(
-        decoder: &Decoder,
+        backend: &Backend,
+        precision: Precision,
         module: &Module,
         change: Change,
     ) -> Result<(Option<Self>, Vec<LowRankPart>)> {
-        let (backend, precision) = (decoder.backend(), decoder.precision());
         let trained = change.tokens.map(|(ids, rows)| {
             // Their logits are set last, so the rows take the update in.
             let rows = match &change.update {

@@ -3,6 +3,7 @@
 mod gguf;
 mod quantized;
 mod safetensors;
+mod stack;
 mod stored;
 
 use std::{
@@ -11,10 +12,11 @@ use std::{
     sync::Arc,
 };
 
-use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, hub::progress_bar};
+use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, progress::progress_bar};
 pub(crate) use {
     gguf::Gguf,
     safetensors::{Shard, file_names},
+    stack::stack,
     stored::{Encoding, Stored, is_finite},
 };
 

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use super::{Checkpoint, Encoding, Shard, Stored};
-use crate::{ModelConfig, ModelError, hub::progress_bar};
+use crate::{ModelConfig, ModelError, progress::progress_bar};
 
 /// A file of another version is written again.
 const VERSION: u32 = 1;

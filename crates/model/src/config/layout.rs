@@ -3,7 +3,7 @@
 
 use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Precision, Quantization};
 
-use super::ModelConfig;
+use super::{FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -68,39 +68,10 @@ impl Module {
 impl ModelConfig {
     /// Every module that has weights of its own, so not a tied head.
     pub(crate) fn modules(&self) -> Vec<Module> {
-        let (hidden, inner, heads) = (self.hidden_size, self.intermediate_size, self.heads);
-        let (query, kv) = (heads.num_query * heads.dim, heads.num_kv * heads.dim);
-        let mut layer = vec![("input_layernorm", Role::AttentionNorm, vec![hidden], false)];
-        let mut linear =
-            |name, role, outputs, inputs, has_bias| layer.push((name, role, vec![outputs, inputs], has_bias));
-        if self.kind.is_fused {
-            linear("self_attn.qkv_proj", Role::Qkv, query + 2 * kv, hidden, false);
-            linear("mlp.gate_up_proj", Role::GateUp, 2 * inner, hidden, false);
-        } else {
-            linear("self_attn.q_proj", Role::Qkv, query, hidden, self.has_qkv_bias);
-            linear("self_attn.k_proj", Role::Qkv, kv, hidden, self.has_qkv_bias);
-            linear("self_attn.v_proj", Role::Qkv, kv, hidden, self.has_qkv_bias);
-            linear("mlp.gate_proj", Role::GateUp, inner, hidden, self.has_mlp_bias);
-            linear("mlp.up_proj", Role::GateUp, inner, hidden, self.has_mlp_bias);
-        }
-        linear("self_attn.o_proj", Role::AttentionOutput, hidden, query, self.has_output_bias);
-        linear("mlp.down_proj", Role::Down, hidden, inner, self.has_mlp_bias);
-        let mut norm = |name, role, width| layer.push((name, role, vec![width], false));
-        if self.kind.has_qk_norm {
-            norm("self_attn.q_norm", Role::QueryNorm, heads.dim);
-            norm("self_attn.k_norm", Role::KeyNorm, heads.dim);
-        }
-        if self.kind.is_gemma {
-            norm("post_attention_layernorm", Role::PostAttentionNorm, hidden);
-            norm("pre_feedforward_layernorm", Role::MlpNorm, hidden);
-            norm("post_feedforward_layernorm", Role::PostMlpNorm, hidden);
-        } else {
-            norm("post_attention_layernorm", Role::MlpNorm, hidden);
-        }
-
+        let hidden = self.hidden_size;
         let mut modules = vec![outer("model.embed_tokens", Role::Embedding, vec![self.vocab_size, hidden])];
-        for index in 0..self.num_layers {
-            for (name, role, shape, has_bias) in layer.iter().cloned() {
+        for (index, layer) in self.layers.iter().enumerate() {
+            for LayerModule { name, role, shape, has_bias } in self.modules_of(layer) {
                 let (name, slot) = (format!("model.layers.{index}.{name}"), (index, role));
                 let above = modules.last().filter(|last| last.slot == slot);
                 let first_output = above.map_or(0, |above| above.first_output + above.shape[0]);
@@ -112,8 +83,76 @@ impl ModelConfig {
         modules
     }
 
+    fn modules_of(&self, layer: &LayerConfig) -> Vec<LayerModule> {
+        let mixer = match layer.mixer {
+            MixerConfig::Attention { .. } => self.attention_modules(),
+        };
+        let feed_forward = match layer.feed_forward {
+            FeedForwardConfig::Dense { width, .. } => self.dense_modules(width),
+        };
+        [self.layer_norms(), mixer, feed_forward].into_iter().flatten().collect()
+    }
+
+    fn layer_norms(&self) -> Vec<LayerModule> {
+        let norm = |name, role| norm(name, role, self.hidden_size);
+        match self.kind.is_gemma {
+            true => vec![
+                norm("input_layernorm", Role::AttentionNorm),
+                norm("post_attention_layernorm", Role::PostAttentionNorm),
+                norm("pre_feedforward_layernorm", Role::MlpNorm),
+                norm("post_feedforward_layernorm", Role::PostMlpNorm),
+            ],
+            false => vec![
+                norm("input_layernorm", Role::AttentionNorm),
+                norm("post_attention_layernorm", Role::MlpNorm),
+            ],
+        }
+    }
+
+    fn attention_modules(&self) -> Vec<LayerModule> {
+        let (hidden, heads) = (self.hidden_size, self.heads);
+        let (query, kv) = (heads.num_query * heads.dim, heads.num_kv * heads.dim);
+        let qkv = |name, outputs| linear(name, Role::Qkv, [outputs, hidden], self.has_qkv_bias);
+        let mut modules = match self.kind.is_fused {
+            true => vec![qkv("self_attn.qkv_proj", query + 2 * kv)],
+            false => {
+                vec![qkv("self_attn.q_proj", query), qkv("self_attn.k_proj", kv), qkv("self_attn.v_proj", kv)]
+            }
+        };
+        modules.push(linear(
+            "self_attn.o_proj",
+            Role::AttentionOutput,
+            [hidden, query],
+            self.has_output_bias,
+        ));
+        if self.kind.has_qk_norm {
+            modules.push(norm("self_attn.q_norm", Role::QueryNorm, heads.dim));
+            modules.push(norm("self_attn.k_norm", Role::KeyNorm, heads.dim));
+        }
+        modules
+    }
+
+    fn dense_modules(&self, width: usize) -> Vec<LayerModule> {
+        let hidden = self.hidden_size;
+        let gate_up = |name, outputs| linear(name, Role::GateUp, [outputs, hidden], self.has_mlp_bias);
+        let down = linear("mlp.down_proj", Role::Down, [hidden, width], self.has_mlp_bias);
+        match self.kind.is_fused {
+            true => vec![gate_up("mlp.gate_up_proj", 2 * width), down],
+            false => vec![gate_up("mlp.gate_proj", width), gate_up("mlp.up_proj", width), down],
+        }
+    }
+
     pub(crate) fn head(&self) -> Module {
         outer("lm_head", Role::Head, vec![self.vocab_size, self.hidden_size])
+    }
+
+    /// The number that adapters' low-rank changes know a matrix by. The head's is the last.
+    pub(crate) fn matrix_number(&self, (layer, role): Slot) -> usize {
+        const OF_LAYER: [Role; 4] = [Role::Qkv, Role::AttentionOutput, Role::GateUp, Role::Down];
+        match OF_LAYER.iter().position(|&own| own == role) {
+            Some(index) => layer * OF_LAYER.len() + index,
+            None => self.num_layers * OF_LAYER.len(),
+        }
     }
 
     pub fn num_weights(&self) -> u64 {
@@ -153,6 +192,22 @@ impl ModelConfig {
             false => Vec::from_iter(names).join(" and "),
         }
     }
+}
+
+/// A [`Module`], named from its layer.
+struct LayerModule {
+    name: &'static str,
+    role: Role,
+    shape: Vec<usize>,
+    has_bias: bool,
+}
+
+fn linear(name: &'static str, role: Role, shape: [usize; 2], has_bias: bool) -> LayerModule {
+    LayerModule { name, role, shape: shape.into(), has_bias }
+}
+
+fn norm(name: &'static str, role: Role, width: usize) -> LayerModule {
+    LayerModule { name, role, shape: vec![width], has_bias: false }
 }
 
 fn outer(name: &str, role: Role, shape: Vec<usize>) -> Module {

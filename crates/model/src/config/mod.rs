@@ -3,6 +3,7 @@
 
 mod family;
 mod gguf;
+mod layer;
 mod layout;
 mod rope;
 
@@ -13,8 +14,9 @@ use pavio_kernels::{Activation, GgmlDType, Heads};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Checkpoint, ModelError, error::read_json};
+use crate::{CacheLayout, Checkpoint, ModelError, error::read_json};
 use family::{Biases, FAMILIES, Family, Windows};
+pub(crate) use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub(crate) use layout::{Module, Role, Slot};
 use rope::RopeConfig;
 
@@ -68,14 +70,6 @@ enum LayerType {
     SlidingAttention,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LayerConfig {
-    /// A token sees this many of the last, itself included.
-    pub window: Option<usize>,
-    /// An index into [`ModelConfig::ropes`].
-    pub rope: usize,
-}
-
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     /// The `model_type`.
@@ -93,10 +87,9 @@ pub struct ModelConfig {
     pub natural_dtype: DType,
     /// Assumptions that the user should know of.
     pub notes: Vec<String>,
+    pub cache: CacheLayout,
     pub(crate) kind: &'static Family,
     pub(crate) norm_eps: f32,
-    pub(crate) activation: Activation,
-    pub(crate) attention_scale: f32,
     pub(crate) has_tied_embeddings: bool,
     pub(crate) layers: Vec<LayerConfig>,
     pub(crate) ropes: Vec<RopeConfig>,
@@ -136,6 +129,8 @@ impl ModelConfig {
             let name = family.model_type;
             notes.push(format!("the code that auto_map names is not run: this is transformers' own {name}"));
         }
+        let scaled_by = written.query_pre_attn_scalar.filter(|_| family.is_gemma).unwrap_or(heads.dim as f32);
+        let (width, activation) = (written.intermediate_size.0, activation(&json, family)?);
         let (mut layers, mut ropes) = (Vec::new(), Vec::new());
         for index in 0..written.num_hidden_layers.0 {
             let (window, has_rope) = written.layer(family, index).ok_or_else(|| {
@@ -150,7 +145,10 @@ impl ModelConfig {
                 ropes.push(rope);
                 ropes.len() - 1
             });
-            layers.push(LayerConfig { window, rope });
+            layers.push(LayerConfig {
+                mixer: MixerConfig::Attention { window, rope, scale: scaled_by.sqrt().recip() },
+                feed_forward: FeedForwardConfig::Dense { width, activation },
+            });
         }
         notes.dedup();
         let stretched = ropes.iter().map(|rope| rope.stretched_context.min(MAX_WIDTH as usize));
@@ -166,7 +164,7 @@ impl ModelConfig {
         };
         // Gemma's activations overflow f16.
         let is_f16 = ["dtype", "torch_dtype"].iter().any(|key| outer[key] == "float16") && !family.is_gemma;
-        let scaled_by = written.query_pre_attn_scalar.filter(|_| family.is_gemma).unwrap_or(heads.dim as f32);
+        let caches: Vec<_> = layers.iter().map(LayerConfig::cache).collect();
         Ok(Self {
             family: family.model_type,
             vocab_size: written.vocab_size.0,
@@ -178,10 +176,9 @@ impl ModelConfig {
             natural_context: originals.fold(max_positions, usize::min),
             natural_dtype: if is_f16 { DType::F16 } else { DType::BF16 },
             notes,
+            cache: CacheLayout::new(&caches),
             kind: family,
             norm_eps: written.rms_norm_eps,
-            activation: activation(&json, family)?,
-            attention_scale: scaled_by.sqrt().recip(),
             has_tied_embeddings: written.tie_word_embeddings == Some(true),
             layers,
             ropes,
@@ -205,7 +202,7 @@ impl ModelConfig {
 
     /// The window of the layers that have one, and how many do.
     pub fn sliding_window(&self) -> Option<(usize, usize)> {
-        let mut windows = self.layers.iter().filter_map(|layer| layer.window);
+        let mut windows = self.layers.iter().filter_map(|layer| layer.cache().window());
         Some((windows.next()?, 1 + windows.count()))
     }
 }

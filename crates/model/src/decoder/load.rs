@@ -1,17 +1,25 @@
-//! From a checkpoint to a decoder, a few rows at a time.
+//! From a checkpoint to a decoder, and an adapter onto it.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, sync::Arc};
 
+use bytesize::ByteSize;
 use candle_core::{DType, Device, Tensor};
 use indicatif::ProgressBar;
-use pavio_kernels::{Backend, Matrix, Part, Precision, QkNorm, RmsNorm, Rope, Rows, quantize};
+use pavio_kernels::{Attention, Backend, Matrix, Precision, QkNorm, RmsNorm, Rope};
 
-use super::{Decoder, Layer};
+use super::{
+    Decoder,
+    attention::SelfAttention,
+    feed_forward::FeedForward,
+    layer::{Layer, Mixer, Norms},
+    modules::{HeadNorms, Linear, Norm},
+};
 use crate::{
-    Checkpoint, MemoryPlan, ModelConfig, ModelError,
-    checkpoint::{Encoding, Stored},
-    config::{Module, Role, Slot},
-    hub::progress_bar,
+    Adapter, AdapterWeights, Checkpoint, MemoryPlan, ModelConfig, ModelError,
+    checkpoint::stack,
+    config::{FeedForwardConfig, MixerConfig, Module, Role, Slot},
+    plan::SPARE_BYTES,
+    progress::progress_bar,
 };
 
 impl Decoder {
@@ -28,19 +36,21 @@ impl Decoder {
         let mut slots = HashMap::<_, Vec<_>>::new();
         config.modules().into_iter().for_each(|module| slots.entry(module.slot).or_default().push(module));
         let bar = progress_bar("Loading the weights".to_owned(), config.weight_bytes(precision));
-        let loader = Loader { backend, precision, config: &config, checkpoint, slots, bar };
-
         let max_context = plan.widest_limits.max_context;
-        let ropes = config.ropes.iter();
-        let ropes = ropes
-            .map(|rope| Rope::scaled(backend, rope.frequencies(max_context), rope.magnitude, max_context));
+        let mut ropes = Vec::new();
+        for rope in &config.ropes {
+            ropes.push(
+                Rope::scaled(backend, rope.frequencies(max_context), rope.magnitude, max_context)?.into(),
+            );
+        }
+        let loader = Loader { backend, precision, config: &config, checkpoint, slots, ropes, bar };
+
         // transformers rounds the scale to the model's type, and the weights were trained with it so.
         let scale =
             Tensor::new((config.hidden_size as f32).sqrt(), &Device::Cpu)?.to_dtype(precision.dtype)?;
         Ok(Self {
             backend: backend.clone(),
             precision,
-            ropes: ropes.collect::<Result<_, _>>()?,
             embedding: loader.matrix((0, Role::Embedding))?,
             embedding_scale: config.kind.is_gemma.then_some(scale.to_dtype(DType::F32)?.to_scalar()?),
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
@@ -50,6 +60,23 @@ impl Decoder {
             config: config.clone(),
         })
     }
+
+    /// Moves an adapter to the device. On a GPU, only the thread that runs the decoder may call this or drop the result.
+    pub fn load_adapter(&self, weights: AdapterWeights) -> Result<Adapter, ModelError> {
+        let needed = weights.device_bytes(self.precision);
+        // On a GPU the steps hold their memory already. Half of the margin lets the adapters that were planned for in.
+        let margin = SPARE_BYTES / 2 + if self.backend.is_gpu() { 0 } else { self.step_bytes };
+        let spare = self.backend.free_memory().unwrap_or(u64::MAX).saturating_sub(margin);
+        if needed > spare {
+            return Err(ModelError::Unsupported(format!(
+                "the adapter needs {}, and the device can spare {}; unload another, or restart with a smaller \
+                 --kv-memory",
+                ByteSize(needed),
+                ByteSize(spare)
+            )));
+        }
+        Adapter::load(&self.backend, self.precision, &self.config, weights)
+    }
 }
 
 struct Loader<'a> {
@@ -58,32 +85,68 @@ struct Loader<'a> {
     config: &'a ModelConfig,
     checkpoint: &'a Checkpoint,
     slots: HashMap<Slot, Vec<Module>>,
+    /// One for each of the configuration's.
+    ropes: Vec<Arc<Rope>>,
     bar: ProgressBar,
 }
 
 impl Loader<'_> {
     fn layer(&self, index: usize) -> Result<Layer, ModelError> {
-        let optional =
-            |role| self.slots.contains_key(&(index, role)).then(|| self.norm((index, role))).transpose();
-        let qk_norm = optional(Role::QueryNorm)?.zip(optional(Role::KeyNorm)?);
         Ok(Layer {
-            attention_norm: self.norm((index, Role::AttentionNorm))?,
-            qkv: self.matrix((index, Role::Qkv))?,
-            qk_norm: qk_norm.map(|(query, key)| QkNorm { query, key }),
-            attention_output: self.matrix((index, Role::AttentionOutput))?,
-            post_attention_norm: optional(Role::PostAttentionNorm)?,
-            mlp_norm: self.norm((index, Role::MlpNorm))?,
-            gate_up: self.matrix((index, Role::GateUp))?,
-            down: self.matrix((index, Role::Down))?,
-            post_mlp_norm: optional(Role::PostMlpNorm)?,
+            mixer_norms: self.norms(index, Role::AttentionNorm, Role::PostAttentionNorm)?,
+            mixer: self.mixer(index)?,
+            feed_forward_norms: self.norms(index, Role::MlpNorm, Role::PostMlpNorm)?,
+            feed_forward: self.feed_forward(index)?,
         })
     }
 
-    fn norm(&self, slot: Slot) -> Result<RmsNorm, ModelError> {
+    fn mixer(&self, layer: usize) -> Result<Mixer, ModelError> {
+        let place = self.config.cache.place(layer);
+        Ok(match self.config.layers[layer].mixer {
+            MixerConfig::Attention { window, rope, scale } => Mixer::Attention(SelfAttention {
+                qkv: self.linear((layer, Role::Qkv))?,
+                head_norms: self.head_norms(layer)?,
+                rope: self.ropes[rope].clone(),
+                settings: Attention { window, scale, cache_group: place.group },
+                store: place.store,
+                output: self.linear((layer, Role::AttentionOutput))?,
+            }),
+        })
+    }
+
+    fn feed_forward(&self, layer: usize) -> Result<FeedForward, ModelError> {
+        Ok(match self.config.layers[layer].feed_forward {
+            FeedForwardConfig::Dense { activation, .. } => FeedForward::Dense {
+                gate_up: self.linear((layer, Role::GateUp))?,
+                activation,
+                down: self.linear((layer, Role::Down))?,
+            },
+        })
+    }
+
+    fn norms(&self, layer: usize, input: Role, output: Role) -> Result<Norms, ModelError> {
+        let has_output = self.slots.contains_key(&(layer, output));
+        let output = has_output.then(|| self.norm((layer, output))).transpose()?;
+        Ok(Norms { input: self.norm((layer, input))?, output })
+    }
+
+    fn head_norms(&self, layer: usize) -> Result<Option<HeadNorms>, ModelError> {
+        if !self.slots.contains_key(&(layer, Role::QueryNorm)) {
+            return Ok(None);
+        }
+        let (query, key) = (self.norm((layer, Role::QueryNorm))?, self.norm((layer, Role::KeyNorm))?);
+        Ok(Some(HeadNorms { layer, norms: QkNorm { query: query.norm, key: key.norm } }))
+    }
+
+    fn linear(&self, slot: Slot) -> Result<Linear, ModelError> {
+        Ok(Linear { slot, matrix: self.matrix(slot)? })
+    }
+
+    fn norm(&self, slot: Slot) -> Result<Norm, ModelError> {
         let weight = self.checkpoint.weight(&self.slots[&slot][0])?.read_all()?;
         let needs_offset = self.config.kind.is_gemma && !self.checkpoint.has_offset_norms;
         let weight = if needs_offset { (weight + 1.0)? } else { weight };
-        Ok(RmsNorm::new(self.backend, self.precision, &weight, self.config.norm_eps)?)
+        Ok(Norm { slot, norm: RmsNorm::new(self.backend, self.precision, &weight, self.config.norm_eps)? })
     }
 
     fn matrix(&self, slot: Slot) -> Result<Matrix, ModelError> {
@@ -98,30 +161,4 @@ impl Loader<'_> {
             biases => Ok(matrix.with_bias(self.backend, &Tensor::cat(biases, 0)?)?),
         }
     }
-}
-
-/// One matrix of the modules' weights, one under the other.
-pub fn stack(
-    backend: &Backend,
-    precision: Precision,
-    weights: &[(&Module, &Stored)],
-) -> candle_core::Result<Matrix> {
-    let readers = weights.iter().map(|&(module, stored)| {
-        let (format, is_stored_so) = match stored.encoding {
-            Encoding::Blocks(format) => (Some(format), true),
-            _ => (module.block_format(precision), false),
-        };
-        let floats = move |rows: Range<usize>| stored.read(rows);
-        let blocks = move |rows: Range<usize>| match format {
-            Some(format) if !is_stored_so => quantize(format, &stored.read(rows)?),
-            _ => stored.read_bytes(rows),
-        };
-        (stored.shape[0], format, floats, blocks)
-    });
-    let readers: Vec<_> = readers.collect();
-    let parts = readers.iter().map(|(num_rows, format, floats, blocks)| Part {
-        num_rows: *num_rows,
-        rows: format.map_or(Rows::Floats(floats), |format| Rows::Blocks(format, blocks)),
-    });
-    Matrix::stack(backend, precision.dtype, weights[0].1.shape[1], &parts.collect::<Vec<_>>())
 }

@@ -1,5 +1,6 @@
 //! The hub's HTTP API, for one repository. It reads the same variables as `huggingface_hub`.
 
+use crate::progress::progress_bar;
 use std::{
     fs::{self, File},
     io::{BufRead, BufReader, Write},
@@ -21,7 +22,7 @@ use super::{
     DEFAULT_BRANCH,
     cache::{Blob, is_commit},
     failure::Failure,
-    home, progress_bar, variable,
+    home, variable,
 };
 
 /// The longest silence, unless `HF_HUB_DOWNLOAD_TIMEOUT` is set. A mirror may need longer to fill its cache.

@@ -7,7 +7,6 @@
 mod cache;
 mod client;
 mod failure;
-mod progress;
 
 use std::{
     path::{Path, PathBuf},
@@ -15,7 +14,6 @@ use std::{
     thread,
 };
 
-pub(crate) use self::progress::progress_bar;
 use self::{cache::Cache, client::Client, failure::Failure};
 use crate::ModelError;
 

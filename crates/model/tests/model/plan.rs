@@ -96,3 +96,26 @@ fn quantizing_fits_14b_and_32b_models_in_24_gb() {
         assert!(plan.limits.max_context > 8192, "{plan}");
     }
 }
+
+/// Gemma 3 27B's layers, of which five in six have a window.
+fn gemma3_27b(sliding_window: Option<usize>) -> ModelConfig {
+    let folder = tempfile::tempdir().unwrap();
+    let shape = json!({"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21_504,
+        "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128,
+        "sliding_window": sliding_window});
+    std::fs::write(folder.path().join("config.json"), shape.to_string()).unwrap();
+    ModelConfig::read(folder.path()).unwrap()
+}
+
+#[test]
+fn windows_let_the_pool_hold_several_times_the_tokens_and_a_longer_context() {
+    let plan = |window, max_context| {
+        let request = MemoryRequest { kv_bytes: Some(16 * GIB), max_context, ..request(true, 80) };
+        MemoryPlan::new(&gemma3_27b(window), request).unwrap()
+    };
+    let [without, with] = [None, Some(1024)].map(|window| plan(window, Some(32_000)));
+    assert_eq!(without.num_tokens as u64, 16 * GIB / (62 * 2 * 16 * 128 * 2) / 16 * 16);
+    assert!(with.num_tokens > 3 * without.num_tokens, "{with}");
+    assert!(with.to_string().contains("(132800 tokens in contexts of 32000)"), "{with}");
+    assert_eq!([None, Some(1024)].map(|window| plan(window, None).limits.max_context), [33_824, 131_072]);
+}

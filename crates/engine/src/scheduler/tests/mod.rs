@@ -1,6 +1,8 @@
 mod fairness;
+mod windows;
 mod world;
 
+use pavio_kernels::BLOCK_SIZE;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use self::world::{Ask, Step, World};
@@ -78,6 +80,11 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![12 => add(), 2 => cancel, 1 => Just(Action::ClearCache), 36 => step()]
 }
 
+fn groups() -> impl Strategy<Value = Vec<CacheKind>> {
+    let kind = prop_oneof![1 => Just(CacheKind::Full), 3 => (1..50_usize).prop_map(CacheKind::Window)];
+    prop_oneof![Just(vec![CacheKind::Full]), prop::collection::vec(kind, 1..4)]
+}
+
 fn ask(token: TokenId, len: usize, num_new: usize) -> Ask {
     Ask { prompt: vec![token; len], num_new, ..Ask::default() }
 }
@@ -92,17 +99,18 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(800))]
 
     #[test]
     fn no_leak_no_double_use_no_starvation(
-        num_blocks in 1..24_usize,
+        groups in groups(),
+        blocks_per_group in 1..24_usize,
         max_sequences in 1..8_usize,
         spare_tokens in 0..70_usize,
         actions in prop::collection::vec(action(), 0..150),
         ends_by_clearing: bool,
     ) {
-        let mut world = World::new(num_blocks, max_sequences + spare_tokens, max_sequences);
+        let mut world = World::with_groups(&groups, blocks_per_group * groups.len(), max_sequences + spare_tokens, max_sequences);
         actions.into_iter().for_each(|action| act(&mut world, action));
         if ends_by_clearing {
             act(&mut world, Action::ClearCache);

@@ -6,6 +6,8 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
 };
 
+use pavio_kernels::BLOCK_SIZE;
+
 use super::super::*;
 
 pub const CHEAP_ROWS: usize = 12;
@@ -42,7 +44,8 @@ pub struct Live {
 
 pub struct World {
     pub scheduler: Scheduler,
-    pub slots: HashMap<usize, u64>,
+    /// Each with the cache group that wrote it.
+    pub slots: HashMap<usize, (usize, u64)>,
     pub live: BTreeMap<SequenceId, Live>,
     /// The sequences whose tokens are read after the next step is planned.
     unread: Vec<SequenceId>,
@@ -63,9 +66,25 @@ fn digests<'a>(ask: &Ask, tokens: impl Iterator<Item = &'a TokenId>) -> Vec<u64>
 
 impl World {
     pub fn new(num_blocks: usize, max_tokens: usize, max_sequences: usize) -> Self {
-        let limits = StepLimits { max_tokens, max_sequences, max_context: num_blocks * BLOCK_SIZE };
+        Self::with_groups(&[CacheKind::Full], num_blocks, max_tokens, max_sequences)
+    }
+
+    /// Its context is the longest that the pool holds, up to one of as many blocks.
+    pub fn with_groups(
+        groups: &[CacheKind],
+        num_blocks: usize,
+        max_tokens: usize,
+        max_sequences: usize,
+    ) -> Self {
+        let needed = |context| groups.iter().map(|kind| kind.most_blocks(context, max_tokens)).sum::<usize>();
+        let max_context =
+            (1..=num_blocks * BLOCK_SIZE).rfind(|&context| needed(context) <= num_blocks).unwrap();
+        let limits = StepLimits { max_tokens, max_sequences, max_context };
         Self {
-            scheduler: Scheduler { turn_steps: TURN_STEPS, ..Scheduler::new(num_blocks, limits, CHEAP_ROWS) },
+            scheduler: Scheduler {
+                turn_steps: TURN_STEPS,
+                ..Scheduler::new(num_blocks, groups, limits, CHEAP_ROWS)
+            },
             slots: HashMap::new(),
             live: BTreeMap::new(),
             unread: Vec::new(),
@@ -96,7 +115,7 @@ impl World {
         self.slots.retain(|slot, _| !wiped.contains(&((slot / BLOCK_SIZE) as BlockId)));
         let Scheduler { pool, running, waiting, .. } = &self.scheduler;
         let all = || running.iter().chain(waiting.values().flat_map(BTreeMap::values));
-        pool.assert_matches(all().map(|sequence| sequence.blocks.as_slice()));
+        pool.assert_matches(all().flat_map(|sequence| sequence.blocks.held()));
         let mut ids: Vec<_> = all().map(|sequence| sequence.id).collect();
         ids.sort();
         assert!(ids.iter().eq(self.live.keys()), "a sequence is lost or doubled");
@@ -109,10 +128,11 @@ impl World {
     /// The oldest sequence of each scope, if it runs and is alone or holds less than an equal share of the pool. Only
     /// the growth of an overdue sequence comes before those.
     fn safe_from_preemption(&self) -> Vec<SequenceId> {
-        let Scheduler { running, pool, .. } = &self.scheduler;
+        let Scheduler { running, pool, limits, .. } = &self.scheduler;
         let oldest: BTreeMap<_, _> = self.live.iter().rev().map(|(&id, live)| (live.ask.scope, id)).collect();
         let is_modest = |it: &Sequence| {
-            let num_blocks = it.blocks.len().max(it.tokens.len().div_ceil(BLOCK_SIZE));
+            let most = |kind: &CacheKind| kind.most_blocks(it.tokens.len(), limits.max_tokens);
+            let num_blocks = it.blocks.held().count().max(pool.groups().iter().map(most).sum());
             num_blocks < pool.num_blocks() / oldest.len() && !running.iter().any(Sequence::is_overdue)
         };
         let firsts = running.iter().filter(|it| oldest.values().any(|&id| id == it.id));
@@ -122,6 +142,7 @@ impl World {
     /// Gives the rows of each sequence that took part.
     pub fn step(&mut self, step: Step) -> BTreeMap<SequenceId, usize> {
         let limits = self.scheduler.limits;
+        let groups = self.scheduler.pool.groups().to_vec();
         let safe = self.safe_from_preemption();
         let planned = self.scheduler.schedule(|id| {
             let right = std::iter::repeat_n(self.live[&id].tokens[0], step.num_right_guesses);
@@ -141,8 +162,9 @@ impl World {
             assert!(num_read <= limits.max_tokens.div_ceil(4), "prompts stall the streams");
         }
 
-        let slot =
-            |it: &Sequence, at: usize| it.blocks[at / BLOCK_SIZE] as usize * BLOCK_SIZE + at % BLOCK_SIZE;
+        let slot = |it: &Sequence, group: usize, at: usize| {
+            it.blocks.by_group()[group].as_ref()[at / BLOCK_SIZE] as usize * BLOCK_SIZE + at % BLOCK_SIZE
+        };
         let expected = |it: &Sequence| {
             let Live { ask, tokens, .. } = &self.live[&it.id];
             assert_eq!(it.has_stand_in, self.unread.contains(&it.id));
@@ -154,18 +176,23 @@ impl World {
         let mut written = HashMap::new();
         for sequence in &planned {
             for (at, digest) in expected(sequence).into_iter().enumerate().skip(sequence.positions.start) {
-                assert!(written.insert(slot(sequence, at), digest).is_none(), "a slot is written twice");
+                for group in 0..groups.len() {
+                    let earlier = written.insert(slot(sequence, group, at), (group, digest));
+                    assert!(earlier.is_none(), "a slot is written twice");
+                }
             }
         }
-        self.num_computed += written.len();
+        self.num_computed += written.len() / groups.len();
         self.slots.extend(written);
         for sequence in &planned {
-            for (at, digest) in expected(sequence).iter().enumerate() {
-                assert_eq!(
-                    self.slots.get(&slot(sequence, at)),
-                    Some(digest),
-                    "a sequence reads a wrong context"
-                );
+            let expected = expected(sequence);
+            for (group, kind) in groups.iter().enumerate() {
+                let first_seen =
+                    kind.window().map_or(0, |window| (sequence.positions.start + 1).saturating_sub(window));
+                for (at, &digest) in expected.iter().enumerate().skip(first_seen) {
+                    let read = self.slots.get(&slot(sequence, group, at));
+                    assert_eq!(read, Some(&(group, digest)), "a sequence reads a wrong context");
+                }
             }
         }
 

@@ -157,7 +157,7 @@ struct Rows {
   //
   // With PAGES == WARPS the whole block calls this with the same range, and a warp that `is_idle` only copies.
   template <u32 PAGES>
-  INLINE void attend(const Layer& layer, const u32* table, u32 kv_head, u32 start, u32 stride, u32 end, bool is_idle) {
+  INLINE void attend(const Layer& layer, u32 table, u32 kv_head, u32 start, u32 stride, u32 end, bool is_idle) {
     constexpr bool SHARES_PAGES = PAGES == WARPS;
     const u32 warp = threadIdx.x / WARP;
     // Offsets in `staging`.
@@ -167,7 +167,7 @@ struct Rows {
     const bool copies = !SHARES_PAGES || warp < WARPS;
 
     const auto find_page = [&](u32 from) {
-      return layer.key_page(from + own_offset < end ? table[(from + own_offset) / PAGE] : 0, kv_head);
+      return layer.key_page(from + own_offset < end ? layer.block_of(table, from + own_offset) : 0, kv_head);
     };
     const auto fetch = [&](u32 to, const u8* page, u32 from) {
       if (copies && from < end) {
@@ -250,7 +250,7 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
   }
   const u32 start = max(tile.start, layer.first_key(context_len_of(block_row)) / PAGE * PAGE);
   const u32 end = min(tile.end, context_len_of(block_row + block_rows - 1));
-  rows.template attend<WARPS>(layer, layer.tables + tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
+  rows.template attend<WARPS>(layer, tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
 
   // Read again, since heads of 256 leave no register to keep it in.
   tile = tiles[blockIdx.y];
@@ -294,7 +294,7 @@ INLINE void attend_split(const Layer& layer, const Split* splits) {
   }
   const u32 first_page = max(split.first_page, layer.first_key(first_context_len) / PAGE);
   const u32 start = (first_page + split.index * WARPS + warp) * PAGE;
-  rows.template attend<1>(layer, layer.tables + split.table, kv_head, start, split.count * WARPS * PAGE,
+  rows.template attend<1>(layer, split.table, kv_head, start, split.count * WARPS * PAGE,
                           split.context_len, false);
 
   // The warps' results take exactly the room of the pages, with `highest` and `total` in the padding.

@@ -26,7 +26,7 @@ constexpr u32 PAGE = 16;
 
 // These three mirror plan/attention.rs, which describes them.
 struct Row {
-  u32 position, slot, table, first_partial, num_partials;
+  u32 position, table, first_partial, num_partials;
 };
 struct Tile {
   u32 members, num_rows, table, start, end, partial;
@@ -43,7 +43,9 @@ struct Layer {
   // [partial results, query heads, dim + 2]: a weighted sum of values, then the highest score and the total weight.
   float* partials;
   const Row* rows;
+  // Each sequence's blocks, by page and then by cache group. It points at this layer's group.
   const u32* tables;
+  u32 num_cache_groups;
   u32 num_query, num_kv, dim;
   float scale;  // times log2(e), so that the softmax is in base 2
   u32 window;   // A row sees this many keys, its own the last. It is below 2^31.
@@ -51,6 +53,9 @@ struct Layer {
   // A page is [PAGE, dim] floats. In 8 bits it is as many bytes, each BYTE_ZERO above its number, and then an f32 scale
   // for each token.
   u32 is_int8;
+
+  // The block of a position, in the table that starts at `table`.
+  INLINE u32 block_of(u32 table, u32 position) const { return tables[table + position / PAGE * num_cache_groups]; }
 
   // The keys of one head in one block. The page of its values follows.
   INLINE u8* key_page(u32 block, u32 kv_head) const { return cache + (u64(block) * num_kv + kv_head) * 2 * page_bytes; }

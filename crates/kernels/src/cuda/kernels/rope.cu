@@ -49,7 +49,9 @@ INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const
   const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
   const Row row = layer.rows[blockIdx.x];
   const bool is_query = head < layer.num_query, is_value = head >= layer.num_query + layer.num_kv;
-  if (head >= num_heads || (!is_query && row.slot == NONE)) return;
+  if (head >= num_heads || (!is_query && row.table == NONE)) return;
+  // Asked for early, so that it arrives while the head is rotated.
+  const u32 block = is_query ? 0 : layer.block_of(row.table, row.position);
 
   float* x = heads + threadIdx.x / WARP * dim;
   copy_head(x, qkv + (u64(blockIdx.x) * num_heads + head) * dim, dim);
@@ -62,8 +64,8 @@ INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const
   if (is_query) {
     return copy_head(static_cast<T*>(layer.queries) + (u64(blockIdx.x) * layer.num_query + head) * dim, x, dim);
   }
-  const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0), token = row.slot % PAGE;
-  u8* page = layer.key_page(row.slot / PAGE, kv_head) + (is_value ? layer.page_bytes : 0);
+  const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0), token = row.position % PAGE;
+  u8* page = layer.key_page(block, kv_head) + (is_value ? layer.page_bytes : 0);
   if (layer.is_int8) quantize(page + token * dim, reinterpret_cast<float*>(page + PAGE * dim) + token, x, dim);
   else copy_head(reinterpret_cast<T*>(page) + token * dim, x, dim);
 }

@@ -9,11 +9,11 @@ template <class T>
 INLINE void attend(const Layer& layer) {
   const Row row = layer.rows[blockIdx.x];
   const u32 dim = layer.dim, kv_head = blockIdx.y / (layer.num_query / layer.num_kv);
-  const u32 context_len = row.slot == NONE ? 0 : row.position + 1;
+  const u32 context_len = row.table == NONE ? 0 : row.position + 1;
   const u64 offset = (u64(blockIdx.x) * layer.num_query + blockIdx.y) * dim;
   // The keys are page 0 and the values page 1.
   const auto element = [&](u32 token, u32 page, u32 at) {
-    const u8* from = layer.key_page(layer.tables[row.table + token / PAGE], kv_head) + page * layer.page_bytes;
+    const u8* from = layer.key_page(layer.block_of(row.table, token), kv_head) + page * layer.page_bytes;
     at += token % PAGE * dim;
     if (!layer.is_int8) return float(reinterpret_cast<const T*>(from)[at]);
     return (from[at] - BYTE_ZERO) * reinterpret_cast<const float*>(from + PAGE * dim)[token % PAGE];

@@ -9,7 +9,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::Prefix;
-use crate::{BLOCK_SIZE, Batch, Tiles, cuda::NONE};
+use crate::{
+    cuda::NONE,
+    spec::{BLOCK_SIZE, Sequences, Span, Tiles},
+};
 
 /// A sequence with more rows in a step is a prefill. One with fewer is a stream: it decodes, or checks a draft.
 pub(in crate::cuda) const MAX_DECODE_ROWS: usize = 16;
@@ -24,13 +27,13 @@ const PAGE_STEP: usize = 4;
 const USUAL_KV_HEADS: usize = 8;
 const USUAL_GROUP: usize = 4;
 
-/// A token. `table` is where its sequence's block table starts in [`Work::tables`].
+/// A token.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Row {
     pub position: u32,
-    /// [`NONE`] for padding, which writes no KV and attends to nothing.
-    pub slot: u32,
+    /// Where its sequence's blocks start in [`Work::tables`]. [`NONE`] for padding, which writes no KV and attends to
+    /// nothing.
     pub table: u32,
     /// [`NONE`] if the row is in one piece, which then writes the output.
     pub first_partial: u32,
@@ -70,6 +73,7 @@ pub(super) struct Split {
 #[derive(Default)]
 pub(super) struct Work {
     pub rows: Vec<Row>,
+    /// By sequence, then by page, then by cache group.
     pub tables: Vec<u32>,
     pub tiles: Vec<Tile>,
     pub members: Vec<u32>,
@@ -84,11 +88,23 @@ impl Work {
     pub fn add_padding_rows(&mut self, num_rows: usize) {
         for row in self.rows.len() as u32..num_rows as u32 {
             self.splits.push(Split { row, num_rows: 1, count: 1, ..Split::zeroed() });
-            self.rows.push(Row { slot: NONE, first_partial: NONE, ..Row::zeroed() });
+            self.rows.push(Row { table: NONE, first_partial: NONE, ..Row::zeroed() });
         }
     }
 
-    /// Adds a tile of these rows against all keys up to `end`.
+    /// Gives where they start.
+    fn add_tables(&mut self, span: &Span) -> u32 {
+        let start = self.tables.len();
+        match &span.tables[..] {
+            [only] => self.tables.extend(only),
+            tables => {
+                (0..span.num_blocks()).for_each(|page| self.tables.extend(tables.iter().map(|it| it[page])))
+            }
+        }
+        start as u32
+    }
+
+    /// Adds a tile of these rows against all keys up to `end`. The first row's window starts first, so its tables serve.
     fn add_tile(&mut self, rows: &[u32], end: usize) {
         let (members, table) = (self.members.len() as u32, self.rows[rows[0] as usize].table);
         self.members.extend(rows);
@@ -147,14 +163,12 @@ impl Division {
         2 * num_rows + self.num_splits * SPLIT_TOKENS + self.num_tile_units * self.unit_rows()
     }
 
-    pub fn divide(&self, batch: &Batch, prefixes: &[Prefix]) -> Work {
+    pub fn divide(&self, batch: &Sequences, prefixes: &[Prefix]) -> Work {
         let mut work = Work::default();
         for span in &batch.spans {
-            let table = work.tables.len() as u32;
-            work.tables.extend(&span.blocks);
+            let table = work.add_tables(span);
             work.rows.extend(span.rows.clone().map(|row| Row {
                 position: batch.positions[row],
-                slot: batch.slots[row],
                 table,
                 first_partial: NONE,
                 num_partials: 0,
@@ -206,13 +220,13 @@ impl Division {
         work.tiles.sort_by_key(|tile| std::cmp::Reverse(tile.end - tile.start));
     }
 
-    fn split_streams(&self, work: &mut Work, batch: &Batch, first_own_pages: &[usize]) {
+    fn split_streams(&self, work: &mut Work, batch: &Sequences, first_own_pages: &[usize]) {
         let streams =
             batch.spans.iter().zip(first_own_pages).filter(|(span, _)| span.rows.len() <= MAX_DECODE_ROWS);
         let groups = streams.flat_map(|(span, &first_page)| {
             let rows =
                 span.rows.clone().step_by(SPLIT_TOKENS).map(|row| row..span.rows.end.min(row + SPLIT_TOKENS));
-            rows.map(move |rows| (rows, first_page..span.blocks.len()))
+            rows.map(move |rows| (rows, first_page..span.num_blocks()))
         });
         let groups: Vec<_> = groups.collect();
         let num_pages: usize = groups.iter().map(|(_, pages)| pages.len()).sum();

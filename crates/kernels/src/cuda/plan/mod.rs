@@ -12,6 +12,7 @@ mod tests;
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
+pub(crate) use self::runs::AdaptedRows;
 use self::{
     attention::{Division, Row, Split, Tile, Work},
     prefixes::{MAX_PREFIXES, Prefix},
@@ -23,10 +24,18 @@ pub(super) use self::{
     runs::{RUN_ROWS, Runs},
 };
 use super::NONE;
-use crate::{BLOCK_SIZE, Batch, StepLimits, Tiles};
+use crate::spec::{BLOCK_SIZE, Sequences, StepLimits, Tiles};
 
 /// One row has none to share a prefix with.
 pub(super) const MIN_SHARING_ROWS: usize = 2;
+
+/// A step's input, before it is packed.
+pub(crate) struct HostBatch<'a> {
+    pub sequences: &'a Sequences,
+    pub adapted_rows: AdaptedRows<'a>,
+    /// The same, counted among the logit rows.
+    pub adapted_logit_rows: AdaptedRows<'a>,
+}
 
 /// All that decides which kernels a step launches, and on which grids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +98,7 @@ impl Planner {
     }
 
     /// The most words that [`pack`](Self::pack) gives within `limits`.
-    pub fn capacity(&self, limits: StepLimits) -> usize {
+    pub fn capacity(&self, limits: StepLimits, num_cache_groups: usize) -> usize {
         // A token, a logit row, a member, a merge, a drawn pair and two adapters' addresses, then the records.
         let row_words =
             10 + (size_of::<Row>() + size_of::<Split>() + size_of::<Tile>() + 2 * size_of::<Run>()) / 4;
@@ -99,14 +108,15 @@ impl Planner {
         limits.max_tokens * row_words
             + spare_words
             + alignment_words
-            + limits.max_sequences * limits.max_context.div_ceil(BLOCK_SIZE)
+            + limits.max_sequences * num_cache_groups * limits.max_context.div_ceil(BLOCK_SIZE)
     }
 
     /// `prefixes` are those of the batch, or none.
-    pub fn pack(&self, batch: &Batch, prefixes: &[Prefix], form: Form) -> Result<(Vec<u32>, Layout)> {
-        let mut work = self.0.divide(batch, prefixes);
+    pub fn pack(&self, batch: &HostBatch, prefixes: &[Prefix], form: Form) -> Result<(Vec<u32>, Layout)> {
+        let sequences = batch.sequences;
+        let mut work = self.0.divide(sequences, prefixes);
         let (num_pieces, num_pages_read) = (work.tiles.len() + work.splits.len(), work.num_pages_read);
-        let (mut tokens, mut logit_rows) = (batch.tokens.clone(), batch.logit_rows.clone());
+        let (mut tokens, mut logit_rows) = (sequences.tokens.clone(), sequences.logit_rows.clone());
         if let Some(bucket) = form.bucket {
             let num_tiles =
                 if form.shares_prefixes { self.0.max_shared_tiles(bucket, MAX_PREFIXES) } else { 0 };
@@ -141,7 +151,7 @@ impl Planner {
             splits: append(&mut words, &splits),
             merges: append(&mut words, &merges),
             tables: append(&mut words, &tables),
-            drawn: append(&mut words, &batch.drawn),
+            drawn: append(&mut words, &sequences.drawn),
             tile_len: self.0.tile_len,
             max_partials,
             num_pieces,

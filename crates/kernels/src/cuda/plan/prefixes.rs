@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::MAX_DECODE_ROWS;
-use crate::{BLOCK_SIZE, Batch};
+use crate::spec::{BLOCK_SIZE, NO_BLOCK, Sequences};
 
 /// A graph has room for the tiles of this many.
 pub(super) const MAX_PREFIXES: usize = 8;
@@ -25,16 +25,13 @@ impl Prefix {
 }
 
 /// The prefixes that save the most reading. A stream is in one at most.
-pub(in crate::cuda) fn shared_prefixes(batch: &Batch) -> Vec<Prefix> {
+pub(in crate::cuda) fn shared_prefixes(batch: &Sequences) -> Vec<Prefix> {
     let streams = batch.spans.iter().enumerate().filter(|(_, span)| span.rows.len() <= MAX_DECODE_ROWS);
-    let past = streams
-        .map(|(index, span)| (&span.blocks[..(span.context_len - span.rows.len()) / BLOCK_SIZE], index));
+    let past = streams.map(|(index, span)| (&span.tables[0][..span.positions().start / BLOCK_SIZE], index));
     // Sorted, the streams that share a prefix are neighbours, and share the least of what neighbours do.
     let mut past: Vec<_> = past.collect();
     past.sort_unstable();
-    let common_len =
-        |pair: &[(&[u32], usize)]| pair[0].0.iter().zip(pair[1].0).take_while(|(a, b)| a == b).count();
-    let common: Vec<_> = past.windows(2).map(common_len).collect();
+    let common: Vec<_> = past.windows(2).map(|pair| common_len(pair[0].0, pair[1].0)).collect();
 
     let (mut prefixes, mut unsearched) = (Vec::new(), Vec::from_iter(std::iter::once(0..past.len())));
     while let Some(within) = unsearched.pop() {
@@ -45,6 +42,14 @@ pub(in crate::cuda) fn shared_prefixes(batch: &Batch) -> Vec<Prefix> {
     prefixes.sort_by_key(|prefix| std::cmp::Reverse(prefix.saved_pages()));
     prefixes.truncate(MAX_PREFIXES);
     prefixes
+}
+
+/// The pages up to the last block that both hold. They have the same tokens that far, also where a window has moved on.
+fn common_len(table: &[u32], other: &[u32]) -> usize {
+    let may_agree = |(a, b): &(&u32, &u32)| a == b || **a == NO_BLOCK || **b == NO_BLOCK;
+    let num_agreeing = table.iter().zip(other).take_while(may_agree).count();
+    let is_shared = |&page: &usize| table[page] == other[page] && table[page] != NO_BLOCK;
+    (0..num_agreeing).rfind(is_shared).map_or(0, |last| last + 1)
 }
 
 /// The neighbours that save the most, with the pages that they share, if it is enough. `common[i]` is what streams `i`

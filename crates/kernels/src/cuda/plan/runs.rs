@@ -1,13 +1,15 @@
 //! Which rows of a step have which adapter, as data for the kernels.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use candle_core::Result;
 
 use super::{Section, append, pad};
-use crate::{
-    batch::AdaptedRows,
-    cuda::{FactorTable, gpu::Address},
-};
+use crate::cuda::{FactorTable, gpu::Address};
+
+/// Ascending ranges of rows, none empty, each with the adapter that changes it.
+pub(crate) type AdaptedRows<'a> = Vec<(Range<usize>, &'a FactorTable)>;
 
 /// The most rows of a [`Run`], as in the kernels. They read its factors together.
 pub(in crate::cuda) const RUN_ROWS: usize = 8;
@@ -37,8 +39,8 @@ impl Runs {
         bucket: Option<usize>,
     ) -> Result<Self> {
         let mut tables: Vec<Address> = vec![0; num_rows];
-        for (rows, set) in adapted {
-            tables[rows.clone()].fill(FactorTable::of(set)?.address());
+        for (rows, table) in adapted {
+            tables[rows.clone()].fill(table.address());
         }
         let (mut runs, mut row) = (Vec::new(), 0);
         for run in tables.chunk_by(|a, b| a == b).flat_map(|same| same.chunks(RUN_ROWS)) {

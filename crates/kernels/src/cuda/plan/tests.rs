@@ -1,6 +1,7 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
+use crate::spec::NO_BLOCK;
 
 const MAX_CONTEXT: usize = 40_000;
 
@@ -11,13 +12,13 @@ fn records<T: Pod>(words: &[u32], section: Section) -> &[T] {
 /// A sequence's position and length, which of a few prompts it starts with, and the blocks that it takes from that.
 type Sequence = (usize, usize, u32, usize);
 
-fn batch_of(sequences: &[Sequence], max_rows: usize) -> Batch {
-    let mut batch = Batch::default();
+fn batch_of(sequences: &[Sequence], max_rows: usize) -> Sequences {
+    let mut batch = Sequences::default();
     for (&(position, len, prompt, num_shared), own) in sequences.iter().zip(100..) {
         let owner = |at: usize| if at < num_shared.min(position / BLOCK_SIZE) { prompt } else { own };
         let blocks = Vec::from_iter((0..MAX_CONTEXT / BLOCK_SIZE).map(|at| owner(at) << 12 | at as u32));
         if batch.num_rows() + len <= max_rows {
-            batch.push(&vec![7; len], position, &blocks, 1);
+            batch.push(&vec![7; len], position, &[&blocks], 1);
         }
     }
     batch
@@ -29,7 +30,7 @@ fn sequences(len: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<Seq
 }
 
 /// Each page that a row sees is read for it by exactly one piece, and each piece has a partial result of its own.
-fn assert_covered(batch: &Batch, words: &[u32], layout: &Layout) {
+fn assert_covered(batch: &Sequences, words: &[u32], layout: &Layout) {
     let (rows, tables) = (records::<Row>(words, layout.rows), records::<u32>(words, layout.tables));
     let mut pieces = vec![Vec::new(); rows.len()];
     for tile in records::<Tile>(words, layout.tiles) {
@@ -59,7 +60,7 @@ fn assert_covered(batch: &Batch, words: &[u32], layout: &Layout) {
             .flat_map(|(_, table, pages)| pages.iter().map(|&page| (page, tables[*table as usize + page])));
         let mut read: Vec<_> = read.filter(|&(page, _)| page < num_seen).collect();
         read.sort();
-        assert_eq!(read, Vec::from_iter(span.blocks[..num_seen].iter().copied().enumerate()));
+        assert_eq!(read, Vec::from_iter(span.tables[0][..num_seen].iter().copied().enumerate()));
         own.sort();
         assert!(own.iter().map(|piece| piece.0).eq(0..row.num_partials));
         let is_merged = records::<u32>(words, layout.merges).contains(&(index as u32));
@@ -72,11 +73,12 @@ fn assert_covered(batch: &Batch, words: &[u32], layout: &Layout) {
     assert!(pieces[batch.num_rows()..].iter().all(|padding| padding.len() == 1));
 }
 
-fn pack(planner: &Planner, batch: &Batch, bucket: Option<usize>, max_tokens: usize) -> Layout {
+fn pack(planner: &Planner, batch: &Sequences, bucket: Option<usize>, max_tokens: usize) -> Layout {
     let form = Form { bucket, is_adapted: true, shares_prefixes: true };
-    let (words, layout) = planner.pack(batch, &shared_prefixes(batch), form).unwrap();
+    let host = HostBatch { sequences: batch, adapted_rows: Vec::new(), adapted_logit_rows: Vec::new() };
+    let (words, layout) = planner.pack(&host, &shared_prefixes(batch), form).unwrap();
     let limits = StepLimits { max_tokens, max_sequences: batch.spans.len(), max_context: MAX_CONTEXT };
-    assert!(words.len() <= planner.capacity(limits));
+    assert!(words.len() <= planner.capacity(limits, 1));
     assert_covered(batch, &words, &layout);
     layout
 }
@@ -125,4 +127,15 @@ fn a_short_prefill_after_a_long_context_fills_the_card_and_a_plain_one_is_not_cu
     for len in [512, 2048] {
         assert_eq!(pack(&planner, &batch_of(&[(0, len, 0, 0)], len), None, len).merges.len, 0);
     }
+}
+
+#[test]
+fn streams_share_the_blocks_that_their_windows_have_left_in_common_and_no_others() {
+    let mut batch = Sequences::default();
+    for (prompt, num_freed) in [(1, 100), (1, 120), (2, 110)] {
+        let mut blocks = Vec::from_iter((0..400).map(|at| prompt << 12 | at));
+        blocks[..num_freed].fill(NO_BLOCK);
+        batch.push(&[7], 399 * BLOCK_SIZE, &[blocks], 1);
+    }
+    assert_eq!(shared_prefixes(&batch), [Prefix { spans: vec![0, 1], num_pages: 399 }]);
 }

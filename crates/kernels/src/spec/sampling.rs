@@ -5,9 +5,7 @@
 //! exactly, needs no sort and no running sum, and gives the same token on every device unless rounding
 //! decides a near tie.
 
-use candle_core::Result;
-
-use crate::{Array, Backend, Query, Runner, Sampled, StepLimits};
+use super::Logprobs;
 
 /// A change to one token's logit: divide it by `penalty` if positive or multiply it if negative, then add `bias`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +52,15 @@ impl Draw {
     }
 }
 
+/// What a round of sampling gave.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sampled {
+    /// For each draw. A NaN logit is never drawn, and a draw gives `None` if nothing can be.
+    pub tokens: Vec<Option<u32>>,
+    /// For each query.
+    pub logprobs: Vec<Logprobs>,
+}
+
 /// A number in (0, 1) that depends on `key` and `token` alone.
 #[inline(always)]
 pub(crate) fn uniform(key: u64, token: u32) -> f32 {
@@ -66,17 +73,4 @@ pub(crate) fn uniform(key: u64, token: u32) -> f32 {
     let bits = mix(mix(token ^ key as u32).wrapping_add((key >> 32) as u32));
     // A float is finest near 0, which is where an unlikely token has to land to win.
     (((bits >> 1) as i32 as f32 + 0.5) / 2_147_483_648.0).min(0.999_999_94)
-}
-
-/// [`Runner::sample`] and [`Runner::sampled`], for logits that no runner gave.
-pub fn sample(
-    backend: &Backend,
-    logits: &Array,
-    num_tokens: usize,
-    draws: &[Draw],
-    queries: &[Query],
-) -> Result<Sampled> {
-    let mut runner = Runner::new(backend, StepLimits { max_tokens: 1, max_sequences: 1, max_context: 1 })?;
-    runner.sample(logits, num_tokens, draws, queries)?;
-    runner.sampled()
 }

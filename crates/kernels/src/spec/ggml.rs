@@ -39,7 +39,7 @@ macro_rules! with_format {
     ($dtype:expr, $format:ident, $body:expr, $($name:ident)*) => {
         match $dtype {
             $(candle_core::quantized::GgmlDType::$name => {
-                type $format = crate::ggml::$name;
+                type $format = crate::spec::ggml::$name;
                 $body
             })*
             other => unreachable!("{other:?} is no block format"),

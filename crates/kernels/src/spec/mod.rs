@@ -1,0 +1,30 @@
+//! What the kernels are asked to do, as plain data. It knows no device, so every device's kernels can read it.
+
+mod activity;
+mod attention;
+mod device;
+pub(crate) mod ggml;
+mod layers;
+mod logprobs;
+mod precision;
+mod sampling;
+mod source;
+mod step;
+mod tiles;
+
+pub use activity::Activity;
+pub(crate) use attention::Rotation;
+pub use attention::{Attention, Heads};
+pub(crate) use device::CUDA_BUILD;
+pub use device::{BackendError, DeviceChoice};
+pub use layers::{Activation, LowRankPart};
+pub(crate) use layers::{LowRankShapes, Norm};
+pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Query, Scored};
+pub use precision::{Precision, Quantization};
+pub(crate) use sampling::uniform;
+pub use sampling::{Adjustment, Draw, Sampled};
+pub(crate) use source::Segment;
+pub use source::{BLOCK_FORMATS, Part, Rows, dequantize, quantize};
+pub use step::{BLOCK_SIZE, NO_BLOCK, StepLimits, with_room_for_added_tokens};
+pub(crate) use step::{Sequences, Span};
+pub use tiles::Tiles;

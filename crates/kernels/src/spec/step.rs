@@ -1,0 +1,124 @@
+//! One step's tokens, of many sequences, and where their keys and values lie.
+
+use std::ops::Range;
+
+use candle_core::{Result, bail};
+
+use super::Attention;
+
+/// Tokens in a KV block.
+pub const BLOCK_SIZE: usize = 16;
+
+/// In a block table, the place of a block that has left the window.
+pub const NO_BLOCK: u32 = u32::MAX;
+
+/// The most that one step may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct StepLimits {
+    pub max_tokens: usize,
+    pub max_sequences: usize,
+    pub max_context: usize,
+}
+
+impl StepLimits {
+    /// Drafts and a prompt's logprobs need more rows of logits than there are sequences.
+    pub fn max_logit_rows(self) -> usize {
+        2 * self.max_sequences
+    }
+}
+
+/// A GPU's buffers for logits are this much larger than they need be, so that an adapter can add tokens in place.
+pub fn with_room_for_added_tokens(len: usize) -> usize {
+    len + len / 16
+}
+
+/// One sequence's part of a step.
+#[derive(Clone, Debug)]
+pub(crate) struct Span {
+    /// Its rows in the step. They are the last tokens of its context.
+    pub rows: Range<usize>,
+    /// Its tokens in the cache once this step has written its own.
+    pub context_len: usize,
+    /// A block table for each cache group. Each covers `context_len`.
+    pub tables: Vec<Vec<u32>>,
+}
+
+impl Span {
+    /// Those of its rows.
+    pub fn positions(&self) -> Range<usize> {
+        self.context_len - self.rows.len()..self.context_len
+    }
+
+    /// The length of each table.
+    pub fn num_blocks(&self) -> usize {
+        self.context_len.div_ceil(BLOCK_SIZE)
+    }
+
+    /// Where the key and the value of a position lie: `block * BLOCK_SIZE + offset`.
+    pub fn slot(&self, cache_group: usize, position: usize) -> usize {
+        self.tables[cache_group][position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE
+    }
+}
+
+/// Sequences' tokens, laid end to end. The fields agree by construction, which the kernels rely on.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sequences {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// All have the same number of tables.
+    pub spans: Vec<Span>,
+    /// The rows whose logits are wanted, ascending. There may be none.
+    pub logit_rows: Vec<u32>,
+    /// Pairs of a row and the draw that gives its token. Until that is filled in, the token is 0.
+    pub drawn: Vec<[u32; 2]>,
+    pub forbids_graph: bool,
+}
+
+impl Sequences {
+    /// As [`Batch::push`](crate::Batch::push).
+    pub fn push(&mut self, tokens: &[u32], position: usize, tables: &[impl AsRef<[u32]>], num_logits: usize) {
+        assert!(!tokens.is_empty() && num_logits <= tokens.len());
+        assert!(
+            !tables.is_empty() && self.spans.iter().take(1).all(|span| span.tables.len() == tables.len())
+        );
+        let context_len = position + tokens.len();
+        let used = |table: &[u32]| table[..context_len.div_ceil(BLOCK_SIZE)].to_vec();
+        let tables: Vec<_> = tables.iter().map(|table| used(table.as_ref())).collect();
+        assert!(tables.iter().all(|table| !table[position / BLOCK_SIZE..].contains(&NO_BLOCK)));
+
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.tokens.extend(tokens);
+        self.positions.extend(position as u32..context_len as u32);
+        self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
+        self.spans.push(Span { rows, context_len, tables });
+    }
+
+    pub fn num_rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The [slot](Span::slot) of each row.
+    pub fn slots(&self, cache_group: usize) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(move |span| span.positions().map(move |at| span.slot(cache_group, at)))
+    }
+
+    pub fn check_tokens(&self, num_tokens: usize) -> Result<()> {
+        match self.tokens.iter().find(|&&token| token as usize >= num_tokens) {
+            Some(token) => bail!("token {token} lies outside the vocabulary of {num_tokens}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether every block that such a layer reads or writes exists.
+    pub fn check_cache(&self, attention: Attention, num_positions: usize, num_blocks: usize) -> Result<()> {
+        for span in &self.spans {
+            let first_block = attention.first_key(span.positions().start) / BLOCK_SIZE;
+            let exist = |table: &Vec<u32>| table[first_block..].iter().all(|&id| (id as usize) < num_blocks);
+            if span.context_len > num_positions || !span.tables.get(attention.cache_group).is_some_and(exist)
+            {
+                bail!("a sequence lies outside the {num_positions} positions or the {num_blocks} blocks");
+            }
+        }
+        Ok(())
+    }
+}

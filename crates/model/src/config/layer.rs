@@ -1,0 +1,39 @@
+//! One layer of a decoder, as a configuration describes it.
+
+use pavio_kernels::Activation;
+
+use crate::CacheKind;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LayerConfig {
+    pub mixer: MixerConfig,
+    pub feed_forward: FeedForwardConfig,
+}
+
+/// The part in which a token learns of those before it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum MixerConfig {
+    Attention {
+        /// A token sees this many of the last, itself included.
+        window: Option<usize>,
+        /// An index into [`ModelConfig::ropes`](super::ModelConfig::ropes).
+        rope: usize,
+        /// Multiplies the scores.
+        scale: f32,
+    },
+}
+
+/// The part that treats each token by itself.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum FeedForwardConfig {
+    /// A gated MLP.
+    Dense { width: usize, activation: Activation },
+}
+
+impl LayerConfig {
+    pub fn cache(&self) -> CacheKind {
+        match self.mixer {
+            MixerConfig::Attention { window, .. } => window.map_or(CacheKind::Full, CacheKind::Window),
+        }
+    }
+}

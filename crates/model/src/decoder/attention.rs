@@ -1,0 +1,34 @@
+//! Grouped-query attention with RoPE, over the paged KV cache.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+use pavio_kernels::{Array, Attention, Rope};
+
+use super::{
+    modules::{HeadNorms, Linear},
+    pass::Pass,
+};
+use crate::KvCache;
+
+pub struct SelfAttention {
+    pub qkv: Linear,
+    pub head_norms: Option<HeadNorms>,
+    pub rope: Arc<Rope>,
+    pub settings: Attention,
+    /// Which of the cache's stores has its keys and values.
+    pub store: usize,
+    pub output: Linear,
+}
+
+impl SelfAttention {
+    /// `[rows, hidden size]` → `[rows, query heads * head size]`, the input of `output`.
+    pub fn attend(&self, pass: &Pass, x: &Array, cache: &mut KvCache) -> Result<Array> {
+        let qkv = self.qkv.forward(pass, x)?;
+        let qk_norm = match &self.head_norms {
+            Some(norms) => norms.apply_or_defer(pass, &qkv)?,
+            None => None,
+        };
+        cache.0[self.store].write_and_attend(&qkv, &self.rope, qk_norm, self.settings, pass.batch)
+    }
+}
