@@ -1,4 +1,4 @@
-"""Packages pavio-api and pavio-agent, then builds and runs a new crate from the two archives alone.
+"""Packages pavio-agent and the crates under it, then builds and runs a new crate from those archives alone.
 
     python scripts/agent_package.py [FLAGS FOR CARGO PACKAGE]
 
@@ -19,7 +19,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-CRATES = ["pavio-api", "pavio-agent"]
+CRATES = ["pavio-api", "pavio-client", "pavio-agent"]
 REQUIRED = ["README.md", "LICENSE-APACHE", "LICENSE-MIT"]
 CALL = {"id": "a", "function": {"name": "order_status", "arguments": '{"number": 1042}'}}
 
@@ -79,7 +79,7 @@ def main() -> None:
         answer = cargo("run", f"--manifest-path={folder}/new/Cargo.toml", f"--target-dir={target}", env=env)
     if "Order 1042 has shipped." not in answer:
         raise SystemExit(f"the new crate's agent answered {answer!r}")
-    print(f"a new crate built an agent from {' and '.join(CRATES)}, and it called its tool")
+    print(f"a new crate built an agent from {', '.join(CRATES)}, and it called its tool")
 
 
 if __name__ == "__main__":

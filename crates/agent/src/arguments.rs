@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use pavio_client::text::excerpt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::text::excerpt;
 use crate::{json, schema};
 
 /// A JSON object. Journals store it, and `Display` gives its text with every digit.

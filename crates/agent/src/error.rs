@@ -55,6 +55,12 @@ pub enum Error {
     },
 }
 
+impl From<crate::InvalidPrice> for Error {
+    fn from(error: crate::InvalidPrice) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
 impl Error {
     pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
         let path = path.to_owned();

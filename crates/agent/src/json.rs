@@ -1,35 +1,16 @@
 //! JSON whose numbers keep their digits. A `Value` turns an integer past 64 bits, such as a SIM card's number, into a
 //! float, so what a model wrote is kept as text beside it.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+pub(crate) use pavio_client::json::fields;
 use regex::{Captures, Regex};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 /// Strings are matched too, so that what stands inside one is passed over.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#""(?:[^"\\]|\\.)*"|(?<number>-?[0-9][0-9.eE+-]*)|(?<space>\s+)"#).expect("a valid pattern")
 });
-
-/// An escaped backslash and a whole pair are matched too, so that they are passed over.
-static SURROGATE: LazyLock<Regex> = LazyLock::new(|| {
-    let (high, low) = (r"\\u[dD][89abAB][[:xdigit:]]{2}", r"\\u[dD][c-fC-F][[:xdigit:]]{2}");
-    Regex::new(&format!(r"\\\\|{high}{low}|(?<lone>{high}|{low})")).expect("a valid pattern")
-});
-
-/// `json` with U+FFFD for each lone surrogate, which JavaScript writes for an emoji that was cut and serde refuses.
-pub fn mend_surrogates(json: &str) -> Cow<'_, str> {
-    let mend = |escape: &Captures| escape.name("lone").map_or(&escape[0], |_| "\u{fffd}").to_owned();
-    SURROGATE.replace_all(json, mend)
-}
-
-/// An object's fields, each as it was written. Empty if `text` is no object.
-pub(crate) fn fields(text: &str) -> BTreeMap<String, &RawValue> {
-    serde_json::from_str(text).unwrap_or_default()
-}
 
 /// Whether a `Value` would change one of the numbers in `text`.
 pub(crate) fn has_long_number(text: &str) -> bool {

@@ -12,22 +12,20 @@
 
 mod agent;
 mod arguments;
-mod client;
 mod error;
 mod json;
 mod money;
 mod run;
 mod schema;
 mod store;
-mod text;
 mod tool;
 pub mod tools;
 mod trace;
 
 pub use agent::{Agent, Builder, Decision, Event, Protocol, Task};
 pub use error::Error;
-pub use json::mend_surrogates;
-pub use money::{Budget, Price};
+pub use money::Budget;
+pub use pavio_api::{InvalidPrice, Price};
 pub use run::Run;
 pub use run::limits::Limits;
 pub use run::record::{ModelUsage, Outcome, Record, ToolCall};
@@ -35,3 +33,5 @@ pub use run::record::{ModelUsage, Outcome, Record, ToolCall};
 pub use rust_decimal::Decimal;
 pub use store::{Erased, Store};
 pub use tool::{Tool, ToolError};
+
+const USER_AGENT: &str = concat!("pavio-agent/", env!("CARGO_PKG_VERSION"));

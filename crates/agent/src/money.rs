@@ -1,66 +1,10 @@
-//! Prices, and a cap that several runs share.
+//! A cap on cost that several runs share.
 
 use std::pin::pin;
-use std::str::FromStr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rust_decimal::Decimal;
-use rust_decimal::prelude::ToPrimitive;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-
-use crate::Error;
-
-const MILLION: Decimal = Decimal::from_parts(1_000_000, 0, 0, false, 0);
-
-/// What a model costs per million tokens. It parses from `"INPUT,OUTPUT"`, such as `"0.10,0.40"`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Price {
-    input: Decimal,
-    output: Decimal,
-}
-
-impl Price {
-    /// # Errors
-    /// If either amount is negative.
-    pub fn new(input: Decimal, output: Decimal) -> Result<Self, Error> {
-        if input < Decimal::ZERO || output < Decimal::ZERO {
-            return Err(Error::Invalid("a price cannot be negative".into()));
-        }
-        Ok(Self { input, output })
-    }
-
-    /// The exact cost of one request.
-    pub fn cost(&self, input_tokens: u64, output_tokens: u64) -> Decimal {
-        let input = self.input.saturating_mul(input_tokens.into());
-        (input.saturating_add(self.output.saturating_mul(output_tokens.into())) / MILLION).normalize()
-    }
-
-    /// How many output tokens `money` pays for, once the input is paid.
-    pub(crate) fn output_within(&self, money: Decimal, input_tokens: u64) -> u64 {
-        let left = money.saturating_sub(self.cost(input_tokens, 0));
-        if left < Decimal::ZERO {
-            return 0;
-        }
-        let tokens = left.saturating_mul(MILLION).checked_div(self.output);
-        tokens.and_then(|tokens| tokens.floor().to_u64()).unwrap_or(u64::MAX)
-    }
-}
-
-impl FromStr for Price {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let amount = |text: &str| Decimal::from_str_exact(text.trim()).ok();
-        let amounts = text.split_once(',').and_then(|(input, output)| amount(input).zip(amount(output)));
-        let (input, output) = amounts.ok_or_else(|| {
-            Error::Invalid(format!(
-                "{text:?} is not a price: write INPUT,OUTPUT with decimal points, as in 0.10,0.40"
-            ))
-        })?;
-        Self::new(input, output)
-    }
-}
 
 /// A cap on what many runs spend together. Clones share it.
 ///

@@ -1,11 +1,10 @@
 //! JSON Schemas: deriving small ones from Rust types, and checking values against them.
 
+use pavio_client::text::excerpt;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use serde_json::Value;
-
-use crate::text::excerpt;
 
 /// A schema with none of these at its root accepts anything, as validators ignore the keys that they do not know.
 const ROOT_KEYWORDS: [&str; 16] = [

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use pavio_client::text::{self, with_causes};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::arguments::Arguments;
-use crate::text::with_causes;
-use crate::{Error, schema, text};
+use crate::{Error, schema};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_RESULT_CHARS: usize = 20_000;

@@ -24,6 +24,7 @@ mod error;
 mod lenient;
 mod message;
 mod models;
+mod price;
 mod reply;
 mod request;
 mod tool;
@@ -31,6 +32,7 @@ mod tool;
 pub use error::{ErrorDetail, ErrorResponse};
 pub use message::{Content, ContentPart, Message, Role};
 pub use models::{Model, ModelList};
+pub use price::{InvalidPrice, Price};
 pub use reply::{
     ChatChunk, ChatCompletion, Choice, ChunkChoice, CompletionTokensDetails, Delta, FinishReason, Logprobs,
     PromptTokensDetails, TokenLogprob, TopLogprob, Usage,

@@ -1,10 +1,10 @@
 //! Help with tools for a small model whose catalog entry asks for it. docs/agent-results.md has what it gains.
 
-use crate::{ChatRequest, Message, Role};
+use crate::{Conversation, Message, Role};
 
 /// Gives a request with tools a system prompt of `instructions` if it has none, marks its results, and allows one
 /// call a reply unless it says otherwise.
-pub(crate) fn apply(instructions: &str, request: &mut ChatRequest) {
+pub(crate) fn apply(instructions: &str, request: &mut Conversation) {
     // Some templates show a result as a message from the user, which the model then answers with another call.
     for result in request.messages.iter_mut().filter(|message| message.role == Role::Tool) {
         result.content = format!("<tool_response>\n{}\n</tool_response>", result.content);

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
-use crate::template::dumps;
+use crate::python::dumps;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolFormat {

@@ -1,6 +1,6 @@
 //! Internal to Pavio: everything between a conversation and token ids, in both directions.
 //!
-//! [`Chat::prepare`] turns a [`ChatRequest`] into a prompt and an [`Output`], which makes each choice's
+//! [`Chat::prepare`] turns a [`Conversation`] into a prompt and an [`Output`], which makes each choice's
 //! [`Constraint`], [`StopCheck`] and [`Parser`].
 //!
 //! | module | job |
@@ -13,6 +13,7 @@
 //! | `token_cache` | the tokens of turns already seen |
 //! | `vocabulary` | text to tokens and back |
 //! | `guard` | keeps special-token text in users' strings as text |
+//! | `python` | Python's string methods and `json.dumps`, which templates rely on |
 //! | `template` | Jinja as transformers runs it, and what a template can show |
 //! | `prompt` | fits a conversation to what its template can show |
 //! | `history` | the rewrites of its messages that this takes |
@@ -38,6 +39,7 @@ pub mod json;
 mod output;
 mod overlong;
 mod prompt;
+mod python;
 mod request;
 mod sampling;
 mod template;
@@ -56,7 +58,7 @@ pub use check::{Finding, Level};
 pub use error::{ConstraintError, LoadError, RequestError};
 pub use format::ToolFormat;
 pub use output::{Constraint, Delta, Output, Parser, StopCheck};
-pub use request::{ChatRequest, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+pub use request::{Conversation, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
 pub use sampling::SamplingDefaults;
 pub use template::Template;
 pub use validate::{MAX_PROMPT_BYTES, MAX_SCHEMA_VALUES, MAX_TOOLS};
@@ -191,7 +193,7 @@ impl Chat {
     }
 
     /// Rewrites a request for a model that needs help with tools, and leaves it alone for any other.
-    pub fn apply_tool_aid(&self, request: &mut ChatRequest) {
+    pub fn apply_tool_aid(&self, request: &mut Conversation) {
         if let Some(instructions) = &self.tool_aid {
             aid::apply(instructions, request);
         }
@@ -271,7 +273,7 @@ impl Chat {
     }
 
     /// Renders and tokenizes the prompt, and compiles the reply's grammars. Blocking.
-    pub fn prepare(&self, request: &ChatRequest) -> Result<Prepared, RequestError> {
+    pub fn prepare(&self, request: &Conversation) -> Result<Prepared, RequestError> {
         let Some(prompter) = &self.prompter else {
             let message = "this model has no chat template, so it is probably a base model; use /v1/completions, \
                            or start the server with --chat-template FILE";
@@ -295,11 +297,7 @@ impl Chat {
         let reasoning = self.think_tokens.as_ref().and_then(|tokens| Reasoning::after(&text, tokens));
         let plan =
             Plan { vocabulary: self.vocabulary.clone(), is_chat: true, stop, reasoning, answer, calls };
-        let mut output = Output::new(plan, request.reasoning_effort);
-        if let Some(max_tokens) = request.max_tokens {
-            output.fit_reasoning(max_tokens);
-        }
-        Ok(Prepared { prompt, output })
+        Ok(Prepared { prompt, output: Output::new(plan, request.reasoning_effort) })
     }
 
     /// Tokenizes only the turns that the request's scope has not sent before.
@@ -307,7 +305,7 @@ impl Chat {
         &self,
         prompter: &Prompter,
         text: &str,
-        request: &ChatRequest,
+        request: &Conversation,
     ) -> Result<Vec<TokenId>, RequestError> {
         let encode = |text: &str| prompter.encode(text, &self.vocabulary);
         let max_context = request.max_context.unwrap_or(usize::MAX);
@@ -348,7 +346,7 @@ impl Chat {
         Ok(Output::new(plan, None))
     }
 
-    fn calls(&self, request: &ChatRequest, format: ToolFormat) -> Result<Option<Calls>, RequestError> {
+    fn calls(&self, request: &Conversation, format: ToolFormat) -> Result<Option<Calls>, RequestError> {
         let beside_answer = !matches!(request.response_format, ResponseFormat::Text);
         let choice = &request.tool_choice;
         let tools: Vec<_> =

@@ -13,10 +13,11 @@ use crate::history::{
     append, end_repetition, fit_roles, instruct, match_results, one_call_a_message, results_as_user_text,
 };
 use crate::output::{THINK_CLOSE, THINK_OPEN};
-use crate::template::{Abilities, Template, dumps};
+use crate::python::dumps;
+use crate::template::{Abilities, Template};
 use crate::vocabulary::Vocabulary;
 use crate::{
-    ChatRequest, LoadError, Message, ReasoningEffort, RequestError, ResponseFormat, Role, TokenId, Tool,
+    Conversation, LoadError, Message, ReasoningEffort, RequestError, ResponseFormat, Role, TokenId, Tool,
     ToolCall, ToolFormat,
 };
 
@@ -122,7 +123,7 @@ impl Prompter {
     /// The prompt, with users' text guarded. What the request sets overrides `variables`.
     pub fn render(
         &self,
-        request: &ChatRequest,
+        request: &Conversation,
         mut variables: Map<String, Value>,
     ) -> Result<String, RequestError> {
         let tools: Vec<_> =

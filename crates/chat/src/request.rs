@@ -6,7 +6,7 @@ use crate::Cancellation;
 
 /// A conversation to continue, and what the reply may be.
 #[derive(Clone, Debug, Default)]
-pub struct ChatRequest {
+pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
@@ -19,8 +19,6 @@ pub struct ChatRequest {
     pub template_kwargs: Map<String, Value>,
     /// Strings that end the answer. They do not apply inside reasoning or a call.
     pub stop: Vec<String>,
-    /// The request's limit on output, if it set one. Reasoning gets a share of it, so that an answer fits.
-    pub max_tokens: Option<usize>,
     /// A prompt far past this many tokens is refused before it is tokenized whole. The caller checks the rest.
     pub max_context: Option<usize>,
     /// Tokenized turns and compiled grammars are shared only between requests with the same scope.
@@ -28,7 +26,7 @@ pub struct ChatRequest {
     pub cancellation: Cancellation,
 }
 
-impl ChatRequest {
+impl Conversation {
     /// The tools that the prompt lists. A model that sees tools which it may not call writes broken calls in place of
     /// an answer.
     pub(crate) fn offered_tools(&self) -> &[Tool] {

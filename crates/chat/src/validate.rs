@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use crate::json::{Scanned, count_values};
-use crate::{ChatRequest, Message, RequestError, ResponseFormat, ToolChoice};
+use crate::{Conversation, Message, RequestError, ResponseFormat, ToolChoice};
 
 /// About a million tokens.
 pub const MAX_PROMPT_BYTES: usize = 4 << 20;
@@ -22,7 +22,7 @@ pub const MAX_SCHEMA_VALUES: usize = 1 << 17;
 /// Levels of JSON, of which a nested object takes two.
 const MAX_SCHEMA_DEPTH: usize = 64;
 
-pub(crate) fn request(request: &ChatRequest) -> Result<(), RequestError> {
+pub(crate) fn request(request: &Conversation) -> Result<(), RequestError> {
     let messages = &request.messages;
     if messages.is_empty() {
         return Err(RequestError::new("empty_array", "messages", "send at least one message"));
@@ -62,7 +62,7 @@ fn count_arguments(arguments: &str) -> usize {
     }
 }
 
-fn tools(request: &ChatRequest) -> Result<(), RequestError> {
+fn tools(request: &Conversation) -> Result<(), RequestError> {
     at_most(request.tools.len(), MAX_TOOLS, "tools", "tools")?;
     let mut names = HashSet::new();
     let mut total = SchemaSize::default();

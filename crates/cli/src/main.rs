@@ -11,6 +11,7 @@ mod ledger;
 mod output;
 mod serve;
 mod telemetry;
+mod values;
 
 use std::io;
 use std::process::ExitCode;

@@ -14,13 +14,13 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::adjustments::Adjustments;
 use crate::{
-    Choice, Event, FinishReason, Logprobs, SamplingParams, TokenId,
+    ChoiceRules, Event, FinishReason, Logprobs, SamplingParams, TokenId,
     block_hash::BlockHash,
     queue::Place,
     speculation::{Drafter, Guess, History},
 };
 
-/// What a [`Request`](crate::Request)'s choices have in common. `max_tokens` fits the context.
+/// What a [`EngineRequest`](crate::EngineRequest)'s choices have in common. `max_tokens` fits the context.
 #[derive(Clone)]
 pub struct Common {
     pub prompt: Vec<TokenId>,
@@ -47,7 +47,7 @@ impl Common {
 pub struct Generation {
     request: Arc<Common>,
     index: usize,
-    choice: Choice,
+    choice: ChoiceRules,
     events: UnboundedSender<Event>,
     /// The request's place in the queue, which is free once all its choices have been scheduled.
     queue_place: Option<Arc<Place>>,
@@ -68,7 +68,7 @@ impl Generation {
     pub fn new(
         request: Arc<Common>,
         index: usize,
-        choice: Choice,
+        choice: ChoiceRules,
         events: UnboundedSender<Event>,
         queue_place: Arc<Place>,
     ) -> Self {
@@ -263,7 +263,7 @@ impl Generation {
         if self.request.stop_tokens.contains(&id) {
             return Ok(Some(FinishReason::StopToken));
         }
-        let Choice { constraint, stop_check } = &mut self.choice;
+        let ChoiceRules { constraint, stop_check } = &mut self.choice;
         let is_stopped = contain(|| {
             constraint.as_mut().map(|constraint| constraint.accept(id)).transpose()?;
             Ok(stop_check.as_mut().is_some_and(|check| check.stops_after(id)))

@@ -12,7 +12,7 @@ use tokio::sync::{
 };
 
 use crate::{
-    AdapterError, EngineOptions, Event, Pace, Request, Stats, SubmitError,
+    AdapterError, EngineOptions, EngineRequest, Event, Pace, Stats, SubmitError,
     block_hash::BlockHash,
     generation::{Common, Generation},
     queue::Queue,
@@ -84,7 +84,7 @@ impl Engine {
 
     /// Queues a request. The channel closes when all its choices have ended, and dropping the receiver cancels
     /// them. It is unbounded so that a slow reader never stalls a step; `max_tokens` bounds what it can hold.
-    pub fn submit(&self, request: Request) -> Result<UnboundedReceiver<Event>, SubmitError> {
+    pub fn submit(&self, request: EngineRequest) -> Result<UnboundedReceiver<Event>, SubmitError> {
         let vocab_size = request.adapter.as_deref().map_or(self.vocab_size, Adapter::vocab_size);
         self.check(&request, vocab_size)?;
         let scope = BlockHash::root(&request.cache_scope);
@@ -111,7 +111,7 @@ impl Engine {
         Ok(receiver)
     }
 
-    fn check(&self, request: &Request, vocab_size: usize) -> Result<(), SubmitError> {
+    fn check(&self, request: &EngineRequest, vocab_size: usize) -> Result<(), SubmitError> {
         let (prompt_tokens, max_context) = (request.prompt.len(), self.max_context());
         let is_unknown = |&id: &u32| id as usize >= vocab_size;
         if !self.is_alive() {

@@ -78,18 +78,18 @@ pub trait StopCheck: Send {
     fn stops_after(&mut self, token: TokenId) -> bool;
 }
 
-/// One of a request's `n` continuations.
+/// What governs one of a request's `n` continuations.
 #[derive(Default)]
-pub struct Choice {
+pub struct ChoiceRules {
     pub constraint: Option<Box<dyn TokenConstraint>>,
     pub stop_check: Option<Box<dyn StopCheck>>,
 }
 
 /// A prompt and how to continue it.
 #[derive(Default)]
-pub struct Request {
+pub struct EngineRequest {
     pub prompt: Vec<TokenId>,
-    pub choices: Vec<Choice>,
+    pub choices: Vec<ChoiceRules>,
     pub sampling: SamplingParams,
     /// Clamped to what the context leaves. 0 only reads the prompt.
     pub max_tokens: usize,

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::DType;
 use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
-use pavio_engine::{Choice, Engine, Request, SamplingParams, TokenConstraint, TokenId};
+use pavio_engine::{ChoiceRules, Engine, EngineRequest, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization, check::hold_memory};
 use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
 
@@ -44,13 +44,13 @@ impl TokenConstraint for Follow {
     }
 }
 
-fn following(case: &Case) -> Request {
-    let choice = Choice { constraint: Some(Box::new(Follow(case.tokens.clone()))), stop_check: None };
-    Request { choices: vec![choice], ..greedy(case) }
+fn following(case: &Case) -> EngineRequest {
+    let choice = ChoiceRules { constraint: Some(Box::new(Follow(case.tokens.clone()))), stop_check: None };
+    EngineRequest { choices: vec![choice], ..greedy(case) }
 }
 
 /// Runs the requests together, and gives the largest error in the logprobs of their cases' replies.
-fn error_of<'a>(engine: &Engine, requests: impl IntoIterator<Item = (&'a Case, Request)>) -> f32 {
+fn error_of<'a>(engine: &Engine, requests: impl IntoIterator<Item = (&'a Case, EngineRequest)>) -> f32 {
     let (cases, requests): (Vec<_>, Vec<_>) = requests.into_iter().unzip();
     let errors = cases.into_iter().zip(run_together(engine, requests)).map(|(case, reply)| {
         assert_eq!(reply.tokens, case.tokens, "{:?}", reply.end);
@@ -161,7 +161,7 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
                 fixture
                     .cases
                     .iter()
-                    .map(move |case| (case, Request { adapter: adapter.clone(), ..following(case) }))
+                    .map(move |case| (case, EngineRequest { adapter: adapter.clone(), ..following(case) }))
             });
             let error = error_of(&model.engine, requests);
             println!("{} adapters of {base} in {precision}: logprobs are off by at most {error}", own.len());
@@ -179,7 +179,7 @@ fn overlapped_steps_and_drafts_give_the_tokens_of_the_cpu() {
         let requests = cases.iter().zip(0..).map(|(case, seed)| {
             let temperature = if seed == 0 { 0.0 } else { 0.8 };
             let sampling = SamplingParams { temperature, frequency_penalty: 0.3, seed, ..Default::default() };
-            Request { sampling, logprobs: None, max_tokens: 60 - 5 * seed as usize, ..greedy(case) }
+            EngineRequest { sampling, logprobs: None, max_tokens: 60 - 5 * seed as usize, ..greedy(case) }
         });
         run_together(engine, requests).into_iter().map(|reply| reply.tokens).collect::<Vec<_>>()
     };
@@ -210,7 +210,7 @@ fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter(
     assert!(refusal.contains("unload another"), "{refusal}");
     let requests = adapters.iter().zip(&loaded).flat_map(|(fixture, adapter)| {
         let request =
-            |case| Request { adapter: Some(adapter.clone()), prompt_logprobs: true, ..following(case) };
+            |case| EngineRequest { adapter: Some(adapter.clone()), prompt_logprobs: true, ..following(case) };
         fixture.cases.iter().map(move |case| (case, request(case)))
     });
     assert!(error_of(&model.engine, requests) < 0.001);

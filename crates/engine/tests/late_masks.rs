@@ -7,7 +7,7 @@ mod support;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use pavio_engine::{Choice, Engine, Pace, Request, SamplingParams, TokenConstraint, TokenId};
+use pavio_engine::{ChoiceRules, Engine, EngineRequest, Pace, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{DType, DeviceChoice, Precision};
 use support::*;
 
@@ -37,9 +37,12 @@ impl TokenConstraint for Late {
     }
 }
 
-fn constrained(request: Request, is_ready: impl FnMut() -> bool + Send + 'static) -> Request {
+fn constrained(request: EngineRequest, is_ready: impl FnMut() -> bool + Send + 'static) -> EngineRequest {
     let constraint = Late { sum: 0, is_ready: Box::new(is_ready), was_ready: false };
-    Request { choices: vec![Choice { constraint: Some(Box::new(constraint)), stop_check: None }], ..request }
+    EngineRequest {
+        choices: vec![ChoiceRules { constraint: Some(Box::new(constraint)), stop_check: None }],
+        ..request
+    }
 }
 
 fn engine(overlaps: bool) -> Engine {
@@ -55,8 +58,13 @@ fn lateness_changes_no_output() {
         let request = |index: usize| {
             let sampling = SamplingParams { temperature: (index % 2) as f32, ..SamplingParams::default() };
             let (logprobs, prompt_logprobs) = (has_logprobs.then_some(2), has_logprobs && index < 3);
-            let request =
-                Request { sampling, max_tokens: 30, logprobs, prompt_logprobs, ..greedy(&cases[index % 3]) };
+            let request = EngineRequest {
+                sampling,
+                max_tokens: 30,
+                logprobs,
+                prompt_logprobs,
+                ..greedy(&cases[index % 3])
+            };
             let mut num_asked = index;
             constrained(request, move || {
                 num_asked += 1;
@@ -80,7 +88,7 @@ fn others_finish_while_a_mask_is_late() {
     let case = &cases(MODEL)[0];
     for overlaps in [false, true] {
         let (engine, is_ready) = (engine(overlaps), Arc::new(AtomicBool::new(false)));
-        let plain = || Request { logprobs: None, ..greedy(case) };
+        let plain = || EngineRequest { logprobs: None, ..greedy(case) };
         let late = engine.submit(constrained(plain(), {
             let is_ready = is_ready.clone();
             move || is_ready.load(Ordering::Relaxed)

@@ -9,8 +9,9 @@ mod chat;
 
 use std::sync::LazyLock;
 
+use pavio_api::Price;
 use pavio_chat::Chat;
-use pavio_ledger::{Checkpoint, Day, Price, Redactor};
+use pavio_ledger::{Checkpoint, Day, Redactor};
 use pavio_model::Source;
 
 static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PAVIO_FUZZ_TARGET").as_deref() {

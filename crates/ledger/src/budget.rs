@@ -1,13 +1,14 @@
 //! Reserving the most that a request can cost, and settling for what it did cost.
 
 use jiff::Timestamp;
+use pavio_api::Price;
 use rust_decimal::Decimal;
 
+use crate::Error;
 use crate::database::Connection;
 use crate::keys::{self, month};
 use crate::money::stored_amount;
 use crate::servers::alive_since;
-use crate::{Error, Price};
 
 /// What a request asks of its key's budget.
 #[derive(Clone, Debug)]

@@ -3,10 +3,11 @@
 //! A record's hash covers the one before it and all its own columns. What can be erased enters only as an HMAC
 //! under a random salt that is erased with it, so what stays behind cannot confirm a guess.
 
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::Mac;
 use sha2::{Digest, Sha256};
 
 use crate::database::{Connection, answered, begin_write};
+use crate::seal::mac;
 use crate::{Entry, Error, Ledger};
 
 pub(crate) type Hash = [u8; 32];
@@ -44,10 +45,6 @@ pub(crate) fn commitment(salt: &[u8], subjects: Option<&str>, content: Option<&s
         frame(field.map(str::as_bytes), |bytes| mac.update(bytes));
     }
     mac.finalize().into_bytes().into()
-}
-
-pub(crate) fn mac(key: &[u8]) -> Hmac<Sha256> {
-    Hmac::new_from_slice(key).expect("HMAC takes a key of any length")
 }
 
 /// A length comes first, -1 for null, so that no two rows give the same bytes.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::chain::Chain;
+use crate::folder::public_half;
 use crate::{Error, Ledger};
 
 const VERSION: u32 = 1;
@@ -80,10 +81,6 @@ impl Checkpoint {
 }
 
 /// In hex, as checkpoints and a shared ledger name their key.
-pub(crate) fn public_half(key: &SigningKey) -> String {
-    hex::encode(key.verifying_key().as_bytes())
-}
-
 impl Ledger {
     pub async fn checkpoint(&self) -> Result<Checkpoint, Error> {
         Ok(Checkpoint::sign(self.head().await?, self.signing_key()?))

@@ -11,9 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::AssertSqlSafe;
 
-use crate::database::{Connection, answered, begin_write, let_writers_in, list, now, timestamp};
-use crate::day::DAY_MS;
-use crate::{Checkpoint, Day, Entry, Error, Ledger, Subjects, responses, without_secrets};
+use crate::database::{Connection, answered, begin_write, let_writers_in, list, now};
+use crate::{Checkpoint, Entry, Erasure, Error, Ledger, Subjects, shares, without_secrets};
 
 /// About how much one transaction overwrites. Requests wait for no more than that.
 const CHUNK_BYTES: i64 = 2 << 20;
@@ -31,34 +30,6 @@ pub(crate) enum Rows {
 
 /// Rows' numbers in order, each with its size in bytes.
 type Found = Vec<(i64, i64)>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Erasure {
-    Subject(String),
-    Before(Timestamp),
-}
-
-impl Erasure {
-    /// All from before `day` began, in UTC.
-    pub fn before_day(day: Day) -> Result<Self, Error> {
-        // A mistyped year would erase everyone.
-        if day.start() > now() + DAY_MS {
-            let message =
-                format!("{} is after tomorrow; to erase everyone, give tomorrow's day in UTC", day.0);
-            return Err(Error::Invalid(message));
-        }
-        timestamp(day.start())
-            .map(Self::Before)
-            .map_err(|_| Error::Invalid(format!("{} is out of range", day.0)))
-    }
-
-    pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
-        match self {
-            Self::Subject(subject) => subjects.contains(subject),
-            Self::Before(before) => time < *before,
-        }
-    }
-}
 
 /// Erases the agent journals and session memories beside the ledger. It may block.
 pub type AgentFiles = Arc<dyn Fn(&Erasure) -> Result<AgentFilesErased, String> + Send + Sync>;
@@ -108,6 +79,21 @@ impl Scope {
 }
 
 impl Ledger {
+    /// Removes the responses whose time is up, and frees the space of all emptied rows.
+    pub async fn sweep(&self) -> Result<(), Error> {
+        let select = sqlx::query_as(
+            "SELECT seq, size FROM sealed JOIN responses USING (id)
+             WHERE sealed.key_name IN (SELECT key_name FROM shares) AND expires <= $1 ORDER BY seq",
+        );
+        let expired: Vec<(i64, i64)> = select.bind(now()).fetch_all(&self.readers.for_scan()).await?;
+        if !expired.is_empty() {
+            let room = self.make_room();
+            self.empty(Rows::Responses, &expired, room.is_some()).await?;
+            self.scrub().await?;
+        }
+        self.reclaim().await
+    }
+
     pub async fn erase(&self, erasure: &Erasure, actor: &str, files: &AgentFiles) -> Result<Receipt, Error> {
         let erasure = match erasure {
             Erasure::Subject(subject) => {
@@ -241,7 +227,7 @@ async fn empty_chunk(connection: &mut Connection, table: Rows, seqs: &[i64]) -> 
             );
             sqlx::query(AssertSqlSafe(update)).persistent(false).execute(&mut *transaction).await?;
         }
-        Rows::Responses => responses::discard(&mut transaction, seqs).await?,
+        Rows::Responses => shares::discard(&mut transaction, seqs).await?,
     }
     Ok(transaction.commit().await?)
 }

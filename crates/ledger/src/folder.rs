@@ -1,11 +1,12 @@
 //! The ledger's folder: private to its owner, with the signing key and the locks beside the database.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use ed25519_dalek::SigningKey;
 
+use crate::files::private_file;
 use crate::spare::Spare;
 use crate::{Error, Place};
 
@@ -181,10 +182,6 @@ fn create_private_folder(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.write(true);
-    options
+pub(crate) fn public_half(key: &SigningKey) -> String {
+    hex::encode(key.verifying_key().as_bytes())
 }

@@ -1,7 +1,6 @@
 //! API keys. A key is 256 random bits, so a plain hash of it cannot be guessed back.
 
 use std::num::NonZeroU32;
-use std::str::FromStr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use jiff::Timestamp;
@@ -14,30 +13,11 @@ use sqlx::Row as _;
 use crate::chain::Chain;
 use crate::database::{Connection, Row, answered, begin_write, now, timestamp};
 use crate::money::{check_amount, stored_amount};
-use crate::{Entry, Error, Ledger};
+use crate::{Entry, Error, Ledger, LogContent};
 
 pub(crate) const PREFIX: &str = "pavio-";
 const MAX_NAME_BYTES: usize = 64;
 const MAX_MODELS: usize = 256;
-
-/// How much of a request's text the trail keeps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogContent {
-    #[default]
-    None,
-    Redacted,
-    Full,
-}
-
-impl FromStr for LogContent {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        serde_json::from_value(text.to_lowercase().into())
-            .map_err(|_| Error::Invalid("it takes none, redacted or full".into()))
-    }
-}
 
 /// What a key may do. An unknown field is refused, as a misspelt limit would be no limit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

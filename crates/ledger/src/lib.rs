@@ -1,24 +1,23 @@
 //! Internal to Pavio: keys, budgets, the audit trail and stored responses, in one database that any number of
 //! servers and commands share.
 //!
+//! A module uses only those above it.
+//!
 //! | module | job |
 //! |---|---|
+//! | `place`, `files`, `spare`, `folder` | where it is, and the files beside the database: spare space, the signing key, locks |
 //! | `database` | connections and migrations: all that is particular to SQLite or PostgreSQL |
-//! | `transfer` | from the one to the other |
-//! | `folder` | the files beside the database: the signing key, and locks |
-//! | `spare` | disk space that is set aside for a full disk |
-//! | `keys`, `budget`, `money` | who may ask, and what they may spend |
-//! | `record`, `chain` | what the trail holds, and how it is linked |
-//! | `recorder` | a server's one writer, which commits in groups |
-//! | `servers` | which servers run, and the notices that tell them of an erasure |
-//! | `running` | the requests that they have admitted, which get a record if their server dies |
-//! | `adapters` | the adapters that they load at their next start |
-//! | `trail`, `export`, `day` | reading the trail in pages, and by days |
-//! | `checkpoint`, `verify` | proving it |
-//! | `erase`, `redact` | personal data |
-//! | `responses`, `shares` | stored responses, and each key's share of their space |
+//! | `handle` | an open [`Ledger`] |
 //! | `seal` | encryption under a secret in the client's id |
-//! | `usage` | totals, and the comparison with a hosted API |
+//! | `day`, `money`, `subjects`, `erasure`, `response`, `record` | what it holds, as plain data |
+//! | `chain`, `checkpoint` | how records are linked, and signed |
+//! | `keys`, `adapters` | who may ask, and the adapters that servers load at their next start |
+//! | `running`, `servers` | which servers run and what they have admitted, and the notices of erasures |
+//! | `budget`, `usage` | what keys may spend, and have spent |
+//! | `trail`, `shares`, `responses`, `export` | reading the trail, and stored responses with each key's share of their space |
+//! | `erase`, `redact` | personal data |
+//! | `verify`, `transfer` | proving the trail, and moving it from one database to the other |
+//! | `recorder` | a server's one writer, which commits in groups |
 //!
 //! Queries outside `database` keep to the SQL that SQLite and PostgreSQL share.
 
@@ -29,20 +28,26 @@ mod checkpoint;
 mod database;
 mod day;
 mod erase;
+mod erasure;
 mod error;
 mod export;
+mod files;
 mod folder;
+mod handle;
 mod keys;
 mod money;
+mod place;
 mod record;
 mod recorder;
 mod redact;
+mod response;
 mod responses;
 mod running;
 mod seal;
 mod servers;
 mod shares;
 mod spare;
+mod subjects;
 mod trail;
 mod transfer;
 mod usage;
@@ -51,22 +56,25 @@ mod verify;
 pub use adapters::{AdapterChange, AdapterVersion};
 pub use budget::{Quote, Shortfall};
 pub use checkpoint::Checkpoint;
-pub use database::{Ledger, Place, PostgresUrl};
 pub use day::Day;
-pub use erase::{AgentFiles, AgentFilesErased, Erasure, Receipt};
+pub use erase::{AgentFiles, AgentFilesErased, Receipt};
+pub use erasure::{Erasure, Notice};
 pub use error::Error;
 pub use export::{Format, json_line};
+pub use handle::{DEFAULT_RESPONSE_STORAGE, Ledger};
 pub use jiff::Timestamp;
-pub use keys::{Key, KeySettings, LogContent};
-pub use money::{Price, amount};
-pub use record::{Entry, Fingerprints, Outcome, Record, Request, Subjects, Timings, Tokens};
+pub use keys::{Key, KeySettings};
+pub use money::{amount, check_price};
+pub use place::{Place, PostgresUrl};
+pub use record::{Entry, Fingerprints, LogContent, Outcome, Record, RequestRecord, Timings, Tokens};
 pub use recorder::{Pending, Recorder};
 pub use redact::{Pattern, Redactor};
-pub use responses::{Lookup, SealedResponse, StoredResponse};
+pub use response::{SealedResponse, StoredResponse};
+pub use responses::Lookup;
 pub use rust_decimal::Decimal;
 pub use seal::{Salt, Secret, without_secrets};
-pub use servers::{Notice, RunningServer};
-pub use shares::DEFAULT_RESPONSE_STORAGE;
+pub use servers::RunningServer;
+pub use subjects::Subjects;
 pub use trail::Filter;
 pub use usage::{Comparison, Usage, UsageFilter, UsageRow};
 pub use verify::{Fault, Verdict};

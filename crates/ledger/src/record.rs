@@ -1,5 +1,6 @@
 //! What the trail holds.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -7,51 +8,24 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, LogContent, Notice, SealedResponse, without_secrets};
+use crate::{Error, Notice, SealedResponse, Subjects};
 
-const MAX_SUBJECT_BYTES: usize = 512;
+/// How much of a request's text the trail keeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogContent {
+    #[default]
+    None,
+    Redacted,
+    Full,
+}
 
-/// The people whom a request is about: its own subject first, then any whose stored responses it builds on.
-///
-/// Each stands between line breaks, so that a search for one needs no parsing and never matches part of another.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Subjects(String);
+impl FromStr for LogContent {
+    type Err = Error;
 
-impl Subjects {
-    pub fn one(subject: &str) -> Result<Self, Error> {
-        if !(1..=MAX_SUBJECT_BYTES).contains(&subject.len()) || subject.contains(char::is_control) {
-            let message = format!("a subject has 1 to {MAX_SUBJECT_BYTES} bytes and no control characters");
-            return Err(Error::Invalid(message));
-        }
-        Ok(Self(format!("\n{}\n", without_secrets(subject))))
-    }
-
-    pub fn extend(&mut self, more: &Self) {
-        for subject in more.iter() {
-            if !self.contains(subject) {
-                self.0 = format!("{}\n{subject}\n", self.0.trim_end_matches('\n'));
-            }
-        }
-    }
-
-    pub fn contains(&self, subject: &str) -> bool {
-        self.iter().any(|own| own == subject)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &str> {
-        self.0.split('\n').filter(|subject| !subject.is_empty())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(crate) fn stored(&self) -> Option<&str> {
-        (!self.is_empty()).then_some(&self.0)
-    }
-
-    pub(crate) fn from_stored(text: Option<String>) -> Self {
-        Self(text.unwrap_or_default())
+    fn from_str(text: &str) -> Result<Self, Error> {
+        serde_json::from_value(text.to_lowercase().into())
+            .map_err(|_| Error::Invalid("it takes none, redacted or full".into()))
     }
 }
 
@@ -78,12 +52,12 @@ pub struct Entry {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Details {
-    Request(Box<Request>),
+    Request(Box<RequestRecord>),
     Event(&'static str, Value),
 }
 
 impl Entry {
-    pub fn request(id: String, request: Request) -> Self {
+    pub fn request(id: String, request: RequestRecord) -> Self {
         Self::new(id, None, Details::Request(Box::new(request)))
     }
 
@@ -146,7 +120,7 @@ impl Entry {
 /// What stays of a request for good. No field may hold text that a client chose.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Request {
+pub struct RequestRecord {
     /// The method and the route's pattern.
     pub route: String,
     pub outcome: Outcome,
@@ -176,7 +150,7 @@ pub struct Request {
     pub unlogged_bytes: Option<usize>,
 }
 
-impl Request {
+impl RequestRecord {
     /// The error of a request that failed because the ledger did.
     pub const UNWRITTEN: &str = "ledger_unavailable";
 
@@ -250,7 +224,7 @@ pub struct Record {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_subjects: Vec<String>,
     pub run: Option<String>,
-    /// For a request, the fields of [`Request`].
+    /// For a request, the fields of [`RequestRecord`].
     #[serde(flatten)]
     pub details: Map<String, Value>,
     /// Whether it had a subject or content, and has them no more.

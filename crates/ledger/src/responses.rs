@@ -5,68 +5,14 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-use sqlx::{AssertSqlSafe, Row as _};
+use sqlx::Row as _;
 
-use crate::database::{Connection, list, now, timestamp};
-use crate::seal::{Salt, Secret, without_secrets};
-use crate::{Day, Error, Filter, Ledger, Subjects, shares};
+use crate::database::{Connection, now, timestamp};
+use crate::seal::Secret;
+use crate::{Day, Error, Filter, Ledger, SealedResponse, StoredResponse, Subjects, shares};
 
 /// From when it is stored, as in the hosted API.
 const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
-
-/// Whether a row of `responses` has not been emptied.
-pub(crate) const IS_HELD: &str = "(response IS NOT NULL OR salt IS NOT NULL)";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct StoredResponse {
-    /// Without its secret.
-    pub id: String,
-    /// The only key that can read it. Empty while the server has no keys.
-    pub key: String,
-    /// That of the oldest turn whose text it holds, so that retention reaches the copy with the original.
-    pub time: Timestamp,
-    pub subjects: Subjects,
-    /// Every item before the response's own, as JSON text, so that a chain outlives its earlier responses. Empty if
-    /// it was not asked for.
-    pub input: String,
-    /// JSON text.
-    pub response: String,
-}
-
-/// A response as it goes to disk.
-#[derive(Clone, Debug)]
-pub struct SealedResponse {
-    id: String,
-    pub(crate) key: String,
-    pub(crate) time: Timestamp,
-    pub(crate) subjects: Subjects,
-    salt: Salt,
-    input: Vec<u8>,
-    response: Vec<u8>,
-    /// The input and the response again.
-    readable: Option<(String, String)>,
-}
-
-impl StoredResponse {
-    /// One that `is_readable` also gets a copy that exports and replays can read, and is kept until it is deleted or
-    /// erased.
-    pub fn seal(self, secret: &Secret, is_readable: bool) -> SealedResponse {
-        let Self { id, key, time, subjects, input, response } = self;
-        let salt = rand::random();
-        SealedResponse {
-            readable: is_readable
-                .then(|| (without_secrets(&input).into(), without_secrets(&response).into())),
-            input: secret.seal(&salt, "input", input.as_bytes()),
-            response: secret.seal(&salt, "response", response.as_bytes()),
-            id,
-            key,
-            time,
-            subjects,
-            salt,
-        }
-    }
-}
 
 /// Which stored response to read, and how much of it.
 #[derive(Clone, Copy)]
@@ -118,32 +64,10 @@ pub(crate) async fn insert(
     Ok(has_dropped)
 }
 
-/// Empties these rows of `responses`, and frees their shares. It needs the writers' lock.
-pub(crate) async fn discard(connection: &mut Connection, seqs: &[i64]) -> Result<(), Error> {
-    let seqs = list(seqs);
-    let delete = format!(
-        "DELETE FROM sealed WHERE id IN (SELECT id FROM responses WHERE seq IN ({seqs}))
-         RETURNING key_name, expires, size"
-    );
-    let delete = sqlx::query_as::<_, (String, Option<i64>, i64)>(AssertSqlSafe(delete)).persistent(false);
-    let deleted = delete.fetch_all(&mut *connection).await?;
-    let counted = Vec::from_iter(deleted.into_iter().filter(|(_, expires, _)| expires.is_some()));
-    for of_one_key in counted.chunk_by(|one, next| one.0 == next.0) {
-        let size: i64 = of_one_key.iter().map(|(_, _, size)| size).sum();
-        shares::add(connection, &of_one_key[0].0, -size).await?;
-    }
-    let update = format!(
-        "UPDATE responses SET subjects = NULL, input = NULL, response = NULL, salt = NULL
-         WHERE seq IN ({seqs}) AND {IS_HELD}"
-    );
-    sqlx::query(AssertSqlSafe(update)).persistent(false).execute(connection).await?;
-    Ok(())
-}
-
 pub(crate) async fn delete(connection: &mut Connection, id: &str) -> Result<(), Error> {
     let select = sqlx::query_scalar("SELECT seq FROM responses WHERE id = $1").bind(id);
     match select.fetch_optional(&mut *connection).await? {
-        Some(seq) => discard(connection, &[seq]).await,
+        Some(seq) => shares::discard(connection, &[seq]).await,
         None => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use sqlx::Row as _;
 
 use crate::chain::Chain;
 use crate::database::{Connection, timestamp};
-use crate::{Decimal, Entry, Erasure, Error, Outcome, Request, Subjects};
+use crate::{Decimal, Entry, Erasure, Error, Outcome, RequestRecord, Subjects};
 
 /// `amount` is what it reserves of its key's budget.
 pub(crate) async fn insert(
@@ -73,10 +73,10 @@ pub(crate) async fn record_interrupted(connection: &mut Connection, chain: &mut 
         // A reservation of release 0.1 has only its id and its key.
         let request = match row.try_get::<Option<&str>, _>("details")? {
             Some(details) => serde_json::from_str(details).map_err(Error::damaged)?,
-            None => Request { route: "POST (unknown)".to_owned(), ..Request::default() },
+            None => RequestRecord { route: "POST (unknown)".to_owned(), ..RequestRecord::default() },
         };
         let mut entry =
-            Entry::request(row.try_get("id")?, Request { outcome: Outcome::Interrupted, ..request });
+            Entry::request(row.try_get("id")?, RequestRecord { outcome: Outcome::Interrupted, ..request });
         entry.time = row.try_get::<Option<i64>, _>("time")?.map_or(Ok(entry.time), timestamp)?;
         entry.key = Some(row.try_get::<String, _>("key_name")?).filter(|key| !key.is_empty());
         entry.run = row.try_get("run")?;

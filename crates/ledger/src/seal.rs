@@ -7,11 +7,10 @@ use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use hmac::Mac;
+use hmac::{Hmac, KeyInit, Mac};
 use rand::distr::{Alphanumeric, SampleString};
 use regex::Regex;
-
-use crate::chain::mac;
+use sha2::Sha256;
 
 /// Stands between the 32 hex digits that end an id's public part, and its secret. Hex has neither letter.
 const MARK: &str = "sk";
@@ -75,4 +74,8 @@ impl Secret {
 /// `text` with every id cut back to its public part. All that a client wrote passes through this before it is kept.
 pub fn without_secrets(text: &str) -> Cow<'_, str> {
     WITH_SECRET.replace_all(text, "$1")
+}
+
+pub(crate) fn mac(key: &[u8]) -> Hmac<Sha256> {
+    Hmac::new_from_slice(key).expect("HMAC takes a key of any length")
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hmac::Mac;
-use jiff::Timestamp;
 
-use crate::chain::{Chain, mac};
+use crate::chain::Chain;
 use crate::database::{Connection, answered, begin_write, now, timestamp};
-use crate::{Erasure, Error, Ledger, Recorder, Subjects, running};
+use crate::seal::mac;
+use crate::{Erasure, Error, Ledger, Notice, running};
 
 /// The reservations of a server that is silent for this long lapse. It is longer than a writer waits for the
 /// database's lock.
@@ -18,7 +18,7 @@ const SILENCE_MS: i64 = 15_000;
 /// A server on another machine that is silent for this long is taken to be gone, and no erasure waits for it.
 pub(crate) const GONE: Duration = Duration::from_secs(60);
 /// How long an erasure waits for servers to act on its notice.
-const NOTICE_WAIT: Duration = Duration::from_secs(3);
+pub(crate) const NOTICE_WAIT: Duration = Duration::from_secs(3);
 
 pub(crate) fn alive_since() -> i64 {
     now() - SILENCE_MS
@@ -80,27 +80,13 @@ pub(crate) async fn leave(connection: &mut Connection, server: &Presence) -> Res
     Ok(())
 }
 
-/// An erasure that a server must apply to its memory.
-#[derive(Clone)]
-pub struct Notice {
-    pub seq: i64,
-    /// `None` if the server comes so late that the subject is already gone. It must then forget everyone.
-    pub erasure: Option<Erasure>,
-}
-
-impl Notice {
-    pub fn covers(&self, subjects: &Subjects, time: Timestamp) -> bool {
-        self.erasure.as_ref().map_or(!subjects.is_empty(), |erasure| erasure.covers(subjects, time))
-    }
-}
-
-const NOTICES: &str = "SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq";
+pub(crate) const NOTICES: &str = "SELECT seq, older_than, subject FROM notices WHERE seq > $1 ORDER BY seq";
 
 pub(crate) async fn notices_after(connection: &mut Connection, seq: i64) -> Result<Vec<Notice>, Error> {
     read_notices(sqlx::query_as(NOTICES).bind(seq).fetch_all(connection).await?)
 }
 
-fn read_notices(rows: Vec<(i64, Option<i64>, Option<String>)>) -> Result<Vec<Notice>, Error> {
+pub(crate) fn read_notices(rows: Vec<(i64, Option<i64>, Option<String>)>) -> Result<Vec<Notice>, Error> {
     let notice = |(seq, older_than, subject): (i64, Option<i64>, Option<String>)| {
         let before = older_than.map(timestamp).transpose()?;
         Ok(Notice { seq, erasure: before.map(Erasure::Before).or(subject.map(Erasure::Subject)) })
@@ -114,28 +100,9 @@ pub struct RunningServer {
     pub token: String,
 }
 
-impl Recorder {
-    pub fn first_notice(&self) -> i64 {
-        self.presence.first_notice
-    }
-
-    pub async fn notices_after(&self, seq: i64) -> Result<Vec<Notice>, Error> {
-        let reading =
-            async { read_notices(sqlx::query_as(NOTICES).bind(seq).fetch_all(&self.ledger.readers).await?) };
-        // The caller sends the heartbeats too, so a connection that has gone silent must not hold it.
-        tokio::time::timeout(NOTICE_WAIT, reading).await.unwrap_or_else(|_| Err(Error::no_answer()))
-    }
-
-    /// Whether `token` is this server's [`RunningServer::token`].
-    pub fn is_own_token(&self, token: &str) -> bool {
-        let Ok(mac) = self.ledger.server_mac(&self.presence.id) else { return false };
-        hex::decode(token).is_ok_and(|bytes| mac.verify_slice(&bytes).is_ok())
-    }
-}
-
 impl Ledger {
     /// Only who can read the signing key can make it, and it ends with the server's process.
-    fn server_mac(&self, id: &str) -> Result<impl Mac + use<>, Error> {
+    pub(crate) fn server_mac(&self, id: &str) -> Result<impl Mac + use<>, Error> {
         Ok(mac(self.signing_key()?.as_bytes()).chain_update("pavio server token ").chain_update(id))
     }
 

@@ -1,15 +1,13 @@
 //! Bounds what stored responses take, by age and by size. Each key has a share of its own, so none can push out
 //! another's.
 
-use crate::database::{Connection, now};
-use crate::erase::Rows;
-use crate::{Error, Ledger, responses};
+use sqlx::AssertSqlSafe;
 
-/// In bytes, for each key.
-pub const DEFAULT_RESPONSE_STORAGE: u64 = 1 << 30;
+use crate::database::{Connection, RESPONSE_IS_HELD, list};
+use crate::{Error, Ledger};
 
 /// Counts `size` more bytes for a key, and gives all that it then holds.
-pub(crate) async fn add(connection: &mut Connection, key: &str, size: i64) -> Result<i64, Error> {
+async fn add(connection: &mut Connection, key: &str, size: i64) -> Result<i64, Error> {
     let upsert = sqlx::query_scalar(
         "INSERT INTO shares (key_name, size) VALUES ($1, $2)
          ON CONFLICT (key_name) DO UPDATE SET size = shares.size + $2 RETURNING size",
@@ -44,9 +42,31 @@ pub(crate) async fn take(
                 wanted -= size;
             }
         }
-        responses::discard(connection, &seqs).await?;
+        discard(connection, &seqs).await?;
     }
     Ok(excess > 0)
+}
+
+/// Empties these rows of `responses`, and frees their shares. It needs the writers' lock.
+pub(crate) async fn discard(connection: &mut Connection, seqs: &[i64]) -> Result<(), Error> {
+    let seqs = list(seqs);
+    let delete = format!(
+        "DELETE FROM sealed WHERE id IN (SELECT id FROM responses WHERE seq IN ({seqs}))
+         RETURNING key_name, expires, size"
+    );
+    let delete = sqlx::query_as::<_, (String, Option<i64>, i64)>(AssertSqlSafe(delete)).persistent(false);
+    let deleted = delete.fetch_all(&mut *connection).await?;
+    let counted = Vec::from_iter(deleted.into_iter().filter(|(_, expires, _)| expires.is_some()));
+    for of_one_key in counted.chunk_by(|one, next| one.0 == next.0) {
+        let size: i64 = of_one_key.iter().map(|(_, _, size)| size).sum();
+        add(connection, &of_one_key[0].0, -size).await?;
+    }
+    let update = format!(
+        "UPDATE responses SET subjects = NULL, input = NULL, response = NULL, salt = NULL
+         WHERE seq IN ({seqs}) AND {RESPONSE_IS_HELD}"
+    );
+    sqlx::query(AssertSqlSafe(update)).persistent(false).execute(connection).await?;
+    Ok(())
 }
 
 impl Ledger {
@@ -54,20 +74,5 @@ impl Ledger {
     pub fn with_response_storage(mut self, limit: u64) -> Self {
         self.response_storage = limit;
         self
-    }
-
-    /// Removes the responses whose time is up, and frees the space of all emptied rows.
-    pub async fn sweep(&self) -> Result<(), Error> {
-        let select = sqlx::query_as(
-            "SELECT seq, size FROM sealed JOIN responses USING (id)
-             WHERE sealed.key_name IN (SELECT key_name FROM shares) AND expires <= $1 ORDER BY seq",
-        );
-        let expired: Vec<(i64, i64)> = select.bind(now()).fetch_all(&self.readers.for_scan()).await?;
-        if !expired.is_empty() {
-            let room = self.make_room();
-            self.empty(Rows::Responses, &expired, room.is_some()).await?;
-            self.scrub().await?;
-        }
-        self.reclaim().await
     }
 }

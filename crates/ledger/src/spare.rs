@@ -7,8 +7,7 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::path::PathBuf;
 
-use crate::Ledger;
-use crate::folder::private_file;
+use crate::files::private_file;
 
 /// Enough for the write-ahead log of the largest row, and for moving that log into the database.
 const MAX_BYTES: u64 = 32 << 20;
@@ -43,7 +42,7 @@ impl Spare {
         OpenOptions::new().read(true).write(true).open(&self.0)
     }
 
-    fn is_needed(&self) -> bool {
+    pub fn is_needed(&self) -> bool {
         self.space().is_ok_and(|space| space.free < space.wanted)
     }
 
@@ -67,7 +66,7 @@ impl Spare {
     }
 
     /// Some file systems cannot set space aside, so a short file counts only on a disk that is nearly full.
-    fn is_short(&self) -> bool {
+    pub fn is_short(&self) -> bool {
         let Ok((file, space)) = self.0.metadata().and_then(|file| Ok((file, self.space()?))) else {
             return false;
         };
@@ -88,17 +87,5 @@ impl Spare {
 impl Drop for Room {
     fn drop(&mut self) {
         let _ = self.file.unlock().and_then(|()| self.spare.refill());
-    }
-}
-
-impl Ledger {
-    /// For work that must succeed on a full disk, to hold until it ends.
-    pub(crate) fn make_room(&self) -> Option<Room> {
-        self.spare.as_ref()?.release()
-    }
-
-    /// Whether SQLite's disk is full, or nearly.
-    pub fn is_short_of_space(&self) -> bool {
-        self.spare.as_ref().is_some_and(|spare| spare.is_needed() || spare.is_short())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use pavio_api::Price;
 use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use sqlx::Row as _;
 
 use crate::database::{Connection, Row, now};
 use crate::money::stored_amount;
-use crate::{Day, Entry, Error, Ledger, Price, Request};
+use crate::{Day, Entry, Error, Ledger, RequestRecord};
 
 const HOUR_MS: i64 = 3_600_000;
 
@@ -65,7 +66,7 @@ impl UsageRow {
 pub(crate) struct Totals(BTreeMap<[String; 4], UsageRow>);
 
 impl Totals {
-    pub fn add(&mut self, entry: &Entry, request: &Request) {
+    pub fn add(&mut self, entry: &Entry, request: &RequestRecord) {
         let (tokens, time) = (request.tokens, entry.time.as_millisecond());
         if tokens.input + tokens.output == 0 {
             return;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
+use pavio_api::Price;
 use pavio_engine::Engine;
-use pavio_ledger::{Fingerprints, Price};
+use pavio_ledger::Fingerprints;
 use tokio::sync::watch;
 
 pub use self::shares::{Memory, Pool, Portion, Workers};

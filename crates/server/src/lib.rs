@@ -113,6 +113,6 @@ impl Server {
 }
 
 /// A Chat Completions request as the server reads it.
-pub fn read_conversation(request: pavio_api::ChatRequest) -> Result<pavio_chat::ChatRequest, String> {
+pub fn read_conversation(request: pavio_api::ChatRequest) -> Result<pavio_chat::Conversation, String> {
     routes::conversation::convert(request).map_err(|error| error.message)
 }

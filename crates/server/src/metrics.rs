@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime};
 
 use pavio_engine::{BLOCK_SIZE, Stats};
-use pavio_ledger::{Outcome, Request};
+use pavio_ledger::{Outcome, RequestRecord};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -68,7 +68,7 @@ impl Metrics {
     }
 
     /// Both times are from its arrival.
-    pub fn observe(&self, record: &Request, first_token: Option<Duration>, elapsed: Duration) {
+    pub fn observe(&self, record: &RequestRecord, first_token: Option<Duration>, elapsed: Duration) {
         let labels = vec![("route", record.route.clone()), ("outcome", record.outcome.name().to_owned())];
         self.requests.get_or_create(&labels).inc();
         match (record.outcome, &record.error) {

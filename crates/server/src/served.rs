@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
-use pavio_chat::{Chat, ChatRequest};
+use pavio_chat::{Chat, Conversation};
 use pavio_ledger::Fingerprints;
 
 use crate::{Adapter, Embedding};
@@ -18,7 +18,7 @@ pub struct ServedModel {
 
 impl ServedModel {
     /// Only the base gets help with tools: an adapter is prompted as it was trained.
-    pub fn apply_tool_aid(&self, request: &mut ChatRequest) {
+    pub fn apply_tool_aid(&self, request: &mut Conversation) {
         if self.adapter.is_none() {
             self.chat.apply_tool_aid(request);
         }

@@ -3,11 +3,11 @@
 use std::sync::PoisonError;
 
 use pavio_api::{ChatRequest, StreamOptions};
+use pavio_client::{Failure, Quirks, Reply};
 use rust_decimal::Decimal;
 
 use super::drive::{Driver, Stop};
 use super::{Event, Inner, Protocol};
-use crate::client::{Dialect, Failure, Reply};
 use crate::run::read::Asked;
 use crate::run::step::{Spend, Step};
 use crate::run::{Purpose, unwrap};
@@ -22,8 +22,8 @@ impl Driver<'_> {
         let may_drop_tools = agent.options.protocol == Protocol::Auto;
         let (mut failures, mut room) = (0, u64::MAX);
         loop {
-            let dialect = agent.with_dialect(self.run.settings.model_for(&purpose), |dialect| *dialect);
-            let native = agent.options.protocol != Protocol::Json && !dialect.no_tools;
+            let quirks = agent.with_quirks(self.run.settings.model_for(&purpose), |quirks| *quirks);
+            let native = agent.options.protocol != Protocol::Json && !quirks.no_tools;
             let mut request = self.run.request(&purpose, native);
 
             let mut allowance = self.run.allowance(&request, room);
@@ -41,7 +41,7 @@ impl Driver<'_> {
             if agent.options.stream {
                 (request.stream, request.stream_options) = (Some(true), Some(StreamOptions::with_usage()));
             }
-            dialect.fit(&mut request);
+            quirks.fit(&mut request);
 
             let mut owe = |cost: Option<Decimal>| {
                 if let Some(reservation) = &mut reservation {
@@ -72,8 +72,8 @@ impl Driver<'_> {
             }
             drop(reservation);
 
-            let learn = |dialect: &mut Dialect| dialect.learn(&request, &failure, may_drop_tools);
-            if let Some(change) = agent.with_dialect(&request.model, learn) {
+            let learn = |quirks: &mut Quirks| quirks.learn(&request, &failure, may_drop_tools);
+            if let Some(change) = agent.with_quirks(&request.model, learn) {
                 agent.notice(&format!("{failure}; {change}"));
                 continue;
             }
@@ -118,7 +118,8 @@ impl Driver<'_> {
             }
         };
         let span = self.span.of_request(&request.model);
-        let reply = self.agent.client.chat(request, run, span.headers(), on_text).await;
+        let headers = span.headers().into_iter().chain([("x-pavio-run".to_owned(), run.to_owned())]);
+        let reply = self.agent.client.chat(request, headers, on_text).await;
         match &reply {
             Ok(reply) => reply.usage.iter().for_each(|usage| span.note_usage(usage)),
             Err(_) => span.fail(),
@@ -141,7 +142,7 @@ impl Driver<'_> {
 }
 
 impl Inner {
-    fn with_dialect<T>(&self, model: &str, visit: impl FnOnce(&mut Dialect) -> T) -> T {
-        visit(self.dialects.lock().unwrap_or_else(PoisonError::into_inner).entry(model.into()).or_default())
+    fn with_quirks<T>(&self, model: &str, visit: impl FnOnce(&mut Quirks) -> T) -> T {
+        visit(self.quirks.lock().unwrap_or_else(PoisonError::into_inner).entry(model.into()).or_default())
     }
 }

@@ -2,12 +2,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use pavio_client::Client;
 use rust_decimal::Decimal;
 use schemars::JsonSchema;
 use serde_json::Value;
 
 use super::{Agent, Approver, Decision, Event, Inner, Observer, Protocol};
-use crate::client::Client;
 use crate::run::step::Settings;
 use crate::{Budget, Error, Limits, Price, Store, Tool, ToolCall, schema};
 
@@ -226,12 +226,13 @@ impl Builder {
             return invalid("a reply's tokens and the exchanges to keep must each be at least 1".into());
         }
         self.settings.tools = self.tools.iter().map(|tool| tool.spec.clone()).collect();
-        let client = Client::new(&self.base_url, self.api_key.as_deref()).map_err(Error::Invalid)?;
+        let client = Client::new(&self.base_url, self.api_key.as_deref(), crate::USER_AGENT)
+            .map_err(Error::Invalid)?;
         Ok(Agent(Arc::new(Inner {
             options: self,
             client,
             settings: Default::default(),
-            dialects: Default::default(),
+            quirks: Default::default(),
             unpriced: Default::default(),
         })))
     }

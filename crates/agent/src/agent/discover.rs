@@ -2,9 +2,10 @@
 
 use std::sync::PoisonError;
 
+use pavio_client::{Failure, Listed};
+
 use super::Inner;
 use crate::Price;
-use crate::client::{Failure, Listed};
 use crate::run::record::{CANNOT_CAP, OTHER_CURRENCY};
 use crate::run::step::Settings;
 

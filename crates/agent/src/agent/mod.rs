@@ -11,12 +11,12 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use futures::future::BoxFuture;
+use pavio_client::{Client, Quirks};
 use tokio::sync::OnceCell;
 
 pub use self::builder::Builder;
 use self::drive::Driver;
 pub use self::task::Task;
-use crate::client::{Client, Dialect};
 use crate::run::step::Settings;
 use crate::{Error, Run, Tool, ToolCall};
 
@@ -94,7 +94,7 @@ struct Inner {
     /// The options, with the model and prices that the server supplied.
     settings: OnceCell<Settings>,
     /// By model.
-    dialects: Mutex<HashMap<String, Dialect>>,
+    quirks: Mutex<HashMap<String, Quirks>>,
     /// The models whose lack of a price has been announced.
     unpriced: Mutex<HashSet<String>>,
 }

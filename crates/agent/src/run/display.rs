@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use pavio_client::text::excerpt;
+
 use super::Run;
 use super::step::{Call, Reading, Spend, Step};
-use crate::text::excerpt;
 
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

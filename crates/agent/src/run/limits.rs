@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use pavio_api::ChatRequest;
+use pavio_client::Reply;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
 use super::Run;
 use super::step::Spend;
-use crate::client::Reply;
 use crate::{Outcome, Price};
 
 /// What a server's template may add to describe tools, beyond the request's own bytes.
@@ -104,7 +104,7 @@ impl Allowance {
     /// Shrinks the output to what `money` pays for. `source` names where the money comes from.
     pub fn within(mut self, money: Decimal, source: &str) -> Result<Self, (Outcome, String)> {
         let Some(price) = self.price else { return Ok(self) };
-        let affordable = price.output_within(money, self.max_input_tokens);
+        let affordable = price.output_within(money, self.max_input_tokens).unwrap_or(0);
         if affordable == 0 {
             let (needed, money) =
                 (price.cost(self.max_input_tokens, 1), money.max(Decimal::ZERO).normalize());

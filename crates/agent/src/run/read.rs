@@ -1,14 +1,14 @@
 //! What a reply means. Whatever the model wrote, the result is a [`Reading`] and never an error.
 
 use pavio_api::ToolCall;
+use pavio_client::Reply;
+use pavio_client::text::{excerpt, head};
 use serde_json::Map;
 
 use super::memory::MAX_RECAP_LINES;
 use super::step::{Call, Reading};
 use super::{Purpose, Run, prompt, unwrap};
 use crate::arguments::Arguments;
-use crate::client::Reply;
-use crate::text::{excerpt, head};
 use crate::tool::is_name_char;
 use crate::{Outcome, json, schema};
 

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::time::SystemTime;
 
+use pavio_client::NO_QUOTA;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use super::step::How;
 use super::{Progress, Run};
-use crate::client::NO_QUOTA;
 use crate::json;
 
 /// What sets apart the error of a price in the wrong currency.

@@ -3,12 +3,12 @@
 //! It serves a writer model, a typed answer that must be constrained, a run with no tools, and the end of a loop.
 
 use pavio_api::Message;
+use pavio_client::Reply;
+use pavio_client::text::head;
 
 use super::read::Asked;
 use super::step::Reading;
 use super::{Run, read, unwrap};
-use crate::client::Reply;
-use crate::text::head;
 
 const INSTRUCTIONS: &str = "Answer the question from the results, in its language.";
 

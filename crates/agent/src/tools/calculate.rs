@@ -232,7 +232,7 @@ impl<'a> Parser<'a> {
         match self.peek() {
             None => "The expression ends too early".into(),
             Some(',') => "A comma is ambiguous. Write 1234.5, with a dot and no thousands separator".into(),
-            Some(_) => format!("Cannot read {:?}. {SYNTAX}", crate::text::excerpt(self.rest, 20)),
+            Some(_) => format!("Cannot read {:?}. {SYNTAX}", pavio_client::text::excerpt(self.rest, 20)),
         }
     }
 }

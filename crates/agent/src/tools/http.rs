@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use pavio_client::read_body;
+use pavio_client::text::{excerpt, with_causes};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Method, Url, redirect};
@@ -10,8 +12,6 @@ use super::parameters::Parameters;
 use super::template::{Template, redact};
 use super::{MAX_OUTPUT_BYTES, configure};
 use crate::arguments::Arguments;
-use crate::client::read_body;
-use crate::text::{excerpt, with_causes};
 use crate::{Error, Tool, ToolError, json, schema};
 
 /// All but the unreserved characters of RFC 3986.
@@ -118,7 +118,7 @@ pub(super) fn same_origin_client() -> Result<reqwest::Client, String> {
             (true, _) => attempt.error("too many redirects"),
         }
     });
-    let client = reqwest::Client::builder().user_agent(crate::client::USER_AGENT).redirect(policy).build();
+    let client = reqwest::Client::builder().user_agent(crate::USER_AGENT).redirect(policy).build();
     client.map_err(|error| with_causes(&error))
 }
 

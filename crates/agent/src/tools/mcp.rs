@@ -3,6 +3,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pavio_client::text::with_causes;
 use rmcp::model::{CallToolRequestParams, CallToolResult, ContentBlock, ProtocolVersion, ResourceContents};
 use rmcp::service::{ClientInitializeError, RunningService};
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 use super::command::Program;
 use super::template::{Template, redact};
 use super::{configure, http};
-use crate::text::with_causes;
 use crate::tool::is_name_char;
 use crate::{Error, Tool, ToolError, schema};
 

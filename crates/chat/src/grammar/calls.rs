@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::crossings::Crossings;
 use super::lark::{Lark, Spacing};
 use super::schema::{self, Schema};
 use super::tagged::{self, ValueKind};
 use super::{Grammar, Job, literal};
 use crate::format::{Arguments, GAP, Syntax};
-use crate::output::Crossings;
 use crate::{RequestError, Tool, ToolFormat};
 
 /// Which calls a reply may hold.

@@ -13,7 +13,9 @@ use serde_json::{Map, Value, json};
 use super::cost::Budget;
 use super::schema::visit;
 use crate::json::long_integer;
-use crate::output::MAX_DIGITS;
+
+/// A grammar would let a number's digits run on for ever. A 256-bit integer has 78.
+pub(crate) const MAX_DIGITS: usize = 80;
 
 /// Up to here, a float holds every integer and its successor.
 const MAX_EXACT: f64 = 9_007_199_254_740_991.0;

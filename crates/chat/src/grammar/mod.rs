@@ -14,6 +14,7 @@
 mod cache;
 mod calls;
 mod cost;
+mod crossings;
 mod integers;
 mod lark;
 mod matcher;
@@ -30,6 +31,8 @@ use serde_json::{Value, json};
 
 use cache::Cache;
 pub(crate) use calls::{CallGrammar, CallRules};
+pub(crate) use crossings::Crossings;
+pub(crate) use integers::MAX_DIGITS;
 use lark::{Lark, Spacing, TOO_COMPLEX};
 use matcher::ScopeMemory;
 pub(crate) use matcher::{Grammar, Matcher};

@@ -6,11 +6,8 @@ use std::sync::Arc;
 
 use super::Plan;
 use super::parser::{Parser, Phase};
-use crate::grammar::Matcher;
+use crate::grammar::{MAX_DIGITS, Matcher};
 use crate::{ConstraintError, TokenId};
-
-/// A grammar would let a number's digits run on for ever. A 256-bit integer has 78.
-pub(crate) const MAX_DIGITS: usize = 80;
 
 /// Holds one choice to its request. It ends the choice by allowing only stop tokens.
 pub struct Constraint {

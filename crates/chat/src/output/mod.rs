@@ -9,11 +9,9 @@ mod watch;
 use std::sync::Arc;
 
 pub use constraint::Constraint;
-pub(crate) use constraint::MAX_DIGITS;
 pub use parser::Parser;
-pub(crate) use watch::Crossings;
 
-use crate::grammar::{CallGrammar, Grammar};
+use crate::grammar::{CallGrammar, Crossings, Grammar};
 use crate::vocabulary::Vocabulary;
 use crate::{ReasoningEffort, TokenId};
 

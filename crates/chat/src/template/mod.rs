@@ -1,7 +1,6 @@
 //! Chat templates, rendered as transformers renders them.
 
 mod abilities;
-mod python;
 
 use std::io;
 use std::sync::LazyLock;
@@ -13,7 +12,6 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 pub(crate) use abilities::Abilities;
-pub(crate) use python::dumps;
 
 use crate::json::remove_marks;
 use crate::{LoadError, MAX_PROMPT_BYTES, RequestError};
@@ -49,7 +47,7 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         // Debug information would copy the conversation into error messages.
         environment.set_debug(false);
-        python::install(&mut environment);
+        crate::python::install(&mut environment);
         environment.add_template_owned(NAME, source.clone()).map_err(failed)?;
 
         let mut globals = globals.clone();

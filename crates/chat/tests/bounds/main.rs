@@ -8,7 +8,7 @@ mod model;
 mod schemas;
 
 use cap::Cap;
-use pavio_chat::{Chat, ChatRequest, ConstraintError, Message, Role, TokenId, ToolCall, ToolChoice};
+use pavio_chat::{Chat, ConstraintError, Conversation, Message, Role, TokenId, ToolCall, ToolChoice};
 use peak_alloc::PeakAlloc;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -45,7 +45,7 @@ enum Outcome {
 }
 
 /// Prepares `request` and writes a random reply, within every bound.
-fn run(name: &str, chat: &Chat, request: &ChatRequest, random: &mut StdRng) -> Outcome {
+fn run(name: &str, chat: &Chat, request: &Conversation, random: &mut StdRng) -> Outcome {
     let before = PeakAlloc.current_usage();
     PeakAlloc.reset_peak_usage();
     let t0 = std::time::Instant::now(); // TMP
@@ -107,22 +107,22 @@ fn draw(chat: &Chat, mask: Vec<u32>, random: &mut StdRng) -> TokenId {
     *ends.choose(random).filter(|_| random.random_bool(0.4)).or(any.choose(random)).unwrap()
 }
 
-fn calling(schema: &Value, strict: bool) -> ChatRequest {
+fn calling(schema: &Value, strict: bool) -> Conversation {
     let mut function = tool("f", json!({"properties": {"a": schema}, "required": ["a"]}));
     function.strict = strict;
     let reasoning_effort = "none".parse().ok();
-    ChatRequest { tools: vec![function], tool_choice: ToolChoice::Required, reasoning_effort, ..ask("Hi") }
+    Conversation { tools: vec![function], tool_choice: ToolChoice::Required, reasoning_effort, ..ask("Hi") }
 }
 
 /// Conversations whose parts multiply when they are rendered.
-fn conversations() -> Vec<(&'static str, ChatRequest)> {
+fn conversations() -> Vec<(&'static str, Conversation)> {
     let call = |name: &str, arguments: &str| Message {
         tool_calls: vec![ToolCall { id: "1".into(), name: name.into(), arguments: arguments.into() }],
         ..Message::new(Role::Assistant, "")
     };
     let result = Message { tool_call_id: Some("1".into()), ..Message::new(Role::Tool, "") };
     let objects = |count| json!({"a": vec![json!({"": 0}); count]});
-    let of = |messages: Vec<Message>| ChatRequest { messages, max_context: Some(8192), ..ask("") };
+    let of = |messages: Vec<Message>| Conversation { messages, max_context: Some(8192), ..ask("") };
     let template_kwargs = objects(100_000).as_object().unwrap().clone();
     let long_token = [("eos_token".to_owned(), "a".repeat(MIB).into())].into_iter().collect();
     let turns = [Role::User, Role::Assistant].map(|role| Message::new(role, "a"));
@@ -135,8 +135,8 @@ fn conversations() -> Vec<(&'static str, ChatRequest)> {
         ("many objects in arguments", of(vec![call("f", &objects(500_000).to_string())])),
         ("the same, encoded twice", of(vec![call("f", &json!(objects(400_000).to_string()).to_string())])),
         ("as many as are allowed", of(vec![call("f", &objects(43_000).to_string())])),
-        ("many objects for the template", ChatRequest { template_kwargs, ..ask("Hi") }),
-        ("a long variable in every turn", ChatRequest { template_kwargs: long_token, ..of(turns) }),
+        ("many objects for the template", Conversation { template_kwargs, ..ask("Hi") }),
+        ("a long variable in every turn", Conversation { template_kwargs: long_token, ..of(turns) }),
         ("one long word", of(vec![Message::new(Role::User, "a".repeat(4 * MIB - 1000))])),
     ]
 }
@@ -159,7 +159,7 @@ fn no_request_passes_the_bounds_on_memory_and_work() {
         run(name, short_ids, &request, random);
     }
     for (name, schema) in schemas::known() {
-        let request = ChatRequest { max_context: Some(usize::MAX), ..formatted(&schema, false) };
+        let request = Conversation { max_context: Some(usize::MAX), ..formatted(&schema, false) };
         run(name, chat, &request, random);
     }
 

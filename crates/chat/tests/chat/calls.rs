@@ -1,6 +1,6 @@
 //! Every format's grammar and parser, against calls as its models write them and against each other.
 
-use pavio_chat::{ChatRequest, ResponseFormat, Template, Tool, ToolChoice, ToolFormat};
+use pavio_chat::{Conversation, ResponseFormat, Template, Tool, ToolChoice, ToolFormat};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -10,10 +10,10 @@ use crate::model::*;
 
 const TRICKY: &str = "a } \" ]</tool_call> [TOOL_CALLS] </function> ação 🙂";
 
-fn request() -> ChatRequest {
+fn request() -> Conversation {
     let properties = json!({"text": {"type": "string"}, "limit": {"type": "integer", "minimum": 1}});
     let find = tool("find", json!({"type": "object", "properties": properties, "required": ["text"]}));
-    ChatRequest { tools: vec![find, Tool { name: "find_all".into(), ..Tool::default() }], ..ask("Hi") }
+    Conversation { tools: vec![find, Tool { name: "find_all".into(), ..Tool::default() }], ..ask("Hi") }
 }
 
 fn tojson(value: &Value) -> String {
@@ -64,7 +64,7 @@ fn calls_are_allowed_and_parsed() {
     for format in ToolFormat::ALL {
         for calls in [sample_calls(format), vec![("find_all", json!({}))]] {
             for tool_choice in [ToolChoice::Auto, ToolChoice::Required] {
-                let request = ChatRequest { tool_choice, ..request() };
+                let request = Conversation { tool_choice, ..request() };
                 let reply = write(model_for(format), &request, &written(format, &calls));
                 let reply = reply.unwrap_or_else(|rest| panic!("{format} refused {rest:?}"));
                 assert_eq!((reply.content.as_str(), reply.json_calls()), ("", calls.clone()), "{format}");
@@ -116,7 +116,7 @@ fn tool_choice_is_enforced() {
     let find_all = ("find_all", json!({}));
     for format in ToolFormat::ALL {
         let allows = |tool_choice: &ToolChoice, parallel_tool_calls, text: &str| {
-            let request = ChatRequest { tool_choice: tool_choice.clone(), parallel_tool_calls, ..request() };
+            let request = Conversation { tool_choice: tool_choice.clone(), parallel_tool_calls, ..request() };
             write(model_for(format), &request, text).is_ok()
         };
         let texts = [
@@ -146,7 +146,7 @@ fn tool_choice_is_enforced() {
 fn tools_and_a_response_format_allow_a_call_or_the_answer() {
     let schema = json!({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]});
     let request =
-        ChatRequest { response_format: ResponseFormat::JsonSchema { schema, strict: true }, ..request() };
+        Conversation { response_format: ResponseFormat::JsonSchema { schema, strict: true }, ..request() };
     for format in ToolFormat::ALL {
         let chat = model_for(format);
         let reply = write(chat, &request, &written(format, &sample_calls(format))).unwrap();
@@ -167,7 +167,7 @@ fn an_empty_list_of_calls_is_followed_by_words() {
     assert_eq!(write(&SMOLLM2, &request(), empty), Err(String::new()));
     let reply = write(&SMOLLM2, &request(), &format!("{empty}\nNo tool fits."));
     assert_eq!(reply, Ok(Reply { content: "No tool fits.".into(), ..Reply::default() }));
-    let required = ChatRequest { tool_choice: ToolChoice::Required, ..request() };
+    let required = Conversation { tool_choice: ToolChoice::Required, ..request() };
     assert!(write(&SMOLLM2, &required, &format!("{empty}No.")).is_err());
 }
 
@@ -186,7 +186,7 @@ fn the_schema_gives_a_tagged_value_its_type() {
         "empty": nullable, "unit": {"$ref": "#/$defs/unit"}, "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}},
     });
     let schema = json!({"properties": properties, "$defs": {"unit": {"enum": ["c", "f"]}}});
-    let request = ChatRequest { tools: vec![tool("f", schema)], ..ask("Hi") };
+    let request = Conversation { tools: vec![tool("f", schema)], ..ask("Hi") };
     let arguments = json!({
         "digits": "5\n\n", "number": 5, "absent": null, "present": "nullable", "empty": "", "unit": "c", "units": ["f"],
     });
@@ -207,7 +207,7 @@ fn a_marker_may_be_one_special_token() {
     let (chat, calls) = (chat.unwrap(), sample_calls(ToolFormat::Mistral));
     for tool_choice in [ToolChoice::Auto, ToolChoice::Required] {
         let reply =
-            write(&chat, &ChatRequest { tool_choice, ..request() }, &written(ToolFormat::Mistral, &calls));
+            write(&chat, &Conversation { tool_choice, ..request() }, &written(ToolFormat::Mistral, &calls));
         assert_eq!(reply.unwrap().json_calls(), calls);
     }
     assert!(!chat.prepare(&ask("[TOOL_CALLS]")).unwrap().prompt.contains(&49152));
@@ -243,12 +243,7 @@ fn whatever_the_grammar_allows_parses_to_valid_calls() {
         for seed in 0..12 {
             let (tool_choice, start) =
                 if seed % 2 == 0 { (ToolChoice::Required, "") } else { (ToolChoice::Auto, almost_trigger) };
-            let request = ChatRequest {
-                tools: vec![tool("f", schema.clone())],
-                tool_choice,
-                max_tokens: Some(10),
-                ..ask("Hi")
-            };
+            let request = Conversation { tools: vec![tool("f", schema.clone())], tool_choice, ..ask("Hi") };
             for (name, arguments) in ramble(model_for(format), &request, start, seed).json_calls() {
                 assert!(name == "f" && validator.is_valid(&arguments), "{format}, seed {seed}: {arguments}");
                 num_calls += 1;
@@ -308,7 +303,7 @@ proptest! {
             tokens.push(token);
         }
         // A stop string has no say inside a call.
-        let request = ChatRequest { stop: vec!["ação".into(), "🙂!".into()], ..request() };
+        let request = Conversation { stop: vec!["ação".into(), "🙂!".into()], ..request() };
         let output = chat.prepare(&request).unwrap().output;
         let reply = Reply::parse(&output, &tokens);
         prop_assert_eq!((&*reply.reasoning, &*reply.content, reply.json_calls()), (reasoning, content, sample_calls(format)));

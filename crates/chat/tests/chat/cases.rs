@@ -1,16 +1,16 @@
 //! Reads the reference scripts' cases, which are transformers' template variables, as requests.
 
-use pavio_chat::{ChatRequest, Message, Role, Tool, ToolCall};
+use pavio_chat::{Conversation, Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value};
 
-pub fn request(variables: &Map<String, Value>) -> ChatRequest {
+pub fn request(variables: &Map<String, Value>) -> Conversation {
     let mut template_kwargs = variables.clone();
     let mut take = |key| template_kwargs.remove(key).unwrap_or_default();
     let messages = list(&take("messages")).map(message).collect();
     let tools = list(&take("tools")).map(|item| tool(&item["function"])).collect();
     // Given here, these would be a user's text. The model's folder has the same.
     template_kwargs.retain(|key, _| !key.ends_with("_token"));
-    ChatRequest { messages, tools, template_kwargs, ..ChatRequest::default() }
+    Conversation { messages, tools, template_kwargs, ..Conversation::default() }
 }
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {

@@ -1,6 +1,6 @@
 //! Schemas as Zod, OpenAPI and form libraries write them.
 
-use pavio_chat::{ChatRequest, ToolChoice};
+use pavio_chat::{Conversation, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::model::*;
@@ -57,7 +57,7 @@ fn both_keep_their_meaning_in_tagged_arguments() {
         "size": {"anyOf": [{"not": {}}, {"enum": ["big", "small"]}]},
         "note": {"type": "string", "nullable": true},
     });
-    let request = ChatRequest {
+    let request = Conversation {
         tools: vec![tool("f", json!({"type": "object", "properties": properties, "nullable": true}))],
         tool_choice: ToolChoice::Required,
         reasoning_effort: "none".parse().ok(),

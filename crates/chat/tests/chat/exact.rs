@@ -1,7 +1,7 @@
 //! Long integers and halves of surrogate pairs, on their way to a prompt or a grammar.
 
 use pavio_chat::json::{self, Scanned};
-use pavio_chat::{ChatRequest, ToolChoice};
+use pavio_chat::{Conversation, ToolChoice};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -128,7 +128,7 @@ fn a_long_integer_that_cannot_be_enforced_is_named_or_left_to_the_model() {
 
 #[test]
 fn a_models_long_integer_comes_back_whole() {
-    let request = ChatRequest {
+    let request = Conversation {
         tools: vec![tool("f", schema(r#"{"properties": {"id": {"enum": [LONG1, LONG2]}}}"#))],
         tool_choice: ToolChoice::Required,
         reasoning_effort: "none".parse().ok(),

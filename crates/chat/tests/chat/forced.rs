@@ -1,6 +1,6 @@
 //! Tokens that a grammar forces, which the engine adds without a step each.
 
-use pavio_chat::{ChatRequest, ResponseFormat, TokenId, ToolChoice, ToolFormat};
+use pavio_chat::{Conversation, ResponseFormat, TokenId, ToolChoice, ToolFormat};
 use serde_json::{Value, json};
 
 use crate::model::*;
@@ -12,7 +12,7 @@ fn schema() -> Value {
 }
 
 /// A whole reply that takes the highest id wherever it has a choice, and how many masks it needed.
-fn generate(format: ToolFormat, request: &ChatRequest, skips_forced: bool) -> (Vec<TokenId>, usize) {
+fn generate(format: ToolFormat, request: &Conversation, skips_forced: bool) -> (Vec<TokenId>, usize) {
     let chat = model_for(format);
     let mut constraint = chat.prepare(request).unwrap().output.constraint().unwrap();
     let (mut tokens, mut num_masks) = (Vec::new(), 0);
@@ -35,18 +35,18 @@ fn generate(format: ToolFormat, request: &ChatRequest, skips_forced: bool) -> (V
 
 #[test]
 fn they_are_what_the_masks_allow_and_save_most_steps() {
-    let answer = ChatRequest {
+    let answer = Conversation {
         response_format: ResponseFormat::JsonSchema { schema: schema(), strict: true },
         ..ask("Hi")
     };
-    let call = ChatRequest {
+    let call = Conversation {
         tools: vec![tool("f", schema())],
         tool_choice: ToolChoice::Function("f".into()),
         ..ask("Hi")
     };
     let calls = ToolFormat::ALL.map(|format| (format, &call));
     for (format, request) in calls.into_iter().chain([(ToolFormat::SmolLm2, &answer)]) {
-        let request = ChatRequest { reasoning_effort: "none".parse().ok(), ..request.clone() };
+        let request = Conversation { reasoning_effort: "none".parse().ok(), ..request.clone() };
         let (tokens, num_masks) = generate(format, &request, true);
         assert_eq!(tokens, generate(format, &request, false).0, "{format}");
         assert!(num_masks * 2 < tokens.len(), "{format}: {num_masks} masks for {} tokens", tokens.len());
@@ -57,11 +57,13 @@ fn they_are_what_the_masks_allow_and_save_most_steps() {
 fn nothing_is_forced_while_the_model_may_think_or_choose_a_call() {
     let response_format =
         ResponseFormat::JsonSchema { schema: json!({"const": "a long answer"}), strict: true };
-    let answer = ChatRequest { response_format, ..ask("Hi") };
+    let answer = Conversation { response_format, ..ask("Hi") };
     let forced = |chat: &pavio_chat::Chat, request| {
         chat.prepare(request).unwrap().output.constraint().unwrap().forced()
     };
     assert!(!forced(&SMOLLM2, &answer).is_empty());
     assert!(forced(model("hermes"), &answer).is_empty());
-    assert!(forced(&SMOLLM2, &ChatRequest { tools: vec![tool("f", schema())], ..answer.clone() }).is_empty());
+    assert!(
+        forced(&SMOLLM2, &Conversation { tools: vec![tool("f", schema())], ..answer.clone() }).is_empty()
+    );
 }

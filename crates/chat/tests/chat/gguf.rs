@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pavio_chat::{Chat, ChatRequest, LoadError, Message, Options, ResponseFormat, Role, TokenId};
+use pavio_chat::{Chat, Conversation, LoadError, Message, Options, ResponseFormat, Role, TokenId};
 use serde_json::{Value, json};
 
 use crate::model::*;
@@ -86,7 +86,7 @@ fn each_family_keeps_its_own_whitespace_around_markers() {
 fn a_sentencepiece_model_has_forced_tokens_and_cached_turns_too() {
     let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}";
     let chat = from_gguf(&with_template(&["<|end|>"], template)).unwrap();
-    let mut request = ChatRequest {
+    let mut request = Conversation {
         response_format: ResponseFormat::JsonSchema {
             schema: json!({"const": {"the": "text"}}),
             strict: true,

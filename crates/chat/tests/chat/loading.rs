@@ -1,6 +1,6 @@
 //! Model folders as publishers and fine-tuning runs leave them.
 
-use pavio_chat::{ChatRequest, LoadError};
+use pavio_chat::{Conversation, LoadError};
 use serde_json::json;
 
 use crate::model::*;
@@ -18,7 +18,7 @@ fn the_template_is_found_wherever_it_is_saved() {
 
     let chat = load(&[named], |_| ()).unwrap();
     assert_eq!(prompt(&chat, &ask("Hi")), "listed");
-    let with_tools = ChatRequest { tools: vec![tool("f", json!({}))], ..ask("Hi") };
+    let with_tools = Conversation { tools: vec![tool("f", json!({}))], ..ask("Hi") };
     assert_eq!(prompt(&chat, &with_tools), prompt(model("hermes"), &with_tools));
 }
 

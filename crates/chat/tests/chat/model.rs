@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use pavio_chat::{
-    Chat, ChatRequest, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool,
+    Chat, Conversation, Delta, LoadError, Message, Options, Output, ResponseFormat, Role, TokenId, Tool,
     ToolFormat,
 };
 use pavio_model::Source;
@@ -74,12 +74,12 @@ pub fn load(files: &[(&str, &str)], edit: impl FnOnce(&mut Value)) -> Result<Cha
     Chat::load(folder.path(), &Options::default())
 }
 
-pub fn ask(question: &str) -> ChatRequest {
-    ChatRequest { messages: vec![Message::new(Role::User, question)], ..ChatRequest::default() }
+pub fn ask(question: &str) -> Conversation {
+    Conversation { messages: vec![Message::new(Role::User, question)], ..Conversation::default() }
 }
 
-pub fn formatted(schema: &Value, strict: bool) -> ChatRequest {
-    ChatRequest {
+pub fn formatted(schema: &Value, strict: bool) -> Conversation {
+    Conversation {
         response_format: ResponseFormat::JsonSchema { schema: schema.clone(), strict },
         ..ask("Hi")
     }
@@ -89,7 +89,7 @@ pub fn tool(name: &str, parameters: Value) -> Tool {
     Tool { name: name.into(), parameters: Some(parameters), ..Tool::default() }
 }
 
-pub fn prompt(chat: &Chat, request: &ChatRequest) -> String {
+pub fn prompt(chat: &Chat, request: &Conversation) -> String {
     chat.decode(&chat.prepare(request).unwrap().prompt).unwrap()
 }
 
@@ -155,7 +155,7 @@ pub fn prefixes(chat: &Chat, text: &[u8]) -> Vec<TokenId> {
 }
 
 /// Writes `text` and ends the turn, as far as the constraint allows. The error is the text that it refused.
-pub fn write(chat: &Chat, request: &ChatRequest, text: &str) -> Result<Reply, String> {
+pub fn write(chat: &Chat, request: &Conversation, text: &str) -> Result<Reply, String> {
     let output = chat.prepare(request).unwrap().output;
     let mut constraint = output.constraint().expect("a constraint");
     let (mut rest, mut tokens) = (text.as_bytes(), Vec::new());
@@ -174,7 +174,7 @@ pub fn write(chat: &Chat, request: &ChatRequest, text: &str) -> Result<Reply, St
 }
 
 /// Writes `start`, then random allowed tokens, most of them with punctuation, until the turn may end.
-pub fn ramble(chat: &Chat, request: &ChatRequest, start: &str, seed: u64) -> Reply {
+pub fn ramble(chat: &Chat, request: &Conversation, start: &str, seed: u64) -> Reply {
     static PUNCTUATED: LazyLock<Vec<TokenId>> = LazyLock::new(|| {
         let is_punctuated =
             |&id: &TokenId| SMOLLM2.token_bytes(id).iter().any(|byte| b"\"{}[]<>,\\".contains(byte));

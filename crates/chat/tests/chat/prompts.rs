@@ -1,6 +1,6 @@
 //! Prompts: as transformers renders them where the template can, and with nothing lost or forged where it cannot.
 
-use pavio_chat::{ChatRequest, Message, ResponseFormat, Role, ToolCall, ToolChoice};
+use pavio_chat::{Conversation, Message, ResponseFormat, Role, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::cases;
@@ -19,8 +19,8 @@ pub fn result(id: &str, content: &str) -> Message {
     Message { tool_call_id: Some(id.into()), ..Message::new(Role::Tool, content) }
 }
 
-pub fn history(messages: impl IntoIterator<Item = Message>) -> ChatRequest {
-    let mut request = ChatRequest { tools: vec![tool("f", json!({}))], ..ask("Hi") };
+pub fn history(messages: impl IntoIterator<Item = Message>) -> Conversation {
+    let mut request = Conversation { tools: vec![tool("f", json!({}))], ..ask("Hi") };
     request.messages.extend(messages);
     request
 }
@@ -112,7 +112,7 @@ fn smollm2_is_asked_for_words_once_it_has_a_result() {
 fn system_messages_go_where_the_template_takes_them() {
     let roles = [(Role::System, "a"), (Role::System, "b"), (Role::User, "c"), (Role::System, "d")];
     let request =
-        ChatRequest { messages: roles.map(|(role, text)| Message::new(role, text)).into(), ..ask("") };
+        Conversation { messages: roles.map(|(role, text)| Message::new(role, text)).into(), ..ask("") };
     let expected = "<|im_start|>system: a\n\nb<|im_end|>\n<|im_start|>user: c<|im_end|>\n\
                     <|im_start|>user: d<|im_end|>\n<|im_start|>assistant:";
     assert_eq!(prompt(model("tagged"), &request), expected);
@@ -120,7 +120,7 @@ fn system_messages_go_where_the_template_takes_them() {
 
 #[test]
 fn tools_that_may_not_be_called_are_not_offered() {
-    let request = ChatRequest { tool_choice: ToolChoice::None, ..history([]) };
+    let request = Conversation { tool_choice: ToolChoice::None, ..history([]) };
     assert_eq!(prompt(&SMOLLM2, &request), prompt(&SMOLLM2, &ask("Hi")));
 }
 
@@ -164,7 +164,7 @@ fn a_conversation_that_cannot_be_served_says_why() {
     request.messages.push(Message::new(Role::Assistant, "secret"));
     let error = chat.prepare(&request).err().unwrap();
     assert!(error.message.contains("one at a time") && !error.message.contains("secret"), "{error}");
-    assert_eq!(SMOLLM2.prepare(&ChatRequest::default()).err().unwrap().code, "empty_array");
+    assert_eq!(SMOLLM2.prepare(&Conversation::default()).err().unwrap().code, "empty_array");
     assert_eq!(SMOLLM2.prepare(&ask(&"a".repeat(5 << 20))).err().unwrap().code, "context_length_exceeded");
 }
 
@@ -181,11 +181,11 @@ fn a_greeting_may_come_first_though_roles_must_alternate() {
 fn a_huge_prompt_is_refused_from_its_start_and_one_that_fits_keeps_its_tokens() {
     let text = "ação 12, 3. ".repeat(12_000);
     let turns = (0..120).map(|number| Message::new(Role::User, format!("{number} {}", &text[..1400])));
-    let many_turns = ChatRequest { messages: turns.collect(), ..ask("") };
+    let many_turns = Conversation { messages: turns.collect(), ..ask("") };
     for (request, scope) in [ask(&text), many_turns].into_iter().zip(0..) {
         let within = |max_context| {
             let cache_scope = format!("{scope} {max_context:?}").into();
-            SMOLLM2.prepare(&ChatRequest { max_context, cache_scope, ..request.clone() }).map(|it| it.prompt)
+            SMOLLM2.prepare(&Conversation { max_context, cache_scope, ..request.clone() }).map(|it| it.prompt)
         };
         let whole = within(None).unwrap();
         assert!(within(Some(whole.len())).unwrap() == whole);
@@ -214,5 +214,5 @@ fn a_request_overrides_the_templates_own_variables() {
     chat.set_template_variables([("enable_thinking".to_owned(), false.into())].into_iter().collect());
     assert_ne!(chat.template_fingerprint(), plain);
     assert_eq!(prompt(&chat, &ask("Hi")), "Hi False");
-    assert_eq!(prompt(&chat, &ChatRequest { reasoning_effort: "low".parse().ok(), ..ask("Hi") }), "Hi True");
+    assert_eq!(prompt(&chat, &Conversation { reasoning_effort: "low".parse().ok(), ..ask("Hi") }), "Hi True");
 }

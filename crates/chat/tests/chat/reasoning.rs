@@ -1,17 +1,17 @@
 //! Reasoning: who opens it, its budget, and the grammars that start after it.
 
-use pavio_chat::{ChatRequest, ReasoningEffort, ResponseFormat, ToolChoice};
+use pavio_chat::{Conversation, ReasoningEffort, ResponseFormat, ToolChoice};
 use serde_json::json;
 
 use crate::model::*;
 
-fn opened_by_template(mut request: ChatRequest) -> ChatRequest {
+fn opened_by_template(mut request: Conversation) -> Conversation {
     request.template_kwargs.insert("opens_thinking".into(), true.into());
     request
 }
 
-fn json_request() -> ChatRequest {
-    ChatRequest { response_format: ResponseFormat::JsonObject, ..ask("Hi") }
+fn json_request() -> Conversation {
+    Conversation { response_format: ResponseFormat::JsonObject, ..ask("Hi") }
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_format_or_a_forced_call_binds_what_follows_it() {
         assert!(write(model("hermes"), &json_request(), text).is_err(), "{text}");
     }
     let request =
-        ChatRequest { tools: vec![tool("f", json!({}))], tool_choice: ToolChoice::Required, ..ask("Hi") };
+        Conversation { tools: vec![tool("f", json!({}))], tool_choice: ToolChoice::Required, ..ask("Hi") };
     let text = "<think>Not <tool_call> yet.</think>\n\n<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
     let reply = write(model("hermes"), &request, text).unwrap();
     assert_eq!((&*reply.reasoning, reply.json_calls()), ("Not <tool_call> yet.", vec![("f", json!({}))]));
@@ -52,10 +52,12 @@ fn a_spent_budget_closes_it() {
     let chat = model("hermes");
     let word = chat.encode(" hm", false).unwrap()[0];
     for (reasoning_effort, max_tokens, budget) in
-        [(Some(ReasoningEffort::Minimal), None, 128), (None, Some(40), 20)]
+        [(Some(ReasoningEffort::Minimal), 4096, 128), (None, 40, 20)]
     {
-        let request = opened_by_template(ChatRequest { reasoning_effort, max_tokens, ..json_request() });
-        let mut constraint = chat.prepare(&request).unwrap().output.constraint().unwrap();
+        let request = opened_by_template(Conversation { reasoning_effort, ..json_request() });
+        let mut output = chat.prepare(&request).unwrap().output;
+        output.fit_reasoning(max_tokens);
+        let mut constraint = output.constraint().unwrap();
         let mut num_words = 0;
         while is_allowed(&constraint.allowed().unwrap(), word) {
             constraint.accept(word).unwrap();
@@ -69,7 +71,7 @@ fn a_spent_budget_closes_it() {
 
 #[test]
 fn no_effort_switches_it_off_in_the_template() {
-    let request = ChatRequest { reasoning_effort: Some(ReasoningEffort::None), ..json_request() };
+    let request = Conversation { reasoning_effort: Some(ReasoningEffort::None), ..json_request() };
     assert!(prompt(model("hermes"), &request).ends_with("assistant\n<think></think>\n"));
     assert!(write(model("hermes"), &request, "<think>a</think>{}").is_err());
 }

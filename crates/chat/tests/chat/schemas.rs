@@ -1,17 +1,17 @@
 //! Response formats: what is enforced, what is relaxed, and the limits.
 
-use pavio_chat::{ChatRequest, RequestError, ResponseFormat, ToolChoice};
+use pavio_chat::{Conversation, RequestError, ResponseFormat, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use crate::model::*;
 
-fn refusal(request: &ChatRequest) -> RequestError {
+fn refusal(request: &Conversation) -> RequestError {
     SMOLLM2.prepare(request).err().expect("a refusal")
 }
 
 #[test]
 fn whitespace_is_bounded_but_not_banned() {
-    let request = ChatRequest { response_format: ResponseFormat::JsonObject, ..ask("Hi") };
+    let request = Conversation { response_format: ResponseFormat::JsonObject, ..ask("Hi") };
     for text in ["{}", "{\n  \"a\": [\n    1,\n    \"S\\u00e3o João\"\n  ]\n}", r#"{"a":{"b": null}}"#] {
         assert_eq!(write(&SMOLLM2, &request, text).unwrap().content, text);
     }
@@ -67,7 +67,7 @@ fn what_cannot_be_enforced_is_named_if_strict_and_else_relaxed_alone() {
         assert!(allows("b") && !allows("c"), "{keyword}");
 
         let mut request =
-            ChatRequest { tools: vec![tool("e", json!({})), tool("f", schema.clone())], ..ask("Hi") };
+            Conversation { tools: vec![tool("e", json!({})), tool("f", schema.clone())], ..ask("Hi") };
         assert!(SMOLLM2.prepare(&request).is_ok());
         request.tools[1].strict = true;
         let error = refusal(&request);
@@ -128,7 +128,7 @@ fn bad_tools_are_refused_by_field() {
         (vec![f(); 513], ToolChoice::Auto, "tools"),
     ];
     for (tools, tool_choice, param) in cases {
-        assert_eq!(refusal(&ChatRequest { tools, tool_choice, ..ask("Hi") }).param, param);
+        assert_eq!(refusal(&Conversation { tools, tool_choice, ..ask("Hi") }).param, param);
     }
 }
 
@@ -137,7 +137,7 @@ fn the_most_tools_allowed_compile() {
     let schema = json!({"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "number"}}});
     let tools = (0..512).map(|index| tool(&format!("f{index}"), schema.clone())).collect();
     let text = r#"<tool_call>[{"name": "f511", "arguments": {"b": 1.5}}]</tool_call>"#;
-    let reply = write(&SMOLLM2, &ChatRequest { tools, ..ask("Hi") }, text).unwrap();
+    let reply = write(&SMOLLM2, &Conversation { tools, ..ask("Hi") }, text).unwrap();
     assert_eq!(reply.json_calls(), [("f511", json!({"b": 1.5}))]);
 }
 

@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use pavio_agent::{Decimal, Decision, Limits, Price};
 
-use super::setup::{Access, Setup, amount, duration, price};
+use super::setup::{Access, Setup, amount};
 use super::terminal;
 use super::way_back::WayBack;
 use crate::config::Config;
 use crate::output;
+use crate::values::{duration, model_price};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +54,7 @@ struct Changes {
     #[arg(long, hide_env = true, value_name = "TIME", value_parser = duration)]
     max_time: Option<Duration>,
     /// Per million tokens. Without MODEL= it holds for every model. May be repeated
-    #[arg(long, hide_env = true, value_name = "MODEL=INPUT,OUTPUT", value_parser = price)]
+    #[arg(long, hide_env = true, value_name = "MODEL=INPUT,OUTPUT", value_parser = model_price)]
     price: Vec<(Option<String>, Price)>,
 }
 

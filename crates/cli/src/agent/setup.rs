@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{terminal, way_back};
 use crate::config::{Config, DataDir, variable};
 use crate::output;
+use crate::values::{duration, model_price};
 
 const DEFAULT_BASE_URL: &str = "http://127.0.0.1:8000/v1";
 /// Where a run's metadata keeps its [`Setup`].
@@ -106,7 +107,7 @@ pub struct Options {
     pub max_time: Option<Duration>,
 
     /// Per million tokens. Without MODEL= it holds for every model. May be repeated [default: the server's]
-    #[arg(long, value_name = "MODEL=INPUT,OUTPUT", value_parser = price, help_heading = "Cost")]
+    #[arg(long, value_name = "MODEL=INPUT,OUTPUT", value_parser = model_price, help_heading = "Cost")]
     pub price: Vec<(Option<String>, Price)>,
     /// The currency of prices and caps, such as BRL [default: the server's]
     #[arg(long, value_name = "CODE", help_heading = "Cost")]
@@ -356,21 +357,6 @@ pub fn amount(text: &str) -> Result<Decimal, String> {
     amount.ok_or_else(|| "write an amount of 0 or more with a decimal point, such as 0.50".into())
 }
 
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let duration = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok()),
-    };
-    duration.ok_or_else(|| "write seconds, or a duration such as 90s, 5m or 1h".into())
-}
-
 fn tool_name(text: &str) -> Result<String, Infallible> {
     Ok(text.trim().into())
-}
-
-pub fn price(text: &str) -> Result<(Option<String>, Price), pavio_agent::Error> {
-    match text.rsplit_once('=') {
-        Some((model, price)) => Ok((Some(model.trim().into()), price.parse()?)),
-        None => Ok((None, text.parse()?)),
-    }
 }

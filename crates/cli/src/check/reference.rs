@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pavio_chat::{Chat, Level};
-use pavio_engine::{Choice, Engine, Event, Request, TokenId};
+use pavio_engine::{ChoiceRules, Engine, EngineRequest, Event, TokenId};
 use pavio_kernels::DType;
 use serde::Deserialize;
 use serde_json::Value;
@@ -86,10 +86,10 @@ impl Reference {
 
         let mut errors = Vec::new();
         for (number, case) in numbered() {
-            let request = Request {
+            let request = EngineRequest {
                 adapter: adapter.clone(),
                 num_tokens: Some(chat.vocab_size()),
-                ..Request::default()
+                ..EngineRequest::default()
             };
             let ours =
                 case.score(engine, request).with_context(|| format!("case {number} of the reference"))?;
@@ -150,9 +150,10 @@ impl Case {
     }
 
     /// Scores the trainer's own tokens, so that a difference in the prompt does not hide one in the weights.
-    fn score(&self, engine: &Engine, request: Request) -> Result<Vec<f32>> {
-        let (prompt, choices) = ([&self.prompt[..], &self.reply].concat(), vec![Choice::default()]);
-        let mut events = engine.submit(Request { prompt, choices, prompt_logprobs: true, ..request })?;
+    fn score(&self, engine: &Engine, request: EngineRequest) -> Result<Vec<f32>> {
+        let (prompt, choices) = ([&self.prompt[..], &self.reply].concat(), vec![ChoiceRules::default()]);
+        let mut events =
+            engine.submit(EngineRequest { prompt, choices, prompt_logprobs: true, ..request })?;
         match events.blocking_recv() {
             Some(Event::Started { prompt_logprobs, .. }) => {
                 Ok(prompt_logprobs.iter().map(|it| it.logprob).collect())

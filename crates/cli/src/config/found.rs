@@ -4,7 +4,8 @@
 
 use pavio_agent::{Decimal, Limits};
 
-use crate::agent::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST, duration};
+use crate::agent::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST};
+use crate::values::duration;
 
 /// Whether the key, with these values, holds for the top-level `command`. The user `has_own_server` if a flag or a
 /// variable names one.

@@ -8,8 +8,9 @@ use pavio_ledger::{COMMAND_LINE, Day, Decimal, Key, KeySettings, Ledger, LogCont
 use serde_json::{Map, Value, json};
 
 use super::place::PlaceArgs;
-use super::{period, print_json, with_ledger};
+use super::{print_json, with_ledger};
 use crate::output::{note, print, table};
+use crate::values::period;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -8,11 +8,10 @@ pub mod usage;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, Result, ensure};
-use jiff::civil::Date;
-use jiff::{SignedDuration, Span};
+use anyhow::Result;
+use jiff::SignedDuration;
 use pavio_agent::Store;
 use pavio_ledger::{AgentFiles, AgentFilesErased, Erasure, Ledger, json_line};
 use serde::Serialize;
@@ -49,17 +48,4 @@ pub fn agent_files(data_dir: &Path) -> AgentFiles {
         let erased = erased.map_err(|error| error.to_string())?;
         Ok(AgentFilesErased { agent_runs: erased.runs, agent_sessions: erased.sessions })
     })
-}
-
-/// Reads a length of time, such as `30d`.
-pub fn period(text: &str) -> Result<Duration> {
-    // To the parser it is minutes, and a retention of six minutes for six months cannot be undone.
-    ensure!(
-        !text.to_lowercase().ends_with('m'),
-        "`m` could be two things; write `mo` for months or `min` for minutes"
-    );
-    let span = text.to_lowercase().parse::<Span>().ok().filter(|span| span.is_positive());
-    let span = span.context("it takes a length of time, such as 12h, 30d, 6mo or 5y")?;
-    // Months and years need a day to count from.
-    Ok(span.to_duration(Date::constant(2001, 1, 1)).ok().context("it is too long")?.unsigned_abs())
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use pavio_ledger::{Comparison, Day, Decimal, Ledger, Price, UsageFilter, UsageRow, amount};
+use pavio_api::Price;
+use pavio_ledger::{Comparison, Day, Decimal, Ledger, UsageFilter, UsageRow, amount};
 
 use super::place::PlaceArgs;
 use super::{print_json, with_ledger};

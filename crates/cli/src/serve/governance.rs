@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use pavio_ledger::{COMMAND_LINE, DEFAULT_RESPONSE_STORAGE, Ledger, LogContent, Pattern, Price, Redactor};
+use pavio_api::Price;
+use pavio_ledger::{
+    COMMAND_LINE, DEFAULT_RESPONSE_STORAGE, Ledger, LogContent, Pattern, Redactor, check_price,
+};
 use pavio_server::{Policy, Prices};
 
 use super::report;
+use crate::ledger::agent_files;
 use crate::ledger::place::PlaceArgs;
-use crate::ledger::{agent_files, period};
+use crate::values::{model_price, period};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Governance")]
@@ -48,10 +52,8 @@ pub struct Governance {
 }
 
 fn price(text: &str) -> Result<(Option<String>, Price)> {
-    Ok(match text.rsplit_once('=') {
-        Some((model, price)) => (Some(model.to_owned()), price.parse()?),
-        None => (None, text.parse()?),
-    })
+    let (model, price) = model_price(text)?;
+    Ok((model, check_price(price)?))
 }
 
 fn currency(text: &str) -> Result<String> {

@@ -17,8 +17,8 @@ use pavio_server::{Adapter, AdapterFolder, Config, Server};
 use serde_json::json;
 use tokio::runtime::Builder;
 
-use crate::ledger::period;
 use crate::telemetry::{LogFormat, Traces, logs_json};
+use crate::values::duration;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     lora_dir: Option<PathBuf>,
     /// How long running requests may go on after SIGTERM or Ctrl-C. A second signal ends them at once
-    #[arg(long, value_name = "PERIOD", default_value = "8s", value_parser = period)]
+    #[arg(long, value_name = "TIME", default_value = "8s", value_parser = duration)]
     drain: Duration,
     /// How the log on standard error is written
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pavio_engine::{Adapter, Choice, Engine, EngineOptions, Pace, Request, SamplingParams};
+use pavio_engine::{Adapter, ChoiceRules, Engine, EngineOptions, EngineRequest, Pace, SamplingParams};
 use pavio_kernels::{DeviceChoice, StepLimits};
 use pavio_model::{AdapterConfig, AdapterWeights, Source};
 
@@ -25,7 +25,7 @@ fn a_mixed_batch_gives_pefts_tokens_with_overlapping_steps_and_with_drafts() {
     let models = ["adapters/lora", BASE, "adapters/rslora", "adapters/lora"];
     let models = models.map(|name| (cases(name).remove(0), (name != BASE).then(|| adapter(&engine, name))));
     for engine in [&engine.clone().without_speculation(), &engine, &engine] {
-        let requests = models.iter().map(|(case, adapter)| Request {
+        let requests = models.iter().map(|(case, adapter)| EngineRequest {
             adapter: adapter.clone(),
             logprobs: None,
             ..greedy(case)
@@ -45,8 +45,12 @@ fn earlier_outputs_serve_only_the_same_weights() {
         let mut last = (0, 0);
         for name in names {
             let sampling = SamplingParams { temperature: 2.0, ..SamplingParams::default() };
-            let request =
-                Request { adapter: Some(adapter(&engine, name)), sampling, max_tokens: 60, ..greedy(&case) };
+            let request = EngineRequest {
+                adapter: Some(adapter(&engine, name)),
+                sampling,
+                max_tokens: 60,
+                ..greedy(&case)
+            };
             let before = engine.stats().num_draft_tokens;
             last = (num_steps(&engine, request), engine.stats().num_draft_tokens - before);
         }
@@ -66,10 +70,10 @@ fn an_adapter_is_reported_while_it_is_used_and_freed_after_its_last_request() {
         (adapters.each_ref().map(|it| vec![it.hash()]), adapters.each_ref().map(Arc::downgrade));
 
     let ([running, waiting], (gate, at_gate, open)) = (adapters.map(Some), Gate::new());
-    let choices = vec![Choice { constraint: None, stop_check: Some(gate) }];
-    let _gated = engine.submit(Request { adapter: running, choices, ..greedy(&case) }).unwrap();
+    let choices = vec![ChoiceRules { constraint: None, stop_check: Some(gate) }];
+    let _gated = engine.submit(EngineRequest { adapter: running, choices, ..greedy(&case) }).unwrap();
     at_gate.recv().unwrap();
-    let queued = engine.submit(Request { adapter: waiting, ..greedy(&case) }).unwrap();
+    let queued = engine.submit(EngineRequest { adapter: waiting, ..greedy(&case) }).unwrap();
     open.send(()).unwrap();
     at_gate.recv().unwrap();
     let stats = engine.stats();

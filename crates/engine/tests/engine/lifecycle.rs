@@ -2,7 +2,9 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use pavio_engine::{Choice, Engine, EngineOptions, FinishReason, Request, StopCheck, SubmitError, TokenId};
+use pavio_engine::{
+    ChoiceRules, Engine, EngineOptions, EngineRequest, FinishReason, StopCheck, SubmitError, TokenId,
+};
 use pavio_kernels::{DeviceChoice, StepLimits};
 
 use crate::{EXACT, exact, run, support::*};
@@ -10,14 +12,14 @@ use crate::{EXACT, exact, run, support::*};
 #[test]
 fn bad_requests_are_refused_and_long_replies_clamped() {
     let (engine, case) = (exact("tiny-llama", OPTIONS), cases("tiny-llama").remove(0));
-    let refusal = |prompt| engine.submit(Request { prompt, ..greedy(&case) }).err();
+    let refusal = |prompt| engine.submit(EngineRequest { prompt, ..greedy(&case) }).err();
     assert_eq!(refusal(vec![]), Some(SubmitError::EmptyPrompt));
     assert_eq!(
         refusal(vec![1; 128]),
         Some(SubmitError::PromptTooLong { prompt_tokens: 128, max_context: 128 })
     );
     assert_eq!(refusal(vec![1, 200]), Some(SubmitError::UnknownPromptToken { id: 200, vocab_size: 200 }));
-    let reply = run(&engine, Request { prompt: vec![1; 125], max_tokens: usize::MAX, ..greedy(&case) });
+    let reply = run(&engine, EngineRequest { prompt: vec![1; 125], max_tokens: usize::MAX, ..greedy(&case) });
     assert_eq!((reply.tokens.len(), reply.end), (3, Some(Ok(FinishReason::Length))));
 }
 
@@ -28,8 +30,8 @@ async fn a_device_error_fails_every_request_and_is_reported() {
     let options = EngineOptions { limits: StepLimits { max_sequences: 2, ..OPTIONS.limits }, ..OPTIONS };
     let engine = Engine::start(load("tiny-llama", DeviceChoice::Cpu, EXACT, short), options).unwrap();
     let case = cases("tiny-llama").remove(0);
-    let choices = (0..3).map(|_| Choice::default()).collect();
-    let events = engine.submit(Request { choices, ..greedy(&case) }).unwrap();
+    let choices = (0..3).map(|_| ChoiceRules::default()).collect();
+    let events = engine.submit(EngineRequest { choices, ..greedy(&case) }).unwrap();
 
     let cause = engine.failure().await;
     assert!(cause.starts_with("the device failed: ") && !engine.is_alive(), "{cause}");
@@ -66,8 +68,8 @@ fn leaving_stops_the_work_whether_queued_in_prefill_or_in_decode() {
     let engine = exact("tiny-llama", EngineOptions { limits, max_queue: 3, ..OPTIONS }).without_speculation();
     let cases = cases("tiny-llama");
     let (gate, at_gate, open) = Gate::new();
-    let choices = vec![Choice { constraint: None, stop_check: Some(gate) }];
-    let gated = engine.submit(Request { choices, ..greedy(&cases[0]) }).unwrap();
+    let choices = vec![ChoiceRules { constraint: None, stop_check: Some(gate) }];
+    let gated = engine.submit(EngineRequest { choices, ..greedy(&cases[0]) }).unwrap();
     let step = || {
         open.send(()).unwrap();
         at_gate.recv().unwrap();

@@ -7,7 +7,7 @@ mod sampling;
 mod shortcuts;
 mod support;
 
-use pavio_engine::{Engine, EngineOptions, Request};
+use pavio_engine::{Engine, EngineOptions, EngineRequest};
 use pavio_kernels::{DType, DeviceChoice, Precision};
 
 use support::{Reply, run_together};
@@ -18,6 +18,6 @@ fn exact(model: &str, options: EngineOptions) -> Engine {
     support::start(model, DeviceChoice::Cpu, EXACT, options)
 }
 
-fn run(engine: &Engine, request: Request) -> Reply {
+fn run(engine: &Engine, request: EngineRequest) -> Reply {
     run_together(engine, [request]).remove(0)
 }

@@ -1,6 +1,6 @@
 //! The same tokens and logprobs as transformers, however a request is scheduled.
 
-use pavio_engine::{EngineOptions, Request};
+use pavio_engine::{EngineOptions, EngineRequest};
 use pavio_kernels::{DType, DeviceChoice, Precision, Quantization, cpu::Isa};
 
 use crate::{exact, run, support::*};
@@ -21,7 +21,7 @@ fn assert_same(replies: &[Reply], cases: &[Case], model: &str) {
 fn f32_matches_alone_batched_and_after_a_cache_hit() {
     for model in MODELS {
         let (engine, cases) = (exact(model, OPTIONS), cases(model));
-        let in_scope = |case, scope| Request { cache_scope: vec![scope], ..greedy(case) };
+        let in_scope = |case, scope| EngineRequest { cache_scope: vec![scope], ..greedy(case) };
 
         let alone: Vec<_> =
             (0..).zip(&cases).map(|(scope, case)| run(&engine, in_scope(case, scope))).collect();
@@ -46,7 +46,7 @@ fn f32_matches_after_preemption() {
         let twice = || cases.iter().chain(&cases).zip(0..);
         let replies = run_together(
             &engine,
-            twice().map(|(case, scope)| Request { cache_scope: vec![scope], ..greedy(case) }),
+            twice().map(|(case, scope)| EngineRequest { cache_scope: vec![scope], ..greedy(case) }),
         );
         replies.chunks(cases.len()).for_each(|replies| assert_same(replies, &cases, model));
         assert!(engine.stats().num_preemptions > 0, "{model}: the pool must be small enough to run out");
@@ -58,7 +58,7 @@ fn generated_blocks_serve_the_next_turn_until_the_cache_is_cleared() {
     let (engine, case) = (exact("tiny-qwen3", OPTIONS), cases("tiny-qwen3").remove(2));
     run(&engine, greedy(&case));
     let prompt = [&case.prompt, &case.tokens[..14]].concat();
-    let reply = run(&engine, Request { prompt, max_tokens: 6, ..greedy(&case) });
+    let reply = run(&engine, EngineRequest { prompt, max_tokens: 6, ..greedy(&case) });
     assert_eq!((reply.num_cached_tokens, &reply.tokens[..]), (48, &case.tokens[14..]));
 
     engine.clear_cache();

@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use pavio_engine::{Choice, EngineOptions, FinishReason, Request, SamplingParams, TokenConstraint, TokenId};
+use pavio_engine::{
+    ChoiceRules, EngineOptions, EngineRequest, FinishReason, SamplingParams, TokenConstraint, TokenId,
+};
 
 use crate::{exact, run, support::*};
 
-fn with(case: &Case, change: impl FnOnce(&mut SamplingParams)) -> Request {
+fn with(case: &Case, change: impl FnOnce(&mut SamplingParams)) -> EngineRequest {
     let mut request = greedy(case);
     change(&mut request.sampling);
     request
@@ -16,8 +18,8 @@ fn with(case: &Case, change: impl FnOnce(&mut SamplingParams)) -> Request {
 fn a_seed_repeats_under_load_and_choices_differ() {
     let (engine, cases) =
         (exact("tiny-llama", EngineOptions { num_blocks: 8, ..OPTIONS }), cases("tiny-llama"));
-    let seeded = |seed, n| Request {
-        choices: (0..n).map(|_| Choice::default()).collect(),
+    let seeded = |seed, n| EngineRequest {
+        choices: (0..n).map(|_| ChoiceRules::default()).collect(),
         ..with(&cases[2], |sampling| (sampling.temperature, sampling.seed) = (1.0, seed))
     };
     let tokens = |events| collect(events).into_iter().map(|reply| reply.tokens).collect::<Vec<_>>();
@@ -35,13 +37,13 @@ fn penalties_and_bias_choose_what_their_formulas_say() {
         (sampling.frequency_penalty, sampling.presence_penalty) = (0.7, -1.5);
         sampling.logit_bias = vec![(5, 2.5), (case.tokens[0], -100.0)];
     });
-    let reply = run(&engine, Request { max_tokens: 60, ..request });
+    let reply = run(&engine, EngineRequest { max_tokens: 60, ..request });
     for (at, logprobs) in reply.logprobs.iter().enumerate() {
         // Logprobs are from before the bias, so forcing each of the 200 tokens gives the whole distribution.
         let with_logprob = |id| {
             let forcing = with(&case, |sampling| sampling.logit_bias = vec![(id, 100.0)]);
             let prompt = [&case.prompt, &reply.tokens[..at]].concat();
-            let forced = run(&engine, Request { prompt, max_tokens: 1, ..forcing });
+            let forced = run(&engine, EngineRequest { prompt, max_tokens: 1, ..forcing });
             (forced.tokens[0], forced.logprobs[0].logprob)
         };
         let score = |&(id, logprob): &(TokenId, f32)| {
@@ -78,7 +80,7 @@ fn requests_with_tokenizers_of_other_sizes_share_a_step() {
     let (engine, case) = (exact("tiny-llama", OPTIONS), cases("tiny-llama").remove(1));
     let sizes = [10, 32, 45, 200];
     let request =
-        |size| Request { num_tokens: Some(size), ..with(&case, |sampling| sampling.temperature = 2.0) };
+        |size| EngineRequest { num_tokens: Some(size), ..with(&case, |sampling| sampling.temperature = 2.0) };
     for (size, reply) in sizes.into_iter().zip(run_together(&engine, sizes.map(request))) {
         assert!(reply.tokens.iter().all(|&id| (id as usize) < size));
         assert_eq!(reply.tokens, run(&engine, request(size)).tokens);
@@ -102,8 +104,8 @@ impl TokenConstraint for Script {
 #[test]
 fn a_constraint_is_obeyed_and_its_crash_ends_only_its_own_request() {
     let (engine, case) = (exact("tiny-llama", OPTIONS), cases("tiny-llama").remove(1));
-    let scripted = |tokens: &[TokenId]| Request {
-        choices: vec![Choice { constraint: Some(Box::new(Script(tokens.to_vec()))), stop_check: None }],
+    let scripted = |tokens: &[TokenId]| EngineRequest {
+        choices: vec![ChoiceRules { constraint: Some(Box::new(Script(tokens.to_vec()))), stop_check: None }],
         stop_tokens: vec![9],
         ..greedy(&case)
     };

@@ -1,7 +1,7 @@
 //! Drafts, forced tokens and overlapping steps save time, and change no output.
 
 use pavio_engine::{
-    Choice, Engine, EngineOptions, FinishReason, Pace, Request, SamplingParams, Stats, StopCheck,
+    ChoiceRules, Engine, EngineOptions, EngineRequest, FinishReason, Pace, SamplingParams, Stats, StopCheck,
     TokenConstraint, TokenId,
 };
 use pavio_kernels::{DType, DeviceChoice, Precision, Quantization};
@@ -54,14 +54,14 @@ impl StopCheck for StopAfter {
     }
 }
 
-fn with_grammar(case: &Case, tells_forced: bool) -> Request {
+fn with_grammar(case: &Case, tells_forced: bool) -> EngineRequest {
     let constraint = Some(Box::new(Grammar { tokens: Vec::new(), tells_forced }) as _);
-    let choices = vec![Choice { constraint, stop_check: None }];
-    Request { choices, stop_tokens: vec![STOP], max_tokens: 50, logprobs: None, ..greedy(case) }
+    let choices = vec![ChoiceRules { constraint, stop_check: None }];
+    EngineRequest { choices, stop_tokens: vec![STOP], max_tokens: 50, logprobs: None, ..greedy(case) }
 }
 
 /// Every mix of greedy or seeded, penalties, a grammar and logprobs, ending in each of the three ways.
-fn mixes(tells_forced: bool) -> Vec<Request> {
+fn mixes(tells_forced: bool) -> Vec<EngineRequest> {
     let cases = cases(MODEL);
     let mix = |bits: usize| {
         let [is_seeded, is_penalised, has_grammar, has_logprobs, is_stopped] =
@@ -69,7 +69,7 @@ fn mixes(tells_forced: bool) -> Vec<Request> {
         let case = &cases[bits % 3];
         let mut request = match has_grammar {
             true => with_grammar(case, tells_forced),
-            false => Request { max_tokens: 41, ..greedy(case) },
+            false => EngineRequest { max_tokens: 41, ..greedy(case) },
         };
         request.logprobs = has_logprobs.then_some(2);
         request.choices[0].stop_check = is_stopped.then(|| Box::new(StopAfter(bits)) as _);
@@ -136,7 +136,7 @@ fn assert_outputs_are_unchanged(precision: Precision) {
     }
 }
 
-pub fn num_steps(engine: &Engine, request: Request) -> u64 {
+pub fn num_steps(engine: &Engine, request: EngineRequest) -> u64 {
     let before = engine.stats().num_steps;
     run(engine, request);
     engine.stats().num_steps - before
@@ -148,13 +148,13 @@ fn forced_tokens_take_no_steps_even_with_logprobs() {
     assert_eq!(num_steps(&engine, with_grammar(&case, false)), 48);
     assert_eq!(num_steps(&engine, with_grammar(&case, true)), 25, "one for each free token");
     // The last forced tokens then need their logits.
-    assert_eq!(num_steps(&engine, Request { logprobs: Some(0), ..with_grammar(&case, true) }), 26);
+    assert_eq!(num_steps(&engine, EngineRequest { logprobs: Some(0), ..with_grammar(&case, true) }), 26);
 }
 
 #[test]
 fn earlier_outputs_serve_their_own_scope_until_the_cache_is_cleared() {
     let (engine, case) = (exact(MODEL, OPTIONS), cases(MODEL).remove(1));
-    let request = |scope| Request {
+    let request = |scope| EngineRequest {
         sampling: SamplingParams { temperature: 2.0, ..SamplingParams::default() },
         max_tokens: 60,
         cache_scope: vec![scope],
@@ -176,7 +176,8 @@ fn a_real_model_that_copies_from_its_prompt_takes_few_steps() {
     let (engine, case) = (exact("smollm2-135m", OPTIONS), cases("smollm2-135m").remove(1));
     let text = [&case.prompt[..], &case.tokens].concat();
     let text = &text[text.len() - 24..];
-    let request = || Request { prompt: [text, text, &text[..2]].concat(), max_tokens: 20, ..greedy(&case) };
+    let request =
+        || EngineRequest { prompt: [text, text, &text[..2]].concat(), max_tokens: 20, ..greedy(&case) };
     let reply = run(&engine, request());
     assert!(engine.stats().num_steps <= 8, "{:?}", engine.stats());
     assert_eq!(outputs(vec![reply]), outputs(vec![run(&engine.without_speculation(), request())]));
@@ -186,8 +187,8 @@ fn a_real_model_that_copies_from_its_prompt_takes_few_steps() {
 fn prompts_and_cache_hits_are_counted_once_for_each_request() {
     let (engine, case) = (exact(MODEL, OPTIONS), cases(MODEL).remove(2));
     for _ in 0..2 {
-        let choices = (0..3).map(|_| Choice::default()).collect();
-        collect(engine.submit(Request { choices, ..greedy(&case) }).unwrap());
+        let choices = (0..3).map(|_| ChoiceRules::default()).collect();
+        collect(engine.submit(EngineRequest { choices, ..greedy(&case) }).unwrap());
     }
     let Stats { num_prompt_tokens, num_cached_tokens, num_generated_tokens, .. } = engine.stats();
     let expected = [2 * case.prompt.len(), 32, 6 * case.tokens.len()].map(|count| count as u64);
@@ -216,8 +217,8 @@ fn a_reply_that_calls_a_tool_keeps_its_conversation_in_the_cache() {
     let num_cached = |awaits| {
         let engine = exact(MODEL, EngineOptions { num_blocks: 8, ..OPTIONS });
         let turn = |token, awaits| {
-            let choices = vec![Choice { constraint: Some(Box::new(Awaits(awaits))), stop_check: None }];
-            run(&engine, Request { prompt: vec![token; 49], choices, max_tokens: 2, ..greedy(&case) })
+            let choices = vec![ChoiceRules { constraint: Some(Box::new(Awaits(awaits))), stop_check: None }];
+            run(&engine, EngineRequest { prompt: vec![token; 49], choices, max_tokens: 2, ..greedy(&case) })
         };
         turn(1, awaits);
         (2..6).for_each(|token| _ = turn(token, false));

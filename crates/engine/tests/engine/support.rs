@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use pavio_engine::{
-    Choice, Engine, EngineOptions, Event, FinishReason, Logprobs, Request, SamplingParams, TokenId,
+    ChoiceRules, Engine, EngineOptions, EngineRequest, Event, FinishReason, Logprobs, SamplingParams, TokenId,
 };
 use pavio_kernels::{Backend, DeviceChoice, Precision, StepLimits};
 use pavio_model::{Decoder, MemoryPlan, MemoryRequest, ModelConfig, Source};
@@ -54,21 +54,21 @@ pub fn load(model: &str, device: DeviceChoice, precision: Precision, options: En
 }
 
 /// Asks for as many greedy tokens as the case has, with logprobs.
-pub fn greedy(case: &Case) -> Request {
-    Request {
+pub fn greedy(case: &Case) -> EngineRequest {
+    EngineRequest {
         prompt: case.prompt.clone(),
-        choices: vec![Choice::default()],
+        choices: vec![ChoiceRules::default()],
         sampling: SamplingParams { temperature: 0.0, ..SamplingParams::default() },
         max_tokens: case.tokens.len(),
         logprobs: Some(2),
-        ..Request::default()
+        ..EngineRequest::default()
     }
 }
 
 /// Asks for the logprobs of the case's whole text, and for no new token.
-pub fn scoring(case: &Case) -> Request {
+pub fn scoring(case: &Case) -> EngineRequest {
     let prompt = [&case.prompt[..], &case.tokens].concat();
-    Request { prompt, prompt_logprobs: true, max_tokens: 0, ..greedy(case) }
+    EngineRequest { prompt, prompt_logprobs: true, max_tokens: 0, ..greedy(case) }
 }
 
 /// One choice's events.
@@ -107,7 +107,7 @@ pub fn collect(mut events: UnboundedReceiver<Event>) -> Vec<Reply> {
 }
 
 /// Submits all requests at once, and gives each one's first choice.
-pub fn run_together(engine: &Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
+pub fn run_together(engine: &Engine, requests: impl IntoIterator<Item = EngineRequest>) -> Vec<Reply> {
     let receivers: Vec<_> = requests.into_iter().map(|request| engine.submit(request).unwrap()).collect();
     receivers.into_iter().map(|events| collect(events).remove(0)).collect()
 }

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use pavio_engine::{Engine, EngineOptions, Request};
+use pavio_engine::{Engine, EngineOptions, EngineRequest};
 use pavio_kernels::{Backend, DType, DeviceChoice, Precision};
 use pavio_model::{
     Adapter, AdapterConfig, AdapterWeights, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
@@ -87,7 +87,7 @@ impl Fixture {
 
     /// How far the logprobs of the cases' whole texts are from the reference's.
     pub fn mean_error(&self, engine: &Engine, adapter: Option<Arc<Adapter>>) -> f32 {
-        let score = |case: &Case| Request {
+        let score = |case: &Case| EngineRequest {
             prompt: [&case.prompt[..], &case.tokens].concat(),
             prompt_logprobs: true,
             max_tokens: 0,
@@ -123,9 +123,10 @@ fn assert_matches(engine: &Engine, fixtures: &[(&Fixture, Option<Arc<Adapter>>)]
         (0..3).flat_map(|index| fixtures.iter().filter_map(move |it| Some((it, it.0.cases.get(index)?))));
     let cases: Vec<_> = cases.collect();
     let requests = || {
-        let requests =
-            cases.iter().map(|((_, adapter), case)| Request { adapter: adapter.clone(), ..greedy(case) });
-        requests.map(|request| Request { prompt_logprobs: true, ..request })
+        let requests = cases
+            .iter()
+            .map(|((_, adapter), case)| EngineRequest { adapter: adapter.clone(), ..greedy(case) });
+        requests.map(|request| EngineRequest { prompt_logprobs: true, ..request })
     };
     let alone: Vec<Reply> = requests().flat_map(|request| run_together(engine, [request])).collect();
     for replies in [alone, run_together(engine, requests())] {

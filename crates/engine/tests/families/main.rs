@@ -6,7 +6,7 @@ mod fixtures;
 mod support;
 
 use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
-use pavio_engine::Request;
+use pavio_engine::EngineRequest;
 use pavio_kernels::{DeviceChoice::Cpu, Precision, Quantization};
 use support::{greedy, largest_error, run_together};
 
@@ -52,7 +52,7 @@ fn other_weights_reuse_no_keys_but_the_same_weights_loaded_again_do() {
     assert_eq!(lora.cases[1].prompt, dora.cases[1].prompt);
     let cached = [&lora, &dora, &lora].map(|fixture| {
         let case = &fixture.cases[1];
-        let request = Request { adapter: Some(model.adapter(fixture)), ..greedy(case) };
+        let request = EngineRequest { adapter: Some(model.adapter(fixture)), ..greedy(case) };
         let reply = run_together(&model.engine, [request]).remove(0);
         assert!(largest_error(&reply.logprobs, &case.logprobs) < 1e-3);
         reply.num_cached_tokens

@@ -4,10 +4,9 @@ use ed25519_dalek::SigningKey;
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyPool, AssertSqlSafe, ConnectOptions, Connection as _, Row as _};
 
-use super::{Connection, PostgresUrl, SCAN_TIMEOUT, answered, begin_write, migrate, within};
-use crate::Error;
-use crate::checkpoint::public_half;
-use crate::folder::Folder;
+use super::{Connection, SCAN_TIMEOUT, answered, begin_write, migrate, within};
+use crate::folder::{Folder, public_half};
+use crate::{Error, PostgresUrl};
 
 const MIGRATIONS: &[(&str, &str)] = &[
     ("ledger", include_str!("../../migrations/postgres/0001_ledger.sql")),

@@ -17,13 +17,13 @@ use super::{ANSWER_TIMEOUT, LOCK_TIMEOUT, Row, SCAN_TIMEOUT, Transaction, within
 
 #[derive(Clone, Debug)]
 pub(crate) struct Readers {
-    pub(super) pool: AnyPool,
+    pub(crate) pool: AnyPool,
     /// `None` for SQLite, where a reader waits for nothing but the disk.
     timeout: Option<Duration>,
 }
 
 impl Readers {
-    pub(super) fn new(pool: AnyPool, is_local: bool) -> Self {
+    pub(crate) fn new(pool: AnyPool, is_local: bool) -> Self {
         Self { pool, timeout: (!is_local).then_some(ANSWER_TIMEOUT) }
     }
 

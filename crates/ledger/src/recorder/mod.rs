@@ -4,6 +4,7 @@
 //! them, and `backlog` keeps the records that it could not.
 
 mod backlog;
+mod notices;
 mod writer;
 
 use std::sync::{Arc, Mutex, PoisonError};

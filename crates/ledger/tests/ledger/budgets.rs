@@ -1,4 +1,5 @@
-use pavio_ledger::{Decimal, Entry, KeySettings, Price, Quote, Recorder, Request, Shortfall, Tokens};
+use pavio_api::Price;
+use pavio_ledger::{Decimal, Entry, KeySettings, Quote, Recorder, RequestRecord, Shortfall, Tokens};
 
 use crate::{Fixture, completed, either};
 
@@ -20,15 +21,17 @@ fn quote(input_tokens: u64, max_tokens: &[u64], may_shorten: bool) -> Quote {
 }
 
 async fn reserve(recorder: &Recorder, id: impl ToString, quote: Quote) -> Result<u64, Shortfall> {
-    let mut entry = Entry::request(id.to_string(), Request::default());
+    let mut entry = Entry::request(id.to_string(), RequestRecord::default());
     entry.key = Some(quote.key.clone());
     recorder.admit(entry, Some(quote)).await.unwrap().map(Option::unwrap)
 }
 
 fn settlement(id: &str, input: u64, output: u64) -> Entry {
     let (tokens, cost) = (Tokens { input, cached: 0, output }, price().cost(input, output));
-    let mut entry =
-        Entry::request(id.into(), Request { tokens, cost, currency: Some("BRL".into()), ..completed() });
+    let mut entry = Entry::request(
+        id.into(),
+        RequestRecord { tokens, cost, currency: Some("BRL".into()), ..completed() },
+    );
     (entry.key, entry.is_admitted) = (Some("k".into()), true);
     entry
 }

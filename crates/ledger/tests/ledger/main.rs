@@ -14,8 +14,8 @@ use std::fs;
 use std::sync::Arc;
 
 use pavio_ledger::{
-    AgentFilesErased, Entry, Erasure, Filter, Ledger, Outcome, Place, Receipt, Record, Recorder, Request,
-    Secret, StoredResponse, Subjects, Timestamp,
+    AgentFilesErased, Entry, Erasure, Filter, Ledger, Outcome, Place, Receipt, Record, Recorder,
+    RequestRecord, Secret, StoredResponse, Subjects, Timestamp,
 };
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tempfile::TempDir;
@@ -116,8 +116,13 @@ impl Fixture {
     }
 }
 
-fn completed() -> Request {
-    Request { outcome: Outcome::Completed, status: Some(200), model: Some("m".into()), ..Request::default() }
+fn completed() -> RequestRecord {
+    RequestRecord {
+        outcome: Outcome::Completed,
+        status: Some(200),
+        model: Some("m".into()),
+        ..RequestRecord::default()
+    }
 }
 
 /// A request of `subject`'s that logged `text`.

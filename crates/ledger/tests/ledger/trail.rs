@@ -1,5 +1,5 @@
 use futures::TryStreamExt;
-use pavio_ledger::{Decimal, Entry, Filter, Format, Request, Timestamp, Tokens, UsageFilter};
+use pavio_ledger::{Decimal, Entry, Filter, Format, RequestRecord, Timestamp, Tokens, UsageFilter};
 use serde_json::{Value, json};
 
 use crate::{Fixture, completed, said};
@@ -59,7 +59,7 @@ async fn usage_adds_exactly_and_finds_the_break_even() {
     for id in 0..3 {
         let tokens = Tokens { input: 400_000, cached: 0, output: 200_000 };
         let request =
-            Request { tokens, cost: Decimal::new(1, 1), currency: Some("BRL".into()), ..completed() };
+            RequestRecord { tokens, cost: Decimal::new(1, 1), currency: Some("BRL".into()), ..completed() };
         test.record_all([Entry::request(id.to_string(), request)]).await;
     }
     let mut usage = test.ledger.usage(&UsageFilter::default()).await.unwrap();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pavio_chat::{Cancellation, Chat, ChatRequest, Output, ResponseFormat, StopCheck, ToolChoice};
+use pavio_chat::{Cancellation, Chat, Conversation, Output, ResponseFormat, StopCheck, ToolChoice};
 use pavio_engine::{self as engine, SubmitError, TokenId};
 use serde_json::{Map, Value, json};
 
@@ -36,7 +36,7 @@ pub struct Job {
 
 pub enum Input {
     /// A conversation, for the model's template.
-    Chat(ChatRequest),
+    Chat(Conversation),
     /// Prompts to continue as they are. With `echo`, their tokens are scored too.
     Raw { prompts: Vec<Prompt>, stop: Vec<String>, format: ResponseFormat, echo: bool },
 }
@@ -66,7 +66,7 @@ pub struct Draft {
 
 /// One prompt, ready for the engine, and what will read its choices.
 pub struct Prepared {
-    pub request: engine::Request,
+    pub request: engine::EngineRequest,
     pub choices: Vec<Choice>,
     pub echo: Option<Echo>,
 }
@@ -183,7 +183,7 @@ impl Job {
         output.fit_reasoning(max_tokens);
         let choices: Vec<_> = (0..self.sampling.n).map(|_| Choice::new(output.parser())).collect();
         let stop_token = model.chat.stop_tokens().first().copied();
-        let engine_choice = |choice: &Choice| engine::Choice {
+        let engine_choice = |choice: &Choice| engine::ChoiceRules {
             constraint: output.is_constrained().then(|| {
                 Box::new(PacedConstraint::new(
                     lane.clone(),
@@ -194,7 +194,7 @@ impl Job {
             }),
             stop_check: output.stop_check().map(|check| Box::new(ForEngine(check)) as _),
         };
-        let request = engine::Request {
+        let request = engine::EngineRequest {
             prompt,
             choices: choices.iter().map(engine_choice).collect(),
             sampling: engine::SamplingParams { seed, ..self.sampling.params() },

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderMap, StatusCode};
+use pavio_api::Price;
 use pavio_chat::json;
-use pavio_ledger::{KeySettings, LogContent, Price, Request, Subjects, Timestamp, without_secrets};
+use pavio_ledger::{KeySettings, LogContent, RequestRecord, Subjects, Timestamp, without_secrets};
 use serde_json::Value;
 
 use super::upkeep::Epoch;
@@ -41,7 +42,7 @@ pub(super) struct Shared {
 
 #[derive(Default)]
 pub(super) struct Notes {
-    pub record: Request,
+    pub record: RequestRecord,
     pub run: Option<String>,
     pub subjects: Subjects,
     /// As JSON text, like the output.
@@ -78,7 +79,7 @@ impl Call {
             epoch: app.governance.erasures.now(),
             key: OnceLock::new(),
             notes: Mutex::new(Some(Notes {
-                record: Request { route, ..Request::default() },
+                record: RequestRecord { route, ..RequestRecord::default() },
                 ..Notes::default()
             })),
             app,
@@ -113,7 +114,7 @@ impl Call {
     }
 
     /// Fills in the part of the record that is never erased.
-    pub fn note(&self, change: impl FnOnce(&mut Request)) {
+    pub fn note(&self, change: impl FnOnce(&mut RequestRecord)) {
         self.with(|notes| change(&mut notes.record));
     }
 

@@ -27,7 +27,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use pavio_ledger::{AgentFiles, Ledger, LogContent, Price, Recorder, Redactor};
+use pavio_api::Price;
+use pavio_ledger::{AgentFiles, Ledger, LogContent, Recorder, Redactor};
 
 pub use self::call::Call;
 pub use self::gate::gate;

@@ -9,7 +9,7 @@ use axum::http::HeaderMap;
 use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::{Span, SpanKind, Status, Tracer};
 use opentelemetry::{Context, KeyValue, global};
-use pavio_ledger::{Outcome, Request};
+use pavio_ledger::{Outcome, RequestRecord};
 
 use crate::app::App;
 
@@ -38,7 +38,7 @@ pub struct Report {
     pub id: String,
     pub key: Option<String>,
     pub run: Option<String>,
-    pub record: Request,
+    pub record: RequestRecord,
     pub parent: Context,
     pub arrival: SystemTime,
     /// From its arrival, like `elapsed`.

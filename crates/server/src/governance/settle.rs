@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
-use pavio_ledger::{Entry, LogContent, Outcome, Pending, Request, StoredResponse, Tokens};
+use pavio_ledger::{Entry, LogContent, Outcome, Pending, RequestRecord, StoredResponse, Tokens};
 
 use super::Call;
 use super::call::{Notes, Shared};
@@ -27,7 +27,7 @@ impl Call {
         });
         let Some((pending, mut report)) = self.0.settle() else { return Ok(()) };
         // Waiting could only end in the answer that it has already.
-        if error == Some(Request::UNWRITTEN) {
+        if error == Some(RequestRecord::UNWRITTEN) {
             return Ok(());
         }
         Ok(pending.await.inspect_err(|_| report.record.fail_unwritten())?)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pavio_ledger::{Entry, Pending, Recorder, Request, SERVER, Timestamp};
+use pavio_ledger::{Entry, Pending, Recorder, RequestRecord, SERVER, Timestamp};
 use serde_json::json;
 
 use super::rate::Rates;
@@ -33,7 +33,7 @@ impl Strangers {
     }
 
     /// False if this refusal should have a record of its own.
-    pub fn count_if_past_limit(&self, key: Option<String>, refusal: &Request) -> bool {
+    pub fn count_if_past_limit(&self, key: Option<String>, refusal: &RequestRecord) -> bool {
         if self.rate.take("", RECORDED_A_MINUTE).is_ok() {
             return false;
         }

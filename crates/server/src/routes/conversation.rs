@@ -10,8 +10,8 @@ pub const TEXT_ONLY: &str = "this server reads and writes only text, not images,
 pub const FUNCTIONS_ONLY: &str =
     "this server has no hosted or custom tools; offer only tools of type `function`";
 
-pub fn convert(request: api::ChatRequest) -> Result<chat::ChatRequest, ApiError> {
-    Ok(chat::ChatRequest {
+pub fn convert(request: api::ChatRequest) -> Result<chat::Conversation, ApiError> {
+    Ok(chat::Conversation {
         messages: request.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
         tools: request.tools.into_iter().enumerate().map(tool).collect::<Result<_, _>>()?,
         tool_choice: tool_choice(request.tool_choice)?,
@@ -20,7 +20,7 @@ pub fn convert(request: api::ChatRequest) -> Result<chat::ChatRequest, ApiError>
         reasoning_effort: request.reasoning_effort.map(|effort| effort.parse()).transpose()?,
         template_kwargs: request.chat_template_kwargs,
         stop: request.stop,
-        ..chat::ChatRequest::default()
+        ..chat::Conversation::default()
     })
 }
 

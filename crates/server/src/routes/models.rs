@@ -39,7 +39,7 @@ fn describe(app: &App, name: &str) -> Value {
     let mut model = json!(model);
     if let Some(price) = app.price(name) {
         let currency = &app.governance.policy.prices.currency;
-        model["pricing"] = json!({"input": price.input, "output": price.output, "currency": currency});
+        model["pricing"] = json!({"input": price.input(), "output": price.output(), "currency": currency});
     }
     model
 }

@@ -7,13 +7,13 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use pavio_client::text::{excerpt, head};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use walkdir::WalkDir;
 
 use self::lines::{each_line, each_piece};
-use crate::text::{excerpt, head};
 use crate::{Error, Tool, ToolError};
 
 const MAX_READ_CHARS: usize = 8000;

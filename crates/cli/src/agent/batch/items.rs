@@ -199,7 +199,7 @@ fn lines(mut reader: Box<dyn BufRead>, parse: impl Fn(&str) -> Result<Fields> + 
 }
 
 fn json_fields(line: &str, numbers: LongNumbers) -> Result<Fields> {
-    let line = &*pavio_agent::mend_surrogates(line);
+    let line = &*pavio_client::json::mend_surrogates(line);
     let fields = match serde_json::from_str(line).context("it is not one whole JSON value")? {
         Value::String(question) => return Ok(Fields(vec![("question".into(), question)])),
         Value::Object(fields) => fields,

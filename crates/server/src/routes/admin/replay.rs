@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use pavio_ledger::{LogContent, Record, Request, Subjects};
+use pavio_ledger::{LogContent, Record, RequestRecord, Subjects};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -81,10 +81,12 @@ pub(super) async fn run(
     })))
 }
 
-fn logged(record: &Record) -> Result<(Request, Content<'_>, Chosen), &'static str> {
+fn logged(record: &Record) -> Result<(RequestRecord, Content<'_>, Chosen), &'static str> {
     const NO_OUTPUT: &str = "it is not a request that generated text";
-    let request =
-        Request::deserialize(&record.details).ok().filter(|_| record.kind == "request").ok_or(NO_OUTPUT)?;
+    let request = RequestRecord::deserialize(&record.details)
+        .ok()
+        .filter(|_| record.kind == "request")
+        .ok_or(NO_OUTPUT)?;
     let chosen = Chosen::deserialize(&request.parameters).map_err(|_| NO_OUTPUT)?;
     let content = match (&record.content, request.log_content) {
         (Some(content), LogContent::Full) => content,

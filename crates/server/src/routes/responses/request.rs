@@ -2,7 +2,7 @@
 
 use pavio_api as api;
 use pavio_chat::json::{self, count_values};
-use pavio_chat::{ChatRequest, Message, ResponseFormat, Role};
+use pavio_chat::{Conversation, Message, ResponseFormat, Role};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -106,7 +106,7 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiErr
     let options = Options { stream: request.stream, input_to_store, functions, repeated };
 
     let reasoning_effort = request.reasoning.effort.map(|effort| effort.parse()).transpose();
-    let chat = ChatRequest {
+    let chat = Conversation {
         messages,
         tools,
         tool_choice: tools::qualify_choice(
@@ -118,7 +118,7 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Job, Options), ApiErr
         reasoning_effort: reasoning_effort
             .map_err(|error| ApiError::from(error).with_param("reasoning.effort"))?,
         template_kwargs: request.chat_template_kwargs,
-        ..ChatRequest::default()
+        ..Conversation::default()
     };
     let job = Job {
         model: request.model,

@@ -49,8 +49,8 @@ const VARIABLES: [(&str, &str); 11] = [
 /// It is displayed without its user and password.
 #[derive(Clone)]
 pub struct PostgresUrl {
-    pub(super) options: AnyConnectOptions,
-    pub(super) connect_timeout: Duration,
+    pub(crate) options: AnyConnectOptions,
+    pub(crate) connect_timeout: Duration,
     name: String,
 }
 
@@ -108,7 +108,7 @@ impl FromStr for PostgresUrl {
 
 impl PostgresUrl {
     /// Options under which nothing outlives a transaction, as a prepared statement would.
-    pub(super) fn without_sessions(&self) -> AnyConnectOptions {
+    pub(crate) fn without_sessions(&self) -> AnyConnectOptions {
         let mut options = self.options.clone();
         options.database_url.query_pairs_mut().append_pair(STATEMENT_CACHE, "0");
         options

@@ -1,10 +1,12 @@
+//! Reads a reply, whole or in chunks, with each provider's habits.
+
 use pavio_api::{ChatChunk, ChatCompletion, Content, FinishReason, ToolCall, ToolCallDelta, Usage};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::failure::error_detail;
+use crate::failure::error_detail;
 use crate::json;
 use crate::text::excerpt;
 
@@ -16,7 +18,7 @@ const FAILED_FINISHES: [&str; 5] =
 
 /// What the model wrote, whether it came whole or in chunks.
 #[derive(Debug, Default)]
-pub(crate) struct Reply {
+pub struct Reply {
     pub text: String,
     /// The message's fields of reasoning, under their own names. Providers want them back as they came, even if empty.
     pub reasoning: Map<String, Value>,
@@ -31,7 +33,7 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub(super) fn whole(body: &str) -> Result<Self, String> {
+    pub(crate) fn whole(body: &str) -> Result<Self, String> {
         let (completion, error): (ChatCompletion, _) = decode(body)?;
         let choice = completion.choices.into_iter().next().ok_or("it has no choices")?;
         let (message, finish, usage) = (choice.message, choice.finish_reason, completion.usage);
@@ -47,7 +49,7 @@ impl Reply {
         Ok(reply)
     }
 
-    pub(super) fn extend(&mut self, event: &str) -> Result<(), String> {
+    pub(crate) fn extend(&mut self, event: &str) -> Result<(), String> {
         let (chunk, error): (ChatChunk, _) = decode(event)?;
         self.usage = chunk.usage.or(self.usage);
         self.error = error.or(self.error.take());
@@ -185,8 +187,8 @@ fn restore_digits<'a>(body: &str, arguments: impl Iterator<Item = &'a mut String
 
 /// Gateways report an error under status 200 once they have begun to answer: in place of the reply, or in its choice.
 fn decode<T: DeserializeOwned>(text: &str) -> Result<(T, Option<String>), String> {
-    let body: Value = serde_json::from_str(&crate::mend_surrogates(text))
-        .map_err(|_| format!("it is not JSON: {}", excerpt(text, 100)))?;
+    let body: Value =
+        serde_json::from_str(text).map_err(|_| format!("it is not JSON: {}", excerpt(text, 100)))?;
     if let Some(error) = error_detail(&body) {
         return Err(error.message);
     }

@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 use crate::guard::may_stand_in;
 use crate::json::long_integer;
 
-pub(super) fn install(environment: &mut Environment<'static>) {
+pub(crate) fn install(environment: &mut Environment<'static>) {
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", string);

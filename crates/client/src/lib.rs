@@ -1,11 +1,21 @@
-//! One attempt at a request to an OpenAI-compatible server. Retrying is the driver's job, as each attempt must
-//! pass the limits and be journalled.
+//! Internal to Pavio: one attempt at a request to an OpenAI-compatible server.
+//!
+//! A [`Failure`] says whether and when to try again. Doing so is the caller's job, as each attempt must pass its limits
+//! and go on its record.
+//!
+//! | module | job |
+//! |---|---|
+//! | `reply` | reads a reply or a stream |
+//! | `failure` | why there was none |
+//! | `quirks` | what a provider has refused, and how to ask it instead |
+//! | `json`, `text` | reading what others wrote, and quoting it in messages |
 
-mod dialect;
 mod failure;
+pub mod json;
+mod quirks;
 mod reply;
+pub mod text;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -15,24 +25,23 @@ use reqwest::{RequestBuilder, Response, Url};
 use rust_decimal::Decimal;
 use serde_json::Value;
 
-pub(crate) use self::dialect::Dialect;
-pub(crate) use self::failure::{Failure, NO_QUOTA};
-pub(crate) use self::reply::Reply;
+pub use self::failure::{Failure, NO_QUOTA};
+pub use self::quirks::Quirks;
+pub use self::reply::Reply;
 use crate::text::with_causes;
 
-pub(crate) const USER_AGENT: &str = concat!("pavio-agent/", env!("CARGO_PKG_VERSION"));
 const MAX_REPLY_BYTES: usize = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Client {
+pub struct Client {
     http: reqwest::Client,
     base_url: Url,
 }
 
 /// An entry of `/models`.
-pub(crate) struct Listed {
+pub struct Listed {
     pub id: String,
     /// Per million tokens of input, and of output.
     pub price: Option<(Decimal, Decimal)>,
@@ -40,7 +49,7 @@ pub(crate) struct Listed {
 }
 
 impl Client {
-    pub fn new(base_url: &str, api_key: Option<&str>) -> Result<Self, String> {
+    pub fn new(base_url: &str, api_key: Option<&str>, user_agent: &str) -> Result<Self, String> {
         let url = Url::parse(base_url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base_url = url
             .ok_or_else(|| format!("the base URL {base_url:?} should look like http://127.0.0.1:8000/v1"))?;
@@ -55,7 +64,7 @@ impl Client {
             headers.insert(AUTHORIZATION, value);
         }
         let mut http = reqwest::Client::builder()
-            .user_agent(USER_AGENT)
+            .user_agent(user_agent)
             .default_headers(headers)
             .connect_timeout(CONNECT_TIMEOUT);
         // A proxy is another machine: it cannot reach this one's loopback, and should not see the prompts.
@@ -68,8 +77,8 @@ impl Client {
     /// The models that can chat, as far as the server says.
     pub async fn models(&self) -> Result<Vec<Listed>, Failure> {
         let response = self.send(self.http.get(self.url("models")).timeout(LIST_TIMEOUT)).await?;
-        let body = read_body(response, MAX_REPLY_BYTES).await.map_err(Failure::Lost)?;
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let body: Value =
+            serde_json::from_str(&read_json_text(response).await.map_err(Failure::Lost)?).unwrap_or_default();
         let entries = body["data"].as_array().or(body.as_array()).ok_or(Failure::NotAList)?;
         let embeds = |entry: &Value| entry["type"].as_str().is_some_and(|kind| kind.starts_with("embedding"));
         let listed = entries.iter().filter(|entry| !embeds(entry)).filter_map(|entry| {
@@ -87,19 +96,16 @@ impl Client {
     pub async fn chat(
         &self,
         request: &ChatRequest,
-        run_id: &str,
-        trace_headers: HashMap<String, String>,
+        headers: impl IntoIterator<Item = (String, String)>,
         mut on_text: impl FnMut(&str),
     ) -> Result<Reply, Failure> {
-        let request =
-            self.http.post(self.url("chat/completions")).header("x-pavio-run", run_id).json(request);
-        let request =
-            trace_headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+        let request = self.http.post(self.url("chat/completions")).json(request);
+        let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
         let response = self.send(request).await?;
         let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
         if !kind.starts_with(b"text/event-stream") {
-            let body = read_body(response, MAX_REPLY_BYTES).await.map_err(Failure::Lost)?;
-            return Reply::whole(&String::from_utf8_lossy(&body)).map_err(Failure::Lost);
+            let body = read_json_text(response).await.map_err(Failure::Lost)?;
+            return Reply::whole(&body).map_err(Failure::Lost);
         }
 
         let mut received = 0;
@@ -119,7 +125,7 @@ impl Client {
             match data.trim() {
                 "" => {}
                 "[DONE]" => return Ok(reply),
-                chunk => reply.extend(chunk).map_err(Failure::Lost)?,
+                chunk => reply.extend(&json::mend_surrogates(chunk)).map_err(Failure::Lost)?,
             }
             on_text(&reply.text);
         }
@@ -151,12 +157,17 @@ impl Client {
             return Ok(response);
         }
         let headers = response.headers().clone();
-        let body = read_body(response, MAX_REPLY_BYTES).await.unwrap_or_default();
+        let body = read_json_text(response).await.unwrap_or_default();
         Err(Failure::refused(status, &headers, &body))
     }
 }
 
-pub(crate) async fn read_body(mut response: Response, max_bytes: usize) -> Result<Vec<u8>, String> {
+async fn read_json_text(response: Response) -> Result<String, String> {
+    let body = read_body(response, MAX_REPLY_BYTES).await?;
+    Ok(json::mend_surrogates(&String::from_utf8_lossy(&body)).into_owned())
+}
+
+pub async fn read_body(mut response: Response, max_bytes: usize) -> Result<Vec<u8>, String> {
     let mut body = Vec::new();
     while let Some(bytes) = response.chunk().await.map_err(|error| with_causes(&error.without_url()))? {
         body.extend_from_slice(&bytes);

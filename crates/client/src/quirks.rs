@@ -1,9 +1,11 @@
+//! The parts of the API that a provider lacks, learnt from its refusals.
+
 use std::sync::LazyLock;
 
 use pavio_api::{ChatRequest, ResponseFormat};
 use regex::Regex;
 
-use super::Failure;
+use crate::Failure;
 
 /// How servers say that they, or the model, take no tools at all.
 static TAKES_NO_TOOLS: LazyLock<Regex> = LazyLock::new(|| {
@@ -27,7 +29,7 @@ static BLAMES_ONE_TOOL: LazyLock<Regex> =
 
 /// What a model's server has refused so far. A refusal costs no tokens, so trying is the cheapest way to know.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Dialect {
+pub struct Quirks {
     pub no_tools: bool,
     no_json_schema: bool,
     no_json_object: bool,
@@ -35,7 +37,7 @@ pub(crate) struct Dialect {
     no_stream_options: bool,
 }
 
-impl Dialect {
+impl Quirks {
     /// Rewrites what the server would refuse.
     pub fn fit(self, request: &mut ChatRequest) {
         if self.no_json_schema && request.response_format.is_some() {

@@ -11,10 +11,10 @@ use serde_json::Value;
 
 use crate::text::excerpt;
 
-pub(crate) const NO_QUOTA: &str = "insufficient_quota";
+pub const NO_QUOTA: &str = "insufficient_quota";
 
 #[derive(Debug)]
-pub(crate) enum Failure {
+pub enum Failure {
     /// Nothing was sent.
     Unreachable(String),
     /// The server answered with an error, and so did no work.
@@ -26,10 +26,10 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
-    pub(super) fn refused(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
-        let detail = serde_json::from_slice(body).ok().as_ref().and_then(error_detail).unwrap_or_else(|| {
+    pub(crate) fn refused(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
+        let detail = serde_json::from_str(body).ok().as_ref().and_then(error_detail).unwrap_or_else(|| {
             let mut detail = ErrorDetail::default();
-            detail.message = String::from_utf8_lossy(body).into_owned();
+            detail.message = body.to_owned();
             detail
         });
         Self::Refused { status, detail, retry_after: retry_after(headers) }
@@ -93,7 +93,7 @@ impl fmt::Display for Failure {
 }
 
 /// The error that `body` reports. OpenRouter's own message says only that a provider failed, so that one's is added.
-pub(super) fn error_detail(body: &Value) -> Option<ErrorDetail> {
+pub(crate) fn error_detail(body: &Value) -> Option<ErrorDetail> {
     let error = body.get("error").filter(|error| !error.is_null())?;
     let mut detail = ErrorResponse::deserialize(body).map(|body| body.error).unwrap_or_default();
     let cause = match &error["metadata"]["raw"] {
@@ -126,7 +126,7 @@ mod tests {
 
     #[test]
     fn a_rate_limit_without_a_delay_is_waited_out_past_its_minute() {
-        let limited = Failure::refused(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), b"slow down");
+        let limited = Failure::refused(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), "slow down");
         let delays = (1..).map_while(|failures| limited.retry_delay(failures));
         assert_eq!(Vec::from_iter(delays.map(|delay| delay.as_secs())), [1, 2, 4, 8, 16, 32, 32, 32]);
     }
