@@ -40,7 +40,7 @@ impl RequestError {
     /// The code of a refusal that waiting mends.
     pub const MEMORY_FULL: &str = "memory_full";
 
-    pub(crate) fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
+    pub fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
         Self { param: param.into(), code, message: message.into() }
     }
 
@@ -53,7 +53,7 @@ impl RequestError {
         Self::new("context_length_exceeded", param, message)
     }
 
-    pub(crate) fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
+    pub fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
         Self::new("invalid_value", param, message)
     }
 }

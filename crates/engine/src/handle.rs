@@ -15,6 +15,7 @@ use crate::{
     AdapterError, EngineOptions, EngineRequest, Event, Pace, Stats, SubmitError,
     block_hash::BlockHash,
     generation::{Common, Generation},
+    model::{CachedDecoder, Model},
     queue::Queue,
     worker::{Message, Worker},
 };
@@ -51,10 +52,19 @@ impl Engine {
 
     /// Like [`start`](Self::start), at another pace than the device's own.
     pub fn start_at(pace: Pace, decoder: Decoder, options: EngineOptions) -> candle_core::Result<Self> {
-        let vocab_size = decoder.config().vocab_size;
-        let worker = Worker::new(decoder, &options, pace)?;
-        let ((queue, messages), (report, failure), stats) =
-            (mpsc::channel(), watch::channel(None), worker.stats());
+        Self::start_model(pace, Box::new(CachedDecoder::new(decoder, options.num_blocks)?), options)
+    }
+
+    pub fn start_model(
+        pace: Pace,
+        model: Box<dyn Model>,
+        options: EngineOptions,
+    ) -> candle_core::Result<Self> {
+        let vocab_size = model.vocab_size();
+        let worker = Worker::new(model, &options, pace)?;
+        let (queue, messages) = mpsc::channel();
+        let (report, failure) = watch::channel(None);
+        let stats = worker.stats();
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || worker.run(messages, report))?;
         Ok(Self {

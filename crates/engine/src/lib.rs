@@ -7,6 +7,7 @@
 //! | `handle` | [`Engine`]: checks a request and queues it for the engine thread |
 //! | `queue` | who may still wait |
 //! | `worker` | that thread's loop: schedule, execute, update |
+//! | `model` | what it executes |
 //! | `scheduler` | which tokens each step computes; no tensors, I/O or clock |
 //! | `block_pool`, `block_hash` | who holds which KV block, and the prefix cache |
 //! | `generation` | one choice's sampling state, and when it ends |
@@ -16,6 +17,7 @@ mod block_hash;
 mod block_pool;
 mod generation;
 mod handle;
+mod model;
 mod options;
 mod queue;
 mod request;
@@ -25,6 +27,7 @@ mod stats;
 mod worker;
 
 pub use handle::Engine;
+pub use model::{Member, Model};
 pub use options::{EngineOptions, Pace};
 pub use pavio_kernels::BLOCK_SIZE;
 pub use pavio_model::Adapter;

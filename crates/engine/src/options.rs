@@ -23,7 +23,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub(crate) fn of(backend: &Backend) -> Self {
+    pub fn of(backend: &Backend) -> Self {
         match backend.is_gpu() {
             true => Self { cheap_rows: 96, overlaps: true },
             false => Self { cheap_rows: 12, overlaps: false },

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use pavio_chat::{Chat, ChatRequest, Delta, Message, Options, Output, Role, TokenId, Tool, ToolFormat};
+use pavio_chat::{Chat, Conversation, Delta, Message, Options, Output, Role, TokenId, Tool, ToolFormat};
 use pavio_model::Source;
 use serde_json::json;
 
@@ -15,11 +15,11 @@ static CHATS: LazyLock<[Chat; ToolFormat::ALL.len()]> = LazyLock::new(|| {
 static OUTPUTS: LazyLock<Vec<Output>> = LazyLock::new(|| {
     let parameters =
         json!({"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "array"}}});
-    let request = ChatRequest {
+    let request = Conversation {
         messages: vec![Message::new(Role::User, "Olá")],
         tools: vec![Tool { name: "f".into(), parameters: Some(parameters), ..Tool::default() }],
         stop: vec!["fim".into(), "ção".into()],
-        ..ChatRequest::default()
+        ..Conversation::default()
     };
     CHATS.iter().map(|chat| chat.prepare(&request).unwrap().output).collect()
 });

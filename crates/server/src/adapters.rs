@@ -5,38 +5,41 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use pavio_ledger::{AdapterChange, AdapterVersion, Entry};
+use pavio_runtime::ServedModel;
 use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::error::ApiError;
+use crate::governance::fingerprints;
 use crate::limits::{MAX_ADAPTER_NAME_BYTES, MAX_ADAPTERS};
-use crate::served::ServedModel;
 
 pub fn describe(name: &str, model: &ServedModel) -> Value {
-    json!({"name": name, "fingerprints": model.fingerprints})
+    json!({"name": name, "fingerprints": fingerprints(model)})
 }
 
 /// `path` is inside the adapter folder, and `actor` is the name of the key that asks.
 pub async fn load(app: &Arc<App>, actor: &str, name: &str, path: &str) -> Result<Value, ApiError> {
-    let _turn = app.models.changing.lock().await;
+    let _turn = app.changing_adapters.lock().await;
     check_name(app, name)?;
     let model = read(app, path).await?;
-    let version =
-        AdapterVersion { path: path.to_owned(), fingerprint: model.adapter_fingerprint().to_owned() };
+    let version = AdapterVersion {
+        path: path.to_owned(),
+        fingerprint: model.adapter_fingerprint().unwrap_or_default(),
+    };
     save(app, actor, name, &model, Some(version)).await?;
     let description = describe(name, &model);
-    app.models.set_adapter(name, Some(model));
+    app.runtime.models.set_adapter(name, Some(model));
     Ok(description)
 }
 
 pub async fn unload(app: &App, actor: &str, name: &str) -> Result<Value, ApiError> {
-    let _turn = app.models.changing.lock().await;
-    let model = app.models.adapters().get(name).cloned().ok_or_else(|| {
+    let _turn = app.changing_adapters.lock().await;
+    let model = app.runtime.models.adapters().get(name).cloned().ok_or_else(|| {
         let message = format!("no adapter is named `{name:.200}`; GET /admin/adapters lists them");
         ApiError::not_found("adapter_not_found", message)
     })?;
     save(app, actor, name, &model, None).await?;
-    app.models.set_adapter(name, None);
+    app.runtime.models.set_adapter(name, None);
     Ok(describe(name, &model))
 }
 
@@ -49,7 +52,7 @@ async fn save(
     loaded: Option<AdapterVersion>,
 ) -> Result<(), ApiError> {
     let kind = if loaded.is_some() { "adapter_loaded" } else { "adapter_unloaded" };
-    let given = app.models.given(name);
+    let given = app.runtime.models.given(name);
     let changes = Vec::from_iter(given.names.into_iter().map(|name| {
         let entry = Entry::event(kind, actor, describe(&name, model));
         (AdapterChange { name, replaces: given.fingerprint.clone(), loaded: loaded.clone() }, entry)
@@ -62,10 +65,10 @@ async fn save(
 pub async fn restore(app: &Arc<App>) -> Result<(), pavio_ledger::Error> {
     let mut restored = Vec::new();
     for AdapterChange { name, replaces, loaded } in app.governance.ledger.adapter_changes().await? {
-        let given = app.models.given(&name);
+        let given = app.runtime.models.given(&name);
         let is_as_given = match &loaded {
             Some(version) => version.fingerprint == given.fingerprint,
-            None => !app.models.was_given(&name),
+            None => !app.runtime.models.was_given(&name),
         };
         if is_as_given || restored.contains(&name) {
             continue;
@@ -81,7 +84,7 @@ pub async fn restore(app: &Arc<App>) -> Result<(), pavio_ledger::Error> {
             Some(version) => restore_version(app, &name, &given.fingerprint, version).await,
             None => {
                 tracing::info!("the adapter `{name}` stays unloaded; --reset-adapters serves it again");
-                app.models.set_adapter(&name, None);
+                app.runtime.models.set_adapter(&name, None);
             }
         }
         restored.extend(given.names);
@@ -100,11 +103,11 @@ async fn restore_version(
         Err(error) => Err(error.message),
     };
     let cause = match model {
-        Ok(model) if model.adapter_fingerprint() == fingerprint => {
+        Ok(model) if model.adapter_fingerprint().as_ref() == Some(&fingerprint) => {
             tracing::info!("the adapter `{name}` is `{path}` in --lora-dir, as the admin routes left it");
-            return app.models.set_adapter(name, Some(model));
+            return app.runtime.models.set_adapter(name, Some(model));
         }
-        Ok(model) if model.adapter_fingerprint() == given => {
+        Ok(model) if model.adapter_fingerprint().as_deref() == Some(given) => {
             return tracing::warn!(
                 "the adapter `{name}` is the command line's again, as `{path}` now holds that"
             );
@@ -112,7 +115,7 @@ async fn restore_version(
         Ok(_) => "it now holds other weights".to_owned(),
         Err(cause) => cause,
     };
-    app.models.set_adapter(name, None);
+    app.runtime.models.set_adapter(name, None);
     tracing::error!(
         "the adapter `{name}` is not served, as the admin routes loaded it from `{path}`, and {cause}. Load it again, \
          or go back to the command line's adapters with --reset-adapters"
@@ -126,17 +129,15 @@ async fn read(app: &Arc<App>, path: &str) -> Result<ServedModel, ApiError> {
             let message = "this server loads no adapters while it runs; restart it with --lora-dir DIR";
             return Err(ApiError::new(StatusCode::FORBIDDEN, "no_adapter_folder", message));
         };
-        let adapter = (folder.load)(&inside(&folder.path, &path)?);
-        Ok(shared
-            .models
-            .on_base(adapter.map_err(|reason| ApiError::bad_request("invalid_adapter", "path", reason))?))
+        let loaded = shared.runtime.load_adapter(&inside(folder, &path)?);
+        loaded.map_err(|error| ApiError::bad_request("invalid_adapter", "path", error.to_string()))
     };
     app.adapter_workers.run(work).await
 }
 
 fn check_name(app: &App, name: &str) -> Result<(), ApiError> {
     // The command line takes any name, and one that was unloaded can be loaded again.
-    if app.models.adapters().contains_key(name) || app.models.was_given(name) {
+    if app.runtime.models.adapters().contains_key(name) || app.runtime.models.was_given(name) {
         return Ok(());
     }
     let is_allowed = |c: char| c.is_alphanumeric() || "-_.:/@".contains(c);
@@ -147,9 +148,9 @@ fn check_name(app: &App, name: &str) -> Result<(), ApiError> {
         format!(
             "a name has up to {MAX_ADAPTER_NAME_BYTES} bytes: a letter or digit, then those or - _ . : / @"
         )
-    } else if app.models.has(name) {
+    } else if app.runtime.models.has(name) {
         "the base or the embedding model has this name; choose another".to_owned()
-    } else if app.models.adapters().len() >= MAX_ADAPTERS {
+    } else if app.runtime.models.adapters().len() >= MAX_ADAPTERS {
         format!("{MAX_ADAPTERS} adapters are loaded, which is the limit; unload one")
     } else {
         return Ok(());

@@ -1,5 +1,7 @@
 //! Reads a request's JSON within limits on time and memory, with errors that name the field at fault.
 
+use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use axum::body::{Bytes, HttpBody};
@@ -9,11 +11,12 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures::StreamExt;
 use pavio_chat::json::{self, Scanned};
+use pavio_runtime::{Pool, Portion};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokio::time::{Instant, timeout_at};
 
-use crate::app::{App, Pool, Portion};
+use crate::app::App;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_JSON_VALUES, MAX_TOKEN_IDS};
@@ -222,4 +225,18 @@ fn in_json_terms(rust_type: &str) -> &str {
         }
         _ => rust_type,
     }
+}
+
+pub fn within<T: PartialOrd + Display>(
+    param: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T, ApiError> {
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(ApiError::invalid(
+        param,
+        format!("expected a value from {} to {}, got {value}", range.start(), range.end()),
+    ))
 }

@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use pavio_api::ErrorResponse;
 use pavio_chat::RequestError;
-use pavio_engine::SubmitError;
+use pavio_runtime::{JobError, SubmitError};
 
 /// A message may quote the request, so it goes to the client and never to the log.
 #[derive(Debug)]
@@ -70,7 +70,7 @@ impl ApiError {
     }
 
     /// Names the prompt's field as the dialect does.
-    pub fn from_engine(error: SubmitError, prompt_param: &str) -> Self {
+    fn from_engine(error: SubmitError, prompt_param: &str) -> Self {
         let message = error.to_string();
         match error {
             SubmitError::PromptTooLong { prompt_tokens, max_context } => {
@@ -110,6 +110,17 @@ impl From<RequestError> for ApiError {
         match error.code {
             RequestError::MEMORY_FULL => Self::retry_later(error.code, 1, error.message),
             code => Self::bad_request(code, error.param, error.message),
+        }
+    }
+}
+
+impl From<JobError> for ApiError {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::Request(error) => error.into(),
+            JobError::NotQueued { error, prompt_param } => Self::from_engine(error, prompt_param),
+            JobError::Failed(message) => Self::internal(message),
+            JobError::Stopped => Self::engine_stopped(),
         }
     }
 }

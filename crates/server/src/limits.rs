@@ -17,8 +17,6 @@ pub const MAX_INPUT_ITEMS: usize = 16_384;
 /// `n` times the number of prompts.
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
-/// In one reply: those of each token and of its alternatives, in all choices.
-pub const MAX_LOGPROBS: usize = 1 << 20;
 pub const MAX_LOGIT_BIASES: usize = 1024;
 /// In a body.
 pub const MAX_TOKEN_IDS: usize = 1 << 20;
@@ -38,10 +36,8 @@ pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
 /// What `/tokenize` counts of a text that is longer than the context.
 pub const MAX_COUNTED_TOKENS: usize = 1 << 18;
 
-/// A key's shares of the pools in [`Memory`](crate::app::Memory).
+/// A key's shares of the pools of memory.
 pub const RECEIVING_BYTES_PER_KEY: usize = 32 * MIB;
 pub const PREPARING_BYTES_PER_KEY: usize = 256 * MIB;
 pub const RECALLING_BYTES_PER_KEY: usize = 64 * MIB;
 pub const KEPT_BYTES_PER_KEY: usize = 256 * MIB;
-/// How many times a key's share each pool holds, of memory or of workers.
-pub const MAX_KEYS_AT_FULL_SHARE: usize = 4;

@@ -3,8 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, SystemTime};
 
-use pavio_engine::{BLOCK_SIZE, Stats};
 use pavio_ledger::{Outcome, RequestRecord};
+use pavio_runtime::{BLOCK_SIZE, Stats};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -90,7 +90,7 @@ impl Metrics {
 
 /// It never waits for a step.
 pub fn render(app: &App) -> String {
-    let (stats, mut now) = (app.engine.stats(), Registry::default());
+    let (stats, mut now) = (app.runtime.stats(), Registry::default());
     add_counters(&mut now, &stats);
     add_router_gauges(&mut now, &stats, app);
     now.register(
@@ -141,7 +141,7 @@ fn add_router_gauges(registry: &mut Registry, stats: &Stats, app: &App) {
     labelled("vllm:cache_config_info", "The size of the KV cache", cache, 1.0);
 
     let names = |hashes: &[[u8; 32]]| {
-        let adapters = app.models.adapters();
+        let adapters = app.runtime.models.adapters();
         let used = adapters
             .iter()
             .filter(|(_, it)| it.adapter.as_ref().is_some_and(|it| hashes.contains(&it.hash())));

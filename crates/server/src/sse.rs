@@ -9,10 +9,11 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use pavio_api::Usage;
 use pavio_chat::json::restore_integers;
+use pavio_runtime::{Event, Piece};
 use serde::Serialize;
 
 use crate::error::ApiError;
-use crate::generation::{Event, Generation, Piece};
+use crate::governance::Metered;
 
 /// Without a charset, Python's `requests` reads a stream as Latin-1. The second keeps nginx from buffering.
 pub const HEADERS: [(&str, &str); 2] =
@@ -34,7 +35,7 @@ pub trait Framing: Send + 'static {
 }
 
 /// The response's body owns the generation, so a client that leaves cancels it.
-pub fn respond(generation: Generation, mut framing: impl Framing) -> Response {
+pub fn respond(generation: Metered, mut framing: impl Framing) -> Response {
     generation.call.begin_stream();
     let is_large = generation.is_large;
     let opening = aside(is_large, || framing.open());
@@ -56,7 +57,7 @@ pub fn respond(generation: Generation, mut framing: impl Framing) -> Response {
         drop(generation);
         frames.extend(aside(is_large, || framing.close(outcome)));
         // In every dialect, OpenAI's clients raise on a frame that has `error`.
-        let recorded = call.finish(StatusCode::OK, error).await;
+        let recorded = call.settle(StatusCode::OK.as_u16(), error).await;
         Some((recorded.map_or_else(|error| done(Err::<Option<()>, _>(error)), |()| frames), None))
     });
     let frames = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);

@@ -181,7 +181,9 @@ pub fn ramble(chat: &Chat, request: &Conversation, start: &str, seed: u64) -> Re
         (17..SMOLLM2.vocab_size() as TokenId).filter(is_punctuated).collect()
     });
     let mut random = StdRng::seed_from_u64(seed);
-    let output = chat.prepare(request).unwrap().output;
+    let mut output = chat.prepare(request).unwrap().output;
+    // Random tokens never end their reasoning.
+    output.fit_reasoning(10);
     let mut constraint = output.constraint().expect("a constraint");
     let mut tokens = Vec::new();
     // Bare text ends only at a closing tag, which chance would never write.

@@ -5,14 +5,15 @@ use std::{path::PathBuf, str::FromStr};
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::RangedU64ValueParser};
 use pavio_chat::ToolFormat;
-use pavio_kernels::{DeviceChoice, Tiles};
+use pavio_kernels::{DType, DeviceChoice, Quantization, Tiles};
 use pavio_model::Freshness;
+use pavio_runtime::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Settings};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: smollm3-3b on a
     /// CPU, qwen3-8b on a GPU that holds it]
-    pub model: Option<String>,
+    model: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
@@ -21,90 +22,118 @@ pub struct Args {
     pub port: u16,
     /// A name that requests may give as `model`; repeat it for more [default: MODEL]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub name: Vec<String>,
+    name: Vec<String>,
     /// Also serve a PEFT adapter, a folder or a Hugging Face id[@REVISION], as the model NAME; repeat it for more
     #[arg(long, value_name = "NAME=PATH")]
-    pub lora: Vec<NamedAdapter>,
+    lora: Vec<NamedAdapter>,
     #[command(flatten)]
-    pub settings: Settings,
+    pub settings: ModelFlags,
     /// The most requests that may wait for the engine; more are refused at once
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = within(1, 1 << 20))]
-    pub max_queue: usize,
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_QUEUE, value_parser = within(1, 1 << 20))]
+    max_queue: usize,
     /// Do not guess tokens from the prompt and earlier replies; this changes only speed
     #[arg(long)]
-    pub no_speculation: bool,
+    no_speculation: bool,
     /// A BERT model for /v1/embeddings, as a Hugging Face id[@REVISION] or a folder
     #[arg(long, value_name = "MODEL")]
-    pub embedding_model: Option<String>,
+    embedding_model: Option<String>,
+    /// Answer from a JSON file of replies in place of MODEL's weights, to test clients
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
+}
+
+impl Args {
+    /// If it `takes_adapters` while it runs, a GPU keeps memory for them.
+    pub fn lineup(&self, takes_adapters: bool) -> Lineup {
+        Lineup {
+            model: self.model.clone(),
+            names: self.name.clone(),
+            adapters: self.lora.iter().cloned().map(|NamedAdapter { name, place }| (name, place)).collect(),
+            takes_adapters,
+            embedding_model: self.embedding_model.clone(),
+            script: self.script.clone(),
+            max_queue: self.max_queue,
+            speculates: !self.no_speculation,
+        }
+    }
 }
 
 /// How MODEL is found and run.
 #[derive(clap::Args)]
-pub struct Settings {
+pub struct ModelFlags {
     /// The branch, tag or commit of a MODEL on Hugging Face, like MODEL@REVISION [default: main]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub revision: Option<String>,
+    revision: Option<String>,
     /// Download the newest commit of each model and adapter. Without this, the one that was downloaded before is served
     #[arg(long)]
     update: bool,
     /// The model under a MODEL that is an adapter, with any @REVISION [default: the one that the adapter names]
     #[arg(long, value_name = "MODEL")]
-    pub base: Option<String>,
+    base: Option<String>,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
-    pub device: DeviceChoice,
+    device: DeviceChoice,
     /// The number format of weights and KV cache; auto is f16 for a model saved in it, else bf16
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
-    pub dtype: Dtype,
+    dtype: Dtype,
     /// Convert the weights as they load: q8_0 takes about a half of their memory, and q4_k a third [default: none, but
     /// for a catalog name that lists a format for the CPU]
     #[arg(long, value_enum, ignore_case = true)]
-    pub quantize: Option<Quantize>,
+    quantize: Option<QuantizeFlag>,
     /// How the KV cache is held: auto is --dtype, and int8 (GPU only) holds nearly twice the tokens
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
-    pub kv_dtype: KvDtype,
+    kv_dtype: KvDtype,
     /// The most tokens in a prompt and its reply together [default: the model's own, or what the KV cache holds]
     #[arg(long, value_name = "TOKENS", value_parser = within(2, 1 << 24))]
-    pub max_context: Option<usize>,
+    max_context: Option<usize>,
     /// The size of the KV cache, such as 512MiB or 4GiB [default: the free memory on a GPU, at most 2GiB on a CPU]
     #[arg(long, value_name = "SIZE")]
-    pub kv_memory: Option<ByteSize>,
+    kv_memory: Option<ByteSize>,
     /// Tile sizes for the CUDA kernels, as `pavio gpu-check` prints them
     #[arg(long, value_name = "TILES")]
-    pub cuda_tiles: Option<Tiles>,
+    cuda_tiles: Option<Tiles>,
     /// Compute threads on the CPU [default: the physical cores that the process may use]
     #[arg(long, value_name = "N", value_parser = within(1, 1024))]
-    pub threads: Option<usize>,
+    threads: Option<usize>,
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
-    pub chat_template: Option<PathBuf>,
+    chat_template: Option<PathBuf>,
     /// hermes, qwen-xml, llama3, mistral, mistral-args, smollm2 or generic [default: from the catalog or the template]
     #[arg(long, value_name = "FORMAT")]
-    pub tool_format: Option<ToolFormat>,
+    tool_format: Option<ToolFormat>,
     /// Where quantized weights and files' digests are kept [default: `pavio` in the user's cache folder]
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 }
 
-impl Settings {
-    /// They hold for the base and for every adapter.
-    pub fn chat_options(&self) -> pavio_chat::Options {
-        pavio_chat::Options { template: self.chat_template.clone(), tool_format: self.tool_format }
-    }
-
-    pub fn freshness(&self) -> Freshness {
-        if self.update { Freshness::Newest } else { Freshness::Pinned }
-    }
-
-    /// It only saves time, so a path that cannot be written will do.
-    pub fn fingerprint_memo(&self) -> PathBuf {
-        let folder = self.cache_dir().filter(|folder| std::fs::create_dir_all(folder).is_ok());
-        folder.map(|folder| folder.join("fingerprints.json")).unwrap_or_default()
-    }
-
-    /// `None` for a user who has no cache folder.
-    pub fn cache_dir(&self) -> Option<PathBuf> {
-        self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pavio")))
+impl ModelFlags {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            revision: self.revision.clone(),
+            freshness: if self.update { Freshness::Newest } else { Freshness::Pinned },
+            base: self.base.clone(),
+            device: self.device,
+            threads: self.threads,
+            tiles: self.cuda_tiles.unwrap_or_default(),
+            dtype: match self.dtype {
+                Dtype::Auto => None,
+                Dtype::F32 => Some(DType::F32),
+                Dtype::Bf16 => Some(DType::BF16),
+                Dtype::F16 => Some(DType::F16),
+            },
+            quantize: match self.quantize {
+                None => Quantize::Auto,
+                Some(QuantizeFlag::None) => Quantize::Never,
+                Some(QuantizeFlag::Q8_0) => Quantize::To(Quantization::Q8_0),
+                Some(QuantizeFlag::Q4K) => Quantize::To(Quantization::Q4K),
+            },
+            has_int8_cache: self.kv_dtype == KvDtype::Int8,
+            max_context: self.max_context,
+            kv_bytes: self.kv_memory.map(|size| size.as_u64()),
+            chat: pavio_chat::Options { template: self.chat_template.clone(), tool_format: self.tool_format },
+            cache_dir: self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pavio"))),
+            report: |label, value| super::report(label, value),
+        }
     }
 }
 
@@ -134,7 +163,7 @@ impl FromStr for NamedAdapter {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Dtype {
+enum Dtype {
     Auto,
     F32,
     Bf16,
@@ -142,7 +171,7 @@ pub enum Dtype {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Quantize {
+enum QuantizeFlag {
     None,
     #[value(name = "q8_0")]
     Q8_0,
@@ -151,7 +180,7 @@ pub enum Quantize {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum KvDtype {
+enum KvDtype {
     Auto,
     Int8,
 }

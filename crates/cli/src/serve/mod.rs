@@ -2,9 +2,7 @@
 
 pub(crate) mod args;
 mod governance;
-mod listen;
-pub(crate) mod load;
-pub(crate) mod model;
+mod signals;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -13,7 +11,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pavio_server::{Adapter, AdapterFolder, Config, Server};
+use pavio_runtime::Runtime;
+use pavio_server::Server;
 use serde_json::json;
 use tokio::runtime::Builder;
 
@@ -55,22 +54,19 @@ fn serve(
     }
     // A port that is taken, or a ledger that cannot be opened, should not cost a whole load. The port is then left
     // closed, so that probes are refused rather than kept waiting.
-    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let writer = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let address = bind(&args)?.local_addr()?;
-    let (ledger, has_keys) = runtime.block_on(governance.open(address))?;
+    let (ledger, has_keys) = writer.block_on(governance.open(address))?;
     let policy = governance.policy()?;
-    let loaded = load::load(&args, lora_dir.is_some())?;
+    let runtime = Runtime::load(&args.lineup(lora_dir.is_some()), &args.settings.settings())?;
     let listener = bind(&args)?;
-    let (address, model) = (listener.local_addr()?, loaded.default_name.clone());
-    let own_adapter = loaded.adapters.iter().find(|(names, _)| names.contains(&model));
-    let own_chat = own_adapter.and_then(|(_, it)| it.chat.as_ref());
-    let is_chat = own_chat.unwrap_or(&loaded.chat).tool_format().is_some();
-    let config = config(loaded, lora_dir);
+    let (address, model) = (listener.local_addr()?, runtime.models.default_name.clone());
+    let is_chat = runtime.models.text(&model).is_some_and(|served| served.chat.tool_format().is_some());
     keep_text_out_of_panics();
 
     let url = local_url(address);
-    let server = runtime.block_on(Server::start(config, policy, ledger, &url))?;
-    listen::until_stopped(listener, server, &runtime, drain, || {
+    let server = writer.block_on(Server::start(runtime, lora_dir, policy, ledger, &url))?;
+    signals::until_stopped(listener, server, &writer, drain, || {
         match has_keys {
             true => report("keys", "every request needs one"),
             false => {
@@ -79,21 +75,6 @@ fn serve(
         }
         announce(&url, &model, is_chat, has_keys)
     })
-}
-
-fn config(loaded: load::Loaded, lora_dir: Option<PathBuf>) -> Config {
-    let load::Loaded {
-        names, chat, engine, fingerprint, precision, embedding, adapters, adapter_loader, ..
-    } = loaded;
-    let served = |load::LoadedAdapter { adapter, chat }| Adapter { weights: adapter, chat };
-    let adapters = adapters.into_iter().map(|(names, adapter)| (names, served(adapter))).collect();
-    let adapter_folder = lora_dir.map(|path| AdapterFolder {
-        path,
-        load: Box::new(move |folder| {
-            adapter_loader.load(folder).map(served).map_err(|error| format!("{error:#}"))
-        }),
-    });
-    Config { names, chat, engine, fingerprint, precision, embedding, adapters, adapter_folder }
 }
 
 fn bind(args: &args::Args) -> Result<TcpListener> {

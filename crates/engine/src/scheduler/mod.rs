@@ -225,6 +225,11 @@ impl Scheduler {
         self.pool.take_blocks_to_wipe()
     }
 
+    /// One that runs.
+    pub fn sequence(&self, id: SequenceId) -> &Sequence {
+        self.running.iter().find(|sequence| sequence.id == id).expect("it runs")
+    }
+
     pub fn running(&self) -> impl ExactSizeIterator<Item = SequenceId> {
         self.running.iter().map(|sequence| sequence.id)
     }

@@ -13,12 +13,12 @@ use std::{
 
 use candle_core::Result;
 use pavio_kernels::Runner;
-use pavio_model::{Adapter, AdapterRows, AdapterWeights, Decoder, KvCache, ModelError};
+use pavio_model::{Adapter, AdapterWeights, ModelError};
 use tokio::sync::watch;
 
 use self::step::Prediction;
 use crate::{
-    EngineOptions, Pace, Stats,
+    EngineOptions, Model, Pace, Stats,
     generation::Generation,
     scheduler::{Scheduler, Sequence, SequenceId},
     speculation::History,
@@ -32,10 +32,9 @@ pub enum Message {
 }
 
 pub struct Worker {
-    decoder: Decoder,
+    model: Box<dyn Model>,
     /// Each is held here so that it is freed on this thread: from another, that would break a graph's capture.
     adapters: Vec<Arc<Adapter>>,
-    cache: KvCache,
     runner: Runner,
     scheduler: Scheduler,
     generations: HashMap<SequenceId, Generation>,
@@ -49,16 +48,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(decoder: Decoder, options: &EngineOptions, pace: Pace) -> Result<Self> {
+    pub fn new(mut model: Box<dyn Model>, options: &EngineOptions, pace: Pace) -> Result<Self> {
         let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
-        let mut cache = decoder.new_cache(options.num_blocks)?;
         Ok(Self {
             adapters: Vec::new(),
-            runner: decoder.warm_up(options.limits, &mut cache)?,
-            cache,
+            runner: model.warm_up(options.limits)?,
             scheduler: Scheduler::new(
                 options.num_blocks,
-                decoder.config().cache.groups(),
+                model.cache_groups(),
                 options.limits,
                 pace.cheap_rows,
             ),
@@ -69,7 +66,7 @@ impl Worker {
             num_sequences: 0,
             published: Arc::new(Mutex::new(stats.clone())),
             stats,
-            decoder,
+            model,
         })
     }
 
@@ -112,9 +109,9 @@ impl Worker {
             for (id, _) in self.generations.extract_if(|_, generation| generation.is_cancelled()) {
                 self.scheduler.remove(id, false);
             }
-            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
             self.step()?;
-            self.cache.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
         }
     }
 
@@ -123,7 +120,7 @@ impl Worker {
             Message::Request(choices) => choices.into_iter().for_each(|generation| self.add(generation)),
             Message::LoadAdapter(weights, reply) => {
                 self.free_unused_adapters();
-                let loaded = self.load_adapter(*weights).map(Arc::new);
+                let loaded = self.model.load_adapter(*weights, &mut self.runner).map(Arc::new);
                 self.adapters.extend(loaded.as_ref().ok().cloned());
                 // The caller blocks until it has the reply.
                 let _ = reply.send(loaded);
@@ -134,21 +131,6 @@ impl Worker {
                 self.generations.values_mut().for_each(Generation::stay_out_of_history);
             }
         }
-    }
-
-    /// An adapter for which the steps' memory cannot be had is refused here, and not in a step.
-    fn load_adapter(&mut self, weights: AdapterWeights) -> std::result::Result<Adapter, ModelError> {
-        let adapter = self.decoder.load_adapter(weights)?;
-        if adapter.has_own_weights() {
-            let batch = self.runner.largest_batch();
-            let rows = [AdapterRows {
-                adapter: &adapter,
-                rows: 0..batch.num_rows(),
-                logit_rows: 0..batch.num_logit_rows(),
-            }];
-            self.runner.rehearse(&batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))?;
-        }
-        Ok(adapter)
     }
 
     fn free_unused_adapters(&mut self) {

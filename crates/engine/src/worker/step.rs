@@ -6,14 +6,13 @@
 //! When steps overlap, a step's tokens are read only after the next step has been launched, which takes them from
 //! the device. Stop checks, events and masks are then computed while the device works.
 
-use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashMap, ops::Range, time::Duration};
 
 use candle_core::Result;
 use pavio_kernels::{Array, Batch, MAX_TOP_LOGPROBS, Query, Sampled, Scored};
-use pavio_model::{Adapter, AdapterRows};
 
 use super::Worker;
-use crate::{TokenId, generation::Generation, scheduler::SequenceId, speculation::MIN_CHANCE};
+use crate::{Member, TokenId, generation::Generation, scheduler::SequenceId, speculation::MIN_CHANCE};
 
 /// The most tokens that a sequence gains between two steps, so that a long forced text stalls no one.
 const MAX_NEW_TOKENS: usize = 32;
@@ -51,9 +50,9 @@ struct PromptRows {
     predicted: Range<usize>,
 }
 
-/// An [`AdapterRows`] that owns its adapter.
-struct Adapted {
-    adapter: Arc<Adapter>,
+/// A sequence's part of a step's rows.
+struct Rows {
+    id: SequenceId,
     rows: Range<usize>,
     logit_rows: Range<usize>,
 }
@@ -61,18 +60,18 @@ struct Adapted {
 #[derive(Default)]
 struct Step {
     batch: Batch,
-    adapted: Vec<Adapted>,
+    members: Vec<Rows>,
     prompt_rows: Vec<PromptRows>,
     predictions: Vec<Prediction>,
 }
 
 impl Worker {
     pub(super) fn step(&mut self) -> Result<()> {
-        let Some(Step { batch, adapted, prompt_rows, mut predictions }) = self.schedule() else {
+        let Some(Step { batch, members, prompt_rows, mut predictions }) = self.schedule() else {
             return self.read_unread();
         };
         self.publish();
-        let logits = self.execute(&batch, &adapted)?;
+        let logits = self.execute(&batch, members)?;
         self.read_unread()?;
         let Some(logits) = logits else { return Ok(()) };
 
@@ -92,14 +91,21 @@ impl Worker {
         Ok(())
     }
 
-    fn execute(&mut self, batch: &Batch, adapted: &[Adapted]) -> Result<Option<Array>> {
-        let rows = adapted.iter().map(|Adapted { adapter, rows, logit_rows }| AdapterRows {
-            adapter,
-            rows: rows.clone(),
-            logit_rows: logit_rows.clone(),
-        });
-        let rows: Vec<_> = rows.collect();
-        self.runner.run(batch, &mut |batch| self.decoder.forward(batch, &rows, &mut self.cache))
+    fn execute(&mut self, batch: &Batch, members: Vec<Rows>) -> Result<Option<Array>> {
+        let member = |Rows { id, rows, logit_rows }| {
+            let (sequence, request) = (self.scheduler.sequence(id), self.generations[&id].request());
+            Member {
+                adapter: request.adapter.as_deref(),
+                rows,
+                logit_rows,
+                tokens: &sequence.tokens,
+                num_prompt_tokens: request.prompt.len(),
+                draft: &sequence.draft,
+                end: sequence.positions.end + sequence.draft.len(),
+            }
+        };
+        let members: Vec<_> = members.into_iter().map(member).collect();
+        self.runner.run(batch, &mut |batch| self.model.forward(batch, &members))
     }
 
     fn score_prompts(&mut self, logits: &Array, prompts: Vec<PromptRows>) -> Result<()> {
@@ -152,9 +158,9 @@ impl Worker {
             }
             let rows = num_rows..num_rows + (end - start) + sequence.draft.len();
             num_rows = rows.end;
-            if let Some(adapter) = generation.request().adapter.clone() {
+            step.members.push(Rows { id, rows, logit_rows: first_row..first_row + num_logits });
+            if let Some(adapter) = &generation.request().adapter {
                 adapter.join(&mut step.batch);
-                step.adapted.push(Adapted { adapter, rows, logit_rows: first_row..first_row + num_logits });
             }
             let num_known = num_logits - sequence.draft.len() - usize::from(sequence.reaches_end());
             if num_known > 0 {

@@ -1,27 +1,16 @@
 //! One request, and the notes that become its audit record. `admit` and `settle` have its start and its end.
 
-use std::convert::Infallible;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use axum::extract::FromRequestParts;
-use axum::http::request::Parts;
-use axum::http::{Extensions, HeaderMap, StatusCode};
 use pavio_api::Price;
-use pavio_chat::json;
-use pavio_ledger::{KeySettings, LogContent, RequestRecord, Subjects, Timestamp, without_secrets};
-use serde_json::Value;
+use pavio_ledger::{KeySettings, RequestRecord, Subjects, Timestamp};
 
+use super::ToStore;
 use super::upkeep::Epoch;
-use super::{ToStore, report};
 use crate::app::App;
-use crate::error::ApiError;
 
-const SUBJECT_FIELDS: [&str; 2] = ["user", "safety_identifier"];
-/// The fields that may hold token ids, which spell out text that no pattern can see.
-const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
-
-/// Whatever works on a request holds a clone. If the last is dropped before [`Call::finish`], the client has left,
+/// Whatever works on a request holds a clone. If the last is dropped before [`Call::settle`], the client has left,
 /// and the record is written as cancelled.
 #[derive(Clone)]
 pub struct Call(pub(super) Arc<Shared>);
@@ -35,7 +24,7 @@ pub(super) struct Shared {
     pub first_token: OnceLock<Duration>,
     pub parent_span: opentelemetry::Context,
     pub epoch: Arc<Epoch>,
-    key: OnceLock<(String, KeySettings)>,
+    pub key: OnceLock<(String, KeySettings)>,
     /// `None` once the record is queued.
     notes: Mutex<Option<Notes>>,
 }
@@ -60,22 +49,15 @@ pub(super) struct Notes {
     pub is_urgent: bool,
 }
 
-impl<S: Sync> FromRequestParts<S> for Call {
-    type Rejection = Infallible;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        Ok(Self::of(&parts.extensions))
-    }
-}
-
 impl Call {
-    pub(super) fn begin(app: Arc<App>, id_prefix: &str, route: String, headers: &HeaderMap) -> Self {
+    /// `route` is never erased, so it holds nothing that a client chose.
+    pub fn begin(app: Arc<App>, id_prefix: &str, route: String, parent_span: opentelemetry::Context) -> Self {
         Self(Arc::new(Shared {
             id: format!("{id_prefix}{}", uuid::Uuid::new_v4().simple()),
             started: Instant::now(),
             time: Timestamp::now(),
             first_token: OnceLock::new(),
-            parent_span: report::parent_span(headers),
+            parent_span,
             epoch: app.governance.erasures.now(),
             key: OnceLock::new(),
             notes: Mutex::new(Some(Notes {
@@ -84,10 +66,6 @@ impl Call {
             })),
             app,
         }))
-    }
-
-    pub fn of(extensions: &Extensions) -> Self {
-        extensions.get::<Self>().expect("the gate stands before every route that asks for a call").clone()
     }
 
     pub(super) fn identify(&self, name: String, settings: KeySettings) {
@@ -122,64 +100,19 @@ impl Call {
         self.with(|notes| notes.subjects.extend(subjects));
     }
 
-    pub fn note_first_token(&self) {
-        let elapsed = self.0.started.elapsed();
+    pub(super) fn note_first_token(&self, at: Instant) {
+        let elapsed = at - self.0.started;
         if self.0.first_token.set(elapsed).is_ok() {
             self.0.app.metrics.observe_first_token(elapsed);
         }
     }
 
-    /// Blocking, as redaction reads the whole body.
-    pub fn note_body(&self, body: &Value) -> Result<(), ApiError> {
-        // Content is not logged under a subject that is refused, as no erasure could find it.
-        for field in SUBJECT_FIELDS {
-            let subject = match &body[field] {
-                Value::Null => continue,
-                Value::String(text) if text.is_empty() => continue,
-                Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
-                Value::Number(number) => number.to_string(),
-                _ => return Err(ApiError::invalid(field, "expected a string")),
-            };
-            self.note_subjects(&Subjects::one(&subject).map_err(|error| ApiError::invalid(field, error))?);
-        }
-        let logged = self.for_log(body);
-        self.with(|notes| notes.body = logged);
-        Ok(())
-    }
-
-    /// Whether the request's body is logged, and so its output should be.
-    pub fn logs_content(&self) -> bool {
-        self.with(|notes| notes.body.is_some())
-    }
-
-    pub fn note_output(&self, output: Value) {
-        let logged = self.for_log(&output);
-        self.with(|notes| notes.output = logged);
-    }
-
-    fn for_log(&self, content: &Value) -> Option<String> {
-        match self.0.log_content() {
-            LogContent::None => None,
-            LogContent::Full => Some(without_secrets(&json::to_string(content)).into()),
-            LogContent::Redacted => {
-                let mut redacted = self.0.app.governance.policy.redactor.json(content);
-                let has_ids = |item: &Value| item.is_number() || item.is_array();
-                for field in TOKEN_FIELDS {
-                    if content[field].as_array().is_some_and(|items| items.iter().any(has_ids)) {
-                        redacted[field] = "[TOKENS]".into();
-                    }
-                }
-                Some(json::to_string(&redacted))
-            }
-        }
-    }
-
-    /// From here on the response's body has the call, and must finish it.
+    /// From here on the response's body has the call, and must settle it.
     pub fn begin_stream(&self) {
-        self.note(|record| record.status = Some(StatusCode::OK.as_u16()));
+        self.note(|record| record.status = Some(200));
     }
 
-    pub(super) fn is_streaming(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         self.with(|notes| notes.record.status.is_some())
     }
 }
@@ -191,10 +124,5 @@ impl Shared {
 
     pub fn key_name(&self) -> Option<String> {
         self.key.get().map(|(name, _)| name.clone())
-    }
-
-    pub fn log_content(&self) -> LogContent {
-        let own = self.key.get().and_then(|(_, settings)| settings.log_content);
-        own.unwrap_or(self.app.governance.policy.log_content)
     }
 }

@@ -1,26 +1,36 @@
-//! Keys, budgets and the audit trail, around every request.
+//! Keys, budgets and the audit trail, around every request. None of it needs HTTP.
+//!
+//! A request is a [`Call`], which goes through [`Call::admit`], then [`Call::generate`] if it asks for text, and ends with
+//! [`Call::settle`].
 //!
 //! | module | job |
 //! |---|---|
-//! | `gate` | the middleware: no request without admission, and no reply without its record |
 //! | `call` | one request, and the notes that become its record |
-//! | `admit` | its key, its rate and its budget |
-//! | `browser`, `rate` | two of those checks |
+//! | `admit`, `rate` | its key and its rate |
+//! | `models`, `reserve` | the models that it may use, and its budget |
+//! | `metered` | its job in the runtime |
+//! | `content`, `parameters`, `transcript` | what its record keeps of it |
+//! | `responses` | the stored responses that it reads and writes |
 //! | `settle` | its cost and its record |
 //! | `strangers` | the refusals that are only counted |
 //! | `report` | its line of the log, its metrics and its span |
-//! | `responses` | the stored responses that it reads and writes |
 //! | `upkeep` | heartbeats, erasures that reach this server's memory, expiry and retention |
 
 mod admit;
-mod browser;
 mod call;
-mod gate;
+mod content;
+mod metered;
+mod models;
+pub mod parameters;
 mod rate;
 mod report;
+mod reserve;
 mod responses;
 mod settle;
 mod strangers;
+#[cfg(test)]
+mod tests;
+mod transcript;
 mod upkeep;
 
 use std::collections::BTreeMap;
@@ -30,9 +40,12 @@ use std::time::Duration;
 use pavio_api::Price;
 use pavio_ledger::{AgentFiles, Ledger, LogContent, Recorder, Redactor};
 
+pub use self::admit::{Arrival, Purpose, RUN_HEADER};
 pub use self::call::Call;
-pub use self::gate::gate;
+pub use self::metered::{Metered, Order};
+pub use self::models::fingerprints;
 pub use self::responses::ToStore;
+pub use self::transcript::Transcript;
 pub use self::upkeep::keep_up;
 
 /// What the operator decides for a whole server.

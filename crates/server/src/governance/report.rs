@@ -5,32 +5,11 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use axum::http::HeaderMap;
-use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::{Span, SpanKind, Status, Tracer};
 use opentelemetry::{Context, KeyValue, global};
 use pavio_ledger::{Outcome, RequestRecord};
 
 use crate::app::App;
-
-/// Only `traceparent`: the text of `tracestate` is the client's own.
-struct Parent<'a>(&'a HeaderMap);
-
-impl Extractor for Parent<'_> {
-    fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).filter(|_| name == "traceparent")?.to_str().ok()
-    }
-
-    fn keys(&self) -> Vec<&str> {
-        vec!["traceparent"]
-    }
-}
-
-pub fn parent_span(headers: &HeaderMap) -> Context {
-    global::get_text_map_propagator(|propagator| {
-        propagator.extract_with_context(&Context::new(), &Parent(headers))
-    })
-}
 
 /// A request that has ended. Dropping it reports it, so that can wait to see whether its record is written.
 pub struct Report {

@@ -6,7 +6,7 @@ use super::Call;
 use crate::error::ApiError;
 use crate::limits::MAX_SUBJECTS;
 
-/// A response to store when its call finishes. Both texts are JSON.
+/// A response to store when its call is settled. Both texts are JSON.
 pub struct ToStore {
     pub secret: Secret,
     pub input: String,

@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use axum::http::StatusCode;
 use pavio_ledger::{Entry, LogContent, Outcome, Pending, RequestRecord, StoredResponse, Tokens};
 
 use super::Call;
@@ -16,14 +15,17 @@ const MAX_UNPAID_BYTES: usize = 16 << 10;
 
 impl Call {
     /// Returns once the record is on disk. If it cannot be, the client gets the error in place of its reply.
-    pub async fn finish(&self, status: StatusCode, error: Option<&str>) -> Result<(), ApiError> {
+    ///
+    /// `status` is the reply's, and `error` the code of a failure, which may come after a stream has begun with 200.
+    pub async fn settle(&self, status: u16, error: Option<&str>) -> Result<(), ApiError> {
         self.note(|record| {
-            record.outcome = match error {
-                _ if status.is_client_error() => Outcome::Refused,
-                None if !status.is_server_error() => Outcome::Completed,
+            record.outcome = match (status, error) {
+                (400..500, _) => Outcome::Refused,
+                (..400, None) => Outcome::Completed,
                 _ => Outcome::Failed,
             };
-            (record.status, record.error) = (Some(status.as_u16()), error.map(str::to_owned));
+            record.status = Some(status);
+            record.error = error.map(str::to_owned);
         });
         let Some((pending, mut report)) = self.0.settle() else { return Ok(()) };
         // Waiting could only end in the answer that it has already.
@@ -101,7 +103,7 @@ impl Shared {
             (entry.is_admitted, entry.is_urgent) = (notes.is_admitted, notes.is_urgent);
             if is_erased {
                 // The request may have reached the caches after the erasure emptied them.
-                self.app.clear_caches();
+                self.app.runtime.clear_caches();
             } else {
                 (entry.subjects, entry.content) = (subjects.clone(), content);
                 entry.response = response.filter(|_| !covers(oldest));

@@ -74,7 +74,8 @@ async fn follow_notices(app: Arc<App>) {
             // Retention runs often, and the caches hold nothing from before they were last cleared.
             if !matches!(notice.erasure, Some(Erasure::Before(time)) if time <= last_cleared) {
                 last_cleared = Timestamp::now();
-                app.clear_caches();
+                // They cannot tell one person's text from another's.
+                app.runtime.clear_caches();
             }
             seen = notice.seq;
         }

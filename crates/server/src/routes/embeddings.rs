@@ -7,11 +7,10 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use pavio_chat::Cancellation;
 use pavio_ledger::Fingerprints;
-use pavio_model::embedding::{Embedder, EmbeddingError, Encoded};
+use pavio_runtime::{Embedder, Embedding, EmbeddingError, Encoded};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Embedding;
 use crate::app::App;
 use crate::body::{self, Body, read_at};
 use crate::error::ApiError;
@@ -22,7 +21,7 @@ use crate::limits::{MAX_EMBEDDING_INPUT_BYTES, MAX_EMBEDDING_INPUTS};
 const BYTES_PER_DIMENSION: usize = 20;
 
 #[derive(Deserialize)]
-struct Request {
+struct EmbeddingRequest {
     model: String,
     #[serde(default)]
     encoding_format: Encoding,
@@ -61,7 +60,7 @@ enum Vector {
 }
 
 pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let request: Request = body.read()?;
+    let request: EmbeddingRequest = body.read()?;
     let model = model(&app, &call, &request)?;
     let inputs = app.text_workers.run_for(call.scope(), {
         let model = model.clone();
@@ -100,16 +99,16 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
 }
 
 /// The server's `--name`s reach the embedding model too, so that one of them can be a hosted embedding model's.
-fn model(app: &App, call: &Call, request: &Request) -> Result<Arc<Embedding>, ApiError> {
-    let Some(model) = app.models.embedding.clone() else {
+fn model(app: &App, call: &Call, request: &EmbeddingRequest) -> Result<Arc<Embedding>, ApiError> {
+    let Some(model) = app.runtime.models.embedding.clone() else {
         let message = "this server has no embedding model; restart it with --embedding-model MODEL";
         return Err(ApiError::not_found("model_not_found", message).with_param("model"));
     };
-    if !app.models.has(&request.model) {
-        return Err(app.unknown_model(call, &request.model));
+    if !app.runtime.models.has(&request.model) {
+        return Err(call.unknown_model(&request.model));
     }
     let (weights, precision) = (model.fingerprint.clone(), "f32".to_owned());
-    app.allow(call, &request.model, Fingerprints { weights, precision, ..Fingerprints::default() })?;
+    call.allow(&request.model, Fingerprints { weights, precision, ..Fingerprints::default() })?;
     let embedder = &model.embedder;
     if request.dimensions.is_some_and(|dimensions| dimensions != embedder.dimensions()) {
         let reason = format!("this model's vectors have {} dimensions; leave it out", embedder.dimensions());

@@ -10,11 +10,11 @@ use crate::app::App;
 use crate::error::ApiError;
 
 pub async fn check(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    if !app.engine.is_alive() {
+    if !app.runtime.is_alive() {
         return Err(ApiError::engine_stopped());
     }
     app.governance.recorder.check()?;
-    let stats = app.engine.stats();
+    let stats = app.runtime.stats();
     Ok(Json(json!({
         "status": "ok",
         "num_running": stats.num_running,

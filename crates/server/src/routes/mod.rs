@@ -1,16 +1,14 @@
-//! The table of routes. Each has a file.
+//! The table of routes. Each has a file here, or a folder in `dialects`.
 
 mod admin;
-mod chat_completions;
-mod completions;
+mod browser;
 mod console;
-pub mod conversation;
 mod embeddings;
+mod gate;
 mod health;
 mod metrics;
 mod models;
 mod open_requests;
-mod responses;
 mod tokenize;
 
 use std::sync::Arc;
@@ -20,19 +18,13 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 
 use crate::app::App;
+use crate::dialects::{DIALECTS, responses};
 use crate::error::ApiError;
-use crate::governance;
 use open_requests::OpenRequests;
 
-const CHAT_COMPLETIONS: &str = "/v1/chat/completions";
-const COMPLETIONS: &str = "/v1/completions";
-const RESPONSES: &str = "/v1/responses";
-
 pub fn all(app: Arc<App>, num_connections: usize) -> Router {
-    let governed = Router::new()
-        .route(CHAT_COMPLETIONS, post(chat_completions::create))
-        .route(COMPLETIONS, post(completions::create))
-        .route(RESPONSES, post(responses::create))
+    let dialects = DIALECTS.iter().fold(Router::new(), |router, it| router.route(it.route, (it.handler)()));
+    let governed = dialects
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/embeddings", post(embeddings::create))
         .route("/v1/models", get(models::list))
@@ -44,7 +36,7 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(OpenRequests::new(num_connections), open_requests::limit))
-        .layer(middleware::from_fn_with_state(app.clone(), governance::gate));
+        .layer(middleware::from_fn_with_state(app.clone(), gate::gate));
     // These need no key and leave no record.
     let open = Router::new()
         .route("/health", get(health::check))
@@ -52,16 +44,6 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
         .merge(console::routes())
         .method_not_allowed_fallback(wrong_method);
     governed.merge(open).with_state(app)
-}
-
-/// How the id of a reply starts, and so that of its audit record.
-pub fn id_prefix(route: &str) -> &'static str {
-    match route {
-        CHAT_COMPLETIONS => "chatcmpl-",
-        COMPLETIONS => "cmpl-",
-        RESPONSES => "resp_",
-        _ => "req_",
-    }
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {

@@ -13,7 +13,7 @@ use crate::error::ApiError;
 use crate::governance::Call;
 
 pub async fn list(State(app): State<Arc<App>>, call: Call) -> Json<Value> {
-    let data: Vec<_> = app.names_for(&call).iter().map(|name| describe(&app, name)).collect();
+    let data: Vec<_> = call.model_names().iter().map(|name| describe(&app, name)).collect();
     Json(json!({"object": "list", "data": data}))
 }
 
@@ -23,13 +23,13 @@ pub async fn retrieve(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("model", error))?;
-    let is_known = app.models.has(&id) && app.may_use(&call, &id);
-    is_known.then(|| Json(describe(&app, &id))).ok_or_else(|| app.unknown_model(&call, &id))
+    let is_known = app.runtime.models.has(&id) && call.may_use(&id);
+    is_known.then(|| Json(describe(&app, &id))).ok_or_else(|| call.unknown_model(&id))
 }
 
 fn describe(app: &App, name: &str) -> Value {
-    let embedding = app.models.embedding.as_ref().filter(|_| app.models.text(name).is_none());
-    let max_tokens = embedding.map_or(app.engine.max_context(), |embedding| embedding.embedder.max_tokens());
+    let embedding = app.runtime.models.embedding.as_ref().filter(|_| app.runtime.models.text(name).is_none());
+    let max_tokens = embedding.map_or(app.runtime.max_context(), |embedding| embedding.embedder.max_tokens());
     let mut model = Model::default();
     model.id = name.to_owned();
     model.created = app.started_at;

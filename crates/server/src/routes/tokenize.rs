@@ -5,27 +5,26 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use pavio_chat::Cancellation;
-use pavio_engine::TokenId;
+use pavio_runtime::{ServedModel, TokenId};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::conversation;
 use crate::app::App;
 use crate::body::{self, Body};
+use crate::dialects::conversation;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::MAX_COUNTED_TOKENS;
-use crate::served::ServedModel;
 
 /// As text in a list.
 const BYTES_PER_TOKEN_ID: usize = 7;
 
 /// Without a name, that of the first model that the key may use.
-fn model(app: &App, call: &Call, body: &Body) -> Result<Arc<ServedModel>, ApiError> {
+fn model(call: &Call, body: &Body) -> Result<Arc<ServedModel>, ApiError> {
     let name = body.read::<Named>()?.model;
     let name =
-        name.or_else(|| app.names_for(call).into_iter().next()).ok_or_else(|| ApiError::missing("model"))?;
-    app.resolve(call, &name)
+        name.or_else(|| call.model_names().into_iter().next()).ok_or_else(|| ApiError::missing("model"))?;
+    call.resolve(&name)
 }
 
 #[derive(Deserialize)]
@@ -41,7 +40,7 @@ struct Tokenize<'a> {
 
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
 pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -> Result<Response, ApiError> {
-    let (model, max_context) = (model(&app, &call, &body)?, app.engine.max_context());
+    let (model, max_context) = (model(&call, &body)?, app.runtime.max_context());
     let limit = max_context.max(MAX_COUNTED_TOKENS);
     let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
     let work = move |cancellation: &Cancellation| {
@@ -82,7 +81,7 @@ struct Detokenize {
 }
 
 pub async fn detokenize(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
-    let model = model(&app, &call, &body)?;
+    let model = model(&call, &body)?;
     let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
     let work = move |_: &_| {
         let text = model.chat.decode(&body.read::<Detokenize>()?.tokens)?;

@@ -14,7 +14,8 @@ use crate::error::ApiError;
 use crate::governance::Call;
 
 pub(super) async fn list(State(app): State<Arc<App>>) -> Json<Value> {
-    let data: Vec<_> = app.models.adapters().iter().map(|(name, model)| describe(name, model)).collect();
+    let data: Vec<_> =
+        app.runtime.models.adapters().iter().map(|(name, model)| describe(name, model)).collect();
     Json(json!({"data": data}))
 }
 

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use super::{Fields, Name, Params, to_its_end};
 use crate::app::App;
+use crate::body::within;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::MAX_LISTED_RECORDS;
-use crate::sampling::within;
 
 pub(super) async fn list(State(app): State<Arc<App>>, mut params: Params) -> Result<Json<Value>, ApiError> {
     let limit = within("limit", params.take("limit")?.unwrap_or(100), 1..=MAX_LISTED_RECORDS)?;

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use pavio_ledger::{LogContent, Record, RequestRecord, Subjects};
+use pavio_runtime::Event;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -13,10 +14,9 @@ use serde_json::{Value, json};
 use super::Name;
 use crate::app::App;
 use crate::body::Body;
+use crate::dialects::{self, Sender};
 use crate::error::ApiError;
-use crate::generation::{self, Event, Job, Transcript};
-use crate::governance::Call;
-use crate::routes::{CHAT_COMPLETIONS, COMPLETIONS, RESPONSES, chat_completions, completions, responses};
+use crate::governance::{Call, Transcript, fingerprints, parameters};
 
 #[derive(Deserialize)]
 struct Content<'a> {
@@ -48,17 +48,15 @@ pub(super) async fn run(
     }
 
     let body = Body::parse(content.request.get().as_bytes())?;
-    let job = match request.route.trim_start_matches("POST ") {
-        CHAT_COMPLETIONS => body.read().and_then(|request| chat_completions::job(body, request))?,
-        COMPLETIONS => body.read().and_then(|request| completions::job(body, &request))?,
-        RESPONSES => responses::job(&app, &call, record.key.as_deref().unwrap_or_default(), body).await?,
-        route => return Err(ApiError::internal(format!("this server cannot replay requests to {route}"))),
-    };
-    let mut job = Job { max_tokens: Some(chosen.max_tokens), ..job };
-    job.sampling.repeat(&request.parameters);
-    let seeds: Vec<_> =
-        chosen.seeds.unwrap_or(vec![chosen.seed]).into_iter().map(i64::cast_unsigned).collect();
-    let mut generation = generation::start_with_seeds(&app, &call, job, &seeds).await?;
+    let route = request.route.trim_start_matches("POST ");
+    let dialect = dialects::at(route)
+        .ok_or_else(|| ApiError::internal(format!("this server cannot replay requests to {route}")))?;
+    let sender = Sender::Replay { key: record.key.as_deref().unwrap_or_default() };
+    let mut order = (dialect.read)(&app, &call, sender, body).await?;
+    order.job.max_tokens = Some(chosen.max_tokens);
+    order.job.sampling.tuning = parameters::tuning(&request.parameters);
+    order.seeds = chosen.seeds.unwrap_or(vec![chosen.seed]).into_iter().map(i64::cast_unsigned).collect();
+    let mut generation = call.generate(order).await?;
 
     let mut replayed = vec![Transcript::default(); content.output.len()];
     while !replayed.iter().zip(&content.output).all(|(new, old)| new.has_reached(old))
@@ -71,7 +69,7 @@ pub(super) async fn run(
         difference["choice"] = choice.into();
         Some(difference)
     });
-    let fingerprints = &generation.model.fingerprints;
+    let fingerprints = &fingerprints(&generation.model);
     Ok(Json(json!({
         "id": id,
         "fingerprints_match": request.fingerprints.as_ref() == Some(fingerprints),

@@ -1,0 +1,92 @@
+//! What the engine runs: a decoder's weights, or anything else that gives logits for a batch.
+
+use std::ops::Range;
+
+use pavio_kernels::{Array, Runner, StagedBatch, StepLimits};
+use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheKind, Decoder, KvCache, ModelError};
+
+use crate::TokenId;
+
+type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
+
+/// One sequence of a step.
+pub struct Member<'a> {
+    pub adapter: Option<&'a Adapter>,
+    /// Its part of the batch's rows, and of those that give logits.
+    pub rows: Range<usize>,
+    pub logit_rows: Range<usize>,
+    /// The prompt, and then what was generated. When steps overlap, the last token may only stand in for its draw.
+    pub tokens: &'a [TokenId],
+    pub num_prompt_tokens: usize,
+    /// Guesses that follow `tokens`.
+    pub draft: &'a [TokenId],
+    /// The position after that of its last row.
+    pub end: usize,
+}
+
+/// The engine thread owns it.
+pub trait Model: Send {
+    fn vocab_size(&self) -> usize;
+
+    /// A sequence has a block table for each.
+    fn cache_groups(&self) -> &[CacheKind];
+
+    /// A runner that is ready for any step within the limits.
+    fn warm_up(&mut self, limits: StepLimits) -> Result<Runner>;
+
+    /// As [`Decoder::forward`]. `members` are in the order of the batch.
+    fn forward(&mut self, batch: &StagedBatch, members: &[Member]) -> Result<Option<Array>>;
+
+    /// Overwrites all that these blocks hold.
+    fn wipe(&mut self, blocks: &[u32]) -> Result<()>;
+
+    /// An adapter for which the steps' memory cannot be had is refused here, and not in a step.
+    fn load_adapter(&mut self, weights: AdapterWeights, runner: &mut Runner) -> Result<Adapter, ModelError>;
+}
+
+pub(crate) struct CachedDecoder {
+    decoder: Decoder,
+    cache: KvCache,
+}
+
+impl CachedDecoder {
+    pub fn new(decoder: Decoder, num_blocks: usize) -> Result<Self> {
+        Ok(Self { cache: decoder.new_cache(num_blocks)?, decoder })
+    }
+}
+
+impl Model for CachedDecoder {
+    fn vocab_size(&self) -> usize {
+        self.decoder.config().vocab_size
+    }
+
+    fn cache_groups(&self) -> &[CacheKind] {
+        self.decoder.config().cache.groups()
+    }
+
+    fn warm_up(&mut self, limits: StepLimits) -> Result<Runner> {
+        self.decoder.warm_up(limits, &mut self.cache)
+    }
+
+    fn forward(&mut self, batch: &StagedBatch, members: &[Member]) -> Result<Option<Array>> {
+        let adapted = members.iter().filter_map(|Member { adapter, rows, logit_rows, .. }| {
+            Some(AdapterRows { adapter: (*adapter)?, rows: rows.clone(), logit_rows: logit_rows.clone() })
+        });
+        self.decoder.forward(batch, &adapted.collect::<Vec<_>>(), &mut self.cache)
+    }
+
+    fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
+        self.cache.wipe(blocks)
+    }
+
+    fn load_adapter(&mut self, weights: AdapterWeights, runner: &mut Runner) -> Result<Adapter, ModelError> {
+        let adapter = self.decoder.load_adapter(weights)?;
+        if adapter.has_own_weights() {
+            let batch = runner.largest_batch();
+            let (rows, logit_rows) = (0..batch.num_rows(), 0..batch.num_logit_rows());
+            let adapted = [AdapterRows { adapter: &adapter, rows, logit_rows }];
+            runner.rehearse(&batch, &mut |batch| self.decoder.forward(batch, &adapted, &mut self.cache))?;
+        }
+        Ok(adapter)
+    }
+}

@@ -1,0 +1,82 @@
+//! Internal to Pavio: turns a model's name into a running model, and a job into a stream of events. It knows neither
+//! HTTP nor the ledger.
+//!
+//! [`Runtime::load`] starts a model. [`Runtime::tokenize`] makes a [`Job`] tokens, which is enough to price it, and
+//! [`Runtime::generate`] gives its [`Event`]s.
+//!
+//! | module | job |
+//! |---|---|
+//! | `load` | from a name and settings to a running engine, with its adapters |
+//! | `script` | a model that says what a file tells it to, in place of weights |
+//! | `models` | the names that requests give |
+//! | `job`, `sampling` | what is asked, in any dialect |
+//! | `generation` | a job in the engine, and its tokens as text, reasoning and calls |
+//! | `shares` | threads and memory, shared fairly between keys |
+//! | `check` | whether a model would be served as it was trained |
+//! | `steps` | what single steps ask of a GPU |
+
+pub mod check;
+mod error;
+mod generation;
+mod job;
+mod load;
+mod models;
+mod sampling;
+mod script;
+mod shares;
+pub mod steps;
+
+use std::path::Path;
+
+pub use error::{JobError, LoadError};
+pub use generation::{Answer, Answers, EchoedPrompt, Event, Generation, Piece, ScoredToken, Token};
+pub use job::{Input, Job, MAX_LOGPROBS, Prompt, TokenizedJob};
+pub use load::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Report, Settings};
+pub use models::{Embedding, Models, ServedModel};
+use pavio_engine::Engine;
+pub use pavio_engine::{BLOCK_SIZE, SamplingParams, Stats, SubmitError, TokenId};
+pub use pavio_model::embedding::{Embedder, EmbeddingError, Encoded};
+pub use sampling::{Sampling, Tuning};
+pub use shares::{Pool, Portion, Workers};
+
+/// A running model, with its adapters and the embedding model beside it.
+pub struct Runtime {
+    pub models: Models,
+    engine: Engine,
+    pacing: generation::Pacing,
+    /// `None` for a script.
+    base: Option<load::AdapterBase>,
+}
+
+impl Runtime {
+    /// Loads the adapter in a folder. It is unloaded when the last request for it ends. Blocking.
+    pub fn load_adapter(&self, folder: &Path) -> Result<ServedModel, LoadError> {
+        let base = self.base.as_ref().ok_or_else(|| LoadError::Invalid(script::NO_ADAPTERS.into()))?;
+        base.read(folder, self.models.base())?.attach(&self.engine, self.models.base())
+    }
+
+    /// The most tokens in a prompt and its reply together.
+    pub fn max_context(&self) -> usize {
+        self.engine.max_context()
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.engine.stats()
+    }
+
+    /// False once the device has failed.
+    pub fn is_alive(&self) -> bool {
+        self.engine.is_alive()
+    }
+
+    /// Waits until the device fails, and gives the cause.
+    pub async fn failure(&self) -> String {
+        self.engine.failure().await
+    }
+
+    /// Forgets all that requests have left: keys and values, tokenized turns and compiled schemas.
+    pub fn clear_caches(&self) {
+        self.engine.clear_cache();
+        self.models.clear_caches();
+    }
+}

@@ -1,0 +1,195 @@
+//! The models that are served, by the names that requests give.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use pavio_chat::{Chat, Conversation};
+use pavio_engine::Adapter;
+use pavio_model::embedding::Embedder;
+
+/// The model that makes embeddings.
+pub struct Embedding {
+    /// A repository id or a folder. It also answers to its last component.
+    pub name: String,
+    pub embedder: Embedder,
+    pub fingerprint: String,
+}
+
+/// All that a name decides about a request for text. A request resolves its name once, and keeps this to its end.
+pub struct ServedModel {
+    pub chat: Arc<Chat>,
+    pub adapter: Option<Arc<Adapter>>,
+    /// Of the base's weights.
+    pub weights_fingerprint: String,
+    pub template_fingerprint: Option<String>,
+    /// How the base's weights are held, such as `bf16`.
+    pub precision: String,
+}
+
+impl ServedModel {
+    pub(crate) fn new(chat: Arc<Chat>, weights_fingerprint: String, precision: String) -> Self {
+        Self {
+            template_fingerprint: chat.template_fingerprint(),
+            chat,
+            adapter: None,
+            weights_fingerprint,
+            precision,
+        }
+    }
+
+    /// An adapter on this base. Without a `chat` of its own, the base's serves.
+    pub(crate) fn adapted(&self, adapter: Arc<Adapter>, chat: Option<Chat>) -> Self {
+        let chat = chat.map_or_else(|| self.chat.clone(), Arc::new);
+        Self {
+            adapter: Some(adapter),
+            ..Self::new(chat, self.weights_fingerprint.clone(), self.precision.clone())
+        }
+    }
+
+    /// Only the base gets help with tools: an adapter is prompted as it was trained.
+    pub fn apply_tool_aid(&self, request: &mut Conversation) {
+        if self.adapter.is_none() {
+            self.chat.apply_tool_aid(request);
+        }
+    }
+
+    pub fn adapter_fingerprint(&self) -> Option<String> {
+        self.adapter.as_ref().map(|adapter| hex::encode(adapter.hash()))
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.adapter_fingerprint() == other.adapter_fingerprint()
+            && self.template_fingerprint == other.template_fingerprint
+    }
+}
+
+/// What the command line gave under a name.
+#[derive(Clone)]
+pub struct Given {
+    /// All its names, which always serve the same weights.
+    pub names: Vec<String>,
+    /// The adapter's, or the base model's if it gave no adapter this name.
+    pub fingerprint: String,
+}
+
+type Adapters = BTreeMap<String, Arc<ServedModel>>;
+
+pub struct Models {
+    /// The first name of what was asked for, which may be an adapter.
+    pub default_name: String,
+    base_names: Vec<String>,
+    base: Arc<ServedModel>,
+    adapters: RwLock<Adapters>,
+    given: Vec<Given>,
+    pub embedding: Option<Arc<Embedding>>,
+}
+
+impl Models {
+    pub(crate) fn new(
+        default_name: String,
+        base_names: Vec<String>,
+        base: ServedModel,
+        embedding: Option<Embedding>,
+    ) -> Self {
+        Self {
+            default_name,
+            base_names,
+            base: base.into(),
+            adapters: RwLock::default(),
+            given: Vec::new(),
+            embedding: embedding.map(Arc::new),
+        }
+    }
+
+    pub(crate) fn base(&self) -> &ServedModel {
+        &self.base
+    }
+
+    pub fn adapters(&self) -> RwLockReadGuard<'_, Adapters> {
+        self.adapters.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds an adapter of the command line.
+    pub(crate) fn insert_adapter(&mut self, names: Vec<String>, model: ServedModel) {
+        let name = names[0].clone();
+        self.given.push(Given { names, fingerprint: model.adapter_fingerprint().unwrap_or_default() });
+        self.set_adapter(&name, Some(model));
+    }
+
+    /// Replaces or removes the adapter of this name, under all its names at once.
+    pub fn set_adapter(&self, name: &str, model: Option<ServedModel>) {
+        let (names, model) = (self.given(name).names, model.map(Arc::new));
+        let mut adapters = self.adapters.write().unwrap_or_else(PoisonError::into_inner);
+        for name in names {
+            match &model {
+                Some(model) => adapters.insert(name, model.clone()),
+                None => adapters.remove(&name),
+            };
+        }
+    }
+
+    fn given_adapter(&self, name: &str) -> Option<Given> {
+        self.given.iter().find(|given| given.names.iter().any(|own| own == name)).cloned()
+    }
+
+    pub fn was_given(&self, name: &str) -> bool {
+        self.given_adapter(name).is_some()
+    }
+
+    pub fn given(&self, name: &str) -> Given {
+        let base =
+            || Given { names: vec![name.to_owned()], fingerprint: self.base.weights_fingerprint.clone() };
+        self.given_adapter(name).unwrap_or_else(base)
+    }
+
+    pub fn is_base(&self, name: &str) -> bool {
+        self.base_names.iter().any(|own| own == name)
+    }
+
+    pub fn text(&self, name: &str) -> Option<Arc<ServedModel>> {
+        if self.is_base(name) { Some(self.base.clone()) } else { self.adapters().get(name).cloned() }
+    }
+
+    /// As `/v1/models` lists them.
+    pub fn names(&self) -> Vec<String> {
+        let embedding = self.embedding_names().take(1).map(str::to_owned);
+        self.base_names.iter().chain(self.adapters().keys()).cloned().chain(embedding).collect()
+    }
+
+    /// Its whole name, then its last component.
+    fn embedding_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.embedding.iter().map(|embedding| embedding.name.as_str());
+        names
+            .flat_map(|name| [Some(name), Path::new(name).file_name().and_then(|last| last.to_str())])
+            .flatten()
+    }
+
+    pub fn is_embedding(&self, name: &str) -> bool {
+        self.embedding_names().any(|own| own == name)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.text(name).is_some() || self.is_embedding(name)
+    }
+
+    /// `name`, then the other names of its model, then for an adapter those of the base.
+    pub fn aliases(&self, name: &str) -> Vec<String> {
+        let mut aliases = vec![name.to_owned()];
+        if self.is_embedding(name) {
+            aliases.extend(self.embedding_names().map(str::to_owned));
+            return aliases;
+        }
+        let adapters = self.adapters();
+        if let Some(own) = adapters.get(name) {
+            let same = adapters.iter().filter(|(_, other)| other.is_same(own));
+            aliases.extend(same.map(|(name, _)| name.clone()));
+        }
+        [aliases, self.base_names.clone()].concat()
+    }
+
+    /// Compiled grammars hold requests' schemas.
+    pub(crate) fn clear_caches(&self) {
+        self.adapters().values().chain([&self.base]).for_each(|model| model.chat.clear_cache());
+    }
+}

@@ -1,0 +1,133 @@
+//! The APIs that generate text. Each is a folder with two conversions: `request` makes its request a job, and `reply`
+//! makes the job's events its reply. All that lies between is the same for every dialect.
+//!
+//! `conversation` and `sampling` read the fields that several have in common.
+
+mod chat;
+mod completions;
+pub mod conversation;
+pub mod responses;
+pub mod sampling;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use axum::routing::{MethodRouter, post};
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+use pavio_api::Usage;
+use pavio_runtime::Event;
+use serde::Serialize;
+
+use crate::app::{App, unix_time};
+use crate::body::{self, Body};
+use crate::error::ApiError;
+use crate::governance::{Call, Metered, Order};
+use crate::sse::{self, Framing};
+
+pub const DIALECTS: [Listing; 3] = [
+    Listing::of::<chat::Chat>(),
+    Listing::of::<completions::Completions>(),
+    Listing::of::<responses::Responses>(),
+];
+
+pub fn at(route: &str) -> Option<&'static Listing> {
+    DIALECTS.iter().find(|dialect| dialect.route == route)
+}
+
+/// Whose request a body is, which decides the stored responses that it may build on.
+#[derive(Clone, Copy)]
+pub enum Sender<'a> {
+    /// The call's own key, with ids that have their secrets.
+    Client,
+    /// This key, in a logged body, whose ids have none.
+    Replay { key: &'a str },
+}
+
+trait Dialect: 'static {
+    const ROUTE: &str;
+    /// How the id of a reply starts, and so that of its audit record.
+    const ID_PREFIX: &str;
+    /// What the reply needs to know of its request.
+    type Options: Send;
+    type Reply: Reply;
+
+    fn read(
+        app: &App,
+        call: &Call,
+        sender: Sender,
+        body: Body,
+    ) -> impl Future<Output = Result<(Order, Self::Options), ApiError>> + Send;
+
+    /// Gives a refusal of the job, which names fields as Chat Completions does, this dialect's name for its field.
+    fn rename_param(_options: &Self::Options, error: ApiError) -> ApiError {
+        error
+    }
+
+    fn reply(options: Self::Options, identity: Identity, generation: &Metered) -> Self::Reply;
+}
+
+/// Writes a stream as a [`Framing`], or else collects the events and writes them whole.
+trait Reply: Framing {
+    fn is_streamed(&self) -> bool;
+
+    fn collect(&mut self, event: Event);
+
+    fn whole(self, usage: Usage) -> impl Serialize;
+}
+
+/// What every reply says of itself.
+#[derive(Clone)]
+pub struct Identity {
+    /// The audit record's too.
+    pub id: String,
+    pub created: u64,
+    /// The name that was asked for: clients look prices up by it.
+    pub model: String,
+}
+
+type ReadOrder = for<'a> fn(&'a App, &'a Call, Sender<'a>, Body) -> BoxFuture<'a, Result<Order, ApiError>>;
+
+/// A dialect as the routes and a replay need it.
+pub struct Listing {
+    pub route: &'static str,
+    pub id_prefix: &'static str,
+    pub handler: fn() -> MethodRouter<Arc<App>>,
+    pub read: ReadOrder,
+}
+
+impl Listing {
+    const fn of<D: Dialect>() -> Self {
+        Self {
+            route: D::ROUTE,
+            id_prefix: D::ID_PREFIX,
+            handler: || post(respond::<D>),
+            read: |app, call, sender, body| {
+                D::read(app, call, sender, body).map_ok(|(order, _)| order).boxed()
+            },
+        }
+    }
+}
+
+async fn respond<D: Dialect>(
+    State(app): State<Arc<App>>,
+    call: Call,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (order, options) = D::read(&app, &call, Sender::Client, body).await?;
+    let identity =
+        Identity { id: call.id().to_owned(), created: unix_time(), model: order.job.model.clone() };
+    let mut generation = call.generate(order).await.map_err(|error| D::rename_param(&options, error))?;
+    let mut reply = D::reply(options, identity, &generation);
+    if reply.is_streamed() {
+        return Ok(sse::respond(generation, reply));
+    }
+
+    while let Some(event) = generation.next().await? {
+        reply.collect(event);
+    }
+    let (usage, memory) = (generation.usage(), std::mem::take(&mut generation.memory));
+    let write = move || Ok(body::reply(&reply.whole(usage), memory));
+    if generation.is_large { app.text_workers.run_for(call.scope(), |_| write()).await } else { write() }
+}

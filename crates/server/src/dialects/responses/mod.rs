@@ -1,0 +1,87 @@
+//! `POST /v1/responses`, and `GET` and `DELETE /v1/responses/{id}`
+//!
+//! `request` uses `input` and `tools`, which read what they are named after, and `store`, which reads earlier turns.
+
+mod input;
+mod reply;
+mod request;
+mod store;
+mod tools;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, RawQuery, State};
+use axum::response::Response;
+use pavio_ledger::StoredResponse;
+use serde_json::{Value, json};
+
+use self::reply::Writer;
+use self::request::Options;
+use self::store::ResponseStore;
+use super::{Dialect, Identity, Sender};
+use crate::app::App;
+use crate::body::{self, Body};
+use crate::error::ApiError;
+use crate::governance::{Call, Metered, Order};
+
+pub(super) struct Responses;
+
+impl Dialect for Responses {
+    const ROUTE: &str = "/v1/responses";
+    const ID_PREFIX: &str = "resp_";
+    type Options = Options;
+    type Reply = Writer;
+
+    async fn read(
+        app: &App,
+        call: &Call,
+        sender: Sender<'_>,
+        body: Body,
+    ) -> Result<(Order, Options), ApiError> {
+        let store = ResponseStore::fetch(app, call, sender, &body).await?;
+        app.text_workers.run_for(call.scope(), move |_| request::read(&store, &body)).await
+    }
+
+    fn rename_param(options: &Options, error: ApiError) -> ApiError {
+        options.rename_param(error)
+    }
+
+    fn reply(mut options: Options, identity: Identity, generation: &Metered) -> Writer {
+        options.repeat_sampling(&generation.sampling);
+        Writer::new(&generation.call, &identity, options)
+    }
+}
+
+type Id = Result<Path<String>, PathRejection>;
+
+pub async fn retrieve(
+    State(app): State<Arc<App>>,
+    call: Call,
+    id: Id,
+    RawQuery(query): RawQuery,
+) -> Result<Response, ApiError> {
+    if query.is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+        return Err(ApiError::unsupported("stream", "a stored response can only be read whole"));
+    }
+    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
+    let text = find(&app, &call, &id).await?.response;
+    let memory = app.memory.kept.take_now(call.scope(), text.len())?;
+    Ok(body::reply_text(text, memory))
+}
+
+pub async fn delete(State(app): State<Arc<App>>, call: Call, id: Id) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
+    let public_id = find(&app, &call, &id).await?.id;
+    app.governance.recorder.delete_response(&public_id).await?;
+    Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
+}
+
+async fn find(app: &App, call: &Call, id: &str) -> Result<StoredResponse, ApiError> {
+    let _memory = store::memory_to_recall(app, call).await;
+    let stored = call.stored_response(store::lookup(Sender::Client, call, id)).await?;
+    stored.ok_or_else(|| {
+        ApiError::not_found("response_not_found", store::not_found(id)).with_param("response_id")
+    })
+}

@@ -1,0 +1,174 @@
+//! One request's view of the stored responses: those of its key.
+//!
+//! All that it builds on is fetched first, so that no worker waits for the ledger while it reads the request.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use pavio_chat::json;
+use pavio_ledger::{Lookup, Secret, StoredResponse};
+use pavio_runtime::Portion;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::app::App;
+use crate::body::Body;
+use crate::dialects::Sender;
+use crate::error::ApiError;
+use crate::governance::{Call, ToStore};
+use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS};
+
+pub fn lookup<'a>(sender: Sender<'a>, call: &'a Call, id: &'a str) -> Lookup<'a> {
+    match sender {
+        Sender::Client => Lookup { key: call.scope(), id, with_input: false, is_operator: false },
+        Sender::Replay { key } => Lookup { key, id, with_input: false, is_operator: true },
+    }
+}
+
+/// A stored response's size is not known before it is read, so this is room for a large one with its history.
+pub async fn memory_to_recall(app: &App, call: &Call) -> Portion {
+    app.memory.recalling.take(call.scope(), 2 * MAX_BODY_BYTES).await
+}
+
+/// The earlier turns that a request names.
+#[derive(Default)]
+pub struct ResponseStore {
+    /// With the id that the request gave.
+    previous: Option<(String, StoredResponse)>,
+    /// As JSON text, by id.
+    items: HashMap<String, String>,
+    _memory: Portion,
+}
+
+impl ResponseStore {
+    /// Whatever is missing or malformed is left for the request's reader to report.
+    pub async fn fetch(app: &App, call: &Call, sender: Sender<'_>, body: &Body) -> Result<Self, ApiError> {
+        let previous_id = body.get("previous_response_id").and_then(Value::as_str);
+        let references = references(body);
+        if previous_id.is_none() && references.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut store = Self { _memory: memory_to_recall(app, call).await, ..Self::default() };
+        if let Some(id) = previous_id {
+            let stored =
+                call.stored_response(Lookup { with_input: true, ..lookup(sender, call, id) }).await?;
+            store.previous = stored.map(|stored| (id.to_owned(), stored));
+        }
+        let mut num_bytes = 0;
+        for (response_id, wanted) in references {
+            let Some(stored) = call.stored_response(lookup(sender, call, &response_id)).await? else { break };
+            let items = app.text_workers.run_for(call.scope(), move |_| pick_items(&stored, &wanted)).await?;
+            num_bytes += items.iter().map(|(_, item)| item.len()).sum::<usize>();
+            if num_bytes > MAX_BODY_BYTES {
+                let reason = format!("it refers to more than {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(ApiError::invalid("input", reason));
+            }
+            store.items.extend(items);
+        }
+        Ok(store)
+    }
+
+    /// All items up to the end of this response.
+    pub fn conversation(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
+        let Some((_, stored)) = self.previous.as_ref().filter(|(own, _)| own == id) else { return Ok(None) };
+        let Ok(Value::Array(mut items)) = json::parse(&stored.input) else { return Err(damaged()) };
+        items.extend(output_items(stored)?.iter().map(|item| serde_json::json!(item)));
+        Ok(Some(items))
+    }
+
+    /// An output item, by an id that [`item_id`] made.
+    pub fn item(&self, id: &str) -> Result<Option<Value>, ApiError> {
+        self.items.get(id).map(|item| json::parse(item).map_err(|_| damaged())).transpose()
+    }
+}
+
+/// What a later turn needs of an output item.
+#[derive(Deserialize, Serialize)]
+struct OutputItem {
+    id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Vec<Part>>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+/// Without its log-probabilities, which take thousands of times the memory of its text.
+#[derive(Deserialize, Serialize)]
+struct Part {
+    #[serde(rename = "type")]
+    kind: String,
+    text: String,
+}
+
+fn output_items(stored: &StoredResponse) -> Result<Vec<OutputItem>, ApiError> {
+    #[derive(Deserialize)]
+    struct Reply {
+        output: Vec<OutputItem>,
+    }
+
+    serde_json::from_str::<Reply>(&stored.response).map(|reply| reply.output).map_err(|_| damaged())
+}
+
+fn damaged() -> ApiError {
+    ApiError::internal("a stored response is damaged; start anew")
+}
+
+/// The ids of the items that `input` refers to, by their responses' ids, in the order of each one's first mention.
+fn references(body: &Body) -> Vec<(String, HashSet<String>)> {
+    let items = body.get("input").and_then(Value::as_array).into_iter().flatten().take(MAX_INPUT_ITEMS);
+    let (mut responses, mut places) = (Vec::new(), BTreeMap::new());
+    for item in items {
+        let is_reference =
+            item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+        let Some(id) = item["id"].as_str().filter(|_| is_reference) else { continue };
+        let Some(response) = id.split('_').nth(1) else { continue };
+        let place = *places.entry(response).or_insert_with(|| {
+            responses.push((format!("resp_{response}"), HashSet::new()));
+            responses.len() - 1
+        });
+        responses[place].1.insert(id.to_owned());
+    }
+    responses
+}
+
+/// Each as its id and its JSON text.
+fn pick_items(stored: &StoredResponse, wanted: &HashSet<String>) -> Result<Vec<(String, String)>, ApiError> {
+    let picked = output_items(stored)?.into_iter().filter(|item| wanted.contains(&item.id));
+    Ok(picked.map(|item| (item.id.clone(), serde_json::json!(item).to_string())).collect())
+}
+
+/// Where a response that is being written will be stored.
+pub struct Slot {
+    call: Call,
+    secret: Secret,
+    /// The items before it, as JSON text.
+    input: String,
+}
+
+impl Slot {
+    pub fn new(call: &Call, input: String) -> Self {
+        Self { call: call.clone(), secret: Secret::random(), input }
+    }
+
+    /// Its record's id, and then the secret that opens it.
+    pub fn response_id(&self) -> String {
+        self.secret.join(self.call.id())
+    }
+
+    /// It is stored together with the request's record.
+    pub fn fill(self, response: &Value) {
+        let Self { call, secret, input } = self;
+        call.store_response(ToStore { secret, input, response: json::to_string(response) });
+    }
+}
+
+/// An output item's id holds its response's, so that the store needs no second index.
+pub fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
+    format!("{prefix}_{}_{index}", response_id.trim_start_matches("resp_"))
+}
+
+pub fn not_found(id: &str) -> String {
+    format!(
+        "`{id:.100}` was not found: it is not the whole id, was made with `store` false or by another key, is past its \
+         30 days, or was deleted, erased or dropped to make room for this key's newer ones"
+    )
+}

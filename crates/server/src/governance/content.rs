@@ -1,0 +1,67 @@
+//! What a record keeps of a request's subjects, its body and its output.
+
+use pavio_chat::json;
+use pavio_ledger::{LogContent, Subjects, without_secrets};
+use serde_json::Value;
+
+use super::Call;
+use super::call::Shared;
+use crate::error::ApiError;
+
+const SUBJECT_FIELDS: [&str; 2] = ["user", "safety_identifier"];
+/// The fields that may hold token ids, which spell out text that no pattern can see.
+const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
+
+impl Call {
+    /// Blocking, as redaction reads the whole body.
+    pub fn note_body(&self, body: &Value) -> Result<(), ApiError> {
+        // Content is not logged under a subject that is refused, as no erasure could find it.
+        for field in SUBJECT_FIELDS {
+            let subject = match &body[field] {
+                Value::Null => continue,
+                Value::String(text) if text.is_empty() => continue,
+                Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
+                Value::Number(number) => number.to_string(),
+                _ => return Err(ApiError::invalid(field, "expected a string")),
+            };
+            self.note_subjects(&Subjects::one(&subject).map_err(|error| ApiError::invalid(field, error))?);
+        }
+        let logged = self.for_log(body);
+        self.with(|notes| notes.body = logged);
+        Ok(())
+    }
+
+    /// Whether the request's body is logged, and so its output should be.
+    pub(super) fn logs_content(&self) -> bool {
+        self.with(|notes| notes.body.is_some())
+    }
+
+    pub(super) fn note_output(&self, output: Value) {
+        let logged = self.for_log(&output);
+        self.with(|notes| notes.output = logged);
+    }
+
+    fn for_log(&self, content: &Value) -> Option<String> {
+        match self.0.log_content() {
+            LogContent::None => None,
+            LogContent::Full => Some(without_secrets(&json::to_string(content)).into()),
+            LogContent::Redacted => {
+                let mut redacted = self.0.app.governance.policy.redactor.json(content);
+                let has_ids = |item: &Value| item.is_number() || item.is_array();
+                for field in TOKEN_FIELDS {
+                    if content[field].as_array().is_some_and(|items| items.iter().any(has_ids)) {
+                        redacted[field] = "[TOKENS]".into();
+                    }
+                }
+                Some(json::to_string(&redacted))
+            }
+        }
+    }
+}
+
+impl Shared {
+    pub fn log_content(&self) -> LogContent {
+        let own = self.key.get().and_then(|(_, settings)| settings.log_content);
+        own.unwrap_or(self.app.governance.policy.log_content)
+    }
+}

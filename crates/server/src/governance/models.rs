@@ -1,0 +1,71 @@
+//! Which models a key may use, and what its records say of them.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use pavio_ledger::Fingerprints;
+use pavio_runtime::{Models, ServedModel};
+
+use super::Call;
+use crate::error::ApiError;
+
+pub fn fingerprints(model: &ServedModel) -> Fingerprints {
+    Fingerprints {
+        weights: model.weights_fingerprint.clone(),
+        adapter: model.adapter_fingerprint(),
+        template: model.template_fingerprint.clone(),
+        precision: model.precision.clone(),
+    }
+}
+
+impl Call {
+    fn models(&self) -> &Models {
+        &self.0.app.runtime.models
+    }
+
+    /// The model that generates text under `name`, if the caller may use it.
+    pub fn resolve(&self, name: &str) -> Result<Arc<ServedModel>, ApiError> {
+        match self.models().text(name) {
+            Some(model) => self.allow(name, fingerprints(&model)).map(|()| model),
+            None if self.models().is_embedding(name) => {
+                let others = self.model_names().into_iter().filter(|name| !self.models().is_embedding(name));
+                let remedy =
+                    format!("it only makes embeddings; for text use {}", Vec::from_iter(others).join(", "));
+                Err(ApiError::unsupported("model", remedy))
+            }
+            None => Err(self.unknown_model(name)),
+        }
+    }
+
+    /// Puts a model that is served here on record, and refuses it if the key may not use it.
+    pub fn allow(&self, name: &str, fingerprints: Fingerprints) -> Result<(), ApiError> {
+        self.note(|record| {
+            record.model = Some(name.to_owned());
+            record.fingerprints = Some(fingerprints);
+        });
+        if self.may_use(name) {
+            return Ok(());
+        }
+        let message = format!("this key may not use `{name}`; it may use: {}", self.key().models.join(", "));
+        Err(ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", message).with_param("model"))
+    }
+
+    pub fn may_use(&self, name: &str) -> bool {
+        let is_same =
+            |own: &String| own == name || self.models().is_embedding(own) && self.models().is_embedding(name);
+        self.key().models.is_empty() || self.key().models.iter().any(is_same)
+    }
+
+    /// An adapter's name may be a customer's, so a key learns only of those that it may use.
+    pub fn model_names(&self) -> Vec<String> {
+        self.models().names().into_iter().filter(|name| self.may_use(name)).collect()
+    }
+
+    pub fn unknown_model(&self, name: &str) -> ApiError {
+        let message = format!(
+            "the model `{name:.200}` is not served here; use one of: {}, or restart the server with --name",
+            self.model_names().join(", ")
+        );
+        ApiError::not_found("model_not_found", message).with_param("model")
+    }
+}

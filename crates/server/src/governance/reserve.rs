@@ -1,0 +1,87 @@
+//! Admits a priced request against its key's budget, and notes it as running.
+
+use axum::http::StatusCode;
+use pavio_ledger::{Entry, Pending, Quote, Shortfall};
+
+use super::Call;
+use crate::error::ApiError;
+
+impl Call {
+    /// Prices the request, and returns once the ledger has it as running. If its key has a budget, that reserves the most
+    /// that it can cost, and the answer is the most tokens that a choice may generate. `max_tokens` has an entry for each
+    /// choice.
+    pub async fn reserve(
+        &self,
+        model: &str,
+        input_tokens: u64,
+        max_tokens: Vec<u64>,
+        may_shorten: bool,
+    ) -> Result<Option<u64>, ApiError> {
+        let (currency, price) = (&self.0.app.governance.policy.prices.currency, self.0.app.price(model));
+        self.with(|notes| notes.price = price);
+        let quote = match (self.key().budget, price) {
+            (None, _) => None,
+            (Some(_), Some(price)) => {
+                let (key, currency) = (self.scope().to_owned(), currency.clone());
+                Some(Quote { key, price, currency, input_tokens, max_tokens, may_shorten })
+            }
+            (Some(_), None) => {
+                let message = format!(
+                    "this key has a budget, but `{model}` has no price to charge it; restart the server with --price"
+                );
+                return Err(ApiError::new(StatusCode::FORBIDDEN, "price_not_set", message));
+            }
+        };
+        let Some(admission) = self.note_running(quote) else { return Ok(None) };
+        admission.await?.map_err(|shortfall| over_budget(shortfall, currency))
+    }
+
+    /// For a request that is slow to reach [`Call::reserve`], or never does.
+    pub fn note_lingering(&self) {
+        if self.with(|notes| !notes.is_admitted) {
+            drop(self.note_running(None));
+        }
+    }
+
+    /// Queues the record to write if this server dies. `None` if the real one is queued already.
+    fn note_running(&self, quote: Option<Quote>) -> Option<Pending<Result<Option<u64>, Shortfall>>> {
+        let governance = &self.0.app.governance;
+        self.with(|notes| {
+            let mut entry = Entry::request(self.id().to_owned(), notes.record.clone());
+            (entry.key, entry.run) = (self.0.key_name(), notes.run.clone());
+            // Before the answer, since the client may leave while it waits.
+            entry.is_admitted = std::mem::replace(&mut notes.is_admitted, true);
+            governance.erasures.since(&self.0.epoch, &notes.subjects, |covers| {
+                if !covers(self.0.time) {
+                    entry.subjects = notes.subjects.clone();
+                }
+                Some(governance.recorder.admit(entry, quote))
+            })
+        })
+    }
+}
+
+fn over_budget(shortfall: Shortfall, currency: &str) -> ApiError {
+    match shortfall {
+        Shortfall::Spent { left, max_tokens: 0 } => ApiError::insufficient_quota(format!(
+            "this key's budget has {left} {currency} left, which does not pay for this request; ask the operator to \
+             raise it"
+        )),
+        Shortfall::Spent { left, max_tokens } => ApiError::insufficient_quota(format!(
+            "this key's budget has {left} {currency} left, which pays for a reply of {max_tokens} tokens; ask for no \
+             more, or set no limit"
+        )),
+        Shortfall::Reserved => ApiError::retry_later(
+            "budget_reserved",
+            1,
+            "running requests have reserved what is left of this key's budget; try again when they end",
+        ),
+        Shortfall::Currency(own) => {
+            let message = format!(
+                "this key's budget is in {own}, but the prices are in {currency}; restart the server with \
+                 --currency {own}, or make a new key"
+            );
+            ApiError::new(StatusCode::FORBIDDEN, "currency_mismatch", message)
+        }
+    }
+}

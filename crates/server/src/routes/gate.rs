@@ -1,0 +1,115 @@
+//! Stands before every route that is not open to all: no request without admission, and no reply without its record.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequestParts, MatchedPath, Request, State};
+use axum::http::request::Parts;
+use axum::http::{Extensions, HeaderMap, HeaderValue, Method, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use opentelemetry::propagation::Extractor;
+use opentelemetry::{Context, global};
+
+use super::browser;
+use crate::app::App;
+use crate::error::ErrorCode;
+use crate::governance::{Arrival, Call, Purpose, RUN_HEADER};
+use crate::{body, dialects};
+
+const METHODS: [&str; 7] = ["GET", "POST", "DELETE", "PATCH", "PUT", "HEAD", "OPTIONS"];
+const LINGERING: Duration = Duration::from_millis(250);
+
+pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let (mut parts, body) = request.into_parts();
+    // A path or a method of the client's own making could hold anything, and the record's route is never erased.
+    let route = parts.extensions.get::<MatchedPath>().map_or("(unknown)", MatchedPath::as_str);
+    let method = METHODS.into_iter().find(|method| parts.method == *method).unwrap_or("(other)");
+    let id_prefix = dialects::at(route).map_or("req_", |dialect| dialect.id_prefix);
+    let call = Call::begin(app.clone(), id_prefix, format!("{method} {route}"), parent_span(&parts.headers));
+    parts.extensions.insert(call.clone());
+
+    let admitted = call.admit(arrival(&parts, app.governance.policy.allow_anonymous)).await;
+    let request = Request::from_parts(parts, body);
+    let mut response = match admitted {
+        Ok(()) => run(&call, next.run(request)).await,
+        Err(refusal) => {
+            let _ = body::receive(request, 0).await;
+            refusal.into_response()
+        }
+    };
+    // A stream settles its own call.
+    let error = response.extensions().get().map(|&ErrorCode(code)| code);
+    if !call.is_streaming()
+        && let Err(failure) = call.settle(response.status().as_u16(), error).await
+    {
+        response = failure.into_response();
+    }
+    response.headers_mut().insert("x-request-id", HeaderValue::from_str(call.id()).expect("an id is ASCII"));
+    response
+}
+
+/// A request that generates is in the ledger before it runs. This puts any other there once it has taken a while, so
+/// that quick ones cost no second commit.
+async fn run(call: &Call, handling: impl Future<Output = Response>) -> Response {
+    let mut handling = pin!(handling);
+    if let Ok(response) = tokio::time::timeout(LINGERING, &mut handling).await {
+        return response;
+    }
+    call.note_lingering();
+    handling.await
+}
+
+fn arrival(request: &Parts, allow_any_host: bool) -> Arrival<'_> {
+    let credentials = request.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let secret = match credentials.and_then(|value| value.split_once(' ')) {
+        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => secret.trim(),
+        _ => "",
+    };
+    let purpose = match request.method {
+        _ if request.uri.path().starts_with("/admin") => Purpose::Admin,
+        Method::POST => Purpose::Work,
+        _ => Purpose::Reading,
+    };
+    Arrival {
+        secret,
+        run: request.headers.get(RUN_HEADER).map(HeaderValue::as_bytes),
+        purpose,
+        keyless_refusal: browser::check(&request.headers, allow_any_host).err(),
+    }
+}
+
+/// Only `traceparent`: the text of `tracestate` is the client's own.
+struct Parent<'a>(&'a HeaderMap);
+
+impl Extractor for Parent<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).filter(|_| name == "traceparent")?.to_str().ok()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        vec!["traceparent"]
+    }
+}
+
+fn parent_span(headers: &HeaderMap) -> Context {
+    global::get_text_map_propagator(|propagator| {
+        propagator.extract_with_context(&Context::new(), &Parent(headers))
+    })
+}
+
+impl<S: Sync> FromRequestParts<S> for Call {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self::of(&parts.extensions))
+    }
+}
+
+impl Call {
+    pub fn of(extensions: &Extensions) -> Self {
+        extensions.get::<Self>().expect("the gate stands before every route that asks for a call").clone()
+    }
+}
