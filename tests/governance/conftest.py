@@ -1,5 +1,5 @@
 import pytest
-from folder import MODEL, PRICED, SMALL, Folder
+from folder import MODEL, PRICED, SCRIPTED, SMALL, Folder
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -14,7 +14,7 @@ def shared(pavio, tmp_path_factory):
 def governed(serve, shared):
     """A server with prices and keys, whose own clients have an admin key. It logs all that it can."""
     with serve(
-        *(MODEL, "--name", MODEL, "--name", "other-name", "--dtype", "f32", *SMALL, *PRICED),
+        *(*SCRIPTED, "--name", MODEL, "--name", "other-name", *SMALL, *PRICED),
         *("--embedding-model", EMBEDDING_MODEL, "--price", "all-MiniLM-L6-v2=3000000,0"),
         *("--redact", "MAT-[0-9]{5}"),
         data_dir=shared.path,

@@ -9,8 +9,11 @@ import subprocess
 import time
 import uuid
 from contextlib import closing
+from pathlib import Path
 
 MODEL = "smollm2-135m"
+# Its replies are in script.json. The usual one takes its time, so that a test can act while it streams.
+SCRIPTED = (MODEL, "--script", Path(__file__).with_name("script.json"))
 SMALL = ("--max-context", 512, "--kv-memory", "64MiB")
 # An input token costs 1 and an output token 2, so that sums can be checked by eye.
 PRICED = ("--price", "1000000,2000000", "--currency", "brl")

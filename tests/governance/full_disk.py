@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
-from folder import MODEL, SMALL, Folder, complete, eventually, ok, refusal, respond
+from folder import MODEL, SCRIPTED, SMALL, Folder, complete, eventually, ok, refusal, respond
 
 
 def test_erasing_revoking_and_restarting_work(pavio, serve, monkeypatch):
     disk = Path(os.environ["SMALL_DISK"])
     folder = Folder(pavio, disk / "data")
     admin, first, second = folder.key("--admin"), folder.key(), folder.key()
-    flags = (MODEL, *SMALL, "--log-content", "full")
+    flags = (*SCRIPTED, *SMALL, "--log-content", "full")
 
     def fill():
         """Again before each step, as whatever filled the disk goes on."""

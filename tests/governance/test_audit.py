@@ -9,7 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from folder import CHAT, MODEL, PRICED, SMALL, Folder, chat, complete, eventually, ok, refusal, respond
+from folder import (
+    CHAT,
+    MODEL,
+    PRICED,
+    SCRIPTED,
+    SMALL,
+    Folder,
+    chat,
+    complete,
+    eventually,
+    ok,
+    refusal,
+    respond,
+)
 
 
 def test_a_record_says_who_asked_what_of_which_weights(governed, shared):
@@ -173,22 +186,26 @@ def test_exports_and_reads_of_content_go_on_record(governed, shared):
     assert not ok(admin.post("/admin/audit/verify", json={"checkpoints": [checkpoint | {"seq": 1}]}))["ok"]
 
 
-def test_a_replay_repeats_unseeded_shortened_chained_and_cancelled_requests(governed, shared):
-    key, poor = shared.key("--log-content", "full"), shared.key("--log-content", "full", "--budget", 9)
-    first = ok(respond(governed, key))["id"]
-    ids = [
-        ok(chat(governed, key, temperature=2, n=2, max_tokens=4))["id"],
-        ok(complete(governed, key, temperature=2, prompt=["One", "One"]))["id"],
-        ok(complete(governed, poor, max_tokens=None))["id"],
-        ok(respond(governed, key, previous_response_id=first))["id"],
-    ]
-    body = {"model": MODEL, "prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "stream": True}
-    with governed.http.stream("POST", "/v1/completions", json=body, headers=key.headers) as stream:
-        next(stream.iter_lines())
-    eventually(lambda: shared.records("--key", key.name)[-1]["outcome"] == "cancelled")
-    for record_id in [*ids, stream.headers["x-request-id"]]:
-        assert shared.run("audit", "replay", record_id).stdout == "fingerprints: match\noutput: identical\n"
-    assert shared.spent(poor) == 9
+def test_a_replay_repeats_unseeded_shortened_chained_and_cancelled_requests(serve, fresh):
+    """On real weights, since a script gives the same reply whatever the seed."""
+    key, poor = fresh.key("--log-content", "full"), fresh.key("--log-content", "full", "--budget", 9)
+    with serve(MODEL, "--dtype", "f32", *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server:
+        first = ok(respond(server, key))["id"]
+        ids = [
+            ok(chat(server, key, temperature=2, n=2, max_tokens=4))["id"],
+            ok(complete(server, key, temperature=2, prompt=["One", "One"]))["id"],
+            ok(complete(server, poor, max_tokens=None))["id"],
+            ok(respond(server, key, previous_response_id=first))["id"],
+        ]
+        body = {"model": MODEL, "prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body, headers=key.headers) as stream:
+            next(stream.iter_lines())
+        eventually(lambda: fresh.records("--key", key.name)[-1]["outcome"] == "cancelled")
+        for record_id in [*ids, stream.headers["x-request-id"]]:
+            assert (
+                fresh.run("audit", "replay", record_id).stdout == "fingerprints: match\noutput: identical\n"
+            )
+        assert fresh.spent(poor) == 9
 
 
 def test_a_restart_keeps_full_logs_and_a_replay_shows_what_changed(serve, fresh, tmp_path):
@@ -221,7 +238,7 @@ def test_a_kill_under_load_loses_no_answered_request(serve, fresh):
                         server.process.kill()
 
     with (
-        serve(MODEL, *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server,
+        serve(*SCRIPTED, *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server,
         ThreadPoolExecutor(8) as pool,
     ):
         list(pool.map(ask_until_it_dies, [True, False] * 4))
@@ -235,7 +252,7 @@ def test_a_kill_under_load_loses_no_answered_request(serve, fresh):
     not hasattr(resource, "prlimit"), reason="it limits another process's files, as Linux can"
 )
 def test_a_full_disk_fails_requests_clearly_and_the_server_recovers(serve, fresh):
-    with serve(MODEL, *SMALL, data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         unlimited = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
         stream = server.client.completions.create(
             model=MODEL, prompt="Hi", max_tokens=40, stream=True, extra_body={"ignore_eos": True}

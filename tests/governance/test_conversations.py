@@ -1,7 +1,7 @@
 """Stored responses under the default settings: on disk, and readable only with the client's id."""
 
 import pytest
-from folder import MODEL, SMALL, eventually, ok, refusal, respond
+from folder import SCRIPTED, SMALL, eventually, ok, refusal, respond
 
 
 def parts(response):
@@ -11,7 +11,7 @@ def parts(response):
 
 
 def test_a_conversation_outlives_a_crash_and_the_disk_holds_nothing_of_it(serve, fresh):
-    with serve(MODEL, *SMALL, data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         reply = respond(server, input="okapi", instructions="narwhal", metadata={"a": "axolotl"}, user="ana")
         first = ok(reply)
         usage = ok(respond(server, previous_response_id=first["id"]))["usage"]
@@ -20,7 +20,7 @@ def test_a_conversation_outlives_a_crash_and_the_disk_holds_nothing_of_it(serve,
     assert len(first["output"][0]["id"]) <= 64
     assert not any(fresh.holds(text) for text in ("okapi", "narwhal", "axolotl", "output_text", secret))
 
-    with serve(MODEL, *SMALL, data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         assert ok(server.http.get(f"/v1/responses/{first['id']}")) == first
         second = ok(respond(server, previous_response_id=first["id"]))
         assert second["usage"]["input_tokens"] == usage["input_tokens"]
@@ -69,7 +69,7 @@ def test_no_record_log_or_metric_holds_a_secret(governed, shared, logging):
 def test_one_keys_large_responses_push_out_only_its_own(serve, fresh):
     quiet, loud = fresh.key(), fresh.key()
     with serve(
-        MODEL, *SMALL, "--response-storage", "1MiB", data_dir=fresh.path, api_key=quiet.secret
+        *SCRIPTED, *SMALL, "--response-storage", "1MiB", data_dir=fresh.path, api_key=quiet.secret
     ) as server:
         # A tool that may not be called costs no token, and its response repeats it.
         large = {
@@ -103,7 +103,7 @@ def test_a_later_turn_copies_the_text_but_not_the_logprobs_and_long_integers_sta
 
 
 def test_retention_reaches_an_encrypted_response(serve, fresh):
-    with serve(MODEL, *SMALL, "--retention", "2s", data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, "--retention", "2s", data_dir=fresh.path) as server:
         path = f"/v1/responses/{ok(respond(server))['id']}"
         eventually(lambda: server.http.get(path).status_code == 404)
     assert sum(it["counts"]["stored_responses"] for it in fresh.records() if it["kind"] == "erasure") == 1

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
-from folder import MODEL, SMALL, chat, complete, eventually, ok, respond
+from folder import MODEL, SCRIPTED, SMALL, chat, complete, eventually, ok, respond
 
 
 def test_an_erasure_reaches_every_file_and_the_running_server(governed, shared, tmp_path):
@@ -66,7 +66,7 @@ def test_a_request_that_is_running_does_not_bring_the_subject_back(governed, sha
 
 def test_retention_erases_by_age(serve, fresh):
     flags = ("--retention", "3s", "--log-content", "redacted", "--store-responses")
-    with serve(MODEL, *SMALL, *flags, data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, *flags, data_dir=fresh.path) as server:
         stored = ok(respond(server, input="okapi", user="fabi-1"))
         assert fresh.holds("okapi")
         eventually(lambda: not fresh.holds("okapi") and not fresh.holds("fabi-1"))
@@ -79,7 +79,7 @@ def test_retention_erases_by_age(serve, fresh):
 
 
 def test_a_paused_server_makes_the_receipt_incomplete_and_brings_nothing_back(serve, fresh):
-    with serve(MODEL, *SMALL, "--log-content", "full", data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, "--log-content", "full", data_dir=fresh.path) as server:
         body = {"model": MODEL, "prompt": "axolotl", "max_tokens": 500, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=body | {"user": "gil-6"}) as stream:
             lines = stream.iter_lines()
@@ -99,7 +99,7 @@ def test_a_paused_server_makes_the_receipt_incomplete_and_brings_nothing_back(se
 
 
 def test_retention_reaches_the_copy_that_a_later_turn_holds(serve, fresh):
-    with serve(MODEL, *SMALL, "--retention", "5s", "--store-responses", data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, "--retention", "5s", "--store-responses", data_dir=fresh.path) as server:
         reply, deadline = respond(server, input="okapi"), time.monotonic() + 20
         while reply.is_success:
             assert time.monotonic() < deadline, "each turn renewed the first"
@@ -110,7 +110,7 @@ def test_retention_reaches_the_copy_that_a_later_turn_holds(serve, fresh):
 
 
 def test_a_stored_response_is_exported_with_its_subject_and_deleted_from_every_file(serve, fresh):
-    with serve(MODEL, *SMALL, "--store-responses", data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, "--store-responses", data_dir=fresh.path) as server:
         assert "(stored responses in full, no other content)" in server.stderr()
         reply = ok(respond(server, input="okapi", user="ana"))
         ok(respond(server, user="mariana"))

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import httpx
 import pytest
-from folder import MODEL, PRICED, SMALL, complete, eventually, ok, refusal
+from folder import MODEL, PRICED, SCRIPTED, SMALL, complete, eventually, ok, refusal
 
 LONG = {"model": MODEL, "prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
 
 def test_every_request_that_a_crash_cuts_short_gets_a_record(serve, fresh):
     plain, budgeted, slow = fresh.key(), fresh.key("--budget", 1100), fresh.key()
-    flags = (MODEL, *SMALL, *PRICED)
+    flags = (*SCRIPTED, *SMALL, *PRICED)
 
     def num_running():
         with closing(sqlite3.connect(fresh.path / "ledger/ledger.db")) as database:
@@ -55,7 +55,7 @@ def test_every_request_that_a_crash_cuts_short_gets_a_record(serve, fresh):
 
 def test_a_locked_ledger_refuses_new_requests_while_a_finished_one_waits(serve, fresh):
     key = fresh.key("--budget", 10_000)
-    with serve(MODEL, *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server:
+    with serve(*SCRIPTED, *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server:
         with server.http.stream("POST", "/v1/completions", json=LONG | {"max_tokens": 30}) as stream:
             with closing(sqlite3.connect(fresh.path / "ledger/ledger.db")) as database:
                 database.execute("BEGIN IMMEDIATE")
@@ -74,7 +74,7 @@ def test_a_locked_ledger_refuses_new_requests_while_a_finished_one_waits(serve, 
 def test_past_60_a_minute_strangers_are_counted_together(serve, fresh):
     key, revoked = fresh.key(), fresh.key()
     fresh.run("keys", "revoke", revoked.name)
-    with serve(MODEL, *SMALL, "--log-format", "json", data_dir=fresh.path, api_key=key.secret) as server:
+    with serve(*SCRIPTED, *SMALL, "--log-format", "json", data_dir=fresh.path, api_key=key.secret) as server:
         with httpx.Client(base_url=server.root, trust_env=False) as stranger:
             for number in range(200):
                 headers = {"authorization": f"Bearer pavio-{number}"} if number % 2 else {}
@@ -96,7 +96,7 @@ def test_past_60_a_minute_strangers_are_counted_together(serve, fresh):
 
 def test_strangers_who_hang_up_at_once_are_counted_too(serve, fresh):
     key = fresh.key()
-    with serve(MODEL, *SMALL, data_dir=fresh.path, api_key=key.secret) as server:
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path, api_key=key.secret) as server:
         # How many of those who leave are heard at all is a race, so the first 60 wait for their answer.
         for number in range(360):
             with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stranger:

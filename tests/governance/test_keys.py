@@ -4,11 +4,11 @@ import stat
 import httpx
 import openai
 import pytest
-from folder import MODEL, SMALL, Key, chat, complete, ok, refusal, respond
+from folder import MODEL, SCRIPTED, SMALL, Key, chat, complete, ok, refusal, respond
 
 
 def test_a_server_is_open_to_local_programs_until_its_first_key(serve, fresh):
-    with serve(MODEL, *SMALL, data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         port = server.root.rsplit(":", 1)[1]
 
         def models(**headers):

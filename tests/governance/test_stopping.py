@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from folder import MODEL, SMALL, complete, eventually
+from folder import MODEL, SCRIPTED, SMALL, complete, eventually
 
 BODY = {"model": MODEL, "prompt": "Hi", "ignore_eos": True, "stream": True}
 
 
 def test_a_signal_lets_running_requests_end(serve, fresh):
-    with serve(MODEL, *SMALL, "--drain", "5min", data_dir=fresh.path) as server:
+    with serve(*SCRIPTED, *SMALL, "--drain", "5m", data_dir=fresh.path) as server:
         with server.http.stream("POST", "/v1/completions", json=BODY | {"max_tokens": 40}) as stream:
             lines = stream.iter_lines()
             next(lines)
@@ -23,7 +23,7 @@ def test_a_signal_lets_running_requests_end(serve, fresh):
 @pytest.mark.parametrize(("drain", "is_repeated"), [("1ms", False), ("5min", True)])
 def test_requests_that_are_cut_are_recorded_as_cancelled(serve, fresh, drain, is_repeated):
     flags = ("--max-context", 4096, "--kv-memory", "512MiB", "--drain", drain)
-    with serve(MODEL, *flags, data_dir=fresh.path) as server, ThreadPoolExecutor() as pool:
+    with serve(*SCRIPTED, *flags, data_dir=fresh.path) as server, ThreadPoolExecutor() as pool:
         unstreamed = pool.submit(complete, server, max_tokens=4000)
         with server.http.stream("POST", "/v1/completions", json=BODY | {"max_tokens": 4000}) as stream:
             lines = stream.iter_lines()

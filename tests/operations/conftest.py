@@ -3,7 +3,7 @@ import subprocess
 import uuid
 
 import pytest
-from folder import MODEL, PRICED, Folder
+from folder import PRICED, SCRIPTED, Folder
 
 
 @pytest.fixture(scope="session")
@@ -30,5 +30,5 @@ def office(pavio, tmp_path_factory):
 def operated(serve, office):
     """A server with keys, prices and full logging, whose own clients have an admin key."""
     flags = ("--max-context", 2048, "--kv-memory", "128MiB", "--log-content", "full", *PRICED)
-    with serve(MODEL, *flags, data_dir=office.path, api_key=office.key("--admin").secret) as server:
+    with serve(*SCRIPTED, *flags, data_dir=office.path, api_key=office.key("--admin").secret) as server:
         yield server

@@ -14,7 +14,7 @@ import httpx
 import jsonschema
 import openai
 import pytest
-from folder import MODEL, PRICED, SMALL, Folder, chat, complete, eventually, ok, refusal, respond
+from folder import MODEL, PRICED, SCRIPTED, SMALL, Folder, chat, complete, eventually, ok, refusal, respond
 from wire import PLACE, QUESTION, WEATHER, forced
 
 
@@ -56,7 +56,7 @@ def fleet(pavio, serve, new_database, tmp_path_factory):
     shared = ("--ledger", new_database(), "--signing-key", home / "signing.key")
     folder = Folder(pavio, home / "operator", *shared)
     admin = folder.key("--admin")
-    flags = (MODEL, *SMALL, *PRICED, *shared, "--threads", 1, "--log-content", "full")
+    flags = (*SCRIPTED, *SMALL, *PRICED, *shared, "--threads", 1, "--log-content", "full")
     with (
         serve(*flags, api_key=admin.secret) as first,
         serve(*flags, api_key=admin.secret) as second,

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
-from folder import MODEL, PRICED, SMALL, Folder, complete, eventually, ok, respond
+from folder import PRICED, SCRIPTED, SMALL, Folder, complete, eventually, ok, respond
 
 SETTINGS = """
 [databases]
@@ -58,7 +58,9 @@ def test_migrations_requests_and_erasure_work_behind_a_transaction_pooler(pavio,
     locks = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"
     assert int(subprocess.check_output(["psql", direct, "-Atc", locks])) == 0
 
-    with serve(MODEL, *SMALL, *PRICED, "--ledger", url, data_dir=folder.path, api_key=key.secret) as server:
+    with serve(
+        *SCRIPTED, *SMALL, *PRICED, "--ledger", url, data_dir=folder.path, api_key=key.secret
+    ) as server:
         with ThreadPoolExecutor(8) as pool:
             assert set(pool.map(lambda _: complete(server).status_code, range(24))) == {200}
         assert folder.spent(key) == 24 * (3 + 2 * 2)

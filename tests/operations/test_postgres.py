@@ -9,13 +9,16 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
-from folder import MODEL, PRICED, SMALL, Folder, chat, complete, eventually, ok, refusal, respond
+from folder import MODEL, PRICED, SCRIPTED, SMALL, Folder, chat, complete, eventually, ok, refusal, respond
 
 
 def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_database, tmp_path):
     local, url = Folder(pavio, tmp_path / "data"), new_database()
     shared, key = Folder(pavio, local.path, "--ledger", url), local.key("--budget", 500)
-    flags, unlogged = (MODEL, *SMALL, *PRICED, "--log-content", "full"), local.key("--log-content", "none")
+    flags, unlogged = (
+        (*SCRIPTED, *SMALL, *PRICED, "--log-content", "full"),
+        local.key("--log-content", "none"),
+    )
     with serve(*flags, data_dir=local.path, api_key=key.secret) as server:
         stored = ok(respond(server, input="Olá, ação \u0000 🕯", user="bia"))
         ok(chat(server, user="ana"))
@@ -153,7 +156,7 @@ def test_a_commit_whose_answer_is_lost_is_billed_once(
         threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
         relayed = url.replace(f":{port}/", f":{relay.server_address[1]}/")
         with serve(
-            MODEL, *SMALL, *PRICED, "--ledger", relayed, data_dir=folder.path, api_key=key.secret
+            *SCRIPTED, *SMALL, *PRICED, "--ledger", relayed, data_dir=folder.path, api_key=key.secret
         ) as server:
             # Only a request's last write says this.
             relay.marker = b'"outcome":"completed"'
@@ -169,7 +172,9 @@ def test_a_commit_whose_answer_is_lost_is_billed_once(
 def test_a_server_outlives_the_loss_of_all_its_connections(pavio, serve, new_database, tmp_path):
     url = new_database()
     folder = Folder(pavio, tmp_path / "data", "--ledger", url)
-    with serve(MODEL, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret) as server:
+    with serve(
+        *SCRIPTED, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret
+    ) as server:
         others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
         ended = subprocess.check_output(
             ["psql", url, "-Atc", f"SELECT count(pg_terminate_backend(pid)) {others}"]
@@ -225,7 +230,9 @@ def test_locked_tables_fail_requests_and_commands_and_the_server_recovers(
 ):
     url = new_database()
     folder = Folder(pavio, tmp_path / "data", "--ledger", url)
-    with serve(MODEL, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret) as server:
+    with serve(
+        *SCRIPTED, *SMALL, "--ledger", url, data_dir=folder.path, api_key=folder.key().secret
+    ) as server:
         with locked(url, "usage"):
             assert "it is locked" in complete(server).json()["error"]["message"]
         eventually(lambda: complete(server).status_code == 200)

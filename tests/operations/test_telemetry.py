@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from folder import MODEL, SMALL, chat, ok, respond
+from folder import MODEL, SCRIPTED, SMALL, chat, ok, respond
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 
@@ -48,7 +48,7 @@ def stop(server):
 def test_one_trace_joins_an_agents_run_to_the_servers_work_and_holds_no_content(
     pavio, serve, collector, tmp_path
 ):
-    with serve(MODEL, "--log-content", "full", "--otlp-endpoint", collector.url) as server:
+    with serve(*SCRIPTED, "--log-content", "full", "--otlp-endpoint", collector.url) as server:
         command = [
             pavio,
             "agent",
@@ -107,7 +107,7 @@ def test_one_trace_joins_an_agents_run_to_the_servers_work_and_holds_no_content(
 def test_every_line_of_a_json_log_is_an_object_and_a_dead_collector_harms_no_request(serve, collector):
     collector.shutdown()
     collector.server_close()
-    with serve(MODEL, *SMALL, "--log-format", "json", "--otlp-endpoint", collector.url) as server:
+    with serve(*SCRIPTED, *SMALL, "--log-format", "json", "--otlp-endpoint", collector.url) as server:
         server.http.headers["x-pavio-run"] = "run_1"
         reply, refused = ok(chat(server, text="quokka", user="wombat")), chat(server, temperature=9)
         stop(server)

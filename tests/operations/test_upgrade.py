@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from folder import MODEL, PRICED, SMALL, Folder, ok, respond
+from folder import PRICED, SCRIPTED, SMALL, Folder, ok, respond
 
 RELEASED = Path(__file__).with_name("ledger-1")
 
@@ -30,7 +30,7 @@ def test_a_ledger_of_the_first_release_opens_whole(pavio, serve, new_database, t
         assert folder.run(*view).stdout == printed
 
     first, second = facts["responses"]
-    with serve(MODEL, *SMALL, *PRICED, *place, data_dir=folder.path, api_key=facts["key"]) as server:
+    with serve(*SCRIPTED, *SMALL, *PRICED, *place, data_dir=folder.path, api_key=facts["key"]) as server:
         assert [ok(server.http.get(f"/v1/responses/{it['id']}")) for it in (first, second)] == [first, second]
         assert {server.http.get(f"/v1/responses/{it}").status_code for it in facts["gone"]} == {404}
         third = ok(respond(server, previous_response_id=second["id"]))

@@ -30,7 +30,7 @@ struct Rule {
     when: Option<String>,
     #[serde(default)]
     say: String,
-    /// How long each step of such a sequence takes.
+    /// How long each token takes.
     #[serde(default)]
     token_ms: u64,
     /// Fails as a device does, with this message.
@@ -149,7 +149,8 @@ impl Model for ScriptedModel {
             if let Some(message) = rule.and_then(|rule| rule.fail.as_ref()) {
                 bail!("{message}");
             }
-            step_ms = step_ms.max(rule.map_or(0, |rule| rule.token_ms));
+            let num_tokens = member.logit_rows.len().max(1) as u64;
+            step_ms = step_ms.max(num_tokens * rule.map_or(0, |rule| rule.token_ms));
             self.write_logits(member, rule, &mut logits);
         }
         std::thread::sleep(Duration::from_millis(step_ms));

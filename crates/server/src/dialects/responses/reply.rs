@@ -308,35 +308,3 @@ impl Framing for Writer {
         self.take_frames()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The test model does not reason, so no black-box test sees these events.
-    #[test]
-    fn reasoning_is_an_item_that_ends_before_the_message_begins() {
-        let mut output =
-            Output { response_id: "resp_1".to_owned(), events: Some(Vec::new()), ..Output::default() };
-        for (kind, text) in [(Kind::Reasoning, "Two"), (Kind::Reasoning, " and two."), (Kind::Message, "4")] {
-            output.continue_or_begin(kind);
-            output.append(text, Vec::new());
-        }
-        let events = output.events.unwrap();
-        let steps = events.iter().map(|e| format!("{} {}", e["output_index"], e["type"].as_str().unwrap()));
-        let expected = [
-            "0 response.output_item.added",
-            "0 response.content_part.added",
-            "0 response.reasoning_text.delta",
-            "0 response.reasoning_text.delta",
-            "0 response.reasoning_text.done",
-            "0 response.content_part.done",
-            "0 response.output_item.done",
-            "1 response.output_item.added",
-            "1 response.content_part.added",
-            "1 response.output_text.delta",
-        ];
-        assert_eq!(steps.collect::<Vec<_>>(), expected);
-        assert_eq!(output.done[0]["content"], json!([{"type": "reasoning_text", "text": "Two and two."}]));
-    }
-}
