@@ -160,6 +160,11 @@ impl ToolFormat {
         Self::Generic,
     ];
 
+    /// For messages.
+    pub fn names() -> String {
+        Self::ALL.map(Self::name).join(", ")
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Hermes => "hermes",
@@ -243,9 +248,10 @@ impl FromStr for ToolFormat {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            format!("unknown tool format `{name}`; use one of {}", Self::ALL.map(Self::name).join(", "))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|format| format.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| format!("unknown tool format `{name}`; use one of {}", Self::names()))
     }
 }
 

@@ -36,8 +36,14 @@ impl Reply {
     pub(crate) fn whole(body: &str) -> Result<Self, String> {
         let (completion, error): (ChatCompletion, _) = decode(body)?;
         let choice = completion.choices.into_iter().next().ok_or("it has no choices")?;
-        let (message, finish, usage) = (choice.message, choice.finish_reason, completion.usage);
-        let mut reply = Self { text: message.text().into_owned(), finish, usage, error, ..Self::default() };
+        let message = choice.message;
+        let mut reply = Self {
+            text: message.text().into_owned(),
+            finish: choice.finish_reason,
+            usage: completion.usage,
+            error,
+            ..Self::default()
+        };
         if let Some(Content::Parts(parts)) = &message.content {
             reply
                 .refusal

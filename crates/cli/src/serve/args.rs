@@ -98,8 +98,7 @@ pub struct ModelFlags {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// hermes, qwen-xml, llama3, mistral, mistral-args, smollm2 or generic [default: from the catalog or the template]
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, value_name = "FORMAT", help = format!("One of {} [default: from the catalog or the template]", ToolFormat::names()))]
     tool_format: Option<ToolFormat>,
     /// Where quantized weights and files' digests are kept [default: `pavio` in the user's cache folder]
     #[arg(long, value_name = "DIR")]

@@ -62,8 +62,8 @@ pub fn keep_up(app: &Arc<App>) {
 
 async fn follow_notices(app: Arc<App>) {
     let (governance, recorder) = (&app.governance, &app.governance.recorder);
-    let (mut seen, mut last_beat, mut last_cleared) =
-        (recorder.first_notice(), Instant::now(), Timestamp::now());
+    let mut seen = recorder.first_notice();
+    let (mut last_beat, mut last_cleared) = (Instant::now(), Timestamp::now());
     loop {
         tokio::time::sleep(NOTICE_PERIOD).await;
         // A ledger that cannot be read cannot be written either, which the recorder reports.
