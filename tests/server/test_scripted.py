@@ -68,6 +68,16 @@ def test_parallel_calls_keep_their_order_and_the_newest_turn_picks_the_next_repl
     assert second.output_text == "Porto is warmer."
 
 
+def test_a_grammar_that_forbids_the_script_gets_a_short_valid_reply(scripted):
+    create = scripted.client.chat.completions.create
+    for seed in range(5):
+        options = {"model": MODEL, "messages": ask("Hi"), "max_tokens": 100, "seed": seed}
+        [answer] = create(response_format={"type": "json_object"}, **options).choices
+        assert answer.finish_reason == "stop" and isinstance(json.loads(answer.message.content), dict)
+        [call] = create(tools=[tool(WEATHER)], tool_choice="required", **options).choices
+        assert call.finish_reason == "tool_calls"
+
+
 def test_reasoning_is_an_item_that_ends_before_the_message_begins(serve, script):
     template = Path(__file__).with_name("thinking.jinja")
     with (
@@ -96,7 +106,7 @@ def test_a_device_error_fails_the_request_then_health_then_the_process(
             "/v1/completions", json={"model": MODEL, "prompt": "Break.", "stream": stream}
         )
         failure = chunks(reply)[-1]["error"] if stream else error(reply, 500)
-        assert failure["message"].startswith("the device failed: the card fell out")
+        assert failure["message"] == "the device failed: the card fell out"
         assert server.http.get("/health").status_code == 503
         assert server.process.wait(30) == 1 and "error: the device failed" in server.stderr()
     listed = check("list", "--json", "--data-dir", tmp_path, command="audit").stdout

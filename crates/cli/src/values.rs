@@ -24,7 +24,7 @@ pub fn duration(text: &str) -> Result<Duration> {
 /// months cannot be undone.
 pub fn period(text: &str) -> Result<Duration> {
     ensure!(
-        !text.ends_with(['m', 'M']),
+        !text.trim_end().ends_with(['m', 'M']),
         "`m` could be two things; write `mo` for months or `min` for minutes"
     );
     let period = duration(text)?;
@@ -53,6 +53,7 @@ mod tests {
         let seconds = |read: Result<Duration>| read.ok().map(|duration| duration.as_secs());
         for (text, as_duration, as_period) in [
             ("5m", Some(300), None),
+            ("5m ", Some(300), None),
             ("5M", Some(300), None),
             ("30", Some(30), None),
             ("0s", Some(0), None),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use candle_core::{Device, Tensor, bail};
+use candle_core::{Device, Tensor};
 use pavio_chat::Chat;
 use pavio_engine::{Adapter, Member, Model, TokenId};
 use pavio_kernels::{Array, Backend, DeviceChoice, Runner, StagedBatch, StepLimits};
@@ -19,12 +19,15 @@ use crate::LoadError;
 pub const PRECISION: &str = "scripted";
 pub const NO_ADAPTERS: &str = "a script has no weights for an adapter to change; leave out --script";
 
-/// Of every token but the scripted one, whose logit is 0. No temperature or bias that a request may give lifts one.
-const OTHER_LOGIT: f32 = -1000.0;
+/// The scripted token's logit is 0, and each lesser choice lies this much below the last. No temperature or bias that a
+/// request may give bridges it.
+const LOGIT_GAP: f32 = 1000.0;
+/// Where a grammar forbids both the scripted token and a stop token, these end its JSON soonest, the first one best.
+const CLOSERS: [&str; 4] = ["\"", "}", "]", ","];
 const MAX_TOKEN_MS: u64 = 10_000;
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "an object")]
 struct Rule {
     /// A text in the prompt. Without one, the rule is for the prompts that no other is for.
     when: Option<String>,
@@ -83,7 +86,8 @@ pub struct ScriptedModel {
     script: Script,
     chat: Arc<Chat>,
     pub backend: Backend,
-    vocab_size: usize,
+    /// A row of logits, but for its scripted token.
+    fallback: Vec<f32>,
     cache_groups: Vec<CacheKind>,
 }
 
@@ -91,7 +95,17 @@ impl ScriptedModel {
     pub fn new(script: Script, chat: Arc<Chat>, config: &ModelConfig) -> Result<Self, LoadError> {
         let backend = Backend::open(DeviceChoice::Cpu, Some(1))?;
         let cache_groups = config.cache.groups().to_vec();
-        Ok(Self { script, chat, backend, vocab_size: config.vocab_size, cache_groups })
+        let closers = CLOSERS.map(|text| {
+            (0..chat.vocab_size() as TokenId).find(|&id| chat.token_bytes(id) == text.as_bytes())
+        });
+        let preferred = [chat.stop_tokens().first().copied()].into_iter().chain(closers);
+        let mut fallback = vec![-LOGIT_GAP * (CLOSERS.len() + 2) as f32; config.vocab_size];
+        for (token, rank) in preferred.zip(1u8..) {
+            if let Some(logit) = token.and_then(|token| fallback.get_mut(token as usize)) {
+                *logit = -LOGIT_GAP * f32::from(rank);
+            }
+        }
+        Ok(Self { script, chat, backend, fallback, cache_groups })
     }
 
     fn bytes(&self, tokens: &[TokenId]) -> Vec<u8> {
@@ -120,8 +134,9 @@ impl ScriptedModel {
                 true => Some(tokens[position]),
                 false => self.next_token(rule, &tokens[member.num_prompt_tokens..position]),
             };
-            if let Some(token) = token.map(|token| token as usize).filter(|&token| token < self.vocab_size) {
-                logits[row * self.vocab_size + token] = 0.0;
+            if let Some(token) = token.map(|token| token as usize).filter(|&token| token < self.vocab_size())
+            {
+                logits[row * self.vocab_size() + token] = 0.0;
             }
         }
     }
@@ -129,7 +144,7 @@ impl ScriptedModel {
 
 impl Model for ScriptedModel {
     fn vocab_size(&self) -> usize {
-        self.vocab_size
+        self.fallback.len()
     }
 
     fn cache_groups(&self) -> &[CacheKind] {
@@ -142,12 +157,12 @@ impl Model for ScriptedModel {
 
     fn forward(&mut self, _: &StagedBatch, members: &[Member]) -> candle_core::Result<Option<Array>> {
         let num_rows: usize = members.iter().map(|member| member.logit_rows.len()).sum();
-        let (mut logits, mut step_ms) = (vec![OTHER_LOGIT; num_rows * self.vocab_size], 0);
+        let (mut logits, mut step_ms) = (self.fallback.repeat(num_rows), 0);
         for member in members {
             let prompt = self.bytes(&member.tokens[..member.num_prompt_tokens]);
             let rule = self.script.rule_for(&String::from_utf8_lossy(&prompt));
             if let Some(message) = rule.and_then(|rule| rule.fail.as_ref()) {
-                bail!("{message}");
+                return Err(candle_core::Error::Msg(message.clone()));
             }
             let num_tokens = member.logit_rows.len().max(1) as u64;
             step_ms = step_ms.max(num_tokens * rule.map_or(0, |rule| rule.token_ms));
@@ -155,7 +170,7 @@ impl Model for ScriptedModel {
         }
         std::thread::sleep(Duration::from_millis(step_ms));
         let logits =
-            (num_rows > 0).then(|| Tensor::from_vec(logits, (num_rows, self.vocab_size), &Device::Cpu));
+            (num_rows > 0).then(|| Tensor::from_vec(logits, (num_rows, self.vocab_size()), &Device::Cpu));
         Ok(logits.transpose()?.map(Array::from))
     }
 

@@ -1,6 +1,6 @@
 //! One layer of a decoder, as a configuration describes it.
 
-use pavio_kernels::Activation;
+use pavio_kernels::{Activation, Heads};
 
 use crate::CacheKind;
 
@@ -31,6 +31,17 @@ pub(crate) enum FeedForwardConfig {
 }
 
 impl LayerConfig {
+    /// A bound on the numbers that it holds for one row, beside the residual stream.
+    pub fn row_width(&self, heads: Heads) -> usize {
+        let mixer = match self.mixer {
+            MixerConfig::Attention { .. } => 2 * heads.qkv_width(),
+        };
+        let feed_forward = match self.feed_forward {
+            FeedForwardConfig::Dense { width, .. } => 3 * width,
+        };
+        mixer + feed_forward
+    }
+
     pub fn cache(&self) -> CacheKind {
         match self.mixer {
             MixerConfig::Attention { window, .. } => window.map_or(CacheKind::Full, CacheKind::Window),

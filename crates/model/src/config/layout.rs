@@ -148,10 +148,21 @@ impl ModelConfig {
 
     /// The number that adapters' low-rank changes know a matrix by. The head's is the last.
     pub(crate) fn matrix_number(&self, (layer, role): Slot) -> usize {
-        const OF_LAYER: [Role; 4] = [Role::Qkv, Role::AttentionOutput, Role::GateUp, Role::Down];
-        match OF_LAYER.iter().position(|&own| own == role) {
-            Some(index) => layer * OF_LAYER.len() + index,
-            None => self.num_layers * OF_LAYER.len(),
+        const PER_LAYER: usize = 4;
+        match role {
+            Role::Qkv => layer * PER_LAYER,
+            Role::AttentionOutput => layer * PER_LAYER + 1,
+            Role::GateUp => layer * PER_LAYER + 2,
+            Role::Down => layer * PER_LAYER + 3,
+            Role::Head => self.num_layers * PER_LAYER,
+            Role::Embedding
+            | Role::AttentionNorm
+            | Role::QueryNorm
+            | Role::KeyNorm
+            | Role::PostAttentionNorm
+            | Role::MlpNorm
+            | Role::PostMlpNorm
+            | Role::FinalNorm => unreachable!("{role:?} takes part in no product"),
         }
     }
 
