@@ -30,7 +30,9 @@ pub(in crate::cuda) fn shared_prefixes(batch: &Sequences) -> Vec<Prefix> {
     let past = streams.map(|(index, span)| (&span.tables[0][..span.positions().start / BLOCK_SIZE], index));
     // Sorted, the streams that share a prefix are neighbours, and share the least of what neighbours do.
     let mut past: Vec<_> = past.collect();
-    past.sort_unstable();
+    // The blocks that a window has freed would part those that belong together.
+    let most_freed = past.iter().map(|(table, _)| table.partition_point(|&block| block == NO_BLOCK)).max();
+    past.sort_unstable_by_key(|&(table, index)| (table.get(most_freed.unwrap_or(0)..), table, index));
     let common: Vec<_> = past.windows(2).map(|pair| common_len(pair[0].0, pair[1].0)).collect();
 
     let (mut prefixes, mut unsearched) = (Vec::new(), Vec::from_iter(std::iter::once(0..past.len())));
