@@ -53,6 +53,16 @@ def adapter(
     write_cases(ADAPTERS / f"{name}.json", trained, inputs, peft=peft.__version__, model=base)
 
 
+def mixtures() -> None:
+    # PEFT turns these modules of transformers 4 into the fused tensors, and doubles the rank of `gate | up`.
+    adapter("experts", "qwen3-moe", target_modules=["q_proj", "gate", "gate_proj", "up_proj", "down_proj"])
+    adapter("experts-down", "qwen3-moe", target_parameters=["layers.3.mlp.experts.down_proj"], use_rslora=True)
+    fused = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
+    patterns: dict[str, Any] = {"alpha_pattern": {"block_sparse_moe.experts.down_proj": 9, "router.weight": 1}}
+    adapter("granite-experts", "granitemoe", target_parameters=fused, **patterns)
+    adapter("granite-saved-router", "granitemoe", modules_to_save=["router", "model.norm"])
+
+
 def main() -> None:
     shutil.rmtree(ADAPTERS, ignore_errors=True)
     grown = VOCABULARY + 3
@@ -91,6 +101,7 @@ def main() -> None:
     norms = ["q_norm", "post_feedforward_layernorm"]
     targets = [*ATTENTION, "embed_tokens"]
     adapter("vision", "gemma3-vision", save_tables=False, target_modules=targets, modules_to_save=norms)
+    mixtures()
 
 
 if __name__ == "__main__":

@@ -36,6 +36,15 @@ ONE_HEAD = {"num_attention_heads": 1}
 # No multiple of a KV block, and shorter than the prompts.
 WINDOW = 20
 SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.09,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    # Large enough to show beside the residual multiplier.
+    "rms_norm_eps": 0.05,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
 def randomise(parameters: Any, std: float = 0.2) -> None:
@@ -95,6 +104,23 @@ def longrope(num_pairs: int) -> dict[str, Any]:
         "short_factor": [1 + pair / 32 for pair in range(num_pairs)],
         "long_factor": [1 + pair / 2 for pair in range(num_pairs)],
     }
+
+
+def mixtures() -> None:
+    bf16, small = torch.bfloat16, SMALL | ONE_HEAD
+    family("granite", bf16, "granite", **small | GRANITE, mlp_bias=True, tie_word_embeddings=True)
+    # An expert's `gate | up` is square, as in Granite 3.1 1B, so its shape does not show a transposition.
+    family("granitemoe", bf16, "granitemoe", **small | GRANITE | EXPERTS | {"intermediate_size": 16})
+
+    # Only the second and the fourth layer have experts.
+    spaced = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [5]}
+    qwen = small | EXPERTS | spaced | {"head_dim": 16, "moe_intermediate_size": 8}
+    family("qwen3-moe", bf16, "qwen3_moe", **qwen, norm_topk_prob=True)
+    window: dict[str, Any] = {"use_sliding_window": True, "sliding_window": WINDOW}
+    variant("qwen3-moe-window", "families/qwen3-moe", ("norm_topk_prob",), **window)
+    # As Qwen publishes it, which transformers 4 needs too.
+    config = FAMILIES / "qwen3-moe/config.json"
+    config.write_text(config.read_text().replace("num_local_experts", "num_experts"))
 
 
 def main() -> None:
@@ -164,6 +190,7 @@ def main() -> None:
     family("smollm3", bf16, "smollm3", **smol)
     derived = (*old_rope, "layer_types", "no_rope_layers")
     variant("smollm3-window", "families/smollm3", derived, use_sliding_window=True, sliding_window=WINDOW)
+    mixtures()
 
 
 if __name__ == "__main__":

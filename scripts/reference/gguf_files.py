@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from decoder import FIXTURES
-from families import SMALL, VOCABULARY, WINDOW, load, longrope, prompts, randomise, save_random, write_cases
+from families import EXPERTS, GRANITE, SMALL, VOCABULARY, WINDOW, load, longrope, prompts, randomise, save_random, write_cases
 from peft import LoraConfig, get_peft_model
 
 LLAMA_CPP = Path(sys.argv[1])
@@ -96,6 +96,11 @@ def blocks() -> None:
     write_cases(FILES / "blocks-dora.json", trained, prompts(), model="gguf/blocks.gguf")
 
 
+def mixtures() -> None:
+    floats("granitemoe", "granitemoe", **TINY | GRANITE | EXPERTS | {"head_dim": 8})
+    floats("qwen3moe", "qwen3_moe", **TINY | EXPERTS, moe_intermediate_size=8, norm_topk_prob=True)
+
+
 def main() -> None:
     shutil.rmtree(FILES, ignore_errors=True)
     FILES.mkdir()
@@ -130,6 +135,7 @@ def main() -> None:
     }
     gemma = TINY | {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": WINDOW}
     floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
+    mixtures()
     blocks()
 
 

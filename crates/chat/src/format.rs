@@ -17,6 +17,8 @@ pub enum ToolFormat {
     /// Mistral's since 2025, where the name stands outside the JSON.
     MistralArgs,
     SmolLm2,
+    /// That of Granite 3.
+    Granite,
     /// Hermes' syntax under a prompt of our own, for a template that knows no tools.
     Generic,
 }
@@ -113,6 +115,8 @@ const MISTRAL_ARGS: Syntax = Syntax {
     ..MISTRAL
 };
 
+const GRANITE: Syntax = Syntax { triggers: &["<|tool_call|>"], open: &["<|tool_call|>~["], ..MISTRAL };
+
 const SMOLLM2: Syntax = Syntax {
     open: &["<tool_call>[~"],
     before_name: "{\"name\": \"",
@@ -150,13 +154,14 @@ Answer the user in plain words from the results of the calls made so far. \
 Call a tool again only if something is still missing.";
 
 impl ToolFormat {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Hermes,
         Self::QwenXml,
         Self::Llama3,
         Self::Mistral,
         Self::MistralArgs,
         Self::SmolLm2,
+        Self::Granite,
         Self::Generic,
     ];
 
@@ -173,6 +178,7 @@ impl ToolFormat {
             Self::Mistral => "mistral",
             Self::MistralArgs => "mistral-args",
             Self::SmolLm2 => "smollm2",
+            Self::Granite => "granite",
             Self::Generic => "generic",
         }
     }
@@ -185,6 +191,7 @@ impl ToolFormat {
             Self::Mistral => &MISTRAL,
             Self::MistralArgs => &MISTRAL_ARGS,
             Self::SmolLm2 => &SMOLLM2,
+            Self::Granite => &GRANITE,
         }
     }
 

@@ -128,6 +128,7 @@ impl Array {
 
     pub fn scale(&self, factor: f32) -> Result<()> {
         match &self.0 {
+            _ if factor == 1.0 => Ok(()),
             Place::Host(tensor) => tensor.slice_set(&tensor.affine(factor.into(), 0.0)?, 0, 0),
             #[cfg(feature = "cuda")]
             Place::Card(array) => cuda::scale(array, factor),

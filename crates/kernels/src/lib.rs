@@ -10,6 +10,7 @@
 //! | `check` | checking a GPU's results, and timing its tile sizes |
 //! | `runner` | running a forward pass on a batch, and drawing tokens from its logits |
 //! | `attention` | the paged KV cache: RoPE with the KV write, and attention |
+//! | `experts` | a mixture of experts: choosing them for each row, and their products |
 //! | `matrix` | weight matrices: projection and embedding lookup |
 //! | `pointwise` | RMSNorm, with or without the residual add, and the gated activation |
 //! | `updates`, `batch` | one step's input, and the adapters of its rows |
@@ -31,6 +32,7 @@ pub mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod experts;
 mod low_rank;
 mod matrix;
 mod pointwise;
@@ -44,6 +46,7 @@ pub use attention::{KvStore, QkNorm, Rope};
 pub use backend::Backend;
 pub use batch::{Batch, StagedBatch};
 pub use candle_core::{DType, quantized::GgmlDType};
+pub use experts::{ExpertParts, Experts};
 pub use low_rank::LowRankSet;
 pub use matrix::Matrix;
 pub use pointwise::{RmsNorm, gated};

@@ -41,7 +41,7 @@ impl Matrix {
             return Ok(matrix(Form::Cuda(crate::cuda::DeviceMatrix::load(gpu, dtype, &segments)?)));
         }
         Ok(matrix(if num_columns.is_multiple_of(2) {
-            Form::Packed(cpu::PackedMatrix::load(&backend.cpu, dtype, &segments)?)
+            Form::Packed(cpu::PackedMatrix::load(&backend.cpu, dtype, &[segments])?)
         } else {
             Form::Plain(segments[0].floats(0..shape.0, DType::F32)?)
         }))

@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::spec::{
-    Activation, Attention, BLOCK_SIZE, Draw, Heads, LowRankPart, Rotation, Sequences, uniform,
+    Activation, Attention, BLOCK_SIZE, Draw, Heads, LowRankPart, Rotation, Routing, Sequences, uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -38,6 +38,14 @@ pub fn gated(activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
         Activation::GeluTanh => halves[0].gelu()?,
     };
     (gates * &halves[1])?.to_dtype(gate_up.dtype())
+}
+
+/// The weight of every expert for every row, `[rows, experts]` as `logits` is. It is 0 for those that are not chosen.
+pub fn route(routing: Routing, logits: &Tensor) -> Result<Tensor> {
+    let shares = candle_nn::ops::softmax(logits, 1)?;
+    let chosen = logits.arg_sort_last_dim(false)?.narrow(1, 0, routing.num_chosen)?.contiguous()?;
+    let weights = shares.zeros_like()?.scatter(&chosen, &shares.gather(&chosen, 1)?, 1)?;
+    if routing.is_normalised { weights.broadcast_div(&weights.sum_keepdim(1)?) } else { Ok(weights) }
 }
 
 /// A KV cache as two `[slots, kv heads, dim]` tensors.

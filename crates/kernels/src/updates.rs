@@ -19,6 +19,16 @@ pub enum Updates<'a> {
 }
 
 impl<'a> Updates<'a> {
+    /// The same adapters on the same rows, for the matrix whose number is that much higher.
+    pub(crate) fn later(self, distance: usize) -> Self {
+        match self {
+            Self::None => Self::None,
+            Self::Everywhere(set, matrix) => Self::Everywhere(set, matrix + distance),
+            Self::OfRows(batch, matrix) => Self::OfRows(batch, matrix + distance),
+            Self::OfLogitRows(batch, matrix) => Self::OfLogitRows(batch, matrix + distance),
+        }
+    }
+
     /// The ranges of the `num_rows` rows that are changed, ascending, for a matrix of that shape.
     pub(crate) fn ranges(
         self,

@@ -185,7 +185,8 @@ impl MemoryPlan {
 
 /// A bound on the activations and logits of the largest step.
 pub(crate) fn step_bytes(config: &ModelConfig, limits: StepLimits) -> u64 {
-    let widest_layer = config.layers.iter().map(|layer| layer.row_width(config.heads)).max();
+    let widest_layer =
+        config.layers.iter().map(|layer| layer.row_width(config.hidden_size, config.heads)).max();
     let row = 4 * config.hidden_size + widest_layer.unwrap_or(0);
     let logits = limits.max_logit_rows() * config.vocab_size;
     ((limits.max_tokens * row + logits) * size_of::<f32>()) as u64

@@ -7,6 +7,9 @@ use crate::ToolFormat;
 
 const FUNCTION: &str = "probe_function";
 const CALL_ID: &str = "probe0001";
+/// How a template that shows no calls tells the model to write them.
+const ASKED_FOR: [(&str, ToolFormat); 2] =
+    [("<tool_call>\n{", ToolFormat::Hermes), ("<|tool_call|>", ToolFormat::Granite)];
 
 pub(crate) struct Abilities {
     /// A system message at the start.
@@ -65,7 +68,7 @@ impl Abilities {
         let exchange = render(json!([user, calling(json!([call])), result]), tools_variable);
         let parallel = render(json!([user, calling(json!([call, call])), result, result]), tools_variable);
         let calls = exchange.contains("probe_argument");
-        let asks_for_hermes = !calls && exchange.contains("<tool_call>\n{");
+        let asked_for = ASKED_FOR.iter().find(|(words, _)| !calls && exchange.contains(words));
 
         let turn = render(json!([user, say("assistant", "probe_text"), user]), usual_tools);
         let fault = match try_render(json!([say("user", "probe_text")]), usual_tools) {
@@ -85,7 +88,7 @@ impl Abilities {
             results: exchange.contains("probe_result"),
             // Some of Mistral's templates show an id within a call, which the model need not write.
             format: ToolFormat::of_call(&exchange.replace(&format!("[CALL_ID]{CALL_ID}"), ""), FUNCTION)
-                .or(asks_for_hermes.then_some(ToolFormat::Hermes)),
+                .or(asked_for.map(|(_, format)| *format)),
             after_reply: turn.split_once("probe_text").map_or("", |(_, after)| after).to_owned(),
             sample: turn,
         }

@@ -48,6 +48,7 @@ fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
         ToolFormat::MistralArgs => {
             each(&|name, arguments| format!("[TOOL_CALLS]{name}[ARGS]{}", tojson(arguments)), "")
         }
+        ToolFormat::Granite => format!("<|tool_call|>[{}]", each(&object, ", ")),
         ToolFormat::SmolLm2 => format!("<tool_call>[{}]</tool_call>", each(&object, ", ")),
     }
 }
@@ -237,6 +238,7 @@ fn whatever_the_grammar_allows_parses_to_valid_calls() {
         let almost_trigger = match format {
             ToolFormat::Llama3 => "{\"name\":",
             ToolFormat::Mistral | ToolFormat::MistralArgs => "[TOOL_CALLS",
+            ToolFormat::Granite => "<|tool_call|",
             _ => "<tool_call",
         };
         let mut num_calls = 0;

@@ -22,13 +22,14 @@ pub static FOLDER: LazyLock<PathBuf> =
 pub static SMOLLM2: LazyLock<Chat> = LazyLock::new(|| Chat::load(&FOLDER, &Options::default()).unwrap());
 
 /// Each fixture template, with the format that it is written in.
-pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 7]> = LazyLock::new(|| {
+pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 8]> = LazyLock::new(|| {
     let templates = [
         ("hermes", ToolFormat::Hermes),
         ("tagged", ToolFormat::QwenXml),
         ("single_call", ToolFormat::Llama3),
         ("short_ids", ToolFormat::Mistral),
         ("named_calls", ToolFormat::MistralArgs),
+        ("asks_for_list", ToolFormat::Granite),
         ("alternating", ToolFormat::Generic),
         ("python", ToolFormat::Generic),
     ];

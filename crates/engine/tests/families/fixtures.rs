@@ -156,8 +156,8 @@ pub fn assert_family(fixture: &Fixture, device: DeviceChoice) {
 /// Serves each base with all its adapters. Gives their number.
 pub fn assert_adapters(device: DeviceChoice) -> usize {
     let (adapters, mut count) = (Fixture::all_in("adapters"), 0);
-    for base in
-        ["qwen2", "mistral", "phi3", "gemma3-vision"].map(|it| Fixture::read(&format!("families/{it}")))
+    for base in ["qwen2", "mistral", "phi3", "gemma3-vision", "qwen3-moe", "granitemoe"]
+        .map(|it| Fixture::read(&format!("families/{it}")))
     {
         let model = base.start(device, EXACT);
         let own = adapters.iter().filter(|adapter| adapter.model == base.model);

@@ -13,20 +13,20 @@ use support::{greedy, largest_error, run_together};
 #[test]
 fn every_family_matches_transformers() {
     let fixtures = Fixture::all_in("families");
-    assert_eq!(fixtures.len(), 21);
+    assert_eq!(fixtures.len(), 25);
     fixtures.iter().for_each(|fixture| assert_family(fixture, Cpu));
 }
 
 #[test]
 fn gguf_files_match_the_checkpoints_that_they_were_converted_from() {
-    for name in ["llama3", "qwen2", "qwen3", "smollm3", "phi3", "gemma3"] {
+    for name in ["llama3", "qwen2", "qwen3", "smollm3", "phi3", "gemma3", "granitemoe", "qwen3moe"] {
         assert_family(&Fixture::read(&format!("gguf/{name}")), Cpu);
     }
 }
 
 #[test]
 fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
-    assert_eq!(assert_adapters(Cpu), 21);
+    assert_eq!(assert_adapters(Cpu), 27);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! the few cases of `start`.
 
 mod attention;
+mod experts;
 mod model;
 mod pointwise;
 mod products;
@@ -30,10 +31,11 @@ pub struct Check {
     cases: fn(&Trial) -> Result<()>,
 }
 
-pub const CHECKS: [Check; 15] = [
+pub const CHECKS: [Check; 16] = [
     Check { name: "products of floats", cases: products::floats },
     Check { name: "products of quantized blocks", cases: products::blocks },
     Check { name: "low-rank updates", cases: products::low_rank },
+    Check { name: "mixtures of experts", cases: experts::mixtures },
     Check { name: "embeddings", cases: products::embeddings },
     Check { name: "norms and gates", cases: pointwise::norms_and_gates },
     Check { name: "edits of rows and columns", cases: pointwise::edits },

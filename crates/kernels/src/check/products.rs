@@ -1,6 +1,6 @@
 //! Matrices: their products in every format, adapters' updates of them, and their rows.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use candle_core::{DType, Result, Tensor, quantized::GgmlDType};
 
@@ -20,27 +20,47 @@ struct Pair {
     slack: f32,
 }
 
+/// A random part of a matrix, as floats or as blocks.
+pub(super) struct RandomPart {
+    /// Its numbers in `f32`, after any quantizing.
+    pub weight: Tensor,
+    format: Option<GgmlDType>,
+    read_floats: Box<dyn Fn(Range<usize>) -> Result<Tensor> + Sync>,
+    read_blocks: Box<dyn Fn(Range<usize>) -> Result<Vec<u8>> + Sync>,
+}
+
+impl RandomPart {
+    pub fn new(seed: u64, num_rows: usize, width: usize, format: Option<GgmlDType>) -> Result<Self> {
+        let floats = (random(seed, &[num_rows, width])? / 16.0)?;
+        let bytes = format.map_or(Ok(Vec::new()), |format| quantize(format, &floats))?;
+        let row_bytes = bytes.len() / num_rows;
+        Ok(Self {
+            weight: format.map_or(Ok(floats.clone()), |format| dequantize(format, &bytes, width))?,
+            format,
+            read_floats: Box::new(move |rows| rows_of(&floats, rows)),
+            read_blocks: Box::new(move |rows| {
+                Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].to_vec())
+            }),
+        })
+    }
+
+    pub fn part(&self) -> Part<'_> {
+        let rows = match self.format {
+            Some(format) => Rows::Blocks(format, &self.read_blocks),
+            None => Rows::Floats(&self.read_floats),
+        };
+        Part { num_rows: self.weight.dims()[0], rows }
+    }
+}
+
 impl Pair {
     /// Each part is a number of rows, as floats or as blocks.
     fn new(trial: &Trial, dtype: DType, width: usize, parts: &[(usize, Option<GgmlDType>)]) -> Result<Self> {
-        let (mut weights, mut readers) = (Vec::new(), Vec::new());
-        for (seed, &(num_rows, format)) in (10..).zip(parts) {
-            let weight = (random(seed, &[num_rows, width])? / 16.0)?;
-            let bytes = format.map_or(Ok(Vec::new()), |format| quantize(format, &weight))?;
-            weights.push(format.map_or(Ok(weight.clone()), |format| dequantize(format, &bytes, width))?);
-            let row_bytes = bytes.len() / num_rows;
-            readers.push((
-                move |rows| rows_of(&weight, rows),
-                move |rows: std::ops::Range<usize>| {
-                    Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].to_vec())
-                },
-            ));
-        }
-        let stacked = parts.iter().zip(&readers).map(|(&(num_rows, format), (floats, blocks))| Part {
-            num_rows,
-            rows: format.map_or(Rows::Floats(floats), |format| Rows::Blocks(format, blocks)),
-        });
-        let matrix = Matrix::stack(trial.gpu, dtype, width, &stacked.collect::<Vec<_>>())?;
+        let random_part = |(seed, &(num_rows, format))| RandomPart::new(seed, num_rows, width, format);
+        let sources = (10..).zip(parts).map(random_part).collect::<Result<Vec<_>>>()?;
+        let matrix =
+            Matrix::stack(trial.gpu, dtype, width, &Vec::from_iter(sources.iter().map(RandomPart::part)))?;
+        let weights: Vec<_> = sources.into_iter().map(|source| source.weight).collect();
         // Blocks are rounded to the activations' format as they are multiplied.
         let slack = if parts.iter().any(|part| part.1.is_some()) { tolerance(dtype) } else { 0.0 };
         Ok(Self { matrix, dtype, weight: Tensor::cat(&weights, 0)?, bias: None, slack })
@@ -147,11 +167,12 @@ pub(super) fn served(trial: &Trial, dtype: DType, format: Option<GgmlDType>) -> 
     check_embedding(trial, &pair.matrix, &pair.weight, tolerance(DType::F32), "a row")
 }
 
-const LIMITS: StepLimits = StepLimits { max_tokens: 160, max_sequences: 16, max_context: 160 };
+pub(super) const LIMITS: StepLimits = StepLimits { max_tokens: 160, max_sequences: 16, max_context: 160 };
 
 /// Each is a step, as the lengths of its sequences. Their adapters take turns with none. The first two are graphs, and
 /// the last is past our own products.
-const ADAPTED_STEPS: [&[usize]; 3] = [&[1, 2, 1, 3], &[1, 16, 2, 9, 1, 1], &[1, 1, 40, 17, 8, 3, 70]];
+pub(super) const ADAPTED_STEPS: [&[usize]; 3] =
+    [&[1, 2, 1, 3], &[1, 16, 2, 9, 1, 1], &[1, 1, 40, 17, 8, 3, 70]];
 
 fn check_low_rank(
     trial: &Trial,

@@ -22,7 +22,7 @@ use memmap2::MmapMut;
 
 use super::{
     Cpu, Shared, filled,
-    matrix::{Outputs, pack_groups},
+    matrix::{Operands, Outputs, pack_groups},
     simd::{self, Dots, Kernel, LANES, Simd},
 };
 use crate::spec::{
@@ -96,7 +96,7 @@ const fn is_signed<F: Format>(has_vnni: bool) -> bool {
     F::BITS == 8 && !has_vnni
 }
 
-/// Groups of outputs end to end, the last padded with zeros.
+/// Groups of outputs end to end, the last of each matrix padded with zeros.
 pub struct BlockPanels {
     format: GgmlDType,
     has_vnni: bool,
@@ -106,18 +106,19 @@ pub struct BlockPanels {
 }
 
 impl BlockPanels {
-    pub fn pack(cpu: &Cpu, format: GgmlDType, segment: Segment) -> Result<Self> {
-        let (num_inputs, has_vnni) = (segment.num_columns, cpu.isa.has_vnni());
+    pub fn pack(cpu: &Cpu, format: GgmlDType, segments: &[Segment]) -> Result<Self> {
+        let (num_inputs, has_vnni) = (segments[0].num_columns, cpu.isa.has_vnni());
         let row_bytes = num_inputs / format.block_size() * format.type_size();
         let memory = with_format!(format, F => {
-            pack_groups(cpu, segment, GROUP_OUTPUTS, Layout::<F>::group_bytes(num_inputs), &|rows, memory| {
+            let group_bytes = Layout::<F>::group_bytes(num_inputs);
+            pack_groups(cpu, segments, GROUP_OUTPUTS, group_bytes, &|segment, rows, memory| {
                 for (output, row) in segment.blocks(rows)?.chunks(row_bytes).enumerate() {
                     pack_row::<F>(memory, output, row.chunks(format.type_size()), has_vnni);
                 }
                 Ok(())
             })
         })?;
-        Ok(Self { format, has_vnni, num_outputs: segment.num_rows(), num_inputs, memory })
+        Ok(Self { format, has_vnni, num_outputs: segments[0].num_rows(), num_inputs, memory })
     }
 
     pub fn unpack(&self, output: usize, weights: &mut [f32]) {
@@ -128,21 +129,33 @@ impl BlockPanels {
     }
 
     /// # Safety
-    /// `x` is whole rows of this matrix's inputs, `outputs` has as many rows of its outputs, and `cpu` packed it.
-    pub unsafe fn multiply(&self, cpu: &Cpu, x: &[f32], outputs: Outputs) {
-        with_format!(self.format, F => {
-            let zero = if is_signed::<F>(self.has_vnni) { 0 } else { F::ZERO };
-            let inputs = &quantize_inputs(cpu, x, self.num_inputs, zero, F::GROUPS);
-            let product = Product::<F> { matrix: self, inputs, outputs, format: PhantomData };
-            let num_groups = self.num_outputs.div_ceil(GROUP_OUTPUTS);
-            // SAFETY: as the caller promises, and the tasks cover the groups.
-            unsafe {
-                match x.len() == self.num_inputs {
-                    true => cpu.run(num_groups.div_ceil(2), &OneRow(product)),
-                    false => cpu.run(num_groups, &product),
-                }
+    /// Each `x` is whole rows of inputs for a matrix that exists, its `outputs` has as many rows of outputs, and `cpu`
+    /// packed the matrices.
+    pub unsafe fn multiply<'a>(&self, cpu: &Cpu, all: impl Iterator<Item = Operands<'a>>) {
+        // SAFETY: as the caller promises.
+        with_format!(self.format, F => unsafe { self.multiply_as::<F>(cpu, all) });
+    }
+
+    /// # Safety
+    /// As for [`multiply`](Self::multiply), and `F` is the matrices' format.
+    unsafe fn multiply_as<'a, F: Format>(&self, cpu: &Cpu, all: impl Iterator<Item = Operands<'a>>) {
+        let zero = if is_signed::<F>(self.has_vnni) { 0 } else { F::ZERO };
+        let num_groups = self.num_outputs.div_ceil(GROUP_OUTPUTS);
+        let (mut of_one_row, mut of_several) = (Vec::new(), Vec::new());
+        for Operands { matrix, x, outputs } in all {
+            let inputs = quantize_inputs(cpu, x, self.num_inputs, zero, F::GROUPS);
+            let first_group = matrix * num_groups;
+            let product = Product::<F> { matrix: self, first_group, inputs, outputs, format: PhantomData };
+            match x.len() == self.num_inputs {
+                true => of_one_row.push(OneRow(product)),
+                false => of_several.push(product),
             }
-        });
+        }
+        // SAFETY: as the caller promises, and the tasks cover the groups.
+        unsafe {
+            cpu.run_each(num_groups.div_ceil(2), &of_one_row);
+            cpu.run_each(num_groups, &of_several);
+        }
     }
 }
 
@@ -366,9 +379,18 @@ impl<S: Simd> Weights<S> {
 /// A task computes one group's outputs for all rows.
 struct Product<'a, F> {
     matrix: &'a BlockPanels,
-    inputs: &'a [Inputs],
+    first_group: usize,
+    inputs: Vec<Inputs>,
     outputs: Outputs,
     format: PhantomData<F>,
+}
+
+impl<F: Format> Product<'_, F> {
+    #[inline(always)]
+    fn weights_of(&self, group: usize) -> *const u8 {
+        let group_bytes = Layout::<F>::group_bytes(self.matrix.num_inputs);
+        self.matrix.memory.as_ptr().wrapping_add((self.first_group + group) * group_bytes)
+    }
 }
 
 #[repr(align(64))]
@@ -384,7 +406,7 @@ impl<F: Format> Kernel for Product<'_, F> {
         // SAFETY: the group is whole, each band's inputs and totals exist, and this task alone writes its outputs.
         unsafe {
             let totals = (&raw mut (*totals.as_mut_ptr()).0).cast::<[f32; GROUP_OUTPUTS]>();
-            let memory = self.matrix.memory.as_ptr().add(group * Layout::<F>::group_bytes(num_inputs));
+            let memory = self.weights_of(group);
             for (band, inputs) in self.inputs.chunks(BAND_ROWS * num_blocks).enumerate() {
                 let num_rows = inputs.len() / num_blocks;
                 totals.write_bytes(0, num_rows);
@@ -418,7 +440,7 @@ impl<F: Format> Kernel for OneRow<'_, F> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, task: usize) {
-        let Product { matrix, inputs, ref outputs, .. } = self.0;
+        let Product { matrix, inputs, outputs, .. } = &self.0;
         let num_groups = matrix.num_outputs.div_ceil(GROUP_OUTPUTS);
         let groups = [task, task + num_groups.div_ceil(2)];
         let (groups, mut totals) =
@@ -427,9 +449,7 @@ impl<F: Format> Kernel for OneRow<'_, F> {
         unsafe {
             for (block, inputs) in inputs.iter().enumerate() {
                 for (group, totals) in groups.iter().zip(&mut totals) {
-                    let memory =
-                        matrix.memory.as_ptr().add(group * Layout::<F>::group_bytes(matrix.num_inputs));
-                    Weights::<S>::load::<F>(memory, block).add::<F, 1>(inputs, totals);
+                    Weights::<S>::load::<F>(self.0.weights_of(*group), block).add::<F, 1>(inputs, totals);
                 }
             }
             for (group, totals) in groups.iter().zip(&totals) {

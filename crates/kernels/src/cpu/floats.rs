@@ -11,7 +11,7 @@ use memmap2::MmapMut;
 
 use super::{
     Cpu, Shared, filled,
-    matrix::{Outputs, pack_groups},
+    matrix::{Operands, Outputs, pack_groups},
     simd::{Dots, Kernel, LANES, Simd},
     tile::{self, Element, MAX_ROWS, Strided, WEIGHT_LOOKAHEAD, with_tile},
     with_slice,
@@ -52,7 +52,7 @@ pub fn pack_rows<E: Element>(panels: &mut [E], rows: &[f32], num_inputs: usize) 
     }
 }
 
-/// Panels end to end, padded with zeros to whole groups.
+/// Panels end to end, each matrix's padded with zeros to whole groups.
 pub struct FloatPanels {
     dtype: DType,
     num_outputs: usize,
@@ -61,17 +61,18 @@ pub struct FloatPanels {
 }
 
 impl FloatPanels {
-    pub fn pack(cpu: &Cpu, dtype: DType, segment: Segment) -> Result<Self> {
-        let num_inputs = segment.num_columns;
+    pub fn pack(cpu: &Cpu, dtype: DType, segments: &[Segment]) -> Result<Self> {
+        let num_inputs = segments[0].num_columns;
         let memory = with_element!(dtype, E => {
-            pack_groups(cpu, segment, GROUP_OUTPUTS, GROUP_OUTPUTS * num_inputs * size_of::<E>(), &|rows, bytes| {
+            let group_bytes = GROUP_OUTPUTS * num_inputs * size_of::<E>();
+            pack_groups(cpu, segments, GROUP_OUTPUTS, group_bytes, &|segment, rows, bytes| {
                 with_slice(&segment.floats(rows, DType::F32)?, |rows| {
                     pack_rows::<E>(bytemuck::cast_slice_mut(bytes), rows, num_inputs);
                     Ok(())
                 })
             })
         })?;
-        Ok(Self { dtype, num_outputs: segment.num_rows(), num_inputs, memory })
+        Ok(Self { dtype, num_outputs: segments[0].num_rows(), num_inputs, memory })
     }
 
     pub fn unpack(&self, output: usize, weights: &mut [f32]) {
@@ -84,24 +85,27 @@ impl FloatPanels {
     }
 
     /// # Safety
-    /// `x` is whole rows of this matrix's inputs, and `outputs` has as many rows of its outputs.
-    pub unsafe fn multiply(&self, cpu: &Cpu, x: &[f32], outputs: Outputs) {
+    /// Each `x` is whole rows of inputs for a matrix that exists, and its `outputs` has as many rows of outputs.
+    pub unsafe fn multiply<'a>(&self, cpu: &Cpu, all: impl Iterator<Item = Operands<'a>>) {
         let num_groups = self.num_outputs.div_ceil(GROUP_OUTPUTS);
         // SAFETY: as the caller promises, and there is a task for each group.
         unsafe {
             if self.dtype == DType::BF16 && cpu.isa.rounds_to_bf16() {
-                let inputs = &round_to_pairs(cpu, x);
-                cpu.run(
-                    num_groups,
-                    &Product::<bf16, true> { matrix: self, inputs, outputs, element: PhantomData },
-                );
+                let (pairs, all): (Vec<_>, Vec<_>) = all.map(|it| (round_to_pairs(cpu, it.x), it)).unzip();
+                let rounded = all.into_iter().zip(&pairs).map(|(operands, x)| Operands { x, ..operands });
+                cpu.run_each(num_groups, &Vec::from_iter(rounded.map(|it| self.product::<bf16, true>(it))));
             } else {
                 with_element!(self.dtype, E => {
-                    let product = Product::<E, false> { matrix: self, inputs: x, outputs, element: PhantomData };
-                    cpu.run(num_groups, &product);
+                    cpu.run_each(num_groups, &Vec::from_iter(all.map(|it| self.product::<E, false>(it))));
                 });
             }
         }
+    }
+
+    fn product<'a, E, const PAIRS: bool>(&'a self, operands: Operands<'a>) -> Product<'a, E, PAIRS> {
+        let Operands { matrix, x, outputs } = operands;
+        let first_group = matrix * self.num_outputs.div_ceil(GROUP_OUTPUTS);
+        Product { matrix: self, first_group, inputs: x, outputs, element: PhantomData }
     }
 }
 
@@ -132,6 +136,7 @@ fn round_to_pairs(cpu: &Cpu, x: &[f32]) -> Vec<f32> {
 /// A task computes one group's outputs for all rows. With `PAIRS` the inputs come from [`round_to_pairs`].
 struct Product<'a, E, const PAIRS: bool> {
     matrix: &'a FloatPanels,
+    first_group: usize,
     inputs: &'a [f32],
     outputs: Outputs,
     element: PhantomData<E>,
@@ -159,7 +164,7 @@ impl<E: Element, const PAIRS: bool> Product<'_, E, PAIRS> {
                 let mut panels = [memory.as_ptr().cast::<E>(); PANELS];
                 let mut sums = [[S::splat(0.0); PANELS]; ROWS];
                 for panel in 0..PANELS {
-                    let index = group * GROUP_PANELS + first_panel + panel;
+                    let index = (self.first_group + group) * GROUP_PANELS + first_panel + panel;
                     panels[panel] = panels[panel].add((index * num_inputs + slice.start) * LANES);
                     for row in 0..ROWS {
                         if slice.start > 0 {

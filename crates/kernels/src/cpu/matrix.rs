@@ -15,11 +15,20 @@ enum Panels {
     Blocks(BlockPanels),
 }
 
+/// One matrix, or the like matrices of a layer's experts.
 pub struct PackedMatrix {
     cpu: Cpu,
+    num_matrices: usize,
     num_outputs: usize,
     num_inputs: usize,
     runs: Vec<(Range<usize>, Panels)>,
+}
+
+/// Rows that take the same one of some panels' matrices.
+pub struct Operands<'a> {
+    pub matrix: usize,
+    pub x: &'a [f32],
+    pub outputs: Outputs,
 }
 
 /// Some columns of a product's rows.
@@ -48,35 +57,61 @@ impl Outputs {
 }
 
 impl PackedMatrix {
-    /// The segments have the same even number of columns.
-    pub fn load(cpu: &Cpu, dtype: DType, segments: &[Segment]) -> Result<Self> {
+    /// Each matrix has its segments, which are like the others'. All have the same even number of columns.
+    pub fn load(cpu: &Cpu, dtype: DType, matrices: &[Vec<Segment>]) -> Result<Self> {
         let (mut runs, mut num_outputs) = (Vec::new(), 0);
-        for &segment in segments {
+        for (index, segment) in matrices[0].iter().enumerate() {
+            let of_each = &Vec::from_iter(matrices.iter().map(|segments| segments[index]));
             let panels = match segment.format() {
-                Some(format) => Panels::Blocks(BlockPanels::pack(cpu, format, segment)?),
-                None => Panels::Floats(FloatPanels::pack(cpu, dtype, segment)?),
+                Some(format) => Panels::Blocks(BlockPanels::pack(cpu, format, of_each)?),
+                None => Panels::Floats(FloatPanels::pack(cpu, dtype, of_each)?),
             };
             runs.push((num_outputs..num_outputs + segment.num_rows(), panels));
             num_outputs += segment.num_rows();
         }
-        Ok(Self { cpu: cpu.clone(), num_outputs, num_inputs: segments[0].num_columns, runs })
+        let (num_matrices, num_inputs) = (matrices.len(), matrices[0][0].num_columns);
+        Ok(Self { cpu: cpu.clone(), num_matrices, num_outputs, num_inputs, runs })
+    }
+
+    /// Of one matrix.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.num_outputs, self.num_inputs)
     }
 
     /// The updates fit the matrix, and their rows exist and do not overlap.
     pub fn project(&self, x: &Tensor, updates: &[(Range<usize>, &PackedLowRank)]) -> Result<Tensor> {
+        self.project_groups(x, &[(0, 0..x.dim(0)?)], updates)
+    }
+
+    /// [`project`](Self::project), where each group names the matrix for the next rows.
+    pub fn project_groups(
+        &self,
+        x: &Tensor,
+        groups: &[(usize, Range<usize>)],
+        updates: &[(Range<usize>, &PackedLowRank)],
+    ) -> Result<Tensor> {
         let (num_rows, width) = x.dims2()?;
         if width != self.num_inputs {
             bail!("a matrix of {} inputs got rows of {width}", self.num_inputs);
         }
-        // SAFETY: the runs cover the outputs, and the rows' width is checked.
+        let follow = |end, (matrix, rows): &(usize, Range<usize>)| {
+            (*matrix < self.num_matrices && rows.start == end).then_some(rows.end)
+        };
+        if groups.iter().try_fold(0, follow) != Some(num_rows) {
+            bail!("the groups {groups:?} do not divide {num_rows} rows among {} matrices", self.num_matrices);
+        }
+        // SAFETY: the runs cover the outputs, the groups cover the rows, and the rows' width is checked.
         with_slice(x, |x| unsafe {
             output(num_rows, self.num_outputs, |all| {
                 for (columns, panels) in &self.runs {
-                    let start = Shared(all.0.wrapping_add(columns.start));
-                    let outputs = Outputs { start, stride: self.num_outputs, width: columns.len() };
+                    let operands = groups.iter().map(|(matrix, rows)| {
+                        let start = Shared(all.0.wrapping_add(rows.start * self.num_outputs + columns.start));
+                        let outputs = Outputs { start, stride: self.num_outputs, width: columns.len() };
+                        Operands { matrix: *matrix, x: &x[rows.start * width..rows.end * width], outputs }
+                    });
                     match panels {
-                        Panels::Floats(panels) => panels.multiply(&self.cpu, x, outputs),
-                        Panels::Blocks(panels) => panels.multiply(&self.cpu, x, outputs),
+                        Panels::Floats(panels) => panels.multiply(&self.cpu, operands),
+                        Panels::Blocks(panels) => panels.multiply(&self.cpu, operands),
                     }
                 }
                 low_rank::apply(&self.cpu, x, all, self.num_outputs, updates);
@@ -98,16 +133,17 @@ impl PackedMatrix {
     }
 }
 
-/// Memory for a segment's rows in groups of `group_rows`, each of which `pack` fills from zeros.
+/// Memory for the rows of like segments, end to end, in groups of `group_rows`. `pack` fills each group from zeros.
 pub fn pack_groups(
     cpu: &Cpu,
-    segment: Segment,
+    segments: &[Segment],
     group_rows: usize,
     group_bytes: usize,
-    pack: &(impl Fn(Range<usize>, &mut [u8]) -> Result<()> + Sync),
+    pack: &(impl Fn(Segment, Range<usize>, &mut [u8]) -> Result<()> + Sync),
 ) -> Result<MmapMut> {
-    let num_rows = segment.num_rows();
-    let num_groups = num_rows.div_ceil(group_rows);
+    let num_rows = segments[0].num_rows();
+    let segment_groups = num_rows.div_ceil(group_rows);
+    let num_groups = segments.len() * segment_groups;
     let mut memory = MmapMut::map_anon(num_groups * group_bytes)?;
     // Decode reads every page for each token, so larger pages save many walks. A refusal only costs that.
     #[cfg(target_os = "linux")]
@@ -117,7 +153,8 @@ pub fn pack_groups(
     cpu.pool.for_each(num_groups, &|group| {
         // SAFETY: groups divide the memory.
         let bytes = unsafe { bytes.slice(group * group_bytes, group_bytes) };
-        let packed = pack(group * group_rows..num_rows.min((group + 1) * group_rows), bytes);
+        let (segment, first_row) = (segments[group / segment_groups], group % segment_groups * group_rows);
+        let packed = pack(segment, first_row..num_rows.min(first_row + group_rows), bytes);
         if packed.is_err() {
             *outcome.lock().expect("nothing panics under this lock") = packed;
         }

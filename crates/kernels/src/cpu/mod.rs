@@ -6,6 +6,7 @@
 mod attention;
 mod blocks;
 mod ceiling;
+mod experts;
 mod floats;
 mod isa;
 mod low_rank;
@@ -23,6 +24,7 @@ use std::{fmt, sync::Arc};
 use candle_core::{Device, Result, Storage, Tensor, bail};
 
 pub(crate) use attention::KvBlocks;
+pub(crate) use experts::Choices;
 pub use isa::Isa;
 pub(crate) use low_rank::PackedLowRank;
 pub(crate) use matrix::PackedMatrix;
@@ -62,6 +64,17 @@ impl Cpu {
     unsafe fn run(&self, num_tasks: usize, kernel: &impl simd::Kernel) {
         // SAFETY: `new` checked the instruction set, and the caller vouches for the kernel.
         self.pool.for_each(num_tasks, &|task| unsafe { self.isa.run(kernel, task) });
+    }
+
+    /// [`run`](Self::run) of several kernels as one job, so that the threads share their tasks.
+    ///
+    /// # Safety
+    /// As for `run`, with each.
+    unsafe fn run_each(&self, num_tasks: usize, kernels: &[impl simd::Kernel]) {
+        // SAFETY: as in `run`.
+        self.pool.for_each(kernels.len() * num_tasks, &|task| unsafe {
+            self.isa.run(&kernels[task / num_tasks], task % num_tasks)
+        });
     }
 }
 

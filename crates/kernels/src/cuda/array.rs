@@ -96,6 +96,14 @@ impl CardArray {
         Ok(Self { offset: self.offset + rows.start * self.row_bytes(), num_rows: rows.len(), ..self.clone() })
     }
 
+    /// The same elements in rows of another width.
+    pub(super) fn reshaped(self, num_rows: usize, width: usize) -> Result<Self> {
+        if num_rows * width != self.num_rows * self.width {
+            bail!("[{}, {}] cannot become [{num_rows}, {width}]", self.num_rows, self.width);
+        }
+        Ok(Self { num_rows, width, ..self })
+    }
+
     pub fn view(&self) -> View<'_> {
         let Self { dtype, num_rows, width, .. } = *self;
         View { address: self.address(), dtype, num_rows, width, stride: width, array: PhantomData }

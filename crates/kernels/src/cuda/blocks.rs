@@ -34,7 +34,7 @@ enum Scaling {
 /// `Blocks` in the kernels. `headers` and `words` are offsets in a row.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Layout {
+pub(super) struct Layout {
     rows: Address,
     num_blocks: u32,
     row_bytes: u32,
@@ -106,7 +106,7 @@ fn pack_plane(values: &[u8; BLOCK], first_bit: usize, plane: &mut [u8]) {
 pub(super) struct BlockMatrix {
     buffer: Buffer,
     format: GgmlDType,
-    bits: usize,
+    pub bits: usize,
     shape: (usize, usize),
     layout: Layout,
 }
@@ -137,6 +137,18 @@ impl BlockMatrix {
             }
         }
         packed
+    }
+
+    /// A kernel's input, once it is known to have the shape that the kernel expects.
+    pub fn operand(&self, shape: (usize, usize)) -> Result<Layout> {
+        if shape != self.shape {
+            bail!("a CUDA kernel needs blocks of shape {shape:?}, not {:?}", self.shape);
+        }
+        Ok(self.layout)
+    }
+
+    pub fn num_bytes(&self) -> usize {
+        self.buffer.len
     }
 
     /// Loads the kernels that multiply it with activations of `dtype`.

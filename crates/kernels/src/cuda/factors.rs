@@ -114,6 +114,8 @@ impl FactorTable {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Adaptable {
     pub number: usize,
+    /// More than 1 for experts, whose matrices have the numbers that follow.
+    pub num_matrices: usize,
     pub shape: (usize, usize),
     pub dtype: DType,
 }
@@ -121,7 +123,8 @@ pub(super) struct Adaptable {
 impl Adaptable {
     /// Whether the kernels may read this adapter's factors for it.
     pub fn check(self, table: &FactorTable) -> Result<()> {
-        table.shapes.check(self.number, self.shape)?;
+        (self.number..self.number + self.num_matrices)
+            .try_for_each(|number| table.shapes.check(number, self.shape))?;
         match table.dtype {
             dtype if dtype == self.dtype => Ok(()),
             dtype => bail!("an adapter in {dtype:?} does not fit a matrix in {:?}", self.dtype),

@@ -53,28 +53,47 @@ pub(super) struct Reduced {
     _sums: CardArray,
 }
 
-/// Queues `A x` for the rows that have an adapter. Gives `None` if the step is one in which none can.
-pub(super) fn reduce(updates: Updates, shape: (usize, usize), x: &CardArray) -> Result<Option<Reduced>> {
-    let adaptable = |number| Adaptable { number, shape, dtype: x.dtype };
+/// Where a product finds the adapters of its rows.
+pub(super) struct Located {
+    /// Without `reduced`.
+    pub updates: RowUpdates,
+    num_runs: usize,
+}
+
+/// Checks the adapters against the matrix of their number. Gives `None` if the step is one in which no row can have one.
+pub(super) fn locate(
+    updates: Updates,
+    num_rows: usize,
+    adaptable: impl Fn(usize) -> Adaptable,
+) -> Result<Option<Located>> {
     let (number, runs, tables, only, num_runs) = match updates {
         Updates::None => return Ok(None),
         Updates::Everywhere(table, number) => {
             adaptable(number).check(table)?;
-            (number, 0, 0, table.address(), x.num_rows.div_ceil(RUN_ROWS))
+            (number, 0, 0, table.address(), num_rows.div_ceil(RUN_ROWS))
         }
         Updates::OfRows(batch, number) | Updates::OfLogitRows(batch, number) => {
             let Some([of_rows, of_logit_rows]) = batch.layout.runs else { return Ok(None) };
             let own = if matches!(updates, Updates::OfRows(..)) { of_rows } else { of_logit_rows };
-            if own.tables.len != x.num_rows {
-                bail!("the adapters of {} rows do not fit {}", own.tables.len, x.num_rows);
+            if own.tables.len != num_rows {
+                bail!("the adapters of {} rows do not fit {num_rows}", own.tables.len);
             }
             batch.check_adapters(adaptable(number))?;
             (number, batch.address(own.runs), batch.address(own.tables), 0, own.runs.len)
         }
     };
+    let (matrix, num_rows) = (number as u32, num_rows as u32);
+    Ok(Some(Located { updates: RowUpdates { runs, tables, only, reduced: 0, matrix, num_rows }, num_runs }))
+}
+
+/// Queues `A x` for the rows that have an adapter. Gives `None` where [`locate`] does.
+pub(super) fn reduce(updates: Updates, shape: (usize, usize), x: &CardArray) -> Result<Option<Reduced>> {
+    let adaptable = |number| Adaptable { number, num_matrices: 1, shape, dtype: x.dtype };
+    let Some(Located { updates, num_runs }) = locate(updates, x.num_rows, adaptable)? else {
+        return Ok(None);
+    };
     let sums = x.temporary(Purpose::Reduced, (x.num_rows, MAX_RANKS), DType::F32)?;
-    let (matrix, num_rows) = (number as u32, x.num_rows as u32);
-    let updates = RowUpdates { runs, tables, only, reduced: sums.address(), matrix, num_rows };
+    let updates = RowUpdates { reduced: sums.address(), ..updates };
     let grid = Grid { blocks: (REDUCE_BLOCKS, num_runs), num_threads: REDUCE_THREADS, shared_bytes: 0 };
     // SAFETY: the runs cover these rows, and every table fits the matrix, whose inputs they have.
     unsafe {

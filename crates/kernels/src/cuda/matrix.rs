@@ -29,7 +29,7 @@ impl DeviceMatrix {
     pub fn load(gpu: &Arc<Gpu>, dtype: DType, segments: &[Segment]) -> Result<Self> {
         let (mut weights, mut num_rows) = (Vec::new(), 0);
         for &segment in segments {
-            let weight = Weight::load(gpu, dtype, segment)?;
+            let weight = Weight::load(gpu, dtype, &[segment])?;
             match &weight {
                 Weight::Floats(_) => gpu.load_kernels(&["gemv"], dtype)?,
                 Weight::Blocks(blocks) => blocks.load_kernels(dtype)?,

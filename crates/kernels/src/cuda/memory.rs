@@ -106,6 +106,8 @@ pub(super) enum Purpose {
     Logits,
     /// What `low_rank_reduce` leaves for a product.
     Reduced,
+    /// The experts that were chosen for each row.
+    Choices,
     /// Whatever else lives within one operation.
     Scratch,
 }

@@ -11,7 +11,7 @@
 //! | `plan`, `transfer` | packing a batch, with the attention kernels' work and the adapters' rows, into one upload |
 //! | `runner`, `batch` | running a step, eagerly or as a graph, and what a pass sees of it |
 //! | `weights`, `blocks`, `factors` | loading matrices of floats and of quantized blocks, and adapters |
-//! | `matrix`, `product`, `blas`, `low_rank` | products |
+//! | `matrix`, `product`, `blas`, `low_rank`, `experts` | products |
 //! | `pointwise`, `attention`, `sampling` | the other operations |
 
 mod array;
@@ -20,6 +20,7 @@ mod batch;
 mod blas;
 mod blocks;
 mod card;
+mod experts;
 mod factors;
 mod gpu;
 mod low_rank;
@@ -37,6 +38,7 @@ pub(crate) use array::CardArray;
 pub(crate) use attention::KvPages;
 pub(crate) use batch::DeviceBatch;
 pub(crate) use card::open;
+pub(crate) use experts::DeviceExperts;
 pub(crate) use factors::FactorTable;
 pub(crate) use gpu::Gpu;
 pub(crate) use low_rank::Updates;

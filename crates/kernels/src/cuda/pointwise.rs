@@ -18,7 +18,7 @@ const VECTOR: usize = 8;
 const THREADS: usize = 4 * WARP;
 
 /// Several blocks a row, so that even one row keeps many multiprocessors busy.
-fn spread(num_rows: usize, width: usize) -> Grid {
+pub(super) fn spread(num_rows: usize, width: usize) -> Grid {
     Grid { blocks: (num_rows, width.div_ceil(THREADS * VECTOR)), num_threads: THREADS, shared_bytes: 0 }
 }
 

@@ -52,7 +52,12 @@ impl Outputs {
         if !fits || ![x.dtype, DType::F32].contains(&to.dtype) {
             bail!("{x:?} times the transpose of a matrix of shape {shape:?} does not give {to:?}");
         }
-        Ok(Self {
+        Ok(Self::at(to, first_output, epilogue))
+    }
+
+    /// For a product whose shape the caller checks.
+    pub fn at(to: View, first_output: usize, epilogue: Epilogue) -> Self {
+        Self {
             to: to.address,
             bias: epilogue.bias,
             updates: epilogue.updates.unwrap_or_default(),
@@ -62,7 +67,7 @@ impl Outputs {
             first_output: first_output as u32,
             is_f32: u32::from(to.dtype == DType::F32),
             gate: gate_code(epilogue.gate),
-        })
+        }
     }
 
     pub fn width(&self) -> usize {

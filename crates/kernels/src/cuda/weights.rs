@@ -20,25 +20,49 @@ pub(super) enum Weight {
 }
 
 impl Weight {
-    pub fn load(gpu: &Arc<Gpu>, dtype: DType, segment: Segment) -> Result<Self> {
-        let shape = (segment.num_rows(), segment.num_columns);
-        let Some(format) = segment.format() else {
+    /// The segments are alike, and go one below the other.
+    pub fn load(gpu: &Arc<Gpu>, dtype: DType, segments: &[Segment]) -> Result<Self> {
+        let shape = (segments.len() * segments[0].num_rows(), segments[0].num_columns);
+        let Some(format) = segments[0].format() else {
             let weight = CardArray::uninitialised(gpu, shape, dtype)?;
-            for_each_piece(segment, |rows| weight.rows(rows.clone())?.write(&segment.floats(rows, dtype)?))?;
+            for_each_piece(segments, |Piece { segment, rows, first_row }| {
+                weight.rows(first_row..first_row + rows.len())?.write(&segment.floats(rows, dtype)?)
+            })?;
             return Ok(Self::Floats(weight));
         };
         let weight = BlockMatrix::uninitialised(gpu, format, shape)?;
-        for_each_piece(segment, |rows| weight.write(rows.start, &segment.blocks(rows)?))?;
+        for_each_piece(segments, |piece| weight.write(piece.first_row, &piece.segment.blocks(piece.rows)?))?;
         Ok(Self::Blocks(weight))
+    }
+
+    pub fn num_bytes(&self) -> usize {
+        match self {
+            Self::Floats(floats) => floats.num_bytes(),
+            Self::Blocks(blocks) => blocks.num_bytes(),
+        }
     }
 }
 
-/// Gives `load` the rows of each piece. It runs on every processor, since reading may convert or quantize.
-fn for_each_piece(segment: Segment, load: impl Fn(Range<usize>) -> Result<()> + Sync) -> Result<()> {
-    let (num_rows, piece_rows) = (segment.num_rows(), PIECE_LEN.div_ceil(segment.num_columns));
-    let pieces = (0..num_rows).step_by(piece_rows).map(|start| start..num_rows.min(start + piece_rows));
+/// Some rows of a segment.
+struct Piece<'a> {
+    segment: Segment<'a>,
+    rows: Range<usize>,
+    /// Where they go in the weight.
+    first_row: usize,
+}
+
+/// Runs `load` on every processor, since reading may convert or quantize.
+fn for_each_piece(segments: &[Segment], load: impl Fn(Piece) -> Result<()> + Sync) -> Result<()> {
+    let (num_rows, piece_rows) = (segments[0].num_rows(), PIECE_LEN.div_ceil(segments[0].num_columns));
+    let mut pieces = Vec::new();
+    for (index, &segment) in segments.iter().enumerate() {
+        for start in (0..num_rows).step_by(piece_rows) {
+            let rows = start..num_rows.min(start + piece_rows);
+            pieces.push(Piece { segment, rows, first_row: index * num_rows + start });
+        }
+    }
     let num_threads = thread::available_parallelism().map_or(1, usize::from).min(pieces.len());
-    let pieces = Mutex::new(pieces);
+    let pieces = Mutex::new(pieces.into_iter());
     let work = || std::iter::from_fn(|| lock(&pieces).next()).try_for_each(&load);
     thread::scope(|scope| {
         let threads: Vec<_> = (0..num_threads).map(|_| scope.spawn(work)).collect();

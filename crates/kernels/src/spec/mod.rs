@@ -3,6 +3,7 @@
 mod activity;
 mod attention;
 mod device;
+mod experts;
 pub(crate) mod ggml;
 mod layers;
 mod logprobs;
@@ -17,6 +18,7 @@ pub(crate) use attention::Rotation;
 pub use attention::{Attention, Heads};
 pub(crate) use device::CUDA_BUILD;
 pub use device::{BackendError, DeviceChoice};
+pub use experts::{Mixture, Routing};
 pub use layers::{Activation, LowRankPart};
 pub(crate) use layers::{LowRankShapes, Norm};
 pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Query, Scored};

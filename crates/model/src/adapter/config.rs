@@ -21,7 +21,7 @@ const HARMLESS: [&str; 8] = [
     "corda_config",
     "lora_ga_config",
 ];
-const VARIANTS: [&str; 3] = ["alora_invocation_tokens", "layer_replication", "target_parameters"];
+const VARIANTS: [&str; 2] = ["alora_invocation_tokens", "layer_replication"];
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -41,6 +41,7 @@ enum TokenIndices {
 struct Written {
     base_model_name_or_path: Option<String>,
     revision: Option<String>,
+    peft_version: Option<String>,
     r: Option<usize>,
     lora_alpha: Option<f64>,
     use_rslora: Option<bool>,
@@ -50,6 +51,8 @@ struct Written {
     /// A string is a pattern for the whole name, and a list has ends of names.
     target_modules: Option<OneOrMany<String>>,
     exclude_modules: Option<OneOrMany<String>>,
+    /// Ends of names, of weights that are no module's own: a router's, or those of all a layer's experts.
+    target_parameters: Option<Vec<String>>,
     layers_to_transform: Option<OneOrMany<usize>>,
     modules_to_save: Option<Vec<String>>,
     trainable_token_indices: Option<TokenIndices>,
@@ -140,6 +143,15 @@ impl AdapterConfig {
             && is_in_layers
             && !selects(&self.written.exclude_modules, &self.exclusions)
             && !self.saves(name)
+    }
+
+    pub(super) fn targets_parameter(&self, name: &str) -> bool {
+        self.written.target_parameters.iter().flatten().any(|end| ends_with(name, end))
+    }
+
+    /// PEFT before 0.19 took the experts' outputs for their inputs, and before 0.18 it did not write its version.
+    pub(super) fn transposes_experts(&self) -> bool {
+        self.written.peft_version.as_ref().is_none_or(|version| version.starts_with("0.18."))
     }
 
     /// Whether `modules_to_save` names the module or one around it.

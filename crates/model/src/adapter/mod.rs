@@ -1,6 +1,7 @@
 //! PEFT adapters. They are never merged into the base, so that one batch can serve many.
 
 mod config;
+mod experts;
 mod tables;
 mod weights;
 

@@ -1,18 +1,21 @@
 //! Reads an adapter's tensors and matches each to a module of the base.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     io::Cursor,
 };
 
 use candle_core::Tensor;
 use sha2::{Digest, Sha256};
 
-use super::AdapterConfig;
+use super::{
+    AdapterConfig,
+    experts::{FUSED, FusedFactors},
+};
 use crate::{
     Checkpoint, ModelConfig, ModelError,
     checkpoint::{Encoding, Shard, Stored, is_finite, text_name, uncompiled},
-    config::{Module, Role},
+    config::{FeedForwardConfig, Module, Role, Slot},
 };
 
 /// The weight becomes `(W + b a) * scale`. All are `f32` on the CPU.
@@ -64,10 +67,15 @@ impl AdapterWeights {
         let mut modules = config.modules();
         modules.retain(|module| module.slot.1 != Role::Head);
         let (embedding, head) = (modules.remove(0), config.head());
-        let mut changes = Vec::new();
+        let (mut fused_updates, mut changes) = (reader.fused_updates()?, Vec::new());
         for module in modules {
-            let weight = reader.take(&module, &TRAINED_WEIGHT);
-            changes.push((reader.change(&module, weight)?, module));
+            // An expert is never replaced whole. An update of `gate | up` goes to the first of the two.
+            let weight = if module.is_expert() { None } else { reader.take(&module, &TRAINED_WEIGHT) };
+            let change = match fused_updates.remove(&module.slot) {
+                Some(update) => Change { update: Some(update), ..Change::default() },
+                None => reader.change(&module, weight)?,
+            };
+            changes.push((change, module));
         }
         let (vocab_size, tables) = reader.tables(&embedding, &head)?;
         changes.extend(tables.into_iter().zip([embedding, head]));
@@ -195,10 +203,59 @@ impl<'a> Reader<'a> {
     }
 
     fn trainers_name(&self, module: &Module) -> String {
-        module
-            .name
-            .strip_prefix("model.")
-            .map_or(module.name.clone(), |rest| format!("{}{rest}", self.prefix))
+        self.saved_name(&module.name, "lora_A.weight").unwrap_or_else(|| self.with_prefix(&module.name))
+    }
+
+    fn with_prefix(&self, name: &str) -> String {
+        name.strip_prefix("model.").map_or(name.to_owned(), |rest| format!("{}{rest}", self.prefix))
+    }
+
+    /// What the file calls a module, if it has that tensor of it. Granite's names for some are not ours.
+    fn saved_name(&self, module: &str, end: &str) -> Option<String> {
+        let (_, saved) = self.unread.get(&format!("{module}.{end}"))?;
+        let saved = saved.strip_prefix("base_model.model.").unwrap_or(saved);
+        Some(saved.strip_suffix(end)?.trim_end_matches('.').to_owned())
+    }
+
+    /// The updates of the experts whose fused tensors `target_parameters` names.
+    fn fused_updates(&mut self) -> Result<HashMap<Slot, Update>, ModelError> {
+        let (config, mut updates) = (self.config, HashMap::new());
+        for (layer, settings) in config.layers.iter().enumerate() {
+            let FeedForwardConfig::Experts(mixture) = settings.feed_forward else { continue };
+            let mut module = format!("model.layers.{layer}.mlp.experts");
+            let name = self.saved_name(&module, "lora_A.weight").unwrap_or_else(|| self.with_prefix(&module));
+            let shapes = [[2 * mixture.width, config.hidden_size], [config.hidden_size, mixture.width]];
+            let roles = [Role::ExpertGateUp, Role::ExpertDown];
+            // The outermost wrapper comes first.
+            for ((tensor, shape), role) in FUSED.into_iter().zip(shapes).zip(roles).rev() {
+                let name = format!("{name}.{tensor}");
+                if self.settings.targets_parameter(&name) {
+                    let own = self.updates_of_experts(&module, name, mixture.routing.num_experts, shape)?;
+                    updates.extend((0..).map(|expert| (layer, role(expert))).zip(own));
+                    module += ".base_layer";
+                }
+            }
+        }
+        Ok(updates)
+    }
+
+    /// `wrapper` has the factors for the fused tensor `name`, in which each expert's matrix has that shape.
+    fn updates_of_experts(
+        &mut self,
+        wrapper: &str,
+        name: String,
+        num_experts: usize,
+        shape: [usize; 2],
+    ) -> Result<Vec<Update>, ModelError> {
+        let (rank, factor) = self.settings.rank_and_scale(&name);
+        let factors = FusedFactors { num_experts, rank, is_transposed: self.settings.transposes_experts() };
+        let [a, b] = ["A", "B"].map(|factor| self.unread.remove(&format!("{wrapper}.lora_{factor}.weight")));
+        let Some((a, b)) = a.zip(b) else {
+            self.missing.get_or_insert(name);
+            return Ok(Vec::new());
+        };
+        let [of_a, of_b] = factors.shapes(shape);
+        Ok(factors.split(&shaped(a, &of_a)?.read_all()?, &(shaped(b, &of_b)?.read_all()? * factor)?)?)
     }
 
     fn take(&mut self, module: &Module, ends: &[&str]) -> Option<(Stored, String)> {
@@ -276,7 +333,9 @@ impl<'a> Reader<'a> {
     }
 
     fn update(&mut self, module: &Module, name: &str, weight: &Stored) -> Result<Option<Update>, ModelError> {
-        let (rank, factor) = self.settings.rank_and_scale(name);
+        let parameter = format!("{name}.weight");
+        let is_parameter = self.settings.targets_parameter(&parameter);
+        let (rank, factor) = self.settings.rank_and_scale(if is_parameter { &parameter } else { name });
         let (num_rows, num_columns) = (weight.shape[0], weight.shape[1]);
         let is_embedding = module.slot.1 == Role::Embedding;
         let (a, b) = if is_embedding {
@@ -290,7 +349,11 @@ impl<'a> Reader<'a> {
         };
         let is_half = a.is_some() != b.is_some();
         let Some((a, b)) = a.zip(b) else {
-            if is_half || self.settings.targets(name, (!module.is_table()).then_some(module.slot.0)) {
+            // Whether the trainer's model had these as modules depends on its version of transformers.
+            let is_module = !module.is_expert() && module.slot.1 != Role::Router;
+            let is_target =
+                is_module && self.settings.targets(name, (!module.is_table()).then_some(module.slot.0));
+            if is_half || is_target || is_parameter {
                 self.missing.get_or_insert(name.to_owned());
             }
             return Ok(None);

@@ -14,7 +14,7 @@ use pavio_kernels::GgmlDType;
 use serde_json::{Map, Value};
 
 use super::{
-    Checkpoint,
+    Checkpoint, experts,
     stored::{DataFile, Encoding, Stored},
 };
 use crate::{ModelError, fingerprint::ModelFile};
@@ -25,7 +25,7 @@ const MAX_ARRAY_LEN: u64 = 1 << 22;
 
 const OUTER_NAMES: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-const LAYER_NAMES: [(&str, &str); 14] = [
+const LAYER_NAMES: [(&str, &str); 15] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -39,6 +39,7 @@ const LAYER_NAMES: [(&str, &str); 14] = [
     ("ffn_gate", "mlp.gate_proj"),
     ("ffn_up", "mlp.up_proj"),
     ("ffn_down", "mlp.down_proj"),
+    ("ffn_gate_inp", "mlp.gate"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
 ];
 
@@ -140,7 +141,11 @@ impl Gguf {
             let tensor = Stored { interleaved: self.interleaved(name, tensor), ..tensor.clone() };
             (self.rename(name).unwrap_or_else(|| name.clone()), tensor)
         });
-        Checkpoint { files: self.files.clone(), tensors: tensors.collect(), has_offset_norms: true }
+        Checkpoint {
+            files: self.files.clone(),
+            tensors: experts::split(tensors.collect()),
+            has_offset_norms: true,
+        }
     }
 
     fn rename(&self, name: &str) -> Option<String> {
@@ -152,6 +157,7 @@ impl Gguf {
         let module = match (self.architecture(), module) {
             ("gemma3", "ffn_norm") => "pre_feedforward_layernorm",
             ("phi3", "ffn_up") => "mlp.gate_up_proj",
+            _ if module.ends_with("_exps") => &format!("mlp.{module}"),
             _ => look_up(&LAYER_NAMES, module)?,
         };
         Some(format!("model.layers.{layer}.{module}.{parameter}"))
@@ -161,7 +167,7 @@ impl Gguf {
     fn interleaved(&self, name: &str, tensor: &Stored) -> Option<usize> {
         let count = |key| self.get(key).as_u64();
         let num_heads = match name.rsplit('.').nth(1)? {
-            _ if !["llama", "smollm3"].contains(&self.architecture()) => None,
+            _ if !["llama", "smollm3", "granite", "granitemoe"].contains(&self.architecture()) => None,
             "attn_q" => count("attention.head_count"),
             "attn_k" => count("attention.head_count_kv").or(count("attention.head_count")),
             _ => None,

@@ -1,5 +1,6 @@
 //! A model's weights on disk, under transformers' names whatever the files' format.
 
+mod experts;
 mod gguf;
 mod quantized;
 mod safetensors;
@@ -16,13 +17,16 @@ use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, pro
 pub(crate) use {
     gguf::Gguf,
     safetensors::{Shard, file_names},
-    stack::stack,
+    stack::{Stacked, stack, stack_experts},
     stored::{Encoding, Stored, is_finite},
 };
 
 const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
+/// In the order in which they are replaced.
+const GRANITE_NAMES: [(&str, &str); 3] =
+    [(".block_sparse_moe.", ".mlp."), (".mlp.router.layer.", ".mlp.gate."), (".mlp.router.", ".mlp.gate.")];
 /// The attribute under which `torch.compile` keeps a module that it wraps: the whole model, or each layer.
 pub(crate) const COMPILED: &str = "_orig_mod";
 
@@ -53,7 +57,7 @@ pub(crate) fn uncompiled<T>(
 }
 
 /// A tensor's name in a text model, or `None` if it only serves images. transformers has nested the text part of a
-/// multimodal model in two ways.
+/// multimodal model in two ways. Granite's mixture of experts gets the names of Qwen's.
 pub(crate) fn text_name(name: &str) -> Option<String> {
     let bare = name.strip_prefix("model.").unwrap_or(name);
     if ["vision_tower.", "multi_modal_projector."].iter().any(|part| bare.starts_with(part)) {
@@ -61,7 +65,8 @@ pub(crate) fn text_name(name: &str) -> Option<String> {
     }
     let name = bare.strip_prefix("language_model.").unwrap_or(name);
     let lacks_prefix = ["layers.", "embed_tokens.", "norm."].iter().any(|part| name.starts_with(part));
-    Some(if lacks_prefix { format!("model.{name}") } else { name.to_owned() })
+    let name = GRANITE_NAMES.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));
+    Some(if lacks_prefix { format!("model.{name}") } else { name })
 }
 
 impl Checkpoint {
@@ -91,7 +96,7 @@ impl Checkpoint {
         {
             tensors.insert(EMBEDDING.to_owned(), head);
         }
-        Ok(Self { files, tensors, has_offset_norms: false })
+        Ok(Self { files, tensors: experts::split(tensors), has_offset_norms: false })
     }
 
     /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF file. `memo` is a file that

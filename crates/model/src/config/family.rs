@@ -8,6 +8,8 @@ pub enum Windows {
     Never,
     /// All of them, if there is a `sliding_window`.
     Everywhere,
+    /// All of them, with `use_sliding_window`.
+    OnRequest,
     /// With `use_sliding_window`, those from `max_window_layers` on.
     Upper,
     /// With `use_sliding_window`, those without RoPE.
@@ -28,16 +30,30 @@ pub enum Biases {
     AttentionAndMlp,
 }
 
+/// Which layers have a mixture of experts in place of the MLP.
+#[derive(Clone, Copy, Debug)]
+pub enum Mixtures {
+    Never,
+    /// An expert is `intermediate_size` wide, and a token's weights add up to 1.
+    Everywhere,
+    /// Every `decoder_sparse_step`th, but not `mlp_only_layers`. An expert is `moe_intermediate_size` wide, and the
+    /// weights add up to 1 with `norm_topk_prob`.
+    Spaced,
+}
+
 #[derive(Debug)]
 pub struct Family {
     pub model_type: &'static str,
     pub windows: Windows,
     pub biases: Biases,
+    pub mixtures: Mixtures,
     pub has_qk_norm: bool,
     /// The checkpoint has `qkv_proj` and `gate_up_proj`.
     pub is_fused: bool,
     /// Norms also follow attention and the MLP, each norm multiplies by 1 + its weight, and embeddings are scaled.
     pub is_gemma: bool,
+    /// It reads Granite's [`Multipliers`](super::Multipliers).
+    pub has_multipliers: bool,
     /// What transformers assumes for a key that `config.json` leaves out.
     pub defaults: fn() -> Value,
 }
@@ -46,13 +62,15 @@ const LLAMA: Family = Family {
     model_type: "llama",
     windows: Windows::Never,
     biases: Biases::AttentionAndMlp,
+    mixtures: Mixtures::Never,
     has_qk_norm: false,
     is_fused: false,
     is_gemma: false,
+    has_multipliers: false,
     defaults: || json!({"max_position_embeddings": 2048}),
 };
 
-pub static FAMILIES: [Family; 7] = [
+pub static FAMILIES: [Family; 10] = [
     LLAMA,
     Family {
         model_type: "qwen2",
@@ -70,6 +88,27 @@ pub static FAMILIES: [Family; 7] = [
             json!({"max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28,
                 "head_dim": 128})
         },
+        ..LLAMA
+    },
+    Family {
+        model_type: "qwen3_moe",
+        windows: Windows::OnRequest,
+        biases: Biases::Attention,
+        mixtures: Mixtures::Spaced,
+        has_qk_norm: true,
+        defaults: || {
+            json!({"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 4,
+                "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8})
+        },
+        ..LLAMA
+    },
+    Family { model_type: "granite", has_multipliers: true, ..LLAMA },
+    Family {
+        model_type: "granitemoe",
+        biases: Biases::Attention,
+        mixtures: Mixtures::Everywhere,
+        has_multipliers: true,
+        defaults: || json!({"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}),
         ..LLAMA
     },
     Family {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Keys of `config.json`, and theirs under the architecture's prefix.
-const KEYS: [(&str, &str); 13] = [
+const KEYS: [(&str, &str); 21] = [
     ("hidden_size", "embedding_length"),
     ("intermediate_size", "feed_forward_length"),
     ("num_hidden_layers", "block_count"),
@@ -24,19 +24,38 @@ const KEYS: [(&str, &str); 13] = [
     ("rope_theta", "rope.freq_base"),
     ("rope_local_base_freq", "rope.freq_base_swa"),
     ("final_logit_softcapping", "final_logit_softcapping"),
+    ("num_local_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("norm_topk_prob", "expert_weights_norm"),
+    ("embedding_multiplier", "embedding_scale"),
+    ("attention_multiplier", "attention.scale"),
+    ("residual_multiplier", "residual_scale"),
+    ("logits_scaling", "logit_scale"),
 ];
 
 impl ModelConfig {
     pub(crate) fn from_gguf(file: &Gguf) -> Result<Self, ModelError> {
-        let architecture = file.architecture();
+        let model_type = match file.architecture() {
+            "gemma3" => "gemma3_text",
+            "qwen3moe" => "qwen3_moe",
+            same => same,
+        };
+        if model_type.starts_with("granite") && file.get("rope.scaling.finetuned") == false {
+            return Err(ModelError::Unsupported(
+                "the model is a Granite without RoPE, which Pavio cannot run".into(),
+            ));
+        }
         let mut json = json!({
-            "model_type": if architecture == "gemma3" { "gemma3_text" } else { architecture },
+            "model_type": model_type,
             "vocab_size": file.tensors.get("token_embd.weight").map(|table| table.shape[0]),
             "tie_word_embeddings": !file.tensors.contains_key("output.weight"),
             "attention_bias": file.tensors.contains_key("blk.0.attn_output.bias"),
             "mlp_bias": file.tensors.contains_key("blk.0.ffn_down.bias"),
             "is_causal": file.get("attention.causal"),
             "sliding_window": null,
+            // llama.cpp does so where the file does not say.
+            "norm_topk_prob": true,
             "rope_scaling": rope_scaling(file)?,
         });
         for (ours, theirs) in KEYS.into_iter().filter(|(_, theirs)| !file.get(theirs).is_null()) {

@@ -1,6 +1,6 @@
 //! One layer of a decoder, as a configuration describes it.
 
-use pavio_kernels::{Activation, Heads};
+use pavio_kernels::{Activation, Heads, Mixture};
 
 use crate::CacheKind;
 
@@ -27,17 +27,24 @@ pub(crate) enum MixerConfig {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum FeedForwardConfig {
     /// A gated MLP.
-    Dense { width: usize, activation: Activation },
+    Dense {
+        width: usize,
+        activation: Activation,
+    },
+    Experts(Mixture),
 }
 
 impl LayerConfig {
     /// A bound on the numbers that it holds for one row, beside the residual stream.
-    pub fn row_width(&self, heads: Heads) -> usize {
+    pub fn row_width(&self, hidden_size: usize, heads: Heads) -> usize {
         let mixer = match self.mixer {
             MixerConfig::Attention { .. } => 2 * heads.qkv_width(),
         };
         let feed_forward = match self.feed_forward {
             FeedForwardConfig::Dense { width, .. } => 3 * width,
+            FeedForwardConfig::Experts(Mixture { routing, width, .. }) => {
+                routing.num_experts + routing.num_chosen * (2 * hidden_size + 3 * width)
+            }
         };
         mixer + feed_forward
     }

@@ -1,7 +1,7 @@
 //! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
 //! adapters all work from this one list.
 
-use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Precision, Quantization};
+use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Mixture, Precision, Quantization};
 
 use super::{FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig};
 
@@ -17,6 +17,10 @@ pub enum Role {
     MlpNorm,
     GateUp,
     Down,
+    Router,
+    /// These two have the expert.
+    ExpertGateUp(usize),
+    ExpertDown(usize),
     PostMlpNorm,
     FinalNorm,
     Head,
@@ -46,6 +50,10 @@ impl Module {
         matches!(self.slot.1, Role::Embedding | Role::Head)
     }
 
+    pub fn is_expert(&self) -> bool {
+        matches!(self.slot.1, Role::ExpertGateUp(_) | Role::ExpertDown(_))
+    }
+
     pub fn weight(&self) -> String {
         format!("{}.weight", self.name)
     }
@@ -55,8 +63,9 @@ impl Module {
     }
 
     /// The blocks that `precision` converts it to. The tables keep more bits, since they lose the most from few.
+    /// A router is small and its errors change which experts run, so it stays as it is.
     pub fn block_format(&self, precision: Precision) -> Option<GgmlDType> {
-        let format = precision.block_format(*self.shape.get(1)?)?;
+        let format = precision.block_format(*self.shape.get(1)?).filter(|_| self.slot.1 != Role::Router)?;
         Some(match (precision.quantization, format) {
             (Some(Quantization::Q4K), GgmlDType::Q4K) if self.is_table() => GgmlDType::Q6K,
             _ if self.is_table() => GgmlDType::Q8_0,
@@ -89,6 +98,7 @@ impl ModelConfig {
         };
         let feed_forward = match layer.feed_forward {
             FeedForwardConfig::Dense { width, .. } => self.dense_modules(width),
+            FeedForwardConfig::Experts(mixture) => self.expert_modules(mixture),
         };
         [self.layer_norms(), mixer, feed_forward].into_iter().flatten().collect()
     }
@@ -142,19 +152,39 @@ impl ModelConfig {
         }
     }
 
+    fn expert_modules(&self, Mixture { routing, width, .. }: Mixture) -> Vec<LayerModule> {
+        let hidden = self.hidden_size;
+        let mut modules = vec![linear("mlp.gate", Role::Router, [routing.num_experts, hidden], false)];
+        for expert in 0..routing.num_experts {
+            let own = |name, role, shape| linear(&format!("mlp.experts.{expert}.{name}"), role, shape, false);
+            modules.extend([
+                own("gate_proj", Role::ExpertGateUp(expert), [width, hidden]),
+                own("up_proj", Role::ExpertGateUp(expert), [width, hidden]),
+                own("down_proj", Role::ExpertDown(expert), [hidden, width]),
+            ]);
+        }
+        modules
+    }
+
     pub(crate) fn head(&self) -> Module {
         outer("lm_head", Role::Head, vec![self.vocab_size, self.hidden_size])
     }
 
     /// The number that adapters' low-rank changes know a matrix by. The head's is the last.
     pub(crate) fn matrix_number(&self, (layer, role): Slot) -> usize {
-        const PER_LAYER: usize = 4;
+        let num_experts = self.mixture.map_or(0, |mixture| mixture.routing.num_experts);
+        let per_layer = 4 + self.mixture.map_or(0, |_| 1 + 2 * num_experts);
+        let first = layer * per_layer;
         match role {
-            Role::Qkv => layer * PER_LAYER,
-            Role::AttentionOutput => layer * PER_LAYER + 1,
-            Role::GateUp => layer * PER_LAYER + 2,
-            Role::Down => layer * PER_LAYER + 3,
-            Role::Head => self.num_layers * PER_LAYER,
+            Role::Qkv => first,
+            Role::AttentionOutput => first + 1,
+            Role::GateUp => first + 2,
+            Role::Down => first + 3,
+            Role::Router => first + 4,
+            // In the order that `Experts::forward` asks for.
+            Role::ExpertGateUp(expert) => first + 5 + expert,
+            Role::ExpertDown(expert) => first + 5 + num_experts + expert,
+            Role::Head => self.num_layers * per_layer,
             Role::Embedding
             | Role::AttentionNorm
             | Role::QueryNorm
@@ -207,18 +237,18 @@ impl ModelConfig {
 
 /// A [`Module`], named from its layer.
 struct LayerModule {
-    name: &'static str,
+    name: String,
     role: Role,
     shape: Vec<usize>,
     has_bias: bool,
 }
 
-fn linear(name: &'static str, role: Role, shape: [usize; 2], has_bias: bool) -> LayerModule {
-    LayerModule { name, role, shape: shape.into(), has_bias }
+fn linear(name: &str, role: Role, shape: [usize; 2], has_bias: bool) -> LayerModule {
+    LayerModule { name: name.to_owned(), role, shape: shape.into(), has_bias }
 }
 
-fn norm(name: &'static str, role: Role, width: usize) -> LayerModule {
-    LayerModule { name, role, shape: vec![width], has_bias: false }
+fn norm(name: &str, role: Role, width: usize) -> LayerModule {
+    LayerModule { name: name.to_owned(), role, shape: vec![width], has_bias: false }
 }
 
 fn outer(name: &str, role: Role, shape: Vec<usize>) -> Module {

@@ -1,23 +1,27 @@
 //! `config.json`, as the parameters of the one decoder. Whatever would change the model's answers and is not
 //! implemented is refused.
 
+mod experts;
 mod family;
 mod gguf;
 mod layer;
 mod layout;
+mod multipliers;
 mod rope;
 
 use std::{collections::BTreeMap, num::NonZeroU32, path::Path};
 
 use candle_core::DType;
-use pavio_kernels::{Activation, GgmlDType, Heads};
-use serde::Deserialize;
+use pavio_kernels::{Activation, GgmlDType, Heads, Mixture};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{CacheLayout, Checkpoint, ModelError, error::read_json};
+use experts::WrittenExperts;
 use family::{Biases, FAMILIES, Family, Windows};
 pub(crate) use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub(crate) use layout::{Module, Role, Slot};
+use multipliers::Multipliers;
 use rope::RopeConfig;
 
 /// Far above any real model's, and low enough that no product of sizes overflows.
@@ -79,6 +83,8 @@ pub struct ModelConfig {
     pub intermediate_size: usize,
     pub num_layers: usize,
     pub heads: Heads,
+    /// That of the layers which have experts, if any do.
+    pub mixture: Option<Mixture>,
     pub max_positions: usize,
     /// The longest context to serve unasked. It is shorter than `max_positions` under longrope, where a longer one
     /// changes the answers to short prompts too.
@@ -89,6 +95,7 @@ pub struct ModelConfig {
     pub notes: Vec<String>,
     pub cache: CacheLayout,
     pub(crate) kind: &'static Family,
+    pub(crate) multipliers: Multipliers,
     pub(crate) norm_eps: f32,
     pub(crate) has_tied_embeddings: bool,
     pub(crate) layers: Vec<LayerConfig>,
@@ -110,8 +117,7 @@ impl ModelConfig {
     fn parse(path: &Path, outer: &Value) -> Result<Self, ModelError> {
         let (family, json) = text_model(outer)?;
         refuse_unimplemented(&json)?;
-        let written: Written =
-            serde_path_to_error::deserialize(&json).map_err(|error| ModelError::unreadable(path, error))?;
+        let written: Written = settings(path, &json)?;
         let (hidden_size, num_query) = (written.hidden_size.0, written.num_attention_heads.0);
         let heads = Heads {
             num_query,
@@ -130,7 +136,16 @@ impl ModelConfig {
             notes.push(format!("the code that auto_map names is not run: this is transformers' own {name}"));
         }
         let scaled_by = written.query_pre_attn_scalar.filter(|_| family.is_gemma).unwrap_or(heads.dim as f32);
+        let multipliers: Option<Multipliers> =
+            family.has_multipliers.then(|| settings(path, &json)).transpose()?;
+        let scale = multipliers.map_or(scaled_by.sqrt().recip(), Multipliers::of_scores);
+        let multipliers = multipliers.unwrap_or_default();
         let (width, activation) = (written.intermediate_size.0, activation(&json, family)?);
+        let experts: WrittenExperts = settings(path, &json)?;
+        let mixture = experts.mixture(family.mixtures, activation);
+        if let Some(Err(error)) = mixture.map(|mixture| mixture.routing.check()) {
+            return Err(ModelError::Unsupported(error.to_string()));
+        }
         let (mut layers, mut ropes) = (Vec::new(), Vec::new());
         for index in 0..written.num_hidden_layers.0 {
             let (window, has_rope) = written.layer(family, index).ok_or_else(|| {
@@ -146,8 +161,11 @@ impl ModelConfig {
                 ropes.len() - 1
             });
             layers.push(LayerConfig {
-                mixer: MixerConfig::Attention { window, rope, scale: scaled_by.sqrt().recip() },
-                feed_forward: FeedForwardConfig::Dense { width, activation },
+                mixer: MixerConfig::Attention { window, rope, scale },
+                feed_forward: match mixture.filter(|_| !experts.is_dense(family.mixtures, index)) {
+                    Some(mixture) => FeedForwardConfig::Experts(mixture),
+                    None => FeedForwardConfig::Dense { width, activation },
+                },
             });
         }
         notes.dedup();
@@ -172,13 +190,15 @@ impl ModelConfig {
             intermediate_size: written.intermediate_size.0,
             num_layers: layers.len(),
             heads,
+            mixture,
             max_positions,
             natural_context: originals.fold(max_positions, usize::min),
             natural_dtype: if is_f16 { DType::F16 } else { DType::BF16 },
             notes,
             cache: CacheLayout::new(&caches),
             kind: family,
-            norm_eps: written.rms_norm_eps,
+            multipliers,
+            norm_eps: written.rms_norm_eps * multipliers.of_norm_eps(),
             has_tied_embeddings: written.tie_word_embeddings == Some(true),
             layers,
             ropes,
@@ -221,6 +241,7 @@ impl Written {
         let (is_allowed, by_default) = match family.windows {
             Windows::Never => (false, false),
             Windows::Everywhere => (true, true),
+            Windows::OnRequest => (is_asked, true),
             Windows::Upper => (is_asked, self.max_window_layers.is_some_and(|first| index >= first)),
             Windows::WithoutRope => (is_asked, !has_rope),
             Windows::Patterned => (true, !ends_period(self.sliding_window_pattern)),
@@ -231,6 +252,11 @@ impl Written {
         };
         Some((self.sliding_window.filter(|&window| slides && window > 0), has_rope))
     }
+}
+
+/// Some of the keys of `config.json`. `path` is for messages.
+fn settings<T: DeserializeOwned>(path: &Path, json: &Value) -> Result<T, ModelError> {
+    serde_path_to_error::deserialize(json).map_err(|error| ModelError::unreadable(path, error))
 }
 
 /// The family, and the settings of the model's text part over the family's defaults.

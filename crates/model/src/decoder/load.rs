@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use bytesize::ByteSize;
 use candle_core::{DType, Device, Tensor};
 use indicatif::ProgressBar;
-use pavio_kernels::{Attention, Backend, Matrix, Precision, QkNorm, RmsNorm, Rope};
+use pavio_kernels::{Attention, Backend, Experts, Matrix, Mixture, Precision, QkNorm, RmsNorm, Rope};
 
 use super::{
     Decoder,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Adapter, AdapterWeights, Checkpoint, MemoryPlan, ModelConfig, ModelError,
-    checkpoint::stack,
+    checkpoint::{Stacked, stack, stack_experts},
     config::{FeedForwardConfig, MixerConfig, Module, Role, Slot},
     plan::SPARE_BYTES,
     progress::progress_bar,
@@ -45,14 +45,11 @@ impl Decoder {
         }
         let loader = Loader { backend, precision, config: &config, checkpoint, slots, ropes, bar };
 
-        // transformers rounds the scale to the model's type, and the weights were trained with it so.
-        let scale =
-            Tensor::new((config.hidden_size as f32).sqrt(), &Device::Cpu)?.to_dtype(precision.dtype)?;
         Ok(Self {
             backend: backend.clone(),
             precision,
             embedding: loader.matrix((0, Role::Embedding))?,
-            embedding_scale: config.kind.is_gemma.then_some(scale.to_dtype(DType::F32)?.to_scalar()?),
+            embedding_scale: loader.embedding_scale()?,
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
             final_norm: loader.norm((0, Role::FinalNorm))?,
             head: (!config.has_tied_embeddings).then(|| loader.matrix((0, Role::Head))).transpose()?,
@@ -91,6 +88,15 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
+    fn embedding_scale(&self) -> Result<f32, ModelError> {
+        if !self.config.kind.is_gemma {
+            return Ok(self.config.multipliers.of_embeddings());
+        }
+        // transformers rounds the scale to the model's type, and the weights were trained with it so.
+        let exact = Tensor::new((self.config.hidden_size as f32).sqrt(), &Device::Cpu)?;
+        Ok(exact.to_dtype(self.precision.dtype)?.to_dtype(DType::F32)?.to_scalar()?)
+    }
+
     fn layer(&self, index: usize) -> Result<Layer, ModelError> {
         Ok(Layer {
             mixer_norms: self.norms(index, Role::AttentionNorm, Role::PostAttentionNorm)?,
@@ -121,7 +127,28 @@ impl Loader<'_> {
                 activation,
                 down: self.linear((layer, Role::Down))?,
             },
+            FeedForwardConfig::Experts(mixture) => FeedForward::Experts {
+                layer,
+                router: self.linear((layer, Role::Router))?,
+                experts: self.experts(layer, mixture)?,
+            },
         })
+    }
+
+    fn experts(&self, layer: usize, mixture: Mixture) -> Result<Experts, ModelError> {
+        let mut experts = Vec::new();
+        for expert in 0..mixture.routing.num_experts {
+            let gate_up = self.weights((layer, Role::ExpertGateUp(expert)))?;
+            experts.push([gate_up, self.weights((layer, Role::ExpertDown(expert)))?]);
+        }
+        Ok(stack_experts(self.backend, self.precision, mixture, self.config.hidden_size, &experts)?)
+    }
+
+    /// It counts them as loaded.
+    fn weights(&self, slot: Slot) -> Result<Stacked<'_>, ModelError> {
+        let modules = &self.slots[&slot];
+        self.bar.inc(modules.iter().map(|module| self.config.matrix_bytes(module, self.precision)).sum());
+        modules.iter().map(|module| Ok((module, self.checkpoint.weight(module)?))).collect()
     }
 
     fn norms(&self, layer: usize, input: Role, output: Role) -> Result<Norms, ModelError> {
@@ -151,9 +178,7 @@ impl Loader<'_> {
 
     fn matrix(&self, slot: Slot) -> Result<Matrix, ModelError> {
         let modules = &self.slots[&slot];
-        let parts = modules.iter().map(|module| Ok((module, self.checkpoint.weight(module)?)));
-        let matrix = stack(self.backend, self.precision, &parts.collect::<Result<Vec<_>, ModelError>>()?)?;
-        self.bar.inc(modules.iter().map(|module| self.config.matrix_bytes(module, self.precision)).sum());
+        let matrix = stack(self.backend, self.precision, &self.weights(slot)?)?;
         let biases =
             modules.iter().filter_map(Module::bias).map(|name| Ok(self.checkpoint.get(&name)?.read_all()?));
         match &biases.collect::<Result<Vec<_>, ModelError>>()?[..] {

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `layer` | norms and the residual stream, around a mixer and a feed-forward part |
 //! | `attention` | the mixer of every family so far |
-//! | `feed_forward` | the gated MLP |
+//! | `feed_forward` | the gated MLP, or a mixture of experts |
 //! | `modules`, `pass` | the matrices and norms that those are made of, which apply each row's adapter themselves |
 //! | `load` | from a checkpoint to a decoder |
 
@@ -30,7 +30,7 @@ pub struct Decoder {
     precision: Precision,
     config: ModelConfig,
     embedding: Matrix,
-    embedding_scale: Option<f32>,
+    embedding_scale: f32,
     /// Not empty.
     layers: Vec<Layer>,
     final_norm: Norm,
@@ -54,9 +54,7 @@ impl Decoder {
     ) -> Result<Option<Array>> {
         let pass = Pass::of_all_rows(&self.backend, &self.config, batch, adapters);
         let embedded = modules::embed(&pass, &self.embedding)?;
-        if let Some(scale) = self.embedding_scale {
-            embedded.scale(scale)?;
-        }
+        embedded.scale(self.embedding_scale)?;
         let mut residual = Residual::new(embedded);
         let (last, layers) = self.layers.split_last().expect("a decoder has a layer");
         for layer in layers {
@@ -72,7 +70,9 @@ impl Decoder {
         let (pass, mut residual) = (pass.of_logit_rows(adapters), residual.keep_logit_rows(batch)?);
         last.finish(&pass, &mut residual, &batch.keep_logit_rows(&mixed)?)?;
         let normed = residual.normed(&pass, &self.final_norm)?;
-        modules::logits(&pass, self.head.as_ref().unwrap_or(&self.embedding), &normed).map(Some)
+        let logits = modules::logits(&pass, self.head.as_ref().unwrap_or(&self.embedding), &normed)?;
+        logits.scale(self.config.multipliers.of_logits())?;
+        Ok(Some(logits))
     }
 
     pub fn backend(&self) -> &Backend {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{Activation, Array, Heads, Matrix, QkNorm, RmsNorm, Updates, gated};
+use pavio_kernels::{Activation, Array, DType, Heads, Matrix, QkNorm, RmsNorm, Updates, gated};
 
 use super::pass::Pass;
 use crate::config::{Role, Slot};
@@ -18,7 +18,12 @@ pub struct Linear {
 
 impl Linear {
     pub fn forward(&self, pass: &Pass, x: &Array) -> Result<Array> {
-        let y = self.matrix.project(x, pass.updates(self.slot))?;
+        self.forward_as(pass, x, x.dtype())
+    }
+
+    /// With a result of `dtype`, which is that of `x` or `f32`.
+    pub fn forward_as(&self, pass: &Pass, x: &Array, dtype: DType) -> Result<Array> {
+        let y = self.matrix.project_as(x, pass.updates(self.slot), dtype)?;
         for (rows, own) in pass.having(|adapter| adapter.linears.get(&self.slot)) {
             let (x, y) = (x.rows(rows.clone())?, y.rows(rows)?);
             for (first_output, replacement) in &own.replacements {

@@ -107,13 +107,17 @@ fn check_weights(
     let ModelConfig { family, num_layers, heads, max_positions, .. } = config;
     let window =
         config.sliding_window().map(|(size, count)| format!(", a window of {size} in {count} layers"));
+    let experts = config.mixture.map(|mixture| {
+        format!(", {} of {} experts for each token", mixture.routing.num_chosen, mixture.routing.num_experts)
+    });
     let architecture = format!(
-        "{family}: {:.0}M weights, {num_layers} layers, {} heads of {} over {} KV heads, {max_positions} positions{}",
+        "{family}: {:.0}M weights, {num_layers} layers, {} heads of {} over {} KV heads, {max_positions} positions{}{}",
         config.num_weights() as f64 / 1e6,
         heads.num_query,
         heads.dim,
         heads.num_kv,
-        window.unwrap_or_default()
+        window.unwrap_or_default(),
+        experts.unwrap_or_default()
     );
     report.line(
         "model",

@@ -221,7 +221,8 @@ impl<'a> FoundModel<'a> {
 
     fn check_kernels(&self, gpu: &Backend) -> Result<(), LoadError> {
         let formats = self.config.block_formats(self.precision);
-        let served = Served { precision: self.precision, heads: self.config.heads, formats };
+        let routing = self.config.mixture.map(|mixture| mixture.routing);
+        let served = Served { precision: self.precision, heads: self.config.heads, routing, formats };
         let count = before_serving(gpu, &served).map_err(|error| {
             let remedy = "run `pavio gpu-check --small` and report what it prints";
             LoadError::Invalid(format!("{error}. Pavio will not serve from it: {remedy}"))

@@ -112,19 +112,34 @@ struct Block {
     const auto pair = [&](u32 i) { return multiply_add_pair<T>(centred<T>(4 * quarter + i), scaled.x, scaled.y); };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
+
+  // Eight weights, exactly.
+  INLINE Vector<float, 8> floats(const Blocks& matrix, u32 quarter) const {
+    const float2 scaled = scale_and_shift(matrix, HAS_HALVES ? quarter / 2 : 0);
+    Vector<float, 8> result;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+      // As in `centred`, with the float 2^23.
+      const u32 value = values(4 * quarter + i / 2) >> i % 2 * 16 & 0xffff;
+      result.at[i] = fmaf(__uint_as_float(value | 0x4b000000) - (0x1p23f + CENTRE), scaled.x, scaled.y);
+    }
+    return result;
+  }
 };
 
 // A lane takes whole blocks, so a warp takes four of a matrix row at a time, and has STEPS of those in flight.
-template <class T, u32 BITS, u32 TILES, u32 GROUPS>
-INLINE void multiply(const Blocks& matrix, const T* input, const Outputs& outputs) {
+template <class T, u32 BITS, u32 TILES, u32 GROUPS, class Rows>
+INLINE void multiply(const Blocks& matrix, const T* input, const Rows& own_rows, const Outputs& outputs) {
   constexpr u32 STEPS = (BITS == 8 ? 2 : 4) / TILES;
   Sums<T, TILES, GROUPS> sums;
   const u8* weights[2 * TILES];
   const T* rows[GROUPS];
 #pragma unroll
-  for (u32 i = 0; i < 2 * TILES; i++) weights[i] = matrix.rows + u64(sums.matrix_row(outputs, i / 2, i % 2)) * matrix.row_bytes;
+  for (u32 i = 0; i < 2 * TILES; i++) {
+    weights[i] = matrix.rows + u64(own_rows.first_matrix_row + sums.matrix_row(outputs, i / 2, i % 2)) * matrix.row_bytes;
+  }
 #pragma unroll
-  for (u32 i = 0; i < GROUPS; i++) rows[i] = input + u64(sums.input_row(outputs, i)) * matrix.num_blocks * BLOCK;
+  for (u32 i = 0; i < GROUPS; i++) rows[i] = input + u64(sums.input_row(own_rows, i)) * matrix.num_blocks * BLOCK;
 
   for (u32 start = threadIdx.x / WARP * STEPS * 4; start < matrix.num_blocks; start += blockDim.x / WARP * STEPS * 4) {
     Block<BITS> blocks[STEPS][2 * TILES];
@@ -163,7 +178,7 @@ INLINE void multiply(const Blocks& matrix, const T* input, const Outputs& output
       }
     }
   }
-  sums.finish(outputs);
+  sums.finish(own_rows, outputs);
 }
 
 // Grid: (rows, any that covers a row's blocks). Without `indices` the rows are taken in order.
@@ -176,17 +191,7 @@ INLINE void dequantize(const Blocks& matrix, const u32* indices, u32 last_row, T
   block.load(matrix, matrix.rows + u64(row) * matrix.row_bytes, index);
   output += (u64(blockIdx.x) * matrix.num_blocks + index) * BLOCK;
 #pragma unroll
-  for (u32 quarter = 0; quarter < 4; quarter++) {
-    const float2 scaled = block.scale_and_shift(matrix, Block<BITS>::HAS_HALVES ? quarter / 2 : 0);
-    Vector<float, 8> weights;
-#pragma unroll
-    for (u32 i = 0; i < 8; i++) {
-      // As in `centred`, with the float 2^23.
-      const u32 value = block.values(4 * quarter + i / 2) >> i % 2 * 16 & 0xffff;
-      weights.at[i] = fmaf(__uint_as_float(value | 0x4b000000) - (0x1p23f + Block<BITS>::CENTRE), scaled.x, scaled.y);
-    }
-    store(output + 8 * quarter, weights);
-  }
+  for (u32 quarter = 0; quarter < 4; quarter++) store(output + 8 * quarter, block.floats(matrix, quarter));
 }
 
 // Named by the bits, a block's matrix rows and its rows of the input. A least of 1 block for a multiprocessor keeps the
@@ -194,7 +199,7 @@ INLINE void dequantize(const Blocks& matrix, const u32* indices, u32 last_row, T
 #define BLOCK_PRODUCT(T, BITS, MATRIX_ROWS, ROWS)                                                \
   extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP, BITS == 4 ? 0 : 1)      \
       blocks_##BITS##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, const T* x, Outputs outputs) { \
-    multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, outputs);                           \
+    multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, NextRows(ROWS, outputs), outputs);  \
   }
 #define BLOCK_PRODUCTS(T, BITS) BLOCK_PRODUCT(T, BITS, 16, 8) BLOCK_PRODUCT(T, BITS, 32, 16) BLOCK_PRODUCT(T, BITS, 32, 32)
 #define DEQUANTIZE(T, BITS)                                                                                        \

@@ -84,6 +84,17 @@ INLINE uint4 load_once(const void* from) {
 
 constexpr u32 MAX_PRODUCT_WARPS = 8;
 
+// The rows that a block takes in a product with one matrix: the first of `count`, as many as it has room for.
+struct NextRows {
+  static constexpr u32 first_matrix_row = 0;
+  u32 first, count;
+
+  INLINE NextRows(u32 block_rows, const Outputs& outputs) : first(blockIdx.x * block_rows), count(outputs.num_rows - first) {}
+  // Where one of them is in the input, and in the outputs.
+  INLINE u32 input(u32 index) const { return first + index; }
+  INLINE u32 output(u32 index) const { return first + index; }
+};
+
 // [warps, TILES * GROUPS, WARP]
 extern __shared__ float4 warp_sums[];
 
@@ -109,8 +120,9 @@ struct Sums {
     return min(output_of(outputs, tile, half), outputs.num_outputs - 1) + (outputs.gate ? half * outputs.num_outputs : 0);
   }
 
-  static INLINE u32 input_row(const Outputs& outputs, u32 group) {
-    return min((blockIdx.x * GROUPS + group) * 8 + threadIdx.x % WARP / 4, outputs.num_rows - 1);
+  template <class Rows>
+  static INLINE u32 input_row(const Rows& rows, u32 group) {
+    return rows.input(min(group * 8 + threadIdx.x % WARP / 4, rows.count - 1));
   }
 
   // Adds eight inputs of this lane.
@@ -120,7 +132,8 @@ struct Sums {
   }
 
   // Adds up the warps' sums, completes them and writes them. The whole block calls it.
-  INLINE void finish(const Outputs& outputs) const {
+  template <class Rows>
+  INLINE void finish(const Rows& rows, const Outputs& outputs) const {
     const u32 warp = threadIdx.x / WARP, num_warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
 #pragma unroll
     for (u32 i = 0; i < TILES * GROUPS; i++) {
@@ -131,8 +144,9 @@ struct Sums {
 #pragma unroll 1
     for (u32 task = warp; task < 2 * TILES * GROUPS; task += num_warps) {
       const u32 i = task / 2, tile = i / GROUPS;
-      const u32 row = (blockIdx.x * GROUPS + i % GROUPS) * 8 + lane % 4 * 2 + task % 2;
-      if (row >= outputs.num_rows) continue;
+      const u32 index = i % GROUPS * 8 + lane % 4 * 2 + task % 2;
+      if (index >= rows.count) continue;
+      const u32 row = rows.output(index);
       const Factors factors = outputs.updates.factors_of_row(row);
       float top[1] = {}, bottom[1] = {};
       for (u32 from = 0; from < num_warps; from++) {

@@ -1,0 +1,3 @@
+#include "experts.cuh"
+
+EXPERT_BLOCK_KERNELS(6)

@@ -1,0 +1,52 @@
+//! Gives each expert's matrices names of their own, as Qwen publishes them. Other files hold those of all a layer's
+//! experts in one tensor.
+
+use std::collections::BTreeMap;
+
+use super::Stored;
+
+/// Such tensors, by their names after `mlp.`, with the matrices that each expert has in them.
+const FUSED: [(&str, &[&str]); 8] = [
+    // As transformers holds them.
+    ("experts.gate_up_proj", &["gate_proj", "up_proj"]),
+    ("experts.down_proj", &["down_proj"]),
+    // As Granite is published.
+    ("input_linear.weight", &["gate_proj", "up_proj"]),
+    ("output_linear.weight", &["down_proj"]),
+    // As in a GGUF file.
+    ("ffn_gate_up_exps.weight", &["gate_proj", "up_proj"]),
+    ("ffn_gate_exps.weight", &["gate_proj"]),
+    ("ffn_up_exps.weight", &["up_proj"]),
+    ("ffn_down_exps.weight", &["down_proj"]),
+];
+
+/// Keeps a damaged header from listing tensors without end. No configuration has as many.
+const MAX_EXPERTS: usize = 1 << 12;
+
+/// A fused tensor that cannot be split stays, and so has no place in the model.
+pub fn split(mut tensors: BTreeMap<String, Stored>) -> BTreeMap<String, Stored> {
+    let fused = tensors.iter().filter_map(|(name, tensor)| Some((name.clone(), matrices_of(name, tensor)?)));
+    for (name, matrices) in fused.collect::<Vec<_>>() {
+        if matrices.iter().all(|(own_name, _)| !tensors.contains_key(own_name)) {
+            tensors.remove(&name);
+            tensors.extend(matrices);
+        }
+    }
+    tensors
+}
+
+fn matrices_of(name: &str, tensor: &Stored) -> Option<Vec<(String, Stored)>> {
+    let (layer, own_name) = name.split_once(".mlp.")?;
+    let (_, projections) = FUSED.iter().find(|(fused, _)| *fused == own_name)?;
+    let [num_experts @ 1..=MAX_EXPERTS, num_rows, num_columns] = tensor.shape[..] else { return None };
+    if !num_rows.is_multiple_of(projections.len()) {
+        return None;
+    }
+    let first = Stored { shape: vec![num_rows / projections.len(), num_columns], ..tensor.clone() };
+    let matrix_bytes = (first.shape[0] * first.row_bytes()) as u64;
+    let names = (0..num_experts).flat_map(|expert| {
+        projections.iter().map(move |projection| format!("{layer}.mlp.experts.{expert}.{projection}.weight"))
+    });
+    let matrices = (0..).map(|index| Stored { offset: first.offset + index * matrix_bytes, ..first.clone() });
+    Some(names.zip(matrices).collect())
+}
