@@ -2,9 +2,11 @@
 
 usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N]
 
-FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, speculation and
-growth; the default is all. It prints Markdown, and exits with 1 if a goal is missed. growth needs matplotlib,
-and draws docs/growth.svg. Build first: cargo build --release --workspace --bin pavio --example limits
+FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, experts,
+experts_agents, speculation and growth; the default is all. It prints Markdown, and exits with 1 if a goal is
+missed. growth needs matplotlib, and draws docs/growth.svg.
+
+Build first: cargo build --release --workspace --bin pavio --example limits
 """
 
 import argparse
@@ -24,6 +26,7 @@ Start = Callable[[], AbstractContextManager[Server]]
 Figures = dict[str, float]
 
 SMALL = "smollm2-360M-q8_0.gguf"
+MIXTURE = "granite-3.1-1b-q8_0.gguf"
 CONTEXTS = [512, 2000, 4000, 8000]
 STREAMS = [1, 2, 4, 8, 16, 32, 64]
 # llama-server's options that bear on agent traffic. Pavio is compared with the fastest.
@@ -104,14 +107,18 @@ def converse(server: Server, workload: str) -> Figures:
     return counts | {workload: result["turns_per_second"]}
 
 
-def agents(bench: Bench) -> None:
+def agent_starts(bench: Bench, file: str) -> list[Start]:
     def trial(flags: tuple[str, ...]) -> float:
-        with bench.llama(SMALL, 8, 2048, *flags)() as server:
+        with bench.llama(file, 8, 2048, *flags)() as server:
             rate = converse(server, "agents")["agents"]
         print(f"llama-server {' '.join(flags)}: {rate:.3f} turns/s", flush=True)
         return rate
 
-    starts = [bench.pavio(SMALL), bench.llama(SMALL, 8, 2048, *max(AGENT_SETUPS, key=trial))]
+    return [bench.pavio(file), bench.llama(file, 8, 2048, *max(AGENT_SETUPS, key=trial))]
+
+
+def agents(bench: Bench) -> None:
+    starts = agent_starts(bench, SMALL)
     ours, theirs = bench.alternate(starts, partial(converse, workload="agents"))
     warm = replace(bench, rounds=1).alternate(starts, partial(converse, workload="agents-warm"))
     heading("8 agents, 4 turns each")
@@ -141,6 +148,23 @@ def large(bench: Bench) -> None:
         bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.0)
         bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
         bench.row("peak resident memory, GB", ours["GB"], theirs["GB"], 1.0, is_cost=True)
+
+
+def experts(bench: Bench) -> None:
+    def measure(server: Server) -> Figures:
+        return {workload: speed(server, workload) for workload in ("prefill", "decode", "concurrent")}
+
+    ours, theirs = bench.alternate([bench.plain(MIXTURE), bench.llama(MIXTURE, 8, 768)], measure)
+    heading("Granite 3.1 1B-A400M, Q8_0")
+    bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 2.5)
+    bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.3)
+    bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 2.0)
+
+
+def experts_agents(bench: Bench) -> None:
+    ours, theirs = bench.alternate(agent_starts(bench, MIXTURE), partial(converse, workload="agents"))
+    heading("Granite 3.1 1B-A400M, Q8_0")
+    bench.row("8 agents, 4 turns each, turns/s", ours["agents"], theirs["agents"], 8.0)
 
 
 def speculation(bench: Bench) -> None:
@@ -207,7 +231,9 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (small, agents, large, speculation, growth)}
+    parts = {
+        part.__name__: part for part in (small, agents, large, experts, experts_agents, speculation, growth)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -56,9 +56,13 @@ def adapter(
 def mixtures() -> None:
     # PEFT turns these modules of transformers 4 into the fused tensors, and doubles the rank of `gate | up`.
     adapter("experts", "qwen3-moe", target_modules=["q_proj", "gate", "gate_proj", "up_proj", "down_proj"])
-    adapter("experts-down", "qwen3-moe", target_parameters=["layers.3.mlp.experts.down_proj"], use_rslora=True)
+    adapter(
+        "experts-down", "qwen3-moe", target_parameters=["layers.3.mlp.experts.down_proj"], use_rslora=True
+    )
     fused = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
-    patterns: dict[str, Any] = {"alpha_pattern": {"block_sparse_moe.experts.down_proj": 9, "router.weight": 1}}
+    patterns: dict[str, Any] = {
+        "alpha_pattern": {"block_sparse_moe.experts.down_proj": 9, "router.weight": 1}
+    }
     adapter("granite-experts", "granitemoe", target_parameters=fused, **patterns)
     adapter("granite-saved-router", "granitemoe", modules_to_save=["router", "model.norm"])
 

@@ -2,7 +2,8 @@
 
 usage: python scripts/reference/gguf_files.py LLAMA_CPP   (needs torch and transformers)
 
-LLAMA_CPP is a checkout with build/bin/llama-quantize. The files have no tokenizer, which keeps them small.
+LLAMA_CPP is a checkout with llama-quantize and llama-gguf-split in build/bin. The files have no tokenizer,
+which keeps them small.
 """
 
 import importlib
@@ -16,7 +17,19 @@ from typing import Any
 
 import torch
 from decoder import FIXTURES
-from families import EXPERTS, GRANITE, SMALL, VOCABULARY, WINDOW, load, longrope, prompts, randomise, save_random, write_cases
+from families import (
+    EXPERTS,
+    GRANITE,
+    SMALL,
+    VOCABULARY,
+    WINDOW,
+    load,
+    longrope,
+    prompts,
+    randomise,
+    save_random,
+    write_cases,
+)
 from peft import LoraConfig, get_peft_model
 
 LLAMA_CPP = Path(sys.argv[1])
@@ -101,6 +114,14 @@ def mixtures() -> None:
     floats("qwen3moe", "qwen3_moe", **TINY | EXPERTS, moe_intermediate_size=8, norm_topk_prob=True)
 
 
+def parts() -> None:
+    (FILES / "parts").mkdir()
+    splitter, whole = LLAMA_CPP / "build/bin/llama-gguf-split", FILES / "qwen3moe.gguf"
+    subprocess.run([splitter, "--split-max-tensors", "10", whole, FILES / "parts/qwen3moe"], check=True)
+    cases = (FILES / "qwen3moe.json").read_text()
+    (FILES / "qwen3moe-parts.json").write_text(cases.replace("qwen3moe", "parts/qwen3moe-00001-of-00003"))
+
+
 def main() -> None:
     shutil.rmtree(FILES, ignore_errors=True)
     FILES.mkdir()
@@ -136,6 +157,7 @@ def main() -> None:
     gemma = TINY | {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": WINDOW}
     floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
     mixtures()
+    parts()
     blocks()
 
 

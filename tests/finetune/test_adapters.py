@@ -53,6 +53,14 @@ def test_a_quantized_copy_of_the_base_is_refused_until_base_names_another(check,
     assert check(adapter, "--base=smollm2-135m").returncode == 0
 
 
+def test_unsloths_copy_in_4_bits_is_refused_with_the_base_to_use(check, adapter):
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    settings["base_model_name_or_path"] = "unsloth/Qwen3-8B-unsloth-bnb-4bit"
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    refused = check(adapter, env={"HF_HUB_OFFLINE": "1"})
+    assert refused.returncode == 1 and "Pass --base unsloth/Qwen3-8B, " in refused.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

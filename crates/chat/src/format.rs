@@ -115,7 +115,12 @@ const MISTRAL_ARGS: Syntax = Syntax {
     ..MISTRAL
 };
 
-const GRANITE: Syntax = Syntax { triggers: &["<|tool_call|>"], open: &["<|tool_call|>~["], ..MISTRAL };
+/// Granite 3.1 writes the second, as plain text, although its template asks for the first.
+const GRANITE: Syntax = Syntax {
+    triggers: &["<|tool_call|>", "<tool_call>"],
+    open: &["<|tool_call|>~[", "<tool_call>~["],
+    ..MISTRAL
+};
 
 const SMOLLM2: Syntax = Syntax {
     open: &["<tool_call>[~"],

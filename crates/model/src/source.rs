@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     AdapterConfig, Catalog, Checkpoint, ModelConfig, ModelError, adapter,
-    checkpoint::{self, Gguf, Shard},
+    checkpoint::{self, Gguf, GgufFile, Shard},
     hub::{Freshness, Snapshot},
 };
 
@@ -58,8 +58,10 @@ impl Source {
             }
             [owner, name, file] if id.split('/').all(is_word) && is_gguf => {
                 let snapshot = Snapshot::open(&format!("{owner}/{name}"), revision, Some(file), freshness)?;
-                let open = || Gguf::open(&snapshot.folder().join(file));
-                (Place::Gguf(open().or_else(|_| snapshot.fetch(&[file]).and_then(|()| open()))?), snapshot)
+                let parts = checkpoint::part_names(file).unwrap_or_else(|| vec![file.to_owned()]);
+                let is_missing = |name: &&str| GgufFile::open(&snapshot.folder().join(name)).is_err();
+                snapshot.fetch(&Vec::from_iter(parts.iter().map(String::as_str).filter(is_missing)))?;
+                (Place::Gguf(Gguf::open(&snapshot.folder().join(file))?), snapshot)
             }
             _ => {
                 let catalog = catalog.entries.iter().map(|entry| entry.name.clone()).collect();

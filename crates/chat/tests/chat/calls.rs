@@ -312,3 +312,10 @@ proptest! {
         prop_assert_eq!(reply, Reply::parse(&output, &chat.encode(&text, false).unwrap()));
     }
 }
+
+#[test]
+fn granite_may_open_its_calls_in_plain_text() {
+    let request = Conversation { tools: vec![tool("f", json!({"type": "object"}))], ..ask("Hi") };
+    let text = "<tool_call>[{\"name\": \"f\", \"arguments\": {}}]";
+    assert_eq!(say(model_for(ToolFormat::Granite), &request, text).json_calls().len(), 1);
+}

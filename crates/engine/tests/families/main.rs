@@ -19,7 +19,9 @@ fn every_family_matches_transformers() {
 
 #[test]
 fn gguf_files_match_the_checkpoints_that_they_were_converted_from() {
-    for name in ["llama3", "qwen2", "qwen3", "smollm3", "phi3", "gemma3", "granitemoe", "qwen3moe"] {
+    for name in
+        ["llama3", "qwen2", "qwen3", "smollm3", "phi3", "gemma3", "granitemoe", "qwen3moe", "qwen3moe-parts"]
+    {
         assert_family(&Fixture::read(&format!("gguf/{name}")), Cpu);
     }
 }

@@ -1,27 +1,19 @@
-//! A GGUF file's header, and its tensors under transformers' names. candle's reader gives up on the whole file at a
-//! tensor type that it does not know, without naming it.
+//! A model in one GGUF file or several, and its tensors under transformers' names.
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::{self, BufReader, Read, Take},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use candle_core::DType;
-use pavio_kernels::GgmlDType;
 use serde_json::{Map, Value};
 
 use super::{
     Checkpoint, experts,
-    stored::{DataFile, Encoding, Stored},
+    gguf_file::{GgufFile, unsupported},
+    stored::Stored,
 };
 use crate::{ModelError, fingerprint::ModelFile};
-
-/// Gemma's header, with its 262,000 tokens, has 7 MB.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-const MAX_ARRAY_LEN: u64 = 1 << 22;
 
 const OUTER_NAMES: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
@@ -44,6 +36,7 @@ const LAYER_NAMES: [(&str, &str); 15] = [
 ];
 
 pub struct Gguf {
+    /// Of the first part.
     pub path: PathBuf,
     pub metadata: Map<String, Value>,
     /// Under the file's own names.
@@ -51,78 +44,61 @@ pub struct Gguf {
     files: Arc<[ModelFile]>,
 }
 
-impl Gguf {
-    pub fn open(path: &Path) -> Result<Self, ModelError> {
-        let damaged = |cause: String| ModelError::Damaged { path: path.to_owned(), cause };
-        let files = Arc::new([ModelFile::new(path.to_owned())]);
-        let open = || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file.try_clone()?, file)));
-        let (file_len, data, file) = open().map_err(|error| ModelError::unreadable(path, error))?;
-        let mut reader = Reader(BufReader::new(file).take(MAX_HEADER_BYTES));
-        match reader.bytes() {
-            Ok([b'G', b'G', b'U', b'F', 2 | 3, 0, 0, 0]) => {}
-            Ok([b'G', b'G', b'U', b'F', ..]) => {
-                return Err(unsupported(
-                    path,
-                    "is not little-endian GGUF of version 2 or 3; convert the model again",
-                ));
-            }
-            Ok(start) if &start == b"version " => return Err(damaged(super::LFS_POINTER.to_owned())),
-            _ => {
-                return Err(unsupported(
-                    path,
-                    "is no GGUF file; pass one, or the folder that holds config.json and the safetensors weights",
-                ));
-            }
-        }
-        let (metadata, listed) = reader.header().map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => damaged(format!("its {file_len} bytes hold no whole header")),
-            _ => damaged(format!("its header is invalid ({error})")),
-        })?;
-        if metadata.get("split.count").and_then(Value::as_u64).is_some_and(|count| count > 1) {
-            return Err(unsupported(
-                path,
-                "is one of several parts; join them with `llama-gguf-split --merge`",
-            ));
-        }
-        if metadata.get("general.type").is_some_and(|kind| kind == "adapter") {
-            return Err(unsupported(
-                path,
-                "is an adapter; pass the folder that PEFT saved, which needs no conversion",
-            ));
-        }
+/// The names of all the parts, if this is the name of one, such as `model-00001-of-00003.gguf`.
+pub fn part_names(name: &str) -> Option<Vec<String>> {
+    let (rest, extension) = name.rsplit_once('.')?;
+    let (rest, count) = rest.rsplit_once("-of-")?;
+    let (stem, own) = rest.rsplit_once('-')?;
+    let number = |digits: &str| digits.parse::<u16>().ok().filter(|_| digits.len() == 5);
+    let all = 1..=number(count)?;
+    all.contains(&number(own)?)
+        .then(|| all.map(|part| format!("{stem}-{part:05}-of-{count}.{extension}")).collect())
+}
 
-        let alignment =
-            metadata.get("general.alignment").and_then(Value::as_u64).unwrap_or(32).clamp(1, 1 << 30);
-        let data_start = (MAX_HEADER_BYTES - reader.0.limit()).next_multiple_of(alignment);
-        let (file, mut tensors) = (DataFile::new(path, data), BTreeMap::new());
-        for Listed { name, shape, kind, offset } in listed {
-            let offset = data_start.saturating_add(offset);
-            let encoding = encoding(kind).ok_or_else(|| {
-                let cause = format!(
-                    "holds {name} as {}; convert the model to F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or one of Q2_K \
-                     to Q6_K",
-                    other_type(kind)
-                );
-                unsupported(path, &cause)
-            })?;
-            let num_weights = shape.iter().try_fold(1usize, |all, &size| all.checked_mul(size.max(1)));
-            let has_whole_blocks = match encoding {
-                Encoding::Blocks(format) => {
-                    shape.len() > 1 && shape[shape.len() - 1] % format.block_size() == 0
-                }
-                _ => !shape.is_empty(),
-            };
-            if num_weights.is_none_or(|count| count > 1 << 48) || !has_whole_blocks {
-                return Err(damaged(format!("{name} has the shape {shape:?}")));
+impl Gguf {
+    /// `path` may be any part of a model that has several.
+    pub fn open(path: &Path) -> Result<Self, ModelError> {
+        let stamp = ModelFile::new(path.to_owned());
+        let file = GgufFile::open(path)?;
+        match file.number("split.count") {
+            Some(count @ 2..) => Self::open_parts(path, count),
+            _ => {
+                let GgufFile { metadata, tensors } = file;
+                Ok(Self { path: path.to_owned(), metadata, tensors, files: [stamp].into() })
             }
-            let tensor = Stored { shape, encoding, file: file.clone(), offset, interleaved: None };
-            let end = offset.saturating_add((tensor.shape[0] * tensor.row_bytes()) as u64);
-            if end > file_len {
-                return Err(damaged(format!("it has {file_len} bytes, and {name} ends at {end}")));
-            }
-            tensors.insert(name, tensor);
         }
-        Ok(Self { path: path.to_owned(), metadata, tensors, files })
+    }
+
+    fn open_parts(one: &Path, count: u64) -> Result<Self, ModelError> {
+        let names = one.file_name().and_then(|name| part_names(name.to_str()?));
+        let Some(names) = names.filter(|names| names.len() as u64 == count) else {
+            let cause =
+                format!("is one of {count} parts; give them names such as NAME-00001-of-{count:05}.gguf");
+            return Err(unsupported(one, &cause));
+        };
+        let files: Arc<[_]> = names.iter().map(|name| ModelFile::new(one.with_file_name(name))).collect();
+        let mut parts = Vec::new();
+        for (index, ModelFile { path, .. }) in (0..).zip(files.iter()) {
+            if !path.exists() {
+                return Err(unsupported(path, &format!("is missing; put all {count} parts in one folder")));
+            }
+            let part = GgufFile::open(path)?;
+            if (part.number("split.no"), part.number("split.count")) != (Some(index), Some(count)) {
+                return Err(unsupported(path, "is not the part that its name says; download it again"));
+            }
+            parts.push(part);
+        }
+        // Only the first has the model's settings.
+        let GgufFile { metadata, mut tensors } = parts.remove(0);
+        tensors.extend(parts.into_iter().flat_map(|part| part.tensors));
+        let path = files[0].path.clone();
+        if metadata.get("split.tensors.count").is_some_and(|expected| *expected != tensors.len()) {
+            return Err(unsupported(
+                &path,
+                "and its other parts do not belong together; download them again",
+            ));
+        }
+        Ok(Self { path, metadata, tensors, files })
     }
 
     pub fn architecture(&self) -> &str {
@@ -173,113 +149,5 @@ impl Gguf {
             _ => None,
         };
         tensor.shape[0].checked_div(num_heads? as usize).filter(|&head| head > 0 && head % 2 == 0)
-    }
-}
-
-fn unsupported(path: &Path, cause: &str) -> ModelError {
-    ModelError::Unsupported(format!("{} {cause}", path.display()))
-}
-
-fn encoding(kind: u32) -> Option<Encoding> {
-    Some(Encoding::Blocks(match kind {
-        0 => return Some(Encoding::Floats(DType::F32)),
-        1 => return Some(Encoding::Floats(DType::F16)),
-        30 => return Some(Encoding::Floats(DType::BF16)),
-        2 => GgmlDType::Q4_0,
-        3 => GgmlDType::Q4_1,
-        6 => GgmlDType::Q5_0,
-        7 => GgmlDType::Q5_1,
-        8 => GgmlDType::Q8_0,
-        10 => GgmlDType::Q2K,
-        11 => GgmlDType::Q3K,
-        12 => GgmlDType::Q4K,
-        13 => GgmlDType::Q5K,
-        14 => GgmlDType::Q6K,
-        _ => return None,
-    }))
-}
-
-fn other_type(kind: u32) -> String {
-    match kind {
-        16..=23 | 29 => format!("an IQ format (type {kind})"),
-        _ => format!("GGML type {kind}"),
-    }
-}
-
-struct Listed {
-    name: String,
-    shape: Vec<usize>,
-    kind: u32,
-    offset: u64,
-}
-
-struct Reader(Take<BufReader<File>>);
-
-impl Reader {
-    fn header(&mut self) -> io::Result<(Map<String, Value>, Vec<Listed>)> {
-        let (num_tensors, num_keys) = (self.count(MAX_ARRAY_LEN)?, self.count(MAX_ARRAY_LEN)?);
-        let mut metadata = Map::new();
-        for _ in 0..num_keys {
-            let (key, kind) = (self.string()?, self.u32()?);
-            metadata.insert(key, if kind == 9 { self.array()? } else { self.scalar(kind)? });
-        }
-        let mut listed = Vec::new();
-        for _ in 0..num_tensors {
-            let name = self.string()?;
-            let sizes = (0..self.u32()?).map(|_| Ok(self.u64()? as usize));
-            let mut shape = sizes.collect::<io::Result<Vec<_>>>()?;
-            shape.reverse();
-            listed.push(Listed { name, shape, kind: self.u32()?, offset: self.u64()? });
-        }
-        Ok((metadata, listed))
-    }
-
-    fn array(&mut self) -> io::Result<Value> {
-        let kind = self.u32()?;
-        (0..self.count(MAX_ARRAY_LEN)?).map(|_| self.scalar(kind)).collect()
-    }
-
-    fn scalar(&mut self, kind: u32) -> io::Result<Value> {
-        Ok(match kind {
-            0 => u8::from_le_bytes(self.bytes()?).into(),
-            1 => i8::from_le_bytes(self.bytes()?).into(),
-            2 => u16::from_le_bytes(self.bytes()?).into(),
-            3 => i16::from_le_bytes(self.bytes()?).into(),
-            4 => self.u32()?.into(),
-            5 => i32::from_le_bytes(self.bytes()?).into(),
-            6 => f32::from_le_bytes(self.bytes()?).into(),
-            7 => (self.bytes()? != [0]).into(),
-            8 => self.string()?.into(),
-            10 => self.u64()?.into(),
-            11 => i64::from_le_bytes(self.bytes()?).into(),
-            12 => f64::from_le_bytes(self.bytes()?).into(),
-            _ => return Err(io::Error::other(format!("a value has the type {kind}"))),
-        })
-    }
-
-    fn string(&mut self) -> io::Result<String> {
-        let mut bytes = vec![0; self.count(MAX_HEADER_BYTES)?];
-        self.0.read_exact(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
-    }
-
-    fn count(&mut self, most: u64) -> io::Result<usize> {
-        let count = self.u64()?;
-        (count <= most)
-            .then_some(count as usize)
-            .ok_or_else(|| io::Error::other(format!("a length is {count}")))
-    }
-
-    fn u32(&mut self) -> io::Result<u32> {
-        self.bytes().map(u32::from_le_bytes)
-    }
-
-    fn u64(&mut self) -> io::Result<u64> {
-        self.bytes().map(u64::from_le_bytes)
-    }
-
-    fn bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
-        let mut bytes = [0; N];
-        self.0.read_exact(&mut bytes).map(|()| bytes)
     }
 }

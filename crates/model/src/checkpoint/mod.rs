@@ -2,6 +2,7 @@
 
 mod experts;
 mod gguf;
+mod gguf_file;
 mod quantized;
 mod safetensors;
 mod stack;
@@ -15,7 +16,8 @@ use std::{
 
 use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, progress::progress_bar};
 pub(crate) use {
-    gguf::Gguf,
+    gguf::{Gguf, part_names},
+    gguf_file::GgufFile,
     safetensors::{Shard, file_names},
     stack::{Stacked, stack, stack_experts},
     stored::{Encoding, Stored, is_finite},
@@ -99,7 +101,7 @@ impl Checkpoint {
         Ok(Self { files, tensors: experts::split(tensors), has_offset_norms: false })
     }
 
-    /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF file. `memo` is a file that
+    /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF files. `memo` is a file that
     /// spares the next start from reading them again.
     pub fn fingerprint(&self, memo: &Path) -> Result<String, ModelError> {
         crate::fingerprint::of_files(&self.files, memo)

@@ -93,3 +93,21 @@ fn pickles_and_ambiguous_folders_are_refused() {
     fs::write(path.join("model.safetensors"), "").unwrap();
     assert_refused(source.adapter(), &["both a whole model and an adapter"]);
 }
+
+#[test]
+fn an_adapter_on_experts_that_is_not_whole_or_replaces_one_is_refused() {
+    let edited = |edit: &dyn Fn(&mut HashMap<String, Tensor>)| {
+        let folder = model("adapters/experts", json!({}));
+        edit_tensors(&folder.path().join("adapter_model.safetensors"), edit);
+        read(folder.path(), "families/qwen3-moe")
+    };
+    let without = |part: &str| edited(&|all| all.retain(|key, _| !key.contains(part)));
+    assert_refused(
+        without("layers.3.mlp.experts.base_layer"),
+        &["layers.3.mlp.experts.gate_up_proj", "no tensor"],
+    );
+    assert_refused(without("layers.1.mlp.gate."), &["layers.1.mlp.gate", "no tensor"]);
+    let name = "base_model.model.model.layers.1.mlp.experts.0.up_proj.weight";
+    let whole = Tensor::zeros((8, 32), DType::F32, &Device::Cpu).unwrap();
+    assert_refused(edited(&|all| drop(all.insert(name.to_owned(), whole.clone()))), &[name, "no module"]);
+}

@@ -223,3 +223,21 @@ fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
     assert!(cached().2[header_len as usize..] != first.2[header_len as usize..]);
     assert_refused(quantize(&path), &["cannot keep the quantized weights"]);
 }
+
+#[test]
+fn experts_are_checked_one_by_one_however_they_are_saved() {
+    const FUSED: &str = "model.layers.1.block_sparse_moe.input_linear.weight";
+    let mismatches = |edit: &dyn Fn(Tensor) -> (&'static str, Tensor)| {
+        let folder = model("families/granitemoe", json!({}));
+        edit_tensors(&folder.path().join("model.safetensors"), |all| {
+            let (name, tensor) = edit(all.remove(FUSED).unwrap());
+            all.insert(name.to_owned(), tensor);
+        });
+        Checkpoint::open(folder.path()).unwrap().mismatches(&ModelConfig::read(folder.path()).unwrap())
+    };
+    assert!(mismatches(&|same| ("model.layers.1.block_sparse_moe.experts.gate_up_proj", same)).is_empty());
+    assert_eq!(
+        mismatches(&|all| (FUSED, all.narrow(0, 0, 4).unwrap().force_contiguous().unwrap())),
+        ["gate", "up"].map(|it| format!("model.layers.1.mlp.experts.4.{it}_proj.weight is missing"))
+    );
+}

@@ -90,3 +90,21 @@ fn a_mistyped_name_lists_the_catalog() {
         assert_refused(Source::find(name), &["smollm2-135m"]);
     }
 }
+
+/// The shape is Qwen3-30B-A3B's, whose card gives 30.5B weights.
+#[test]
+fn a_published_mixture_has_its_published_size() {
+    let qwen = json!({"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "num_hidden_layers": 48,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true});
+    assert_eq!(read(qwen).unwrap().num_weights() / 100_000_000, 305);
+}
+
+#[test]
+fn impossible_mixtures_and_multipliers_are_refused() {
+    let read = |changes| ModelConfig::read(model("families/granitemoe", changes).path());
+    assert_refused(read(json!({"num_experts_per_tok": 6})), &["6 of 5 experts"]);
+    assert_refused(read(json!({"num_experts_per_tok": 0})), &["0 of 5 experts"]);
+    assert_refused(read(json!({"num_local_experts": 1_u64 << 40})), &["up to 1024"]);
+    assert_refused(read(json!({"residual_multiplier": 0})), &["residual_multiplier", "not above 0"]);
+}

@@ -48,3 +48,30 @@ fn no_damaged_byte_of_a_header_panics() {
     }
     assert!(num_refused > 100, "{num_refused}");
 }
+
+#[test]
+fn a_model_in_parts_opens_from_any_of_them_and_only_whole() {
+    let (folder, name) = (tempfile::tempdir().unwrap(), |part| format!("qwen3moe-0000{part}-of-00003.gguf"));
+    let path = |part| folder.path().join(name(part));
+    let copy = |from, to| fs::copy(fixture("gguf/parts").join(name(from)), path(to)).unwrap();
+    let open = |path: std::path::PathBuf| Source::find(path.to_str().unwrap());
+    let fingerprint = |part| open(path(part))?.checkpoint()?.fingerprint(&folder.path().join("memo"));
+
+    copy(1, 1);
+    copy(2, 2);
+    assert_refused(open(path(1)), &[&name(3), "is missing", "all 3 parts"]);
+    copy(2, 3);
+    assert_refused(open(path(1)), &[&name(3), "not the part that its name says"]);
+    copy(3, 3);
+    assert_eq!(open(path(2)).unwrap().config().unwrap().family, "qwen3_moe");
+    let before = fingerprint(1).unwrap();
+    assert_eq!(fingerprint(3).unwrap(), before);
+
+    let mut last = fs::read(path(3)).unwrap();
+    let at = last.len() - 100;
+    last[at] ^= 1;
+    fs::write(path(3), last).unwrap();
+    assert_ne!(fingerprint(1).unwrap(), before);
+    fs::rename(path(1), folder.path().join("renamed.gguf")).unwrap();
+    assert_refused(open(folder.path().join("renamed.gguf")), &["one of 3 parts", "NAME-00001-of-00003.gguf"]);
+}

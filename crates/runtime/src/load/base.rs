@@ -51,6 +51,12 @@ pub struct AdapterRoom {
     pub takes_more: bool,
 }
 
+/// The repository that Unsloth made a bitsandbytes copy from, which it publishes under the same name without the ending.
+fn unquantized_name(copy: &str) -> Option<&str> {
+    let name = ["-unsloth-bnb-4bit", "-bnb-4bit"].iter().find_map(|ending| copy.strip_suffix(ending))?;
+    name.starts_with("unsloth/").then_some(name)
+}
+
 impl<'a> FoundModel<'a> {
     /// If `name` is an adapter, this gives its base and the adapter.
     pub fn open(name: &str, settings: &'a Settings) -> Result<(Self, Option<FoundAdapter>), LoadError> {
@@ -77,13 +83,18 @@ impl<'a> FoundModel<'a> {
         };
         match (&settings.base, adapter.base()) {
             (Some(base), _) => open(base, None).within(format_args!("--base {base}")),
-            (None, Some((base, revision))) => open(base, revision).within(format_args!(
-                "the adapter was trained on {base}, which cannot be served. Pass --base with the unquantized model's \
-                 Hugging Face id or folder. The cause"
-            )),
-            (None, None) => {
-                Err(LoadError::Invalid("the adapter does not name its base model; pass it with --base".into()))
+            (None, Some((base, revision))) => {
+                let remedy = match unquantized_name(base) {
+                    Some(original) => format!("Pass --base {original}, of which it is a copy in 4 bits"),
+                    None => "Pass --base with the unquantized model's Hugging Face id or folder".to_owned(),
+                };
+                open(base, revision).within(format_args!(
+                    "the adapter was trained on {base}, which cannot be served. {remedy}. The cause"
+                ))
             }
+            (None, None) => Err(LoadError::Invalid(
+                "the adapter does not name its base model; pass it with --base".into(),
+            )),
         }
     }
 
