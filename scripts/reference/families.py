@@ -36,7 +36,7 @@ ONE_HEAD = {"num_attention_heads": 1}
 # No multiple of a KV block, and shorter than the prompts.
 WINDOW = 20
 SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
-GRANITE = {
+GRANITE: dict[str, Any] = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.09,
     "residual_multiplier": 0.4,
@@ -44,7 +44,7 @@ GRANITE = {
     # Large enough to show beside the residual multiplier.
     "rms_norm_eps": 0.05,
 }
-EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+EXPERTS: dict[str, Any] = {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
 def randomise(parameters: Any, std: float = 0.2) -> None:

@@ -317,5 +317,5 @@ proptest! {
 fn granite_may_open_its_calls_in_plain_text() {
     let request = Conversation { tools: vec![tool("f", json!({"type": "object"}))], ..ask("Hi") };
     let text = "<tool_call>[{\"name\": \"f\", \"arguments\": {}}]";
-    assert_eq!(say(model_for(ToolFormat::Granite), &request, text).json_calls().len(), 1);
+    assert_eq!(write(model_for(ToolFormat::Granite), &request, text).unwrap().json_calls().len(), 1);
 }

@@ -227,7 +227,7 @@ fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
 #[test]
 fn experts_are_checked_one_by_one_however_they_are_saved() {
     const FUSED: &str = "model.layers.1.block_sparse_moe.input_linear.weight";
-    let mismatches = |edit: &dyn Fn(Tensor) -> (&'static str, Tensor)| {
+    let mismatches = |edit: &dyn Fn(candle_core::Tensor) -> (&'static str, candle_core::Tensor)| {
         let folder = model("families/granitemoe", json!({}));
         edit_tensors(&folder.path().join("model.safetensors"), |all| {
             let (name, tensor) = edit(all.remove(FUSED).unwrap());
