@@ -14,7 +14,7 @@ use candle_core::DType;
 use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
 use pavio_engine::{ChoiceRules, Engine, EngineRequest, SamplingParams, TokenConstraint, TokenId};
 use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization, check::hold_memory};
-use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
+use support::{Case, OPTIONS, cases, greedy, run_together, scoring, start};
 
 const CARD: DeviceChoice = DeviceChoice::Cuda(0);
 const BF16: Precision = Precision { dtype: DType::BF16, ..EXACT };
