@@ -58,10 +58,7 @@ impl Source {
             }
             [owner, name, file] if id.split('/').all(is_word) && is_gguf => {
                 let snapshot = Snapshot::open(&format!("{owner}/{name}"), revision, Some(file), freshness)?;
-                let parts = checkpoint::part_names(file).unwrap_or_else(|| vec![file.to_owned()]);
-                let is_missing = |name: &&str| GgufFile::open(&snapshot.folder().join(name)).is_err();
-                snapshot.fetch(&Vec::from_iter(parts.iter().map(String::as_str).filter(is_missing)))?;
-                (Place::Gguf(Gguf::open(&snapshot.folder().join(file))?), snapshot)
+                (Place::Gguf(open_or_fetch_gguf(&snapshot, file)?), snapshot)
             }
             _ => {
                 let catalog = catalog.entries.iter().map(|entry| entry.name.clone()).collect();
@@ -167,6 +164,17 @@ impl Source {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
         snapshot.fetch(&Vec::from_iter(names.filter(|name| Shard::open(&self.folder().join(name)).is_err())))
     }
+}
+
+/// Downloads those of its parts that are missing or were cut short, if it does not open.
+fn open_or_fetch_gguf(snapshot: &Snapshot, file: &str) -> Result<Gguf, ModelError> {
+    let open = || Gguf::open(&snapshot.folder().join(file));
+    open().or_else(|_| {
+        let parts = checkpoint::part_names(file).unwrap_or_else(|| vec![file.to_owned()]);
+        let is_missing = |name: &&str| GgufFile::open(&snapshot.folder().join(name)).is_err();
+        snapshot.fetch(&Vec::from_iter(parts.iter().map(String::as_str).filter(is_missing)))?;
+        open()
+    })
 }
 
 fn is_word(part: &str) -> bool {
