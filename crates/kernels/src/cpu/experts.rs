@@ -6,13 +6,11 @@ use candle_core::{Result, Tensor, bail};
 
 use super::{
     Cpu, Shared, output,
+    pointwise::TASK_ROWS,
     simd::{self, Kernel, Simd},
     with_slice,
 };
 use crate::spec::Routing;
-
-/// Rows in a task: enough that a decode step keeps them on one thread.
-const TASK_ROWS: usize = 16;
 
 /// A pair is a row and one of its experts. The pairs are in the order of their experts, and then of their rows.
 pub struct Choices {

@@ -10,7 +10,7 @@ use super::{
 use crate::spec::Activation;
 
 /// Rows in a task: enough that a decode step keeps them on one thread.
-const TASK_ROWS: usize = 16;
+pub(super) const TASK_ROWS: usize = 16;
 
 /// The rows of a task.
 fn rows_of(task: usize, num_rows: usize) -> std::ops::Range<usize> {

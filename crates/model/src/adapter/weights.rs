@@ -202,19 +202,15 @@ impl<'a> Reader<'a> {
         Ok(Self { settings, config, base, hash, unread, prefix, missing: None, notes })
     }
 
-    fn trainers_name(&self, module: &Module) -> String {
-        self.saved_name(&module.name, "lora_A.weight").unwrap_or_else(|| self.with_prefix(&module.name))
-    }
-
-    fn with_prefix(&self, name: &str) -> String {
-        name.strip_prefix("model.").map_or(name.to_owned(), |rest| format!("{}{rest}", self.prefix))
-    }
-
-    /// What the file calls a module, if it has that tensor of it. Granite's names for some are not ours.
-    fn saved_name(&self, module: &str, end: &str) -> Option<String> {
-        let (_, saved) = self.unread.get(&format!("{module}.{end}"))?;
-        let saved = saved.strip_prefix("base_model.model.").unwrap_or(saved);
-        Some(saved.strip_suffix(end)?.trim_end_matches('.').to_owned())
+    /// What the trainer's model calls a module. Granite's names for some are not ours, so the file's counts if it has one.
+    fn trainers_name(&self, module: &str) -> String {
+        const END: &str = ".lora_A.weight";
+        let saved = self.unread.get(&format!("{module}{END}")).and_then(|(_, name)| name.strip_suffix(END));
+        match (saved, module.strip_prefix("model.")) {
+            (Some(saved), _) => saved.strip_prefix("base_model.model.").unwrap_or(saved).to_owned(),
+            (None, Some(rest)) => format!("{}{rest}", self.prefix),
+            (None, None) => module.to_owned(),
+        }
     }
 
     /// The updates of the experts whose fused tensors `target_parameters` names.
@@ -223,7 +219,7 @@ impl<'a> Reader<'a> {
         for (layer, settings) in config.layers.iter().enumerate() {
             let FeedForwardConfig::Experts(mixture) = settings.feed_forward else { continue };
             let mut module = format!("model.layers.{layer}.mlp.experts");
-            let name = self.saved_name(&module, "lora_A.weight").unwrap_or_else(|| self.with_prefix(&module));
+            let name = self.trainers_name(&module);
             let shapes = [[2 * mixture.width, config.hidden_size], [config.hidden_size, mixture.width]];
             let roles = [Role::ExpertGateUp, Role::ExpertDown];
             // The outermost wrapper comes first.
@@ -283,7 +279,7 @@ impl<'a> Reader<'a> {
 
     /// `weight` is the one that the adapter has saved for the module.
     fn change(&mut self, module: &Module, weight: Option<(Stored, String)>) -> Result<Change, ModelError> {
-        let (name, base) = (self.trainers_name(module), self.base_weight(module)?);
+        let (name, base) = (self.trainers_name(&module.name), self.base_weight(module)?);
         if weight.is_none() && self.settings.saves(&name) {
             self.missing.get_or_insert(name.clone());
         }
@@ -389,7 +385,8 @@ impl<'a> Reader<'a> {
             [embedding, head_module].map(|module| {
                 let (trained, wrapped) =
                     (self.take(module, &TRAINED_WEIGHT), self.take(module, &WRAPPED_WEIGHT));
-                let uncopied = trained.clone().filter(|_| !self.settings.saves(&self.trainers_name(module)));
+                let uncopied =
+                    trained.clone().filter(|_| !self.settings.saves(&self.trainers_name(&module.name)));
                 (
                     trained.or(wrapped.clone()),
                     wrapped.or(uncopied).filter(|_| self.config.has_tied_embeddings),
