@@ -13,7 +13,7 @@ def questions(agent, count):
 
 def test_500_items_survive_a_kill_and_are_asked_once(agent, model):
     path = questions(agent, 500)
-    model.reply = lambda request: process.kill() if last_text(request) == "q250" else says(last_text(request))
+    model.reply = lambda request: process.kill() if len(model.requests) > 250 else says(last_text(request))
     with agent.start("batch", path) as process:
         process.communicate(timeout=240)
     assert 250 < len(model.requests) < 500
