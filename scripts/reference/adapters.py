@@ -67,6 +67,17 @@ def mixtures() -> None:
     adapter("granite-saved-router", "granitemoe", modules_to_save=["router", "model.norm"])
 
 
+def hybrids() -> None:
+    adapter("delta", "qwen3.5-vision", target_modules="all-linear", use_dora=True)
+    adapter("delta-biases", "qwen3.5-vision", target_modules=["in_proj_qkv", "in_proj_a"], lora_bias=True)
+    saved = ["linear_attn.norm", "q_norm", "input_layernorm", "in_proj_z"]
+    adapter("delta-saved", "qwen3.5-vision", modules_to_save=saved)
+    modules = ["out_proj", "shared_expert.up_proj", "shared_expert.down_proj", "shared_expert_gate"]
+    adapter(
+        "shared-expert", "qwen3.5-moe", target_modules=modules, target_parameters=["experts.gate_up_proj"]
+    )
+
+
 def main() -> None:
     shutil.rmtree(ADAPTERS, ignore_errors=True)
     grown = VOCABULARY + 3
@@ -106,6 +117,7 @@ def main() -> None:
     targets = [*ATTENTION, "embed_tokens"]
     adapter("vision", "gemma3-vision", save_tables=False, target_modules=targets, modules_to_save=norms)
     mixtures()
+    hybrids()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,21 @@ GRANITE: dict[str, Any] = {
     "rms_norm_eps": 0.05,
 }
 EXPERTS: dict[str, Any] = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN3_5: dict[str, Any] = SMALL | {
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+SHARED_EXPERT: dict[str, Any] = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 12,
+}
 
 
 def randomise(parameters: Any, std: float = 0.2) -> None:
@@ -52,10 +67,13 @@ def randomise(parameters: Any, std: float = 0.2) -> None:
     for name, parameter in parameters:
         mean = float(parameter.detach().mean().round()) if "norm" in name else 0.0
         torch.nn.init.normal_(parameter, mean=mean, std=std)
+        if name.endswith("A_log"):
+            # Heads that forget within a few tokens, and heads that remember the whole prompt.
+            parameter.data += torch.linspace(-4, 0, len(parameter))
 
 
 def auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if config.model_type == "gemma3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def save_random(folder: Path, dtype: Any, model_type: str, std: float = 0.2, **settings: Any) -> None:
@@ -121,6 +139,19 @@ def mixtures() -> None:
     # As Qwen publishes it, which transformers 4 needs too.
     config = FAMILIES / "qwen3-moe/config.json"
     config.write_text(config.read_text().replace("num_local_experts", "num_experts"))
+
+
+def hybrids() -> None:
+    bf16 = torch.bfloat16
+    vision = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "out_hidden_size": 32}
+    vision |= {"patch_size": 2, "num_position_embeddings": 4}
+    family("qwen3.5-vision", bf16, "qwen3_5", text_config=QWEN3_5, vision_config=vision)
+    wide = {"head_dim": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 32}
+    # The tests of drafts run it on tiny-qwen3's prompts.
+    wide["vocab_size"] = 200
+    family("qwen3.5", bf16, "qwen3_5_text", **QWEN3_5 | wide, attention_bias=True, tie_word_embeddings=True)
+    variant("qwen3.5-interval", "families/qwen3.5", ("layer_types",), full_attention_interval=2)
+    family("qwen3.5-moe", bf16, "qwen3_5_moe_text", **QWEN3_5 | SHARED_EXPERT)
 
 
 def main() -> None:
@@ -191,6 +222,7 @@ def main() -> None:
     derived = (*old_rope, "layer_types", "no_rope_layers")
     variant("smollm3-window", "families/smollm3", derived, use_sliding_window=True, sliding_window=WINDOW)
     mixtures()
+    hybrids()
 
 
 if __name__ == "__main__":

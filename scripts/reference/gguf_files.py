@@ -20,6 +20,8 @@ from decoder import FIXTURES
 from families import (
     EXPERTS,
     GRANITE,
+    QWEN3_5,
+    SHARED_EXPERT,
     SMALL,
     VOCABULARY,
     WINDOW,
@@ -62,6 +64,8 @@ def convert(folder: Path, path: Path, file_type: str) -> None:
     converter = conversion.get_model_class(
         json.loads((folder / "config.json").read_text())["architectures"][0]
     )
+    # No fixture has a draft head.
+    converter.no_mtp = True
     converter.set_vocab = converter._set_vocab_none
     converter(folder, gguf.LlamaFileType[file_type], path, model_name=path.stem).write()
 
@@ -114,6 +118,15 @@ def mixtures() -> None:
     floats("qwen3moe", "qwen3_moe", **TINY | EXPERTS, moe_intermediate_size=8, norm_topk_prob=True)
 
 
+def hybrids() -> None:
+    """The first is the base of adapters too. llama.cpp joins some matrices of the dense model only."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(shutil.copytree(FIXTURES / "families/qwen3.5-vision", Path(temporary, "model")))
+        convert(folder, FILES / "qwen35.gguf", "MOSTLY_BF16")
+        write_cases(FILES / "qwen35.json", load(folder), prompts(), model="gguf/qwen35.gguf")
+    floats("qwen35moe", "qwen3_5_moe_text", **QWEN3_5 | SHARED_EXPERT | {"hidden_size": 16})
+
+
 def parts() -> None:
     (FILES / "parts").mkdir()
     splitter, whole = LLAMA_CPP / "build/bin/llama-gguf-split", FILES / "qwen3moe.gguf"
@@ -157,6 +170,7 @@ def main() -> None:
     gemma = TINY | {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": WINDOW}
     floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
     mixtures()
+    hybrids()
     parts()
     blocks()
 

@@ -52,7 +52,7 @@ impl Engine {
 
     /// Like [`start`](Self::start), at another pace than the device's own.
     pub fn start_at(pace: Pace, decoder: Decoder, options: EngineOptions) -> candle_core::Result<Self> {
-        Self::start_model(pace, Box::new(CachedDecoder::new(decoder, options.num_blocks)?), options)
+        Self::start_model(pace, Box::new(CachedDecoder::new(decoder, &options)?), options)
     }
 
     pub fn start_model(
@@ -103,6 +103,7 @@ impl Engine {
         let common = Arc::new(Common {
             max_tokens: request.max_tokens.min(self.max_context() - request.prompt.len()),
             prompt: request.prompt,
+            outline: request.outline,
             sampling: request.sampling,
             stop_tokens: request.stop_tokens,
             logprobs: request.logprobs,

@@ -10,6 +10,7 @@
 //! | `model` | what it executes |
 //! | `scheduler` | which tokens each step computes; no tensors, I/O or clock |
 //! | `block_pool`, `block_hash` | who holds which KV block, and the prefix cache |
+//! | `state_pool` | the same for recurrent states and their snapshots |
 //! | `generation` | one choice's sampling state, and when it ends |
 //! | `speculation` | guesses at the next tokens, from text that came before |
 
@@ -23,6 +24,7 @@ mod queue;
 mod request;
 mod scheduler;
 mod speculation;
+mod state_pool;
 mod stats;
 mod worker;
 

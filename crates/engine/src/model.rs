@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use pavio_kernels::{Array, Runner, StagedBatch, StepLimits};
-use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheKind, Decoder, KvCache, ModelError};
+use pavio_kernels::{Array, Runner, StagedBatch, StateChange, StateCounts, StepLimits};
+use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheLayout, Decoder, KvCache, ModelError};
 
-use crate::TokenId;
+use crate::{EngineOptions, TokenId};
 
 type Result<T, E = candle_core::Error> = std::result::Result<T, E>;
 
@@ -28,8 +28,8 @@ pub struct Member<'a> {
 pub trait Model: Send {
     fn vocab_size(&self) -> usize;
 
-    /// A sequence has a block table for each.
-    fn cache_groups(&self) -> &[CacheKind];
+    /// What it keeps of each sequence.
+    fn cache_layout(&self) -> &CacheLayout;
 
     /// A runner that is ready for any step within the limits.
     fn warm_up(&mut self, limits: StepLimits) -> Result<Runner>;
@@ -39,6 +39,8 @@ pub trait Model: Send {
 
     /// Overwrites all that these blocks hold.
     fn wipe(&mut self, blocks: &[u32]) -> Result<()>;
+
+    fn change_state(&mut self, change: StateChange) -> Result<()>;
 
     /// An adapter for which the steps' memory cannot be had is refused here, and not in a step.
     fn load_adapter(&mut self, weights: AdapterWeights, runner: &mut Runner) -> Result<Adapter, ModelError>;
@@ -50,8 +52,10 @@ pub(crate) struct CachedDecoder {
 }
 
 impl CachedDecoder {
-    pub fn new(decoder: Decoder, num_blocks: usize) -> Result<Self> {
-        Ok(Self { cache: decoder.new_cache(num_blocks)?, decoder })
+    pub fn new(decoder: Decoder, options: &EngineOptions) -> Result<Self> {
+        let states =
+            StateCounts { num_slots: options.limits.max_sequences, num_snapshots: options.num_snapshots };
+        Ok(Self { cache: decoder.new_cache(options.num_blocks, states)?, decoder })
     }
 }
 
@@ -60,8 +64,8 @@ impl Model for CachedDecoder {
         self.decoder.config().vocab_size
     }
 
-    fn cache_groups(&self) -> &[CacheKind] {
-        self.decoder.config().cache.groups()
+    fn cache_layout(&self) -> &CacheLayout {
+        &self.decoder.config().cache
     }
 
     fn warm_up(&mut self, limits: StepLimits) -> Result<Runner> {
@@ -77,6 +81,10 @@ impl Model for CachedDecoder {
 
     fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
         self.cache.wipe(blocks)
+    }
+
+    fn change_state(&mut self, change: StateChange) -> Result<()> {
+        self.cache.change_state(change)
     }
 
     fn load_adapter(&mut self, weights: AdapterWeights, runner: &mut Runner) -> Result<Adapter, ModelError> {

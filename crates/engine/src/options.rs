@@ -6,6 +6,8 @@ use pavio_kernels::{Backend, StepLimits};
 pub struct EngineOptions {
     /// The KV pool, which holds at least one context.
     pub num_blocks: usize,
+    /// The recurrent states that the prefix cache holds, if the model has any.
+    pub num_snapshots: usize,
     pub limits: StepLimits,
     /// The tokenizer's size. Ids past it only pad the model's vocabulary, and are never drawn.
     pub num_tokens: usize,

@@ -85,10 +85,21 @@ pub struct ChoiceRules {
     pub stop_check: Option<Box<dyn StopCheck>>,
 }
 
+/// Where later prompts are likely to part from this one. It changes what a model with recurrent layers caches, and no
+/// output.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PromptOutline {
+    /// The tokens of the system prompt and the tools, which other conversations start with too.
+    pub preamble_len: usize,
+    /// Whether it ends in a tool's result, and not in what a user wrote.
+    pub continues_turn: bool,
+}
+
 /// A prompt and how to continue it.
 #[derive(Default)]
 pub struct EngineRequest {
     pub prompt: Vec<TokenId>,
+    pub outline: PromptOutline,
     pub choices: Vec<ChoiceRules>,
     pub sampling: SamplingParams,
     /// Clamped to what the context leaves. 0 only reads the prompt.

@@ -78,10 +78,9 @@ fn error_without_ties<'a>(
     errors[if has_experts { errors.len() / 8 } else { 0 }]
 }
 
-fn assert_within(bound: f32, name: &str, engine: Engine, cases: &[Case]) {
+fn assert_within(bound: f32, name: &str, engine: Engine, has_experts: bool, cases: &[Case]) {
     let engine = engine.without_speculation();
-    let error =
-        error_without_ties(&engine, name.contains("moe"), cases.iter().map(|case| (case, following(case))));
+    let error = error_without_ties(&engine, has_experts, cases.iter().map(|case| (case, following(case))));
     println!("{name}: logprobs are off by at most {error}");
     assert!(error <= bound, "{name} is off by {error}");
     // Only a few steps hold a prompt or are the first of their bucket.
@@ -91,7 +90,7 @@ fn assert_within(bound: f32, name: &str, engine: Engine, cases: &[Case]) {
 #[test]
 fn smollm2_in_bf16_stays_close_to_transformers() {
     let (_turn, model) = (take_turn(), "smollm2-135m");
-    assert_within(0.15, "SmolLM2-135M in bf16", start(model, CARD, BF16, OPTIONS), &cases(model));
+    assert_within(0.15, "SmolLM2-135M in bf16", start(model, CARD, BF16, OPTIONS), false, &cases(model));
 }
 
 #[test]
@@ -118,6 +117,7 @@ fn quantized_weights_and_an_8_bit_cache_stay_close() {
                 0.15,
                 &format!("{model} {name}"),
                 start(model, CARD, precision, OPTIONS),
+                false,
                 &cases(model),
             );
         }
@@ -151,7 +151,8 @@ fn every_family_and_gguf_file_stays_close_in_16_bits() {
     for fixture in families() {
         for (bound, precision) in [(0.15, BF16), (0.02, F16)] {
             let name = format!("{} in {precision}", fixture.name);
-            assert_within(bound, &name, fixture.start(CARD, precision).engine, &fixture.cases);
+            let model = fixture.start(CARD, precision);
+            assert_within(bound, &name, model.engine, model.config.mixture.is_some(), &fixture.cases);
         }
     }
 }
@@ -183,7 +184,7 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
                     .iter()
                     .map(move |case| (case, EngineRequest { adapter: adapter.clone(), ..following(case) }))
             });
-            let error = error_without_ties(&model.engine, base.contains("moe"), requests);
+            let error = error_without_ties(&model.engine, model.config.mixture.is_some(), requests);
             println!("{} adapters of {base} in {precision}: logprobs are off by at most {error}", own.len());
             assert!(error <= bound, "an adapter of {base} in {precision} is off by {error}");
         }
@@ -193,8 +194,12 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
 /// The steps overlap. The second time, each reply is drafted from the first.
 #[test]
 fn overlapped_steps_and_drafts_give_the_tokens_of_the_cpu() {
-    let (_turn, model) = (take_turn(), "tiny-qwen3");
-    let cases = cases(model);
+    let _turn = take_turn();
+    ["tiny-qwen3", "families/qwen3.5"].into_iter().for_each(assert_tokens_of_the_cpu);
+}
+
+fn assert_tokens_of_the_cpu(model: &str) {
+    let cases = cases("tiny-qwen3");
     let generate = |engine: &Engine| {
         let requests = cases.iter().zip(0..).map(|(case, seed)| {
             let temperature = if seed == 0 { 0.0 } else { 0.8 };
@@ -226,7 +231,8 @@ fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter(
     let _held = hold_memory(&gpu, 16 << 20).unwrap();
     let free_bytes = gpu.free_memory().unwrap();
 
-    let refusal = model.engine.load_adapter(model.read_adapter(&adapters[0])).err().unwrap().to_string();
+    let refusal =
+        model.engine.load_adapter(model.read_adapter(&adapters[0]).unwrap()).err().unwrap().to_string();
     assert!(refusal.contains("unload another"), "{refusal}");
     let requests = adapters.iter().zip(&loaded).flat_map(|(fixture, adapter)| {
         let request =

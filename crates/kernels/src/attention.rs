@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::{
-    Array, Backend, RmsNorm, StagedBatch, cpu, reference,
+    Array, Backend, RmsNorm, StagedBatch, apply_gates, cpu, reference,
     spec::{Attention, Heads, Precision, Rotation},
 };
 
@@ -54,6 +54,8 @@ pub struct QkNorm {
 
 /// Keys and values, in blocks. Layers of different cache groups may share one, since a block serves one group at a time.
 pub struct KvStore {
+    backend: Backend,
+    heads: Heads,
     num_blocks: usize,
     store: Store,
 }
@@ -68,24 +70,26 @@ enum Store {
 impl KvStore {
     /// On the CPU, a block's memory is first touched when it is written.
     pub fn new(backend: &Backend, precision: Precision, heads: Heads, num_blocks: usize) -> Result<Self> {
+        let with = |store| Self { backend: backend.clone(), heads, num_blocks, store };
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
             let pages = crate::cuda::KvPages::new(gpu, precision, heads, num_blocks)?;
-            return Ok(Self { num_blocks, store: Store::Cuda(pages) });
+            return Ok(with(Store::Cuda(pages)));
         }
         if precision.has_int8_cache {
             bail!("only a GPU can hold the KV cache in 8 bits");
         }
         if cpu::KvBlocks::covers(heads) {
             let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
-            return Ok(Self { num_blocks, store: Store::Cpu(blocks) });
+            return Ok(with(Store::Cpu(blocks)));
         }
-        Self::plain(precision.dtype, heads, num_blocks)
+        Self::plain(backend, precision.dtype, heads, num_blocks)
     }
 
     /// A store on the CPU that runs the reference code whatever its shape.
-    pub fn plain(dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
-        Ok(Self { num_blocks, store: Store::Plain(reference::KvSlots::new(dtype, heads, num_blocks)?) })
+    pub fn plain(cpu: &Backend, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
+        let store = Store::Plain(reference::KvSlots::new(dtype, heads, num_blocks)?);
+        Ok(Self { backend: cpu.clone(), heads, num_blocks, store })
     }
 
     /// Overwrites blocks with zeros.
@@ -106,8 +110,8 @@ impl KvStore {
     }
 
     /// Rotates the queries and keys of `qkv` (`[rows, query | key | value]`), writes the keys and values to
-    /// their slots, and lets each row attend to its sequence up to itself. Gives `[rows, query heads * dim]`.
-    /// Both are activations.
+    /// their slots, and lets each row attend to its sequence up to itself. Gives `[rows, query heads * dim]`,
+    /// gated if `attention` has gates. Both are activations.
     pub fn write_and_attend(
         &mut self,
         qkv: &Array,
@@ -121,7 +125,7 @@ impl KvStore {
             sequences.check_cache(attention, rope.table.dims().0, self.num_blocks)?;
             rope.on(Array::on_host, qk_norm)
         };
-        match &mut self.store {
+        let output = match &mut self.store {
             Store::Cpu(blocks) => {
                 let queries =
                     blocks.rotate_and_write(qkv.on_host()?, host_rotation()?, attention, sequences)?;
@@ -137,6 +141,10 @@ impl KvStore {
                     slots.rotate_and_write(qkv.on_host()?, host_rotation()?, attention, sequences)?;
                 slots.attend(&queries, attention, sequences)?.to_dtype(qkv.dtype()).map(Array::from)
             }
+        }?;
+        match attention.gates(self.heads) {
+            Some(gates) => apply_gates(&self.backend, &output, qkv, gates),
+            None => Ok(output),
         }
     }
 }

@@ -92,12 +92,17 @@ impl Backend {
                 |error| format!("cannot read the GPU's free memory: {error}; check that nvidia-smi works");
             return gpu.free_memory().map_err(|error| BackendError::Cuda(failed(error)));
         }
+        Ok(Self::free_host_memory())
+    }
+
+    /// [`free_memory`](Self::free_memory) of the CPU.
+    pub fn free_host_memory() -> u64 {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
         // A container's page cache counts as used but can be reclaimed, so only its anonymous memory is deducted.
         let in_container =
             system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-        Ok(system.available_memory().min(in_container.unwrap_or(u64::MAX)))
+        system.available_memory().min(in_container.unwrap_or(u64::MAX))
     }
 
     /// What to tell a user whose machine has an NVIDIA card that this build cannot use. `root` is the file

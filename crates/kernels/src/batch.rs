@@ -4,7 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use candle_core::{Result, Tensor};
 
-use crate::{Array, LowRankSet, spec::Sequences};
+use crate::{
+    Array, LowRankSet,
+    spec::{Sequences, StateStep},
+};
 
 /// Ascending ranges of rows, none empty, each with the adapter that changes it.
 pub(crate) type AdaptedRows = Vec<(Range<usize>, Arc<LowRankSet>)>;
@@ -35,6 +38,14 @@ impl Batch {
     pub fn push_drawn(&mut self, index: usize, position: usize, tables: &[impl AsRef<[u32]>]) {
         self.sequences.drawn.push([self.sequences.num_rows() as u32, index as u32]);
         self.push(&[0], position, tables, 1);
+    }
+
+    /// Gives a recurrent state to the sequence that was added last.
+    ///
+    /// # Panics
+    /// If there is no sequence, another has the slot, or the step starts or ends outside what a journal holds.
+    pub fn give_state(&mut self, state: StateStep) {
+        self.sequences.give_state(state);
     }
 
     /// Gives an adapter to the sequence that was added last. Neighbours with the same one read its factors together.

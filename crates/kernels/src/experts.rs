@@ -78,14 +78,23 @@ impl Experts {
         Ok(loaded(Form::Packed { gate_up: pack(&gate_up)?, down: pack(&down)? }))
     }
 
-    /// The weighted sum of the experts that the `f32` `[rows, experts]` `logits` choose for each row of `x`. It and `x`
-    /// are activations, `[rows, hidden size]`.
+    /// The weighted sum of the experts that the `f32` `[rows, logits]` `logits` choose for each row of `x`, and of
+    /// `shared`, the result of a shared expert. Those and the sum are activations, `[rows, hidden size]`.
     ///
     /// `updates` has the number of the first expert's `gate | up`. Those of the others follow it, and then each `down`.
-    pub fn forward(&self, x: &Array, logits: &Array, updates: Updates) -> Result<Array> {
-        let (num_rows, Routing { num_experts, .. }) = (x.dims().0, self.mixture.routing);
-        if x.dims().1 != self.hidden_size || logits.dims() != (num_rows, num_experts) {
-            bail!("{num_experts} experts got rows of {:?} and logits of {:?}", x.dims(), logits.dims());
+    pub fn forward(
+        &self,
+        x: &Array,
+        logits: &Array,
+        shared: Option<&Array>,
+        updates: Updates,
+    ) -> Result<Array> {
+        let (num_rows, routing @ Routing { num_experts, has_shared, .. }) =
+            (x.dims().0, self.mixture.routing);
+        let shared_fits = shared.map(Array::dims) == has_shared.then_some(x.dims());
+        if x.dims().1 != self.hidden_size || logits.dims() != (num_rows, routing.num_logits()) || !shared_fits
+        {
+            bail!("{routing:?} got rows of {:?} and logits of {:?}", x.dims(), logits.dims());
         }
         let down_updates = updates.later(num_experts);
         match &self.form {
@@ -94,12 +103,15 @@ impl Experts {
                 let choices = Choices::new(self.mixture.routing, logits.on_host()?)?;
                 let gates_and_ups = project(gate_up, &choices.gather(cpu, x.on_host()?)?, &choices, updates)?;
                 let inner = cpu::gated(cpu, self.mixture.activation, &gates_and_ups)?;
-                choices.combine(cpu, &project(down, &inner, &choices, down_updates)?).map(Array::from)
+                let results = project(down, &inner, &choices, down_updates)?;
+                choices.combine(cpu, &results, shared.map(Array::on_host).transpose()?).map(Array::from)
             }
             #[cfg(feature = "cuda")]
-            Form::Cuda(experts) => experts
-                .forward(x.on_card()?, logits.on_card()?, updates.on_card()?, down_updates.on_card()?)
-                .map(Array::from),
+            Form::Cuda(experts) => {
+                let (shared, updates) =
+                    (shared.map(Array::on_card).transpose()?, [updates.on_card()?, down_updates.on_card()?]);
+                experts.forward(x.on_card()?, logits.on_card()?, shared, updates).map(Array::from)
+            }
         }
     }
 }

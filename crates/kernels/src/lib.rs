@@ -10,9 +10,10 @@
 //! | `check` | checking a GPU's results, and timing its tile sizes |
 //! | `runner` | running a forward pass on a batch, and drawing tokens from its logits |
 //! | `attention` | the paged KV cache: RoPE with the KV write, and attention |
+//! | `delta` | recurrent states and their snapshots, and the gated delta rule |
 //! | `experts` | a mixture of experts: choosing them for each row, and their products |
 //! | `matrix` | weight matrices: projection and embedding lookup |
-//! | `pointwise` | RMSNorm, with or without the residual add, and the gated activation |
+//! | `pointwise` | RMSNorm, with or without the residual add, and gates |
 //! | `updates`, `batch` | one step's input, and the adapters of its rows |
 //! | `low_rank` | an adapter's changes to the matrices |
 //! | `array` | activations and logits on a device |
@@ -32,6 +33,7 @@ pub mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod delta;
 mod experts;
 mod low_rank;
 mod matrix;
@@ -46,10 +48,11 @@ pub use attention::{KvStore, QkNorm, Rope};
 pub use backend::Backend;
 pub use batch::{Batch, StagedBatch};
 pub use candle_core::{DType, quantized::GgmlDType};
+pub use delta::{DeltaRule, StateStore};
 pub use experts::{ExpertParts, Experts};
 pub use low_rank::LowRankSet;
 pub use matrix::Matrix;
-pub use pointwise::{RmsNorm, gated};
+pub use pointwise::{RmsNorm, apply_gates, gated};
 pub use runner::{Forward, Runner, sample};
 pub use spec::*;
 pub use updates::Updates;

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::{
     Array, Backend, cpu,
-    spec::{Activation, Norm, Precision},
+    spec::{Activation, Gates, Norm, Precision},
 };
 
 pub struct RmsNorm {
@@ -83,4 +83,15 @@ pub fn gated(backend: &Backend, activation: Activation, gate_up: &Array) -> Resu
         return Ok(output.into());
     }
     cpu::gated(&backend.cpu, activation, gate_up.on_host()?).map(Array::from)
+}
+
+/// Multiplies each element of `x` by its gate in `source`. Both are activations.
+pub fn apply_gates(backend: &Backend, x: &Array, source: &Array, gates: Gates) -> Result<Array> {
+    gates.check(x.dims(), source.dims())?;
+    #[cfg(feature = "cuda")]
+    if backend.is_gpu() {
+        // SAFETY: the gates were checked.
+        return unsafe { crate::cuda::apply_gates(x.on_card()?, source.on_card()?, gates) }.map(Array::from);
+    }
+    cpu::apply_gates(&backend.cpu, x.on_host()?, source.on_host()?, gates).map(Array::from)
 }

@@ -3,7 +3,8 @@
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::spec::{
-    Activation, Attention, BLOCK_SIZE, Draw, Heads, LowRankPart, Rotation, Routing, Sequences, uniform,
+    Activation, Attention, BLOCK_SIZE, CONVOLUTION_WIDTH, DeltaHeads, Draw, Gates, Heads, LENGTH_EPS,
+    LowRankPart, Rotation, Routing, Sequences, TAIL_LEN, uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -38,6 +39,58 @@ pub fn gated(activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
         Activation::GeluTanh => halves[0].gelu()?,
     };
     (gates * &halves[1])?.to_dtype(gate_up.dtype())
+}
+
+/// Multiplies each element of `x` by its gate in `source`. Both are `f32`.
+pub fn apply_gates(x: &Tensor, source: &Tensor, gates: Gates) -> Result<Tensor> {
+    let runs = (0..x.dim(1)? / gates.run_len)
+        .map(|run| source.narrow(1, gates.first_column + run * gates.stride, gates.run_len));
+    let own = Tensor::cat(&runs.collect::<Result<Vec<_>>>()?, 1)?;
+    x * if gates.is_silu { own.silu()? } else { candle_nn::ops::sigmoid(&own)? }
+}
+
+/// The gated delta rule over all of one sequence, token by token, without its norm and its gate. All are `f32`, and
+/// laid out as [`DeltaRule::new`](crate::DeltaRule::new) takes them.
+pub fn delta_rule(
+    heads: DeltaHeads,
+    inputs: &Tensor,
+    convolution: &Tensor,
+    rates: &Tensor,
+    biases: &Tensor,
+) -> Result<Tensor> {
+    let DeltaHeads { num_key, num_value, key_dim, value_dim, .. } = heads;
+    let (len, num_channels, device) = (inputs.dim(0)?, heads.num_channels(), inputs.device());
+    let padded = inputs.narrow(1, heads.output_width(), num_channels)?.pad_with_zeros(0, TAIL_LEN, 0)?;
+    let taps = (0..CONVOLUTION_WIDTH).map(|tap| padded.narrow(0, tap, len));
+    let mixed =
+        Tensor::stack(&taps.collect::<Result<Vec<_>>>()?, 2)?.broadcast_mul(convolution)?.sum(2)?.silu()?;
+
+    let key_head = |head| if heads.is_tiled { head % num_key } else { head / heads.group_size() } as u32;
+    let key_heads = Tensor::from_iter((0..num_value).map(key_head), device)?;
+    // [tokens, value heads, 1, key size]
+    let unit = |first_column: usize| {
+        let x = mixed.narrow(1, first_column, num_key * key_dim)?.reshape((len, num_key, 1, key_dim))?;
+        let length = (x.sqr()?.sum_keepdim(3)? + f64::from(LENGTH_EPS))?.sqrt()?;
+        x.broadcast_div(&length)?.index_select(&key_heads, 1)
+    };
+    let (queries, keys) = ((unit(0)? / (key_dim as f64).sqrt())?, unit(num_key * key_dim)?);
+    let values = mixed
+        .narrow(1, 2 * num_key * key_dim, heads.output_width())?
+        .reshape((len, num_value, 1, value_dim))?;
+    let scalars = inputs.narrow(1, heads.output_width() + num_channels, 2 * num_value)?.chunk(2, 1)?;
+    let strengths = candle_nn::ops::sigmoid(&scalars[0].contiguous()?)?.reshape((len, num_value, 1, 1))?;
+    let softplus = (scalars[1].broadcast_add(biases)?.exp()? + 1.0)?.log()?;
+    let decays = softplus.broadcast_mul(rates)?.exp()?.reshape((len, num_value, 1, 1))?;
+
+    let (mut state, mut outputs) =
+        (Tensor::zeros((num_value, key_dim, value_dim), DType::F32, device)?, Vec::new());
+    for token in 0..len {
+        let (key, decayed) = (keys.get(token)?, state.broadcast_mul(&decays.get(token)?)?);
+        let delta = (values.get(token)? - key.matmul(&decayed)?)?.broadcast_mul(&strengths.get(token)?)?;
+        state = (decayed + key.t()?.broadcast_mul(&delta)?)?;
+        outputs.push(queries.get(token)?.matmul(&state)?.flatten_all()?);
+    }
+    Tensor::stack(&outputs, 0)
 }
 
 /// The weight of every expert for every row, `[rows, experts]` as `logits` is. It is 0 for those that are not chosen.
@@ -77,7 +130,9 @@ impl KvSlots {
         batch: &Sequences,
     ) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
-        let qkv = qkv.to_dtype(DType::F32)?.reshape((batch.tokens.len(), (), dim))?;
+        let heads = (0..num_query + 2 * num_kv)
+            .map(|head| qkv.narrow(1, attention.first_column(self.heads, head), dim));
+        let qkv = Tensor::stack(&heads.collect::<Result<Vec<_>>>()?, 1)?.to_dtype(DType::F32)?;
         let (mut queries, mut keys) = (qkv.narrow(1, 0, num_query)?, qkv.narrow(1, num_query, num_kv)?);
         if let Some([query, key]) = &rotation.norms {
             queries = rms_norm(&queries, query.weight, query.eps)?;

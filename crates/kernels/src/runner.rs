@@ -6,7 +6,7 @@ use candle_core::{Result, bail};
 
 use crate::{
     Array, Backend, Batch, StagedBatch, cpu,
-    spec::{BLOCK_SIZE, Draw, MAX_TOP_LOGPROBS, Query, Sampled, Scored, StepLimits},
+    spec::{BLOCK_SIZE, Caches, Draw, MAX_TOP_LOGPROBS, Query, Sampled, Scored, StateStep, StepLimits},
 };
 
 /// A model's forward pass. It gives `f32` `[logit rows, vocabulary]`, or `None` if the batch asks for no logits.
@@ -16,7 +16,7 @@ pub type Forward<'a> = &'a mut dyn FnMut(&StagedBatch) -> Result<Option<Array>>;
 pub struct Runner {
     cpu: cpu::Cpu,
     limits: StepLimits,
-    num_cache_groups: usize,
+    caches: Caches,
     /// On a GPU only the number of tokens is known here.
     sampled: Sampled,
     #[cfg(feature = "cuda")]
@@ -26,18 +26,18 @@ pub struct Runner {
 impl Runner {
     /// For a model whose layers all share one block table.
     pub fn new(backend: &Backend, limits: StepLimits) -> Result<Self> {
-        Self::with_cache_groups(backend, limits, 1)
+        Self::with_caches(backend, limits, Caches { num_groups: 1, has_state: false })
     }
 
-    pub fn with_cache_groups(backend: &Backend, limits: StepLimits, num_cache_groups: usize) -> Result<Self> {
+    pub fn with_caches(backend: &Backend, limits: StepLimits, caches: Caches) -> Result<Self> {
         Ok(Self {
             cpu: backend.cpu.clone(),
             limits,
-            num_cache_groups,
+            caches,
             sampled: Sampled::default(),
             #[cfg(feature = "cuda")]
             cuda: match &backend.gpu {
-                Some(gpu) => Some(crate::cuda::Runner::new(gpu, limits, num_cache_groups)?),
+                Some(gpu) => Some(crate::cuda::Runner::new(gpu, limits, caches.num_groups)?),
                 None => None,
             },
         })
@@ -47,23 +47,31 @@ impl Runner {
     pub fn largest_batch(&self) -> Batch {
         let StepLimits { max_tokens, max_sequences, max_context } = self.limits;
         let len = max_tokens.div_ceil(max_sequences).min(max_context);
-        let tables = vec![vec![0; len.div_ceil(BLOCK_SIZE)]; self.num_cache_groups];
         let mut batch = Batch::default();
         for tokens in vec![0; max_tokens].chunks(len).take(max_sequences) {
-            batch.push(tokens, 0, &tables, tokens.len().min(2));
+            self.push_trial(&mut batch, tokens);
         }
         batch.forbid_graph();
         batch
+    }
+
+    /// Adds a sequence that is never computed.
+    fn push_trial(&self, batch: &mut Batch, tokens: &[u32]) {
+        let (slot, len) = (batch.sequences.spans.len() as u32, tokens.len());
+        batch.push(tokens, 0, &vec![vec![0; len.div_ceil(BLOCK_SIZE)]; self.caches.num_groups], len.min(2));
+        if self.caches.has_state {
+            batch.give_state(StateStep { slot, num_settled: 0, settles: len / BLOCK_SIZE * BLOCK_SIZE });
+        }
     }
 
     /// On a GPU, takes all the memory that steps within the limits need, and captures every graph. After it no step
     /// allocates, unless its pass differs from `forward`.
     pub fn warm_up(&mut self, forward: Forward) -> Result<()> {
         self.rehearse(&self.largest_batch(), forward)?;
+        let mut least = Batch::default();
+        self.push_trial(&mut least, &[0]);
         #[cfg(feature = "cuda")]
         if let Some(runner) = &mut self.cuda {
-            let mut least = Batch::default();
-            least.push(&[0], 0, &vec![[0]; self.num_cache_groups], 1);
             return runner.capture_graphs(&least.for_card()?, &mut on_card(&least, forward));
         }
         Ok(())
@@ -93,8 +101,12 @@ impl Runner {
     /// [warm-up](Self::warm_up), unless the batch [forbids graphs](Batch::forbid_graph).
     pub fn run(&mut self, batch: &Batch, forward: Forward) -> Result<Option<Array>> {
         let (sequences, num_draws) = (&batch.sequences, self.sampled.tokens.len());
-        if sequences.spans.iter().any(|span| span.tables.len() != self.num_cache_groups) {
-            bail!("each sequence needs a block table for each of the {} cache groups", self.num_cache_groups);
+        let Caches { num_groups, has_state } = self.caches;
+        if sequences.spans.iter().any(|span| span.tables.len() != num_groups) {
+            bail!("each sequence needs a block table for each of the {num_groups} cache groups");
+        }
+        if sequences.spans.iter().any(|span| span.state.is_some() != has_state) {
+            bail!("a sequence needs a state if its model has recurrent layers, and only then");
         }
         if let Some([_, index]) = sequences.drawn.iter().find(|[_, index]| *index as usize >= num_draws) {
             bail!("a batch takes a token from draw {index}, of {num_draws} draws");

@@ -2,11 +2,13 @@
 //!
 //! Layers of one kind form *cache groups* of equal size, and a sequence has a block table for each. A block holds 16
 //! tokens of one group's layers, so any free block serves any group: what a window lets go, a longer context can take.
+//!
+//! A recurrent layer has no blocks. A sequence has one slot for the states of all such layers.
 
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{BLOCK_SIZE, KvStore};
+use pavio_kernels::{BLOCK_SIZE, Caches, KvStore, StateChange, StateStore};
 
 /// Each adds a table to every sequence, which a GPU is sent at every step.
 pub const MAX_CACHE_GROUPS: usize = 8;
@@ -52,11 +54,11 @@ impl CacheKind {
     }
 }
 
-/// Where one layer's keys and values lie.
+/// Where one layer's keys and values lie, or its state.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CachePlace {
     pub group: usize,
-    /// Among the [`KvCache`]'s stores.
+    /// Among the [`KvCache`]'s stores, or among the layers of its states.
     pub store: usize,
 }
 
@@ -65,14 +67,16 @@ pub struct CacheLayout {
     /// Full ones first.
     groups: Vec<CacheKind>,
     layers_per_group: usize,
+    num_recurrent_layers: usize,
     /// Of each layer.
     places: Vec<CachePlace>,
 }
 
 impl CacheLayout {
-    /// There is at least one layer, and there are no more than [`MAX_CACHE_GROUPS`] kinds.
-    pub(crate) fn new(layers: &[CacheKind]) -> Self {
-        let mut by_kind: Vec<_> = layers.iter().copied().zip(0..).collect();
+    /// A recurrent layer has no kind. At least one layer has, and there are no more than [`MAX_CACHE_GROUPS`] kinds.
+    pub(crate) fn new(layers: &[Option<CacheKind>]) -> Self {
+        let mut by_kind: Vec<_> =
+            layers.iter().zip(0..).filter_map(|(kind, layer)| Some(((*kind)?, layer))).collect();
         by_kind.sort();
         let groups_of = |size| by_kind.chunk_by(|a, b| a.0 == b.0).flat_map(move |same| same.chunks(size));
         // A group that its layers do not fill still takes whole blocks.
@@ -82,7 +86,7 @@ impl CacheLayout {
             };
             size * groups_of(size).map(windows).sum::<usize>()
         };
-        let sizes = (1..=layers.len()).rev().filter(|&size| groups_of(size).count() <= MAX_CACHE_GROUPS);
+        let sizes = (1..=by_kind.len()).rev().filter(|&size| groups_of(size).count() <= MAX_CACHE_GROUPS);
         let layers_per_group = sizes.min_by_key(memory).expect("a group for each kind is few enough");
 
         let mut places = vec![CachePlace { group: 0, store: 0 }; layers.len()];
@@ -91,7 +95,10 @@ impl CacheLayout {
                 places[layer] = CachePlace { group, store };
             }
         }
+        let recurrent = (0..layers.len()).filter(|&layer| layers[layer].is_none());
+        recurrent.enumerate().for_each(|(index, layer)| places[layer].store = index);
         Self {
+            num_recurrent_layers: layers.len() - by_kind.len(),
             groups: groups_of(layers_per_group).map(|group| group[0].0).collect(),
             layers_per_group,
             places,
@@ -100,6 +107,14 @@ impl CacheLayout {
 
     pub fn groups(&self) -> &[CacheKind] {
         &self.groups
+    }
+
+    pub fn num_recurrent_layers(&self) -> usize {
+        self.num_recurrent_layers
+    }
+
+    pub fn caches(&self) -> Caches {
+        Caches { num_groups: self.groups.len(), has_state: self.num_recurrent_layers > 0 }
     }
 
     /// The blocks that a sequence needs to grow to `context` tokens.
@@ -129,12 +144,28 @@ impl CacheLayout {
     }
 }
 
-/// The blocks of one [`Decoder`](crate::Decoder). It has a store for each layer of a group.
-pub struct KvCache(pub(crate) Vec<KvStore>);
+/// What one [`Decoder`](crate::Decoder) keeps of its sequences.
+pub struct KvCache {
+    /// One for each layer of a group.
+    pub(crate) stores: Vec<KvStore>,
+    states: Option<StateStore>,
+}
 
 impl KvCache {
+    pub(crate) fn new(stores: Vec<KvStore>, states: Option<StateStore>) -> Self {
+        Self { stores, states }
+    }
+
     /// Overwrites blocks with zeros.
     pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
-        self.0.iter_mut().try_for_each(|store| store.wipe(blocks))
+        self.stores.iter_mut().try_for_each(|store| store.wipe(blocks))
+    }
+
+    pub fn change_state(&mut self, change: StateChange) -> Result<()> {
+        self.states()?.change(change)
+    }
+
+    pub(crate) fn states(&mut self) -> Result<&mut StateStore> {
+        self.states.as_mut().ok_or_else(|| candle_core::Error::msg("the model has no recurrent layers"))
     }
 }

@@ -8,7 +8,7 @@
 //! | `source`, `hub` | from a name to a folder or a GGUF file, downloading if need be |
 //! | `config` | `config.json` or GGUF metadata as the decoder's parameters; each family's description |
 //! | `cache` | what each layer keeps of a sequence, and how the layers share blocks |
-//! | `plan` | dividing memory between weights and the KV cache |
+//! | `plan` | dividing memory between weights, the KV cache and recurrent states |
 //! | `checkpoint` | reading safetensors and GGUF files; the cache of quantized weights |
 //! | `fingerprint` | naming a model by its bytes |
 //! | `decoder` | the list of layers, and the forward pass of every family |

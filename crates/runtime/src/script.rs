@@ -8,8 +8,8 @@ use std::time::Duration;
 use candle_core::{Device, Tensor};
 use pavio_chat::Chat;
 use pavio_engine::{Adapter, Member, Model, TokenId};
-use pavio_kernels::{Array, Backend, DeviceChoice, Runner, StagedBatch, StepLimits};
-use pavio_model::{AdapterWeights, CacheKind, ModelConfig, ModelError};
+use pavio_kernels::{Array, Backend, DeviceChoice, Runner, StagedBatch, StateChange, StepLimits};
+use pavio_model::{AdapterWeights, CacheLayout, ModelConfig, ModelError};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
@@ -88,13 +88,12 @@ pub struct ScriptedModel {
     pub backend: Backend,
     /// A row of logits, but for its scripted token.
     fallback: Vec<f32>,
-    cache_groups: Vec<CacheKind>,
+    cache_layout: CacheLayout,
 }
 
 impl ScriptedModel {
     pub fn new(script: Script, chat: Arc<Chat>, config: &ModelConfig) -> Result<Self, LoadError> {
         let backend = Backend::open(DeviceChoice::Cpu, Some(1))?;
-        let cache_groups = config.cache.groups().to_vec();
         let closers = CLOSERS.map(|text| {
             (0..chat.vocab_size() as TokenId).find(|&id| chat.token_bytes(id) == text.as_bytes())
         });
@@ -105,7 +104,7 @@ impl ScriptedModel {
                 *logit = -LOGIT_GAP * f32::from(rank);
             }
         }
-        Ok(Self { script, chat, backend, fallback, cache_groups })
+        Ok(Self { script, chat, backend, fallback, cache_layout: config.cache.clone() })
     }
 
     fn bytes(&self, tokens: &[TokenId]) -> Vec<u8> {
@@ -147,12 +146,12 @@ impl Model for ScriptedModel {
         self.fallback.len()
     }
 
-    fn cache_groups(&self) -> &[CacheKind] {
-        &self.cache_groups
+    fn cache_layout(&self) -> &CacheLayout {
+        &self.cache_layout
     }
 
     fn warm_up(&mut self, limits: StepLimits) -> candle_core::Result<Runner> {
-        Runner::with_cache_groups(&self.backend, limits, self.cache_groups.len())
+        Runner::with_caches(&self.backend, limits, self.cache_layout.caches())
     }
 
     fn forward(&mut self, _: &StagedBatch, members: &[Member]) -> candle_core::Result<Option<Array>> {
@@ -176,6 +175,11 @@ impl Model for ScriptedModel {
 
     /// It keeps nothing in its blocks.
     fn wipe(&mut self, _: &[u32]) -> candle_core::Result<()> {
+        Ok(())
+    }
+
+    /// Nor in its states.
+    fn change_state(&mut self, _: StateChange) -> candle_core::Result<()> {
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Counts what single steps ask of a GPU.
 
 use pavio_kernels::check::Workload;
-use pavio_kernels::{Activity, Backend, Batch, Draw, Query, Runner, Scored};
+use pavio_kernels::{Activity, Backend, Batch, Draw, Query, Runner, Scored, StateCounts};
 use pavio_model::{Adapter, AdapterRows, Decoder, KvCache};
 
 use crate::load::{Capacity, FoundAdapter, FoundModel};
@@ -32,7 +32,7 @@ impl StepCounter {
         let checkpoint = model.checkpoint()?;
         let (plan, base) = (model.plan(Capacity::of(gpu)?)?, model.adapter_base(checkpoint));
         let decoder = model.decoder(gpu, &base.checkpoint, &plan)?;
-        let mut cache = decoder.new_cache(num_blocks)?;
+        let mut cache = decoder.new_cache(num_blocks, StateCounts::default())?;
         cache.wipe(&Vec::from_iter(0..num_blocks as u32))?;
         let runner = decoder.warm_up(plan.limits, &mut cache)?;
 

@@ -26,10 +26,13 @@ struct Head {
 }
 
 impl Scheduler {
-    /// Moves the running sequences' windows on, and gives them the blocks that their next step needs.
+    /// Gives the running sequences the blocks that their next step needs.
     pub(super) fn grow(&mut self) {
-        self.running.iter_mut().for_each(|sequence| sequence.slide(&mut self.pool));
-        while !self.running.iter_mut().all(|sequence| sequence.grow(&mut self.pool, self.limits.max_tokens)) {
+        while !self
+            .running
+            .iter_mut()
+            .all(|sequence| sequence.grow(&mut self.pools.blocks, self.limits.max_tokens))
+        {
             self.preempt(self.shares().most_exposed());
         }
     }
@@ -70,12 +73,12 @@ impl Scheduler {
 
     fn try_start(&mut self, Head { id, scope, .. }: Head, is_passing: bool, may_displace: bool) -> bool {
         let sequence = first_waiting(&mut self.waiting, scope);
-        if sequence.has_stand_in {
+        if sequence.has_stand_in || sequence.awaits_snapshot(&self.running, &self.pools) {
             return false;
         }
-        let num_needed = sequence.num_needed_blocks(&self.pool, self.limits.max_tokens);
+        let num_needed = sequence.num_needed_blocks(&self.pools, self.limits.max_tokens);
         let has_seat = self.running.len() < self.limits.max_sequences;
-        let fits = has_seat && num_needed <= self.pool.num_free();
+        let fits = has_seat && num_needed <= self.pools.blocks.num_free();
         let may_make_room = may_displace && self.running.iter().any(|other| other.scope != scope);
         if !(fits || may_make_room) || is_passing && !self.shares().is_within_share(scope, num_needed) {
             return false;
@@ -85,7 +88,7 @@ impl Scheduler {
             displaced.into_iter().for_each(|id| self.preempt(id));
         }
         let mut sequence = self.take_waiting(id).expect("it is a head");
-        sequence.take_blocks(&mut self.pool, self.limits.max_tokens);
+        sequence.start(&mut self.pools, self.limits.max_tokens);
         self.num_reads += 1;
         sequence.last_read = self.num_reads;
         self.running.push(sequence);
@@ -93,12 +96,12 @@ impl Scheduler {
     }
 
     fn shares(&self) -> Shares {
-        Shares::new(&self.running, self.waiting.keys().copied(), self.pool.num_blocks())
+        Shares::new(&self.running, self.waiting.keys().copied(), self.pools.blocks.num_blocks())
     }
 
     fn preempt(&mut self, id: SequenceId) {
         let mut sequence = self.take_running(id).expect("only a running sequence gives way");
-        sequence.release_blocks(&mut self.pool);
+        sequence.release(&mut self.pools);
         self.add(sequence);
         self.num_preemptions += 1;
     }

@@ -64,7 +64,6 @@ impl BlockTables {
         };
         let tables = Self(pool.groups().iter().enumerate().map(table).collect());
         tables.held().for_each(|id| pool.hold(id));
-        pool.redeem_claims(cached);
         tables
     }
 

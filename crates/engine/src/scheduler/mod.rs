@@ -5,6 +5,7 @@
 
 mod admission;
 mod block_tables;
+mod recurrence;
 mod sequence;
 mod shares;
 #[cfg(test)]
@@ -12,15 +13,17 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use pavio_kernels::StepLimits;
+use pavio_kernels::{StateChange, StateCounts, StepLimits};
 use pavio_model::CacheKind;
 
+use self::recurrence::Cached;
 pub use self::sequence::{Sequence, SequenceId};
 use crate::{
     TokenId,
     block_hash::BlockHash,
     block_pool::{BlockId, BlockPool},
     speculation::Guess,
+    state_pool::StatePool,
 };
 
 /// While streams run, prompts get one in this many of a step's rows, which bounds the gap between a stream's tokens.
@@ -33,11 +36,27 @@ const MAX_STREAM_ROWS: usize = 16;
 /// Fewer would spend more on reading a preempted prompt again than on its reply.
 const TURN_STEPS: usize = 256;
 
+/// What sequences keep their contexts in.
+struct Pools {
+    blocks: BlockPool,
+    /// If the model has recurrent layers.
+    states: Option<StatePool>,
+}
+
+impl Pools {
+    fn cached(&self, prefix: &[BlockHash]) -> Cached {
+        let num_known = self.blocks.num_cached(prefix);
+        let num_resumed =
+            self.states.as_ref().map_or(num_known, |states| states.num_resumable(&prefix[..num_known]));
+        Cached { num_resumed, num_known }
+    }
+}
+
 pub struct Scheduler {
     limits: StepLimits,
     /// See [`Pace::cheap_rows`](crate::Pace::cheap_rows).
     cheap_rows: f32,
-    pool: BlockPool,
+    pools: Pools,
     /// Those of one scope are in order of arrival.
     running: Vec<Sequence>,
     /// By scope. No line is empty, and each sequence is younger than those of its scope that run.
@@ -55,13 +74,21 @@ impl Scheduler {
         Self {
             limits,
             cheap_rows: cheap_rows as f32,
-            pool: BlockPool::new(num_blocks, groups),
+            pools: Pools { blocks: BlockPool::new(num_blocks, groups), states: None },
             running: Vec::new(),
             waiting: BTreeMap::new(),
             turn_steps: TURN_STEPS,
             num_reads: 0,
             num_preemptions: 0,
         }
+    }
+
+    /// For a model with recurrent layers. It has no windows, whose blocks might be gone where a snapshot is.
+    pub fn with_states(mut self, num_snapshots: usize) -> Self {
+        assert!(self.pools.blocks.groups().iter().all(|&kind| kind == CacheKind::Full));
+        self.pools.states =
+            Some(StatePool::new(StateCounts { num_slots: self.limits.max_sequences, num_snapshots }));
+        self
     }
 
     /// Queues a sequence, which must never grow past the context.
@@ -72,7 +99,7 @@ impl Scheduler {
     /// Plans a step, which must then run: its blocks are offered to the cache at once, so that sequences that
     /// arrive together compute their common prefix once. `guess` is asked for what may follow a sequence's tokens.
     pub fn schedule(&mut self, guess: impl FnMut(SequenceId) -> Vec<Guess>) -> Vec<&Sequence> {
-        self.running.iter_mut().for_each(|sequence| sequence.positions = 0..0);
+        self.running.iter_mut().for_each(|sequence| sequence.finish_step(&mut self.pools));
         self.grow();
         for _ in 0..self.limits.max_sequences {
             if !self.admit(true) {
@@ -114,7 +141,7 @@ impl Scheduler {
         let mut num_rows = 0;
         for stream in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
             let num_spare = spare_rows.entry(stream.scope).or_default();
-            let num_taken = stream.advance(1 + *num_spare, &mut self.pool);
+            let num_taken = stream.advance(1 + *num_spare, &mut self.pools.blocks);
             *num_spare -= num_taken.saturating_sub(1);
             num_rows += num_taken;
             stream.spend_turn();
@@ -132,7 +159,11 @@ impl Scheduler {
         let mut num_rows = 0;
         while num_rows < allowance {
             while num_rows > 0 && self.admit(false) {}
-            let readers = self.running.iter_mut().filter(|sequence| sequence.is_reading());
+            // A reader stops short of its allowance where a snapshot is to be taken.
+            let readers = self
+                .running
+                .iter_mut()
+                .filter(|sequence| sequence.is_reading() && sequence.positions.is_empty());
             let Some(reader) = readers.min_by_key(|sequence| sequence.last_read) else { break };
             // What another reader leaves over is no turn: it may be a single row.
             if num_rows == 0 {
@@ -141,9 +172,10 @@ impl Scheduler {
             }
             if reader.wants_all_logits {
                 // Logits are wide, so such a sequence gets few rows and is the step's last.
-                return num_rows + reader.advance(max_sequences.min(allowance - num_rows), &mut self.pool);
+                return num_rows
+                    + reader.advance(max_sequences.min(allowance - num_rows), &mut self.pools.blocks);
             }
-            num_rows += reader.advance(allowance - num_rows, &mut self.pool);
+            num_rows += reader.advance(allowance - num_rows, &mut self.pools.blocks);
         }
         num_rows
     }
@@ -174,7 +206,7 @@ impl Scheduler {
             {
                 break;
             }
-            if self.running[index].push_draft(token, &mut self.pool, self.limits.max_tokens) {
+            if self.running[index].push_draft(token, &mut self.pools.blocks, self.limits.max_tokens) {
                 (num_rows, num_expected) = (num_rows + 1, num_expected + chance);
             }
         }
@@ -185,7 +217,7 @@ impl Scheduler {
         // One with a stand-in may have been preempted meanwhile.
         let waiting = self.waiting.values_mut().filter_map(|line| line.get_mut(&id));
         let sequence = self.running.iter_mut().chain(waiting).find(|sequence| sequence.id == id);
-        sequence.expect("it has just run").extend(tokens, &mut self.pool);
+        sequence.expect("it has just run").extend(tokens, &mut self.pools.blocks);
     }
 
     /// Extends a sequence by a stand-in, so that the next step can be planned before its token is known.
@@ -208,21 +240,27 @@ impl Scheduler {
     pub fn remove(&mut self, id: SequenceId, will_return: bool) {
         let Some(mut sequence) = self.take_running(id) else { return drop(self.take_waiting(id)) };
         if will_return {
-            sequence.claim_blocks(&mut self.pool);
+            sequence.claim_blocks(&mut self.pools.blocks);
         }
-        sequence.release_blocks(&mut self.pool);
+        sequence.release(&mut self.pools);
     }
 
     /// Forgets every cached prefix. The sequences that are here go on, but leave nothing in the cache.
     pub fn clear_cache(&mut self) {
-        self.pool.clear_cache();
+        self.pools.blocks.clear_cache();
+        self.pools.states.iter_mut().for_each(StatePool::clear_cache);
         let waiting = self.waiting.values_mut().flat_map(BTreeMap::values_mut);
         self.running.iter_mut().chain(waiting).for_each(|sequence| sequence.is_cacheable = false);
     }
 
     /// Free blocks that still hold something from before the cache was cleared.
     pub fn take_blocks_to_wipe(&mut self) -> Vec<BlockId> {
-        self.pool.take_blocks_to_wipe()
+        self.pools.blocks.take_blocks_to_wipe()
+    }
+
+    /// What must be done to the recurrent states, in order, before the next step runs.
+    pub fn take_state_changes(&mut self) -> Vec<StateChange> {
+        self.pools.states.as_mut().map(StatePool::take_changes).unwrap_or_default()
     }
 
     /// One that runs.
@@ -239,7 +277,7 @@ impl Scheduler {
     }
 
     pub fn num_held_blocks(&self) -> usize {
-        self.pool.num_held()
+        self.pools.blocks.num_held()
     }
 
     pub fn num_preemptions(&self) -> u64 {

@@ -2,10 +2,14 @@
 
 use std::ops::Range;
 
-use pavio_kernels::BLOCK_SIZE;
+use pavio_kernels::{BLOCK_SIZE, StateStep};
 
-use super::block_tables::{BlockTables, Progress};
-use crate::{TokenId, block_hash::BlockHash, block_pool::BlockPool};
+use super::{
+    Pools,
+    block_tables::{BlockTables, Progress},
+    recurrence::{Cached, Recurrence},
+};
+use crate::{PromptOutline, TokenId, block_hash::BlockHash, block_pool::BlockPool};
 
 /// Counts up in order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,6 +22,9 @@ pub struct Sequence {
     /// Whether the last token only stands in for one that the device is still drawing.
     pub has_stand_in: bool,
     pub blocks: BlockTables,
+    pub outline: PromptOutline,
+    /// While it runs on a model with recurrent layers.
+    recurrence: Option<Recurrence>,
     /// The positions that the scheduled step computes, besides the draft's.
     pub positions: Range<usize>,
     /// Guesses at the next tokens, which the scheduled step computes too.
@@ -59,6 +66,8 @@ impl Sequence {
             tokens: prompt,
             has_stand_in: false,
             blocks: BlockTables::default(),
+            outline: PromptOutline::default(),
+            recurrence: None,
             positions: 0..0,
             draft: Vec::new(),
             scope,
@@ -85,6 +94,11 @@ impl Sequence {
             true => self.positions.len(),
             false => usize::from(self.reaches_end()) + self.draft.len(),
         }
+    }
+
+    /// What the scheduled step does to its recurrent state.
+    pub fn state_step(&self) -> Option<StateStep> {
+        self.recurrence.as_ref().map(Recurrence::step)
     }
 
     /// Whether some of its prompt is still to be scheduled.
@@ -114,33 +128,55 @@ impl Sequence {
     }
 
     /// The free blocks that it would take to start.
-    pub(super) fn num_needed_blocks(&mut self, pool: &BlockPool, max_step_tokens: usize) -> usize {
-        let len = self.tokens.len();
-        let cached = self.cached_prefix(pool);
-        let progress = Progress { num_computed: cached.len() * BLOCK_SIZE, len, max_step_tokens };
-        BlockTables::num_needed(cached, progress, pool)
+    pub(super) fn num_needed_blocks(&mut self, pools: &Pools, max_step_tokens: usize) -> usize {
+        let (len, Cached { num_resumed, .. }) = (self.tokens.len(), self.cached(pools));
+        let progress = Progress { num_computed: num_resumed * BLOCK_SIZE, len, max_step_tokens };
+        BlockTables::num_needed(self.block_hashes(num_resumed), progress, &pools.blocks)
     }
 
-    /// Takes the blocks for its prompt, from the cache where it can. The pool has [enough](Self::num_needed_blocks).
-    pub(super) fn take_blocks(&mut self, pool: &mut BlockPool, max_step_tokens: usize) {
-        let cached = self.cached_prefix(pool);
-        (self.num_published_blocks, self.blocks) = (cached.len(), BlockTables::resume(cached, pool));
-        self.num_computed_tokens = self.num_published_blocks * BLOCK_SIZE;
+    /// Whether one of `running` is about to save it much of its prompt. A snapshot, unlike a block, is offered only
+    /// after its step.
+    pub(super) fn awaits_snapshot(&mut self, running: &[Self], pools: &Pools) -> bool {
+        let mut recurrences =
+            running.iter().filter(|other| other.is_cacheable).filter_map(|other| other.recurrence.as_ref());
+        recurrences.any(|other| {
+            let hashes = self.reusable_hashes();
+            other.will_serve(hashes, pools.cached(hashes).num_resumed)
+        })
+    }
+
+    /// Takes the blocks for its prompt and its state, from the cache where it can. The pool has
+    /// [enough](Self::num_needed_blocks).
+    pub(super) fn start(&mut self, pools: &mut Pools, max_step_tokens: usize) {
+        let (cached, prompt_len, outline) = (self.cached(pools), self.num_prompt_tokens, self.outline);
+        self.blocks = BlockTables::resume(self.block_hashes(cached.num_resumed), &mut pools.blocks);
+        pools.blocks.redeem_claims(self.block_hashes(cached.num_known));
+        if let Some(states) = &mut pools.states {
+            let hashes = self.block_hashes(self.tokens.len() / BLOCK_SIZE);
+            self.recurrence = Some(Recurrence::start(hashes, cached, prompt_len, outline, states));
+        }
+        (self.num_published_blocks, self.num_computed_tokens) =
+            (cached.num_resumed, cached.num_resumed * BLOCK_SIZE);
         self.is_streaming = false;
-        assert!(self.grow(pool, max_step_tokens), "the free blocks were counted");
+        assert!(self.grow(&mut pools.blocks, max_step_tokens), "the free blocks were counted");
     }
 
-    /// The hashes of the blocks that it need not compute.
-    fn cached_prefix(&mut self, pool: &BlockPool) -> &[BlockHash] {
+    fn cached(&mut self, pools: &Pools) -> Cached {
+        pools.cached(self.reusable_hashes())
+    }
+
+    fn reusable_hashes(&mut self) -> &[BlockHash] {
         // The last token is always computed, for its logits.
-        let num_reusable = if self.wants_all_logits { 0 } else { (self.tokens.len() - 1) / BLOCK_SIZE };
-        let reusable = self.block_hashes(num_reusable);
-        &reusable[..pool.num_cached(reusable)]
+        self.block_hashes(if self.wants_all_logits { 0 } else { (self.tokens.len() - 1) / BLOCK_SIZE })
     }
 
-    /// Lets go of the blocks that its windows have left behind.
-    pub(super) fn slide(&mut self, pool: &mut BlockPool) {
-        self.blocks.slide(self.num_computed_tokens, pool);
+    /// Takes note that its step has run, and lets go of the blocks that its windows have left behind.
+    pub(super) fn finish_step(&mut self, pools: &mut Pools) {
+        self.positions = 0..0;
+        self.blocks.slide(self.num_computed_tokens, &mut pools.blocks);
+        if let Some((recurrence, states)) = self.recurrence.as_mut().zip(pools.states.as_mut()) {
+            recurrence.finish_step(self.is_cacheable, states);
+        }
     }
 
     /// Takes the blocks that its next step needs, and says whether the pool had them.
@@ -150,8 +186,13 @@ impl Sequence {
         self.blocks.grow(progress, pool)
     }
 
-    pub(super) fn release_blocks(&mut self, pool: &mut BlockPool) {
-        self.blocks.release(pool);
+    pub(super) fn release(&mut self, pools: &mut Pools) {
+        self.blocks.release(&mut pools.blocks);
+        if let Some((recurrence, states)) = self.recurrence.take().zip(pools.states.as_mut()) {
+            let (is_cacheable, num_settled_blocks) =
+                (self.is_cacheable, recurrence.step().settles / BLOCK_SIZE);
+            recurrence.release(self.block_hashes(num_settled_blocks), is_cacheable, states);
+        }
         (self.num_published_blocks, self.num_computed_tokens) = (0, 0);
     }
 
@@ -166,8 +207,10 @@ impl Sequence {
 
     /// Schedules at most `num_rows` of the tokens that it has, and gives their count.
     pub(super) fn advance(&mut self, num_rows: usize, pool: &mut BlockPool) -> usize {
-        let start = self.num_computed_tokens;
-        self.positions = start..self.tokens.len().min(start + num_rows);
+        let (start, len) = (self.num_computed_tokens, self.tokens.len());
+        let end = len.min(start + num_rows);
+        self.positions =
+            start..self.recurrence.as_mut().map_or(end, |recurrence| recurrence.advance(end, len));
         self.num_computed_tokens = self.positions.end;
         self.publish(pool);
         if !self.is_cacheable {
@@ -176,7 +219,7 @@ impl Sequence {
         self.positions.len()
     }
 
-    /// Schedules one more guess, or says that the pool has no room for it.
+    /// Schedules one more guess, or says that there is no room for it.
     pub(super) fn push_draft(
         &mut self,
         token: TokenId,
@@ -184,6 +227,9 @@ impl Sequence {
         max_step_tokens: usize,
     ) -> bool {
         let position = self.tokens.len() + self.draft.len();
+        if self.recurrence.as_ref().is_some_and(|recurrence| position >= recurrence.furthest_end()) {
+            return false;
+        }
         let progress = Progress { num_computed: self.positions.start, len: position + 1, max_step_tokens };
         let has_room = self.blocks.grow(progress, pool);
         if !self.is_cacheable {

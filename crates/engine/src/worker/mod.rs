@@ -50,15 +50,13 @@ pub struct Worker {
 impl Worker {
     pub fn new(mut model: Box<dyn Model>, options: &EngineOptions, pace: Pace) -> Result<Self> {
         let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
+        let layout = model.cache_layout();
+        let scheduler = Scheduler::new(options.num_blocks, layout.groups(), options.limits, pace.cheap_rows);
+        let has_state = layout.caches().has_state;
         Ok(Self {
             adapters: Vec::new(),
             runner: model.warm_up(options.limits)?,
-            scheduler: Scheduler::new(
-                options.num_blocks,
-                model.cache_groups(),
-                options.limits,
-                pace.cheap_rows,
-            ),
+            scheduler: if has_state { scheduler.with_states(options.num_snapshots) } else { scheduler },
             generations: HashMap::new(),
             history: History::default(),
             overlaps: pace.overlaps,
@@ -109,10 +107,16 @@ impl Worker {
             for (id, _) in self.generations.extract_if(|_, generation| generation.is_cancelled()) {
                 self.scheduler.remove(id, false);
             }
-            self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.update_caches()?;
             self.step()?;
-            self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
+            self.update_caches()?;
         }
+    }
+
+    /// Makes the changes to the caches' memory that the scheduler has decided on.
+    fn update_caches(&mut self) -> Result<()> {
+        self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
+        self.scheduler.take_state_changes().into_iter().try_for_each(|change| self.model.change_state(change))
     }
 
     fn receive(&mut self, message: Message) {
@@ -148,8 +152,10 @@ impl Worker {
     fn add(&mut self, generation: Generation) {
         self.num_sequences += 1;
         let (id, request) = (SequenceId(self.num_sequences), generation.request());
-        let prompt = request.prompt.clone();
-        self.scheduler.add(Sequence::new(id, prompt, request.scope, request.root, request.prompt_logprobs));
+        let mut sequence =
+            Sequence::new(id, request.prompt.clone(), request.scope, request.root, request.prompt_logprobs);
+        sequence.outline = request.outline;
+        self.scheduler.add(sequence);
         self.generations.insert(id, generation);
     }
 

@@ -71,6 +71,7 @@ impl Worker {
             return self.read_unread();
         };
         self.publish();
+        self.update_caches()?;
         let logits = self.execute(&batch, members)?;
         self.read_unread()?;
         let Some(logits) = logits else { return Ok(()) };
@@ -155,6 +156,9 @@ impl Worker {
             } else {
                 let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
                 step.batch.push(&tokens, start, sequence.blocks.by_group(), num_logits);
+            }
+            if let Some(state) = sequence.state_step() {
+                step.batch.give_state(state);
             }
             let rows = num_rows..num_rows + (end - start) + sequence.draft.len();
             num_rows = rows.end;

@@ -94,12 +94,17 @@ fn outputs(replies: Vec<Reply>) -> Vec<Reply> {
 fn outputs_are_those_of_one_token_a_step() {
     let bf16 = Precision { dtype: DType::BF16, ..EXACT };
     for precision in [EXACT, bf16, Precision { quantization: Some(Quantization::Q8_0), ..bf16 }] {
-        assert_outputs_are_unchanged(precision);
+        assert_outputs_are_unchanged(MODEL, precision);
     }
 }
 
-fn assert_outputs_are_unchanged(precision: Precision) {
-    let plain = start(MODEL, DeviceChoice::Cpu, precision, OPTIONS).without_speculation();
+#[test]
+fn so_are_those_of_a_model_with_recurrent_states() {
+    assert_outputs_are_unchanged("families/qwen3.5", EXACT);
+}
+
+fn assert_outputs_are_unchanged(model: &str, precision: Precision) {
+    let plain = start(model, DeviceChoice::Cpu, precision, OPTIONS).without_speculation();
     let expected = outputs(run_together(&plain, mixes(false)));
     assert!(matches!(plain.stats(), Stats { num_draft_tokens: 0, num_forced_tokens: 0, .. }));
     for reason in [FinishReason::StopToken, FinishReason::StopCheck, FinishReason::Length] {
@@ -110,7 +115,7 @@ fn assert_outputs_are_unchanged(precision: Precision) {
         // The small pool preempts.
         for num_blocks in [64, 9] {
             let options = EngineOptions { num_blocks, ..OPTIONS };
-            let decoder = load(MODEL, DeviceChoice::Cpu, precision, options);
+            let decoder = load(model, DeviceChoice::Cpu, precision, options);
             let engine = Engine::start_at(Pace { cheap_rows: 96, overlaps }, decoder, options).unwrap();
             let engine = if speculates { engine } else { engine.without_speculation() };
             // Logprobs keep a whole step from overlapping, so those requests also run apart from the others.

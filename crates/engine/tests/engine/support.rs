@@ -32,6 +32,7 @@ pub fn cases(model: &str) -> Vec<Case> {
 
 /// Small steps, so that prompts are read in chunks.
 pub const OPTIONS: EngineOptions = EngineOptions {
+    num_snapshots: 8,
     num_blocks: 64,
     limits: StepLimits { max_tokens: 48, max_sequences: 8, max_context: 128 },
     num_tokens: usize::MAX,
@@ -48,7 +49,14 @@ pub fn load(model: &str, device: DeviceChoice, precision: Precision, options: En
     let (backend, config) =
         (Backend::open(device, None).unwrap(), ModelConfig::read(source.folder()).unwrap());
     let (is_gpu, max_context) = (backend.is_gpu(), Some(options.limits.max_context));
-    let request = MemoryRequest { is_gpu, free_bytes: 8 << 30, precision, kv_bytes: None, max_context };
+    let request = MemoryRequest {
+        is_gpu,
+        free_bytes: 8 << 30,
+        host_bytes: 8 << 30,
+        precision,
+        kv_bytes: None,
+        max_context,
+    };
     let plan = MemoryPlan::new(&config, request).unwrap();
     Decoder::load(&backend, precision, &config, &source.checkpoint().unwrap(), &plan).unwrap()
 }

@@ -10,7 +10,7 @@ use pavio_engine::{Engine, EngineOptions, EngineRequest};
 use pavio_kernels::{Backend, DType, DeviceChoice, Precision};
 use pavio_model::{
     Adapter, AdapterConfig, AdapterWeights, Checkpoint, Decoder, MemoryPlan, MemoryRequest, ModelConfig,
-    Source,
+    ModelError, Source,
 };
 use serde::Deserialize;
 
@@ -40,7 +40,7 @@ pub struct Fixture {
 
 pub struct Model {
     pub engine: Engine,
-    config: ModelConfig,
+    pub config: ModelConfig,
     checkpoint: Checkpoint,
 }
 
@@ -77,7 +77,14 @@ impl Fixture {
         let config = config.unwrap().fitted_to(&checkpoint).unwrap();
         let backend = Backend::open(device, Some(1)).unwrap();
         let (is_gpu, max_context) = (backend.is_gpu(), Some(OPTIONS.limits.max_context));
-        let request = MemoryRequest { is_gpu, free_bytes: 8 << 30, precision, kv_bytes: None, max_context };
+        let request = MemoryRequest {
+            is_gpu,
+            free_bytes: 8 << 30,
+            host_bytes: 8 << 30,
+            precision,
+            kv_bytes: None,
+            max_context,
+        };
         let plan = MemoryPlan::new(&config, request).unwrap();
         let decoder = Decoder::load(&backend, precision, &config, &checkpoint, &plan).unwrap();
         let options =
@@ -105,14 +112,14 @@ impl Fixture {
 }
 
 impl Model {
-    pub fn read_adapter(&self, fixture: &Fixture) -> AdapterWeights {
+    pub fn read_adapter(&self, fixture: &Fixture) -> Result<AdapterWeights, ModelError> {
         let settings = AdapterConfig::read(&root().join(&fixture.name)).unwrap();
-        let weights = AdapterWeights::read(&settings, &self.config, &self.checkpoint);
-        weights.unwrap_or_else(|error| panic!("{}: {error}", fixture.name))
+        AdapterWeights::read(&settings, &self.config, &self.checkpoint)
     }
 
     pub fn adapter(&self, fixture: &Fixture) -> Arc<Adapter> {
-        self.engine.load_adapter(self.read_adapter(fixture)).unwrap()
+        let weights = self.read_adapter(fixture).unwrap_or_else(|error| panic!("{}: {error}", fixture.name));
+        self.engine.load_adapter(weights).unwrap()
     }
 }
 
@@ -142,12 +149,14 @@ fn assert_matches(engine: &Engine, fixtures: &[(&Fixture, Option<Arc<Adapter>>)]
 }
 
 pub fn assert_family(fixture: &Fixture, device: DeviceChoice) {
-    let engine = fixture.start(device, EXACT).engine;
+    let Model { engine, config, .. } = fixture.start(device, EXACT);
     assert_matches(&engine, &[(fixture, None)]);
-    // A layer with a window resumes from its last blocks alone.
+    // A layer with a window resumes from its last blocks alone, and a recurrent one from before the reply's opening.
+    let num_recomputed = if config.delta_heads().is_some() { 8 } else { 1 };
     for case in &fixture.cases {
         let [_, reply] = [(); 2].map(|()| run_together(&engine, [greedy(case)]).remove(0));
-        assert_eq!(reply.num_cached_tokens, (case.prompt.len() - 1) / 16 * 16, "{}", fixture.name);
+        let cached = [num_recomputed, 1].map(|num_left| case.prompt.len().saturating_sub(num_left) / 16 * 16);
+        assert!((cached[0]..=cached[1]).contains(&reply.num_cached_tokens), "{}", fixture.name);
         let error = largest_error(&reply.logprobs, &case.logprobs);
         assert!(error < BOUND, "{}: after a cache hit a logprob is off by {error}", fixture.name);
     }
@@ -156,8 +165,17 @@ pub fn assert_family(fixture: &Fixture, device: DeviceChoice) {
 /// Serves each base with all its adapters. Gives their number.
 pub fn assert_adapters(device: DeviceChoice) -> usize {
     let (adapters, mut count) = (Fixture::all_in("adapters"), 0);
-    for base in ["qwen2", "mistral", "phi3", "gemma3-vision", "qwen3-moe", "granitemoe"]
-        .map(|it| Fixture::read(&format!("families/{it}")))
+    for base in [
+        "qwen2",
+        "mistral",
+        "phi3",
+        "gemma3-vision",
+        "qwen3-moe",
+        "granitemoe",
+        "qwen3.5-vision",
+        "qwen3.5-moe",
+    ]
+    .map(|it| Fixture::read(&format!("families/{it}")))
     {
         let model = base.start(device, EXACT);
         let own = adapters.iter().filter(|adapter| adapter.model == base.model);

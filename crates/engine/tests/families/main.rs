@@ -13,22 +13,44 @@ use support::{greedy, largest_error, run_together};
 #[test]
 fn every_family_matches_transformers() {
     let fixtures = Fixture::all_in("families");
-    assert_eq!(fixtures.len(), 25);
+    assert_eq!(fixtures.len(), 29);
     fixtures.iter().for_each(|fixture| assert_family(fixture, Cpu));
 }
 
 #[test]
 fn gguf_files_match_the_checkpoints_that_they_were_converted_from() {
-    for name in
-        ["llama3", "qwen2", "qwen3", "smollm3", "phi3", "gemma3", "granitemoe", "qwen3moe", "qwen3moe-parts"]
-    {
+    for name in [
+        "llama3",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+        "phi3",
+        "gemma3",
+        "granitemoe",
+        "qwen3moe",
+        "qwen3moe-parts",
+        "qwen35",
+        "qwen35moe",
+    ] {
         assert_family(&Fixture::read(&format!("gguf/{name}")), Cpu);
     }
 }
 
 #[test]
 fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
-    assert_eq!(assert_adapters(Cpu), 27);
+    assert_eq!(assert_adapters(Cpu), 31);
+}
+
+#[test]
+fn adapters_follow_the_order_of_a_gguf_files_value_heads() {
+    let model = Fixture::read("gguf/qwen35").start(Cpu, EXACT);
+    for name in ["delta", "delta-biases"] {
+        let fixture = Fixture::read(&format!("adapters/{name}"));
+        let error = fixture.mean_error(&model.engine, Some(model.adapter(&fixture)));
+        assert!(error < 1e-4, "{name}: logprobs are off by {error} on average");
+    }
+    let refusal = model.read_adapter(&Fixture::read("adapters/delta-saved")).err().unwrap().to_string();
+    assert!(refusal.contains("in_proj_z") && refusal.contains("safetensors"), "{refusal}");
 }
 
 #[test]

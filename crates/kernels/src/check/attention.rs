@@ -5,8 +5,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{Trial, floats, load, model::logits, random, rope, tolerance};
 use crate::{
-    Array, Attention, BLOCK_SIZE, Backend, Batch, DeviceChoice, Heads, KvStore, Matrix, NO_BLOCK, Precision,
-    QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Tiles,
+    Array, Attention, BLOCK_SIZE, Backend, Batch, Caches, DeviceChoice, Heads, KvStore, Matrix, NO_BLOCK,
+    Precision, QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Tiles,
 };
 
 const NUM_TOKENS: usize = 300;
@@ -36,6 +36,7 @@ struct Case {
     precision: Precision,
     heads: Heads,
     has_norm: bool,
+    has_gates: bool,
     /// The elements of a head that RoPE turns.
     rotated: usize,
     window: Option<usize>,
@@ -50,6 +51,7 @@ impl Case {
             precision: floats(dtype),
             heads: Heads { num_query, num_kv, dim },
             has_norm: false,
+            has_gates: false,
             rotated: dim,
             window: None,
             scale: 1.0 / (dim as f32).sqrt(),
@@ -59,7 +61,8 @@ impl Case {
 
     /// A layer with a window is in the second of two cache groups.
     fn attention(self) -> Attention {
-        Attention { window: self.window, scale: self.scale, cache_group: usize::from(self.window.is_some()) }
+        let Self { window, scale, has_gates, .. } = self;
+        Attention { window, scale, cache_group: usize::from(window.is_some()), has_gates }
     }
 
     /// For a step from `position`. The blocks that have left the window are gone, and the other group's are wrong here.
@@ -128,11 +131,15 @@ impl Layer {
         let norm = |seed, eps| RmsNorm::new(backend, precision, &random(seed, &[heads.dim])?, eps);
         let cache = match backend.is_gpu() {
             true => KvStore::new(backend, precision, heads, NUM_BLOCKS)?,
-            false => KvStore::plain(precision.dtype, heads, NUM_BLOCKS)?,
+            false => KvStore::plain(backend, precision.dtype, heads, NUM_BLOCKS)?,
         };
         let mut pass = Pass {
             dtype: backend.activation_dtype(precision),
-            qkv: load(backend, floats(DType::F32), &random(3, &[NUM_TOKENS, heads.qkv_width()])?)?,
+            qkv: load(
+                backend,
+                floats(DType::F32),
+                &random(3, &[NUM_TOKENS, case.attention().input_width(heads)])?,
+            )?,
             rope: rope(backend, case.rotated, LIMITS.max_context)?,
             qk_norm: if case.has_norm {
                 Some(QkNorm { query: norm(1, 0.1)?, key: norm(2, 0.5)? })
@@ -142,7 +149,11 @@ impl Layer {
             attention: case.attention(),
             cache,
         };
-        let mut runner = Runner::with_cache_groups(backend, LIMITS, case.attention().cache_group + 1)?;
+        let mut runner = Runner::with_caches(
+            backend,
+            LIMITS,
+            Caches { num_groups: case.attention().cache_group + 1, has_state: false },
+        )?;
         runner.warm_up(&mut |batch| pass.forward(batch))?;
         Ok(Self(pass, runner))
     }
@@ -164,7 +175,13 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
             Case { has_norm: true, window: Some(1), ..Case::new(dtype, 2, 2, 64) },
             Case { has_norm: true, tiles: tall_tiles(), ..Case::new(dtype, 8, 2, 128) },
             Case { rotated: 72, window: Some(50), ..Case::new(dtype, 7, 1, 96) },
-            Case { has_norm: true, window: Some(16), scale: 0.04, ..Case::new(dtype, 2, 1, 256) },
+            Case {
+                has_norm: true,
+                has_gates: true,
+                window: Some(16),
+                scale: 0.04,
+                ..Case::new(dtype, 2, 1, 256)
+            },
             // This group is wider than a warp's rows.
             Case { window: Some(70), tiles: tall_tiles(), ..Case::new(dtype, 18, 1, 64) },
         ];
@@ -173,7 +190,7 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
     // These have no tensor-core kernel.
     let cases = [
         Case { has_norm: true, rotated: 48, window: Some(37), scale: 0.2, ..Case::new(DType::F32, 4, 2, 64) },
-        Case { has_norm: true, ..Case::new(DType::BF16, 3, 1, 18) },
+        Case { has_norm: true, has_gates: true, ..Case::new(DType::BF16, 3, 1, 18) },
         Case::new(DType::F16, 1, 1, 144),
     ];
     cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
@@ -232,7 +249,7 @@ pub(super) fn shared_prefixes(trial: &Trial) -> Result<()> {
 /// One of the model's KV heads, with its query heads.
 pub(super) fn served(trial: &Trial, precision: Precision, heads: Heads) -> Result<()> {
     let case = Case { precision, ..Case::new(precision.dtype, heads.num_query / heads.num_kv, 1, heads.dim) };
-    Case { has_norm: true, window: Some(100), ..case }.check(trial, MIXED)?;
+    Case { has_norm: true, has_gates: true, window: Some(100), ..case }.check(trial, MIXED)?;
     // In f32 one kernel does all of it alike.
     if precision.dtype != DType::F32 {
         case.check(trial, &agent_steps().iter().map(Vec::as_slice).collect::<Vec<_>>())?;

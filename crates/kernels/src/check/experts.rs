@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, quantized::GgmlDType};
-use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{
     FORMATS, Trial, floats, load,
@@ -12,7 +12,7 @@ use super::{
     random, rows_of, tolerance,
 };
 use crate::{
-    Activation, BLOCK_FORMATS, Batch, ExpertParts, Experts, LowRankPart, LowRankSet, Mixture, Routing,
+    Activation, Array, BLOCK_FORMATS, Batch, ExpertParts, Experts, LowRankPart, LowRankSet, Mixture, Routing,
     Runner, StagedBatch, Updates, reference,
 };
 
@@ -58,19 +58,33 @@ impl Twins {
 
     /// No two of a row are equal. Every row prefers the last expert, which so gets more tiles than the others.
     fn router_logits(&self, num_rows: usize) -> Result<Tensor> {
-        let (num_experts, mut generator) = (self.case.routing.num_experts, StdRng::seed_from_u64(4));
+        let (Routing { num_experts, has_shared, .. }, mut generator) =
+            (self.case.routing, StdRng::seed_from_u64(4));
         let mut all = Vec::new();
         for _ in 0..num_rows {
             let mut row =
                 Vec::from_iter((0..num_experts).map(|rank| 3.0 * rank as f32 / num_experts as f32 - 2.5));
             row[..num_experts - 1].shuffle(&mut generator);
             all.extend(row);
+            all.extend(has_shared.then(|| generator.random_range(-16..16) as f32 / 8.0));
         }
-        Tensor::from_vec(all, (num_rows, num_experts), &Device::Cpu)
+        Tensor::from_vec(all, (num_rows, ()), &Device::Cpu)
+    }
+
+    /// A shared expert gives its input back.
+    fn forward(&self, x: &Array, logits: &Array, updates: Updates) -> Result<Array> {
+        self.experts.forward(x, logits, self.case.routing.has_shared.then_some(x), updates)
     }
 
     fn expected(&self, x: &Tensor, logits: &Tensor, changes: Option<&Changes>) -> Result<Tensor> {
-        let (shares, mut sum) = (reference::route(self.case.routing, logits)?, x.zeros_like()?);
+        let routing @ Routing { num_experts, has_shared, .. } = self.case.routing;
+        let shares = reference::route(routing, &logits.narrow(1, 0, num_experts)?.contiguous()?)?;
+        let mut sum = match has_shared {
+            true => {
+                x.broadcast_mul(&candle_nn::ops::sigmoid(&logits.narrow(1, num_experts, 1)?.contiguous()?)?)?
+            }
+            false => x.zeros_like()?,
+        };
         let project = |x: &Tensor, weight: &Tensor, number: usize| {
             reference::adapt(x, &reference::project(x, weight)?, changes.map_or(&[], |all| &all[number]))
         };
@@ -101,7 +115,7 @@ impl Twins {
         row_counts.iter().try_for_each(|&num_rows| {
             let (x, logits) = (random(2, &[num_rows, self.case.hidden_size])?, self.router_logits(num_rows)?);
             let uploaded = trial.upload(&x, self.activation_dtype(trial))?;
-            let got = self.experts.forward(&uploaded, &trial.upload(&logits, DType::F32)?, Updates::None)?;
+            let got = self.forward(&uploaded, &trial.upload(&logits, DType::F32)?, Updates::None)?;
             let case = format!("{num_rows} rows of {:?}", self.case);
             trial.compare(&got, &self.expected(&x, &logits, None)?, self.bound(trial), &case)
         })
@@ -142,7 +156,7 @@ impl Twins {
         let forward = &mut |batch: &StagedBatch| {
             let x = input_table.embed(batch, LIMITS.max_tokens)?.to_dtype(self.activation_dtype(trial))?;
             let logits = logit_table.embed(batch, LIMITS.max_tokens)?;
-            self.experts.forward(&x, &logits, Updates::OfRows(batch, 0)).map(Some)
+            self.forward(&x, &logits, Updates::OfRows(batch, 0)).map(Some)
         };
         let mut runner = Runner::new(trial.gpu, LIMITS)?;
         runner.warm_up(forward)?;
@@ -170,7 +184,7 @@ impl Twins {
     }
 }
 
-const FEW: Routing = Routing { num_experts: 5, num_chosen: 2, is_normalised: true };
+const FEW: Routing = Routing { num_experts: 5, num_chosen: 2, is_normalised: true, has_shared: true };
 /// With [`FEW`], each size of tile.
 const ROW_COUNTS: [usize; 3] = [1, 11, 37];
 
@@ -189,15 +203,33 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
     // A CPU holds floats in one format and multiplies in another, which its own tests cover.
     for dtype in FORMATS.into_iter().filter(|&dtype| trial.gpu.is_gpu() || dtype == DType::F32) {
         // More experts than a warp has lanes.
-        check(of_floats(dtype, Routing { num_experts: 70, num_chosen: 9, is_normalised: false }), &[1, 5])?;
+        check(
+            of_floats(
+                dtype,
+                Routing { num_experts: 70, num_chosen: 9, is_normalised: false, has_shared: false },
+            ),
+            &[1, 5],
+        )?;
         // No vector divides these widths.
         check(Case { hidden_size: 50, width: 22, ..of_floats(dtype, FEW) }, &[1, 11])?;
         let twins = Twins::new(trial, of_floats(dtype, FEW))?;
         twins.check(trial, &ROW_COUNTS)?;
         twins.check_steps(trial)?;
     }
-    check(of_floats(DType::F32, Routing { num_experts: 32, num_chosen: 32, is_normalised: true }), &[2])?;
-    check(of_floats(DType::F32, Routing { num_experts: 1024, num_chosen: 1, is_normalised: false }), &[2])?;
+    check(
+        of_floats(
+            DType::F32,
+            Routing { num_experts: 32, num_chosen: 32, is_normalised: true, has_shared: false },
+        ),
+        &[2],
+    )?;
+    check(
+        of_floats(
+            DType::F32,
+            Routing { num_experts: 1024, num_chosen: 1, is_normalised: false, has_shared: false },
+        ),
+        &[2],
+    )?;
     for format in BLOCK_FORMATS {
         FORMATS.into_iter().try_for_each(|dtype| check(of_blocks(dtype, format), &[2, 21]))?;
     }
@@ -205,7 +237,7 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
     check(mixed, &ROW_COUNTS)?;
     Twins::new(trial, Case { hidden_size: 64, ..of_blocks(DType::F16, Q8_0) })?.check_steps(trial)?;
     if !trial.is_small {
-        let routing = Routing { num_experts: 32, num_chosen: 8, is_normalised: true };
+        let routing = Routing { num_experts: 32, num_chosen: 8, is_normalised: true, has_shared: false };
         let large = Case { dtype: DType::BF16, routing, hidden_size: 2048, width: 768, formats: [None; 3] };
         check(large, &[1, 32, 512])?;
         check(Case { formats: [Some(Q4K), Some(Q4K), Some(Q6K)], ..large }, &[1, 32, 512])?;

@@ -4,6 +4,7 @@
 //! the few cases of `start`.
 
 mod attention;
+mod delta;
 mod experts;
 mod model;
 mod pointwise;
@@ -31,7 +32,7 @@ pub struct Check {
     cases: fn(&Trial) -> Result<()>,
 }
 
-pub const CHECKS: [Check; 16] = [
+pub const CHECKS: [Check; 17] = [
     Check { name: "products of floats", cases: products::floats },
     Check { name: "products of quantized blocks", cases: products::blocks },
     Check { name: "low-rank updates", cases: products::low_rank },
@@ -43,6 +44,7 @@ pub const CHECKS: [Check; 16] = [
     Check { name: "attention over long contexts", cases: attention::long_contexts },
     Check { name: "attention over shared prefixes", cases: attention::shared_prefixes },
     Check { name: "attention over an 8-bit cache", cases: attention::int8_cache },
+    Check { name: "the gated delta rule", cases: delta::states },
     Check { name: "sampling and logprobs", cases: sampling::draws },
     Check { name: "graph replay against eager steps", cases: steps::replays },
     Check { name: "adapters in company against alone", cases: steps::adapters },

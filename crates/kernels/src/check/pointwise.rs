@@ -3,7 +3,9 @@
 use candle_core::{DType, Result};
 
 use super::{FORMATS, Trial, floats, random, tolerance};
-use crate::{Activation, Array, Backend, Columns, DeviceChoice, RmsNorm, gated, reference};
+use crate::{
+    Activation, Array, Backend, Columns, DeviceChoice, Gates, RmsNorm, apply_gates, gated, reference,
+};
 
 fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Result<()> {
     let (start, delta, weight) = (random(1, &[3, width])?, random(2, &[3, width])?, random(3, &[width])?);
@@ -23,6 +25,14 @@ fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Re
         let got = gated(trial.gpu, gate, &trial.upload(&gate_up, dtype)?)?;
         let case = format!("{gate:?} of {dtype:?}, width {width}");
         trial.compare(&got, &reference::gated(gate, &gate_up)?, bound, &case)?;
+    }
+    let run_len = if width.is_multiple_of(4) { width / 4 } else { width };
+    for is_silu in [false, true] {
+        let gates = Gates { first_column: run_len, run_len, stride: 2 * run_len, is_silu };
+        let got =
+            apply_gates(trial.gpu, &trial.upload(&delta, dtype)?, &trial.upload(&gate_up, dtype)?, gates)?;
+        let case = format!("{gates:?} of {dtype:?}");
+        trial.compare(&got, &reference::apply_gates(&delta, &gate_up, gates)?, bound, &case)?;
     }
     Ok(())
 }

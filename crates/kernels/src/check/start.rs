@@ -4,13 +4,15 @@ use std::cell::Cell;
 
 use candle_core::{Error, Result, quantized::GgmlDType};
 
-use super::{Trial, attention, experts, pointwise, products, sampling, steps};
-use crate::{Backend, Heads, Precision, Routing};
+use super::{Trial, attention, delta, experts, pointwise, products, sampling, steps};
+use crate::{Backend, DeltaHeads, Heads, Precision, Routing};
 
 /// What decides which kernels a model runs.
 pub struct Served {
     pub precision: Precision,
     pub heads: Heads,
+    /// If it has recurrent layers.
+    pub delta_heads: Option<DeltaHeads>,
     /// If it has experts.
     pub routing: Option<Routing>,
     /// Those of its quantized matrices.
@@ -23,7 +25,7 @@ pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
     let check = |kernel: &str, result: Result<()>| {
         result.map_err(|error| Error::Msg(format!("the kernel for {kernel} is wrong on this card: {error}")))
     };
-    let Served { precision, heads, routing, formats } = served;
+    let Served { precision, heads, delta_heads, routing, formats } = served;
     // Each relies only on those before it, so the first to fail is the one at fault.
     check("embeddings", products::served_embeddings(&trial, precision.dtype))?;
     check("norms and gates", pointwise::served(&trial, precision.dtype))?;
@@ -39,6 +41,9 @@ pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
         check("mixtures of experts", experts::served(&trial, precision.dtype, *routing, formats))?;
     }
     check("attention", attention::served(&trial, *precision, *heads))?;
+    if let Some(heads) = delta_heads {
+        check("the gated delta rule", delta::served(&trial, precision.dtype, *heads))?;
+    }
     check("sampling and logprobs", sampling::served(&trial))?;
     check("graph replay", steps::served(&trial, precision.dtype))?;
     Ok(trial.passed.get().num_comparisons)

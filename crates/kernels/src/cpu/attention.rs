@@ -78,7 +78,7 @@ impl KvBlocks {
         batch: &Sequences,
     ) -> Result<Tensor> {
         let (heads, num_rows, num_rotated) = (self.heads, batch.num_rows(), rotation.table.dim(1)?);
-        if qkv.dims2()? != (num_rows, heads.qkv_width()) || num_rotated > heads.dim {
+        if qkv.dims2()? != (num_rows, attention.input_width(heads)) || num_rotated > heads.dim {
             bail!(
                 "{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}",
                 qkv.dims(),
@@ -148,11 +148,16 @@ struct Write<'a> {
 }
 
 impl Write<'_> {
+    #[inline(always)]
+    fn head(&self, row: usize, head: usize) -> &[f32] {
+        let Self { heads, attention, qkv, .. } = *self;
+        &qkv[row * attention.input_width(heads) + attention.first_column(heads, head)..][..heads.dim]
+    }
+
     /// Copies a query or key head of a row, normalised and rotated.
     #[inline(always)]
     fn rotate(&self, row: usize, head: usize, to: &mut [f32]) {
-        let dim = self.heads.dim;
-        to.copy_from_slice(&self.qkv[row * self.heads.qkv_width() + head * dim..][..dim]);
+        to.copy_from_slice(self.head(row, head));
         if let Some(norms) = &self.norms {
             let (weight, eps) = &norms[usize::from(head >= self.heads.num_query)];
             normalise(to, weight, *eps);
@@ -170,7 +175,7 @@ impl Write<'_> {
 impl<E: Element> Kernel for As<E, Write<'_>> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, kv_head: usize) {
-        let Write { heads, batch, qkv, attention, ref pages, ref queries, .. } = self.0;
+        let Write { heads, batch, attention, ref pages, ref queries, .. } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
         let pages = Shared(pages.0.cast::<E>());
         let mut key = vec![0.0; dim];
@@ -183,8 +188,7 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
                 query.iter_mut().for_each(|x| *x *= attention.scale);
             }
             self.0.rotate(row, heads.num_query + kv_head, &mut key);
-            let value =
-                &qkv[row * heads.qkv_width() + (heads.num_query + heads.num_kv + kv_head) * dim..][..dim];
+            let value = self.0.head(row, heads.num_query + heads.num_kv + kv_head);
 
             let (block, offset) = ((slot / BLOCK_SIZE) as u32, slot % BLOCK_SIZE);
             // SAFETY: the block exists, and this task alone writes its KV head's pages.

@@ -21,6 +21,8 @@ pub struct Choices {
     groups: Vec<(usize, Range<usize>)>,
     /// By row and then by choice.
     chosen: Vec<Chosen>,
+    /// By row, if there is a shared expert.
+    shared_logits: Vec<f32>,
 }
 
 struct Chosen {
@@ -45,12 +47,14 @@ fn choose(routing: Routing, logits: &[f32], ranking: &mut Vec<usize>) -> impl It
 }
 
 impl Choices {
-    /// `routing` has been [checked](Routing::check), and `logits` is `[rows, experts]`.
+    /// `routing` has been [checked](Routing::check), and `logits` is `[rows, logits]`.
     pub fn new(routing: Routing, logits: &Tensor) -> Result<Self> {
-        let (mut chosen, mut ranking) = (Vec::new(), Vec::new());
+        let (mut chosen, mut shared_logits, mut ranking) = (Vec::new(), Vec::new(), Vec::new());
         with_slice(logits, |logits| {
-            for logits in logits.chunks(routing.num_experts) {
-                chosen.extend(choose(routing, logits, &mut ranking));
+            for logits in logits.chunks(routing.num_logits()) {
+                let (of_routed, of_shared) = logits.split_at(routing.num_experts);
+                chosen.extend(choose(routing, of_routed, &mut ranking));
+                shared_logits.extend(of_shared);
             }
             Ok(())
         })?;
@@ -69,7 +73,7 @@ impl Choices {
             next_pairs[it.expert] += 1;
             rows[it.pair] = index / routing.num_chosen;
         }
-        Ok(Self { num_chosen: routing.num_chosen, rows, groups, chosen })
+        Ok(Self { num_chosen: routing.num_chosen, rows, groups, chosen, shared_logits })
     }
 
     pub fn num_rows(&self) -> usize {
@@ -104,27 +108,31 @@ impl Choices {
         })
     }
 
-    /// `[pairs, width]` → `[rows, width]`, each the weighted sum of its pairs.
-    pub fn combine(&self, cpu: &Cpu, results: &Tensor) -> Result<Tensor> {
+    /// `[pairs, width]` → `[rows, width]`, each the weighted sum of its pairs and of its row in `shared`.
+    pub fn combine(&self, cpu: &Cpu, results: &Tensor, shared: Option<&Tensor>) -> Result<Tensor> {
         let (num_pairs, width) = results.dims2()?;
         if num_pairs != self.rows.len() {
             bail!("{} pairs got {num_pairs} results", self.rows.len());
         }
-        // SAFETY: the tasks cover the rows.
-        with_slice(results, |results| unsafe {
-            output(self.num_rows(), width, |sums| {
-                cpu.run(
-                    self.num_rows().div_ceil(TASK_ROWS),
-                    &Combine { choices: self, results, width, sums },
-                );
+        let combine = |shared: &[f32]| {
+            // SAFETY: the tasks cover the rows.
+            with_slice(results, |results| unsafe {
+                output(self.num_rows(), width, |sums| {
+                    cpu.run(
+                        self.num_rows().div_ceil(TASK_ROWS),
+                        &Combine { choices: self, results, shared, width, sums },
+                    );
+                })
             })
-        })
+        };
+        shared.map_or_else(|| combine(&[]), |shared| with_slice(shared, combine))
     }
 }
 
 struct Combine<'a> {
     choices: &'a Choices,
     results: &'a [f32],
+    shared: &'a [f32],
     width: usize,
     sums: Shared<f32>,
 }
@@ -138,6 +146,12 @@ impl Kernel for Combine<'_> {
             // SAFETY: this task alone writes its rows.
             let sums = unsafe { self.sums.slice(row * width, width) };
             sums.fill(0.0);
+            if let Some(&logit) = choices.shared_logits.get(row) {
+                let weight = simd::sigmoid::<S>(logit);
+                sums.iter_mut()
+                    .zip(&self.shared[row * width..])
+                    .for_each(|(sum, result)| *sum = weight * result);
+            }
             for Chosen { weight, pair, .. } in chosen {
                 for (sum, result) in sums.iter_mut().zip(&results[pair * width..]) {
                     *sum = simd::mul_add::<S>(*weight, *result, *sum);

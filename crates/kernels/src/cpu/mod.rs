@@ -6,6 +6,7 @@
 mod attention;
 mod blocks;
 mod ceiling;
+mod delta;
 mod experts;
 mod floats;
 mod isa;
@@ -15,6 +16,7 @@ mod pointwise;
 mod pool;
 mod sampling;
 mod simd;
+mod states;
 mod tile;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -28,8 +30,9 @@ pub(crate) use experts::Choices;
 pub use isa::Isa;
 pub(crate) use low_rank::PackedLowRank;
 pub(crate) use matrix::PackedMatrix;
-pub(crate) use pointwise::{add_rms_norm, gated};
+pub(crate) use pointwise::{add_rms_norm, apply_gates, gated};
 pub(crate) use sampling::sample;
+pub(crate) use states::HostStates;
 
 /// An instruction set and the threads that run it. Clones share the threads.
 #[derive(Clone)]

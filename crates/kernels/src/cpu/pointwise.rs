@@ -1,4 +1,4 @@
-//! RMSNorm with the residual add, and the gated activation.
+//! RMSNorm with the residual add, and gates.
 
 use candle_core::{Device, Result, Tensor, bail};
 
@@ -7,7 +7,7 @@ use super::{
     simd::{self, Kernel, Simd},
     with_slice,
 };
-use crate::spec::Activation;
+use crate::spec::{Activation, Gates};
 
 /// Rows in a task: enough that a decode step keeps them on one thread.
 pub(super) const TASK_ROWS: usize = 16;
@@ -127,6 +127,49 @@ impl Kernel for Gate<'_> {
             for ((product, &gate), up) in products.iter_mut().zip(gates).zip(ups) {
                 let slope = simd::mul_add::<S>(cubic * gate, gate, linear);
                 *product = gate / (1.0 + simd::exp::<S>(-gate * slope)) * up;
+            }
+        }
+    }
+}
+
+/// `gates` have been [checked](Gates::check).
+pub fn apply_gates(cpu: &Cpu, x: &Tensor, source: &Tensor, gates: Gates) -> Result<Tensor> {
+    let ((num_rows, width), source_width) = (x.dims2()?, source.dim(1)?);
+    with_slice(x, |x| {
+        // SAFETY: the tasks cover the rows.
+        with_slice(source, |source| unsafe {
+            output(num_rows, width, |products| {
+                cpu.run(
+                    num_rows.div_ceil(TASK_ROWS),
+                    &ApplyGates { x, width, source, source_width, gates, products },
+                );
+            })
+        })
+    })
+}
+
+struct ApplyGates<'a> {
+    x: &'a [f32],
+    width: usize,
+    source: &'a [f32],
+    source_width: usize,
+    gates: Gates,
+    products: Shared<f32>,
+}
+
+impl Kernel for ApplyGates<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let Self { x, width, source, source_width, gates, .. } = *self;
+        for row in rows_of(task, x.len() / width) {
+            // SAFETY: this task alone writes its rows.
+            let products = unsafe { self.products.slice(row * width, width) };
+            products.copy_from_slice(&x[row * width..][..width]);
+            for (run, products) in products.chunks_exact_mut(gates.run_len).enumerate() {
+                let own = &source[row * source_width + gates.first_column + run * gates.stride..];
+                for (product, &gate) in products.iter_mut().zip(own) {
+                    *product *= simd::sigmoid::<S>(gate) * if gates.is_silu { gate } else { 1.0 };
+                }
             }
         }
     }

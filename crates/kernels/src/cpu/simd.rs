@@ -195,6 +195,11 @@ pub fn exp<S: Simd>(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power_of_two }
 }
 
+#[inline(always)]
+pub fn sigmoid<S: Simd>(x: f32) -> f32 {
+    1.0 / (1.0 + exp::<S>(-x))
+}
+
 /// Folds `map` of each element lane by lane, and then the lanes: an order that vectorises.
 #[inline(always)]
 pub fn reduce(xs: &[f32], start: f32, map: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {

@@ -52,6 +52,7 @@ struct Rotation {
     query_eps: f32,
     key_eps: f32,
     width: u32,
+    has_gates: u32,
 }
 
 // SAFETY: plain numbers, laid out as in C.
@@ -112,7 +113,7 @@ impl KvPages {
         batch.check_cache(CacheBounds { attention, num_positions, num_blocks: self.num_blocks })?;
         batch.page_bytes.update(|sum| sum + self.block_bytes());
 
-        let qkv = qkv.operand((num_rows, self.heads.qkv_width()), dtype)?;
+        let qkv = qkv.operand((num_rows, attention.input_width(self.heads)), dtype)?;
         let operands =
             |norm: Norm<CardArray>| Result::Ok((norm.weight.operand((1, dim), DType::F32)?, norm.eps));
         let [(query_weight, query_eps), (key_weight, key_eps)] = match rotation.norms {
@@ -120,7 +121,8 @@ impl KvPages {
             None => [(0, 0.0); 2],
         };
         let table = rotation.table.operand((num_positions, width), DType::F32)?;
-        let rotation = Rotation { table, query_weight, key_weight, query_eps, key_eps, width: width as u32 };
+        let (width, has_gates) = (width as u32, attention.has_gates.into());
+        let rotation = Rotation { table, query_weight, key_weight, query_eps, key_eps, width, has_gates };
 
         let (queries, output) =
             (batch.new_rows(num_query * dim, dtype)?, batch.new_rows(num_query * dim, dtype)?);

@@ -21,6 +21,7 @@ use crate::spec::{Attention, Sequences};
 /// The sizes of what a batch indexes. A replay runs none of the operations' checks, so they leave these behind.
 pub(super) struct Bounds {
     pub num_tokens: usize,
+    num_slots: Option<usize>,
     caches: Vec<CacheBounds>,
     matrices: Vec<Adaptable>,
 }
@@ -41,12 +42,13 @@ impl CacheBounds {
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { num_tokens: usize::MAX, caches: Vec::new(), matrices: Vec::new() }
+        Self { num_tokens: usize::MAX, num_slots: None, caches: Vec::new(), matrices: Vec::new() }
     }
 }
 
 impl Bounds {
     pub fn check_cache(&self, sequences: &Sequences) -> Result<()> {
+        self.num_slots.map(|num_slots| sequences.states(num_slots)).transpose()?;
         self.caches.iter().try_for_each(|cache| cache.check(sequences))
     }
 
@@ -69,6 +71,8 @@ pub(crate) struct DeviceBatch<'a> {
     pub(super) bounds: &'a RefCell<Bounds>,
     /// The keys and values of one page, summed over the layers that the pass has come to.
     pub(super) page_bytes: Cell<usize>,
+    /// The same for one sequence's recurrent states.
+    pub(super) state_bytes: Cell<usize>,
 }
 
 impl DeviceBatch<'_> {
@@ -100,6 +104,16 @@ impl DeviceBatch<'_> {
             cache.check(self.host.sequences)?;
         }
         Ok(())
+    }
+
+    /// The sequences' states, once their slots are known to be below `num_slots`. A rehearsal reaches no slot.
+    pub(super) fn states_below(&self, num_slots: usize) -> Result<Address> {
+        let known = self.bounds.borrow().num_slots;
+        if known.is_none_or(|known| num_slots < known) && !self.gpu.is_rehearsing() {
+            self.host.sequences.states(num_slots)?;
+            self.bounds.borrow_mut().num_slots = Some(num_slots);
+        }
+        Ok(self.address(self.layout.states))
     }
 
     pub(super) fn check_adapters(&self, matrix: Adaptable) -> Result<()> {

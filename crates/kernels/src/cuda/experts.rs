@@ -41,6 +41,9 @@ struct Choices {
     order: Address,
     /// Runs of `order`, each of one expert. Those that are left over are empty.
     tiles: Address,
+    /// `[rows, num_logits]`
+    logits: Address,
+    num_logits: u32,
     num_rows: u32,
     num_experts: u32,
     num_chosen: u32,
@@ -63,7 +66,7 @@ impl Routed {
     fn new(routing: Routing, logits: &CardArray) -> Result<Self> {
         /// An expert, a weight, a place in the order, and at worst a tile of three words.
         const PAIR_WORDS: usize = 6;
-        let Routing { num_experts, num_chosen, is_normalised } = routing;
+        let Routing { num_experts, num_chosen, is_normalised, .. } = routing;
         let (num_rows, num_pairs) = (logits.num_rows, logits.num_rows * num_chosen);
         let block = BLOCK_SHAPES[usize::from(num_pairs > num_experts * BLOCK_SHAPES[0].input_rows)];
         // Each expert may leave all but one row of its last tile empty.
@@ -75,6 +78,8 @@ impl Routed {
             weights: part(1),
             order: part(2),
             tiles: part(3),
+            logits: logits.operand((num_rows, routing.num_logits()), DType::F32)?,
+            num_logits: routing.num_logits() as u32,
             num_rows: num_rows as u32,
             num_experts: num_experts as u32,
             num_chosen: num_chosen as u32,
@@ -82,11 +87,10 @@ impl Routed {
             tile_rows: block.input_rows as u32,
             num_tiles: ((num_pairs + most_empty_rows) / block.input_rows) as u32,
         };
-        let from = logits.operand((num_rows, num_experts), DType::F32)?;
         let num_threads = num_rows.clamp(1, MAX_CHOOSING_WARPS) * WARP;
         let grid = Grid { blocks: (1, 1), num_threads, shared_bytes: 0 };
         // SAFETY: the shape was checked, and the routing is within the kernel's limits.
-        unsafe { logits.gpu().launch("choose_experts", DType::F32, grid, &[&from, &choices]) }?;
+        unsafe { logits.gpu().launch("choose_experts", DType::F32, grid, &[&choices]) }?;
         Ok(Self { choices, block, _memory: memory })
     }
 
@@ -100,14 +104,18 @@ impl Routed {
         beside.sibling(num_rows, num_chosen * width, beside.dtype)?.reshaped(self.num_pairs(), width)
     }
 
-    /// `[pairs, width]` → `[rows, width]`, each the weighted sum of its pairs.
-    fn combine(&self, results: &CardArray) -> Result<CardArray> {
+    /// `[pairs, width]` → `[rows, width]`, each the weighted sum of its pairs and of its row in `shared`. The logits
+    /// are still there.
+    fn combine(&self, results: &CardArray, shared: Option<&CardArray>) -> Result<CardArray> {
         let CardArray { width, dtype, .. } = *results;
         let from = results.operand((self.num_pairs(), width), dtype)?;
         let sums = results.sibling(self.choices.num_rows as usize, width, dtype)?;
+        let shared = shared.map_or(Ok(0), |shared| shared.operand((sums.num_rows, width), dtype))?;
         let (grid, to, width) = (spread(sums.num_rows, width), sums.address(), width as u32);
         // SAFETY: the shapes were checked.
-        unsafe { sums.gpu().launch("combine_experts", dtype, grid, &[&self.choices, &from, &to, &width]) }?;
+        unsafe {
+            sums.gpu().launch("combine_experts", dtype, grid, &[&self.choices, &from, &shared, &to, &width])
+        }?;
         Ok(sums)
     }
 }
@@ -285,11 +293,11 @@ impl DeviceExperts {
         &self,
         x: &CardArray,
         logits: &CardArray,
-        gate_up_updates: Updates,
-        down_updates: Updates,
+        shared: Option<&CardArray>,
+        [gate_up_updates, down_updates]: [Updates; 2],
     ) -> Result<CardArray> {
         let routed = Routed::new(self.mixture.routing, logits)?;
         let inner = self.gate_up.project(&routed, x, gate_up_updates, Some(self.mixture.activation))?;
-        routed.combine(&self.down.project(&routed, &inner, down_updates, None)?)
+        routed.combine(&self.down.project(&routed, &inner, down_updates, None)?, shared)
     }
 }

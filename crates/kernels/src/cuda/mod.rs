@@ -12,7 +12,7 @@
 //! | `runner`, `batch` | running a step, eagerly or as a graph, and what a pass sees of it |
 //! | `weights`, `blocks`, `factors` | loading matrices of floats and of quantized blocks, and adapters |
 //! | `matrix`, `product`, `blas`, `low_rank`, `experts` | products |
-//! | `pointwise`, `attention`, `sampling` | the other operations |
+//! | `pointwise`, `attention`, `delta`, `sampling` | the other operations |
 
 mod array;
 mod attention;
@@ -20,6 +20,7 @@ mod batch;
 mod blas;
 mod blocks;
 mod card;
+mod delta;
 mod experts;
 mod factors;
 mod gpu;
@@ -38,6 +39,7 @@ pub(crate) use array::CardArray;
 pub(crate) use attention::KvPages;
 pub(crate) use batch::DeviceBatch;
 pub(crate) use card::open;
+pub(crate) use delta::CardStates;
 pub(crate) use experts::DeviceExperts;
 pub(crate) use factors::FactorTable;
 pub(crate) use gpu::Gpu;
@@ -45,7 +47,8 @@ pub(crate) use low_rank::Updates;
 pub(crate) use matrix::DeviceMatrix;
 pub(crate) use plan::{AdaptedRows, HostBatch};
 pub(crate) use pointwise::{
-    add_rms_norm, add_to_columns, convert, forbid_from, gate_into, multiply_add, scale, set_columns,
+    add_rms_norm, add_to_columns, apply_gates, convert, forbid_from, gate_into, multiply_add, scale,
+    set_columns,
 };
 pub(crate) use runner::Runner;
 

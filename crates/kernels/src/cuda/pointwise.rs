@@ -11,7 +11,7 @@ use super::{
     gpu::{Address, Grid, WARP},
     memory::Purpose,
 };
-use crate::spec::{Activation, Norm};
+use crate::spec::{Activation, Gates, Norm};
 
 /// The elements that a thread moves at a time.
 const VECTOR: usize = 8;
@@ -72,6 +72,29 @@ pub(crate) fn gate_into(activation: Activation, gate_up: &CardArray, output: Vie
     let (grid, gate) = (spread(num_rows, width), gate_code(Some(activation)));
     // SAFETY: the shapes were checked.
     unsafe { gate_up.gpu().launch("gated", dtype, grid, &[&from, &output.address, &(width as u32), &gate]) }
+}
+
+/// # Safety
+/// `gates` have been [checked](Gates::check) against both.
+pub(crate) unsafe fn apply_gates(x: &CardArray, source: &CardArray, gates: Gates) -> Result<CardArray> {
+    let CardArray { num_rows, width, dtype, .. } = *x;
+    source.operand((num_rows, source.width), dtype)?;
+    let first_gate = source.view().columns(gates.first_column..source.width)?.address;
+    let output = x.sibling(num_rows, width, dtype)?;
+    let [width, source_width, run_len, stride] =
+        [width, source.width, gates.run_len, gates.stride].map(|it| it as u32);
+    let grid = Grid { blocks: (num_rows, x.width.div_ceil(THREADS)), num_threads: THREADS, shared_bytes: 0 };
+    let (from, to, is_silu) = (x.address(), output.address(), u32::from(gates.is_silu));
+    // SAFETY: as the caller promises.
+    unsafe {
+        x.gpu().launch(
+            "apply_gates",
+            dtype,
+            grid,
+            &[&from, &first_gate, &to, &width, &source_width, &run_len, &stride, &is_silu],
+        )
+    }?;
+    Ok(output)
 }
 
 /// `RowCopy` in the kernel.

@@ -36,9 +36,10 @@ struct Graph {
     graph: CudaGraph,
     /// Where a replay leaves its result.
     logits: CardArray,
-    /// What a replay does, and what [`DeviceBatch::page_bytes`] came to.
+    /// What a replay does, and what [`DeviceBatch::page_bytes`] and `state_bytes` came to.
     recorded: Activity,
     page_bytes: usize,
+    state_bytes: usize,
     _buffers: Vec<Arc<Buffer>>,
 }
 
@@ -152,6 +153,7 @@ impl Runner {
             layout,
             bounds,
             page_bytes: Cell::new(0),
+            state_bytes: Cell::new(0),
         }
     }
 
@@ -204,6 +206,7 @@ fn count_reads(device: &DeviceBatch) {
     let mut activity = device.gpu.activity();
     activity.weight_bytes += tables.iter().map(|table| table.num_bytes() as u64).sum::<u64>();
     activity.cache_bytes += (device.layout.num_pages_read * device.page_bytes.get()) as u64;
+    activity.cache_bytes += (device.host.sequences.spans.len() * device.state_bytes.get()) as u64;
     activity.attention_pieces += device.layout.num_pieces as u64;
 }
 
@@ -211,6 +214,7 @@ impl Graph {
     fn replay(&self, device: &DeviceBatch) -> Result<CardArray> {
         self.graph.launch().on_card()?;
         device.page_bytes.set(self.page_bytes);
+        device.state_bytes.set(self.state_bytes);
         let mut activity = device.gpu.activity();
         activity.graph_launches += 1;
         activity.graph_kernels += self.recorded.kernel_launches;
@@ -224,6 +228,7 @@ impl Graph {
         // A capture may neither allocate nor load a kernel.
         device.gpu.rehearse(|| forward(device))?;
         device.page_bytes.set(0);
+        device.state_bytes.set(0);
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).on_card()?;
         let before = std::mem::take(&mut *device.gpu.activity());
         let logits = forward(device);
@@ -241,6 +246,7 @@ impl Graph {
             logits,
             recorded,
             page_bytes: device.page_bytes.get(),
+            state_bytes: device.state_bytes.get(),
             _buffers: device.workspace.buffers(),
         })
     }

@@ -1,6 +1,6 @@
 //! The shape and the settings of one layer's attention.
 
-use super::{BLOCK_SIZE, Norm, Precision};
+use super::{BLOCK_SIZE, Gates, Norm, Precision};
 
 /// The shape of one layer's attention. `num_query` is a multiple of `num_kv`, and `dim` is even.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,12 +39,27 @@ pub struct Attention {
     pub scale: f32,
     /// Which of each sequence's block tables holds this layer's keys and values.
     pub cache_group: usize,
+    /// Whether each query head is followed by the gates of its output.
+    pub has_gates: bool,
 }
 
 impl Attention {
     /// Over the whole context, with the usual scale.
     pub fn full(heads: Heads) -> Self {
-        Self { window: None, scale: 1.0 / (heads.dim as f32).sqrt(), cache_group: 0 }
+        Self { window: None, scale: 1.0 / (heads.dim as f32).sqrt(), cache_group: 0, has_gates: false }
+    }
+
+    /// Where a head starts in a row of the input. Queries, keys and values are counted through.
+    pub fn first_column(self, heads: Heads, head: usize) -> usize {
+        (head + if self.has_gates { head.min(heads.num_query) } else { 0 }) * heads.dim
+    }
+
+    pub fn input_width(self, heads: Heads) -> usize {
+        self.first_column(heads, heads.num_query + 2 * heads.num_kv)
+    }
+
+    pub(crate) fn gates(self, Heads { dim, .. }: Heads) -> Option<Gates> {
+        self.has_gates.then_some(Gates { first_column: dim, run_len: dim, stride: 2 * dim, is_silu: false })
     }
 
     /// The first position that the token at `position` sees.

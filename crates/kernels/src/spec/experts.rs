@@ -15,6 +15,8 @@ pub struct Routing {
     pub num_chosen: usize,
     /// Whether the softmax is over the chosen experts, so that their weights add up to 1. Otherwise it is over all.
     pub is_normalised: bool,
+    /// Whether every row also takes a shared expert. Its weight is the sigmoid of one more logit, the last.
+    pub has_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,10 @@ pub struct Mixture {
 }
 
 impl Routing {
+    pub fn num_logits(self) -> usize {
+        self.num_experts + usize::from(self.has_shared)
+    }
+
     pub fn check(self) -> Result<()> {
         let Self { num_experts, num_chosen, .. } = self;
         if num_experts > MAX_EXPERTS || !(1..=num_experts.min(MAX_CHOSEN)).contains(&num_chosen) {

@@ -16,6 +16,29 @@ pub enum Activation {
     GeluTanh,
 }
 
+/// Where the gates of a row's elements lie in a row of another array, and what they multiply by.
+#[derive(Clone, Copy, Debug)]
+pub struct Gates {
+    /// Each run of `run_len` elements has its gates together, `stride` after those of the run before.
+    pub first_column: usize,
+    pub run_len: usize,
+    pub stride: usize,
+    /// Otherwise it is the sigmoid.
+    pub is_silu: bool,
+}
+
+impl Gates {
+    pub(crate) fn check(self, gated: (usize, usize), source: (usize, usize)) -> Result<()> {
+        let num_runs =
+            gated.1.checked_div(self.run_len).filter(|&count| count > 0 && count * self.run_len == gated.1);
+        let end = num_runs.map(|count| self.first_column + (count - 1) * self.stride + self.run_len);
+        if gated.0 != source.0 || end.is_none_or(|end| end > source.1) {
+            bail!("{self:?} of {source:?} do not suit {gated:?}");
+        }
+        Ok(())
+    }
+}
+
 /// The change to a run of outputs, which become `(W x + B A x) * scale`.
 #[derive(Clone)]
 pub struct LowRankPart {

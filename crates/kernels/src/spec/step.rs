@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use super::Attention;
+use super::{Attention, MAX_UNSETTLED, StateStep};
 
 /// Tokens in a KV block.
 pub const BLOCK_SIZE: usize = 16;
@@ -27,6 +27,14 @@ impl StepLimits {
     }
 }
 
+/// What each sequence of a step brings.
+#[derive(Clone, Copy, Debug)]
+pub struct Caches {
+    /// A block table for each of these.
+    pub num_groups: usize,
+    pub has_state: bool,
+}
+
 /// A GPU's buffers for logits are this much larger than they need be, so that an adapter can add tokens in place.
 pub fn with_room_for_added_tokens(len: usize) -> usize {
     len + len / 16
@@ -41,6 +49,7 @@ pub(crate) struct Span {
     pub context_len: usize,
     /// A block table for each cache group. Each covers `context_len`.
     pub tables: Vec<Vec<u32>>,
+    pub state: Option<StateStep>,
 }
 
 impl Span {
@@ -90,7 +99,34 @@ impl Sequences {
         self.tokens.extend(tokens);
         self.positions.extend(position as u32..context_len as u32);
         self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
-        self.spans.push(Span { rows, context_len, tables });
+        self.spans.push(Span { rows, context_len, tables, state: None });
+    }
+
+    /// As [`Batch::give_state`](crate::Batch::give_state).
+    pub fn give_state(&mut self, state: StateStep) {
+        let (span, earlier) = self.spans.split_last_mut().expect("a sequence comes before its state");
+        let (StateStep { slot, num_settled, settles }, Range { start, end }) = (state, span.positions());
+        assert!(
+            num_settled.is_multiple_of(BLOCK_SIZE)
+                && settles.is_multiple_of(BLOCK_SIZE)
+                && num_settled <= settles
+        );
+        assert!((num_settled..=num_settled + MAX_UNSETTLED).contains(&start));
+        assert!((settles..=settles + MAX_UNSETTLED).contains(&end));
+        assert!(earlier.iter().filter_map(|other| other.state).all(|other| other.slot != slot));
+        span.state = Some(state);
+    }
+
+    /// Each span with its state, if every one has a slot below `num_slots`.
+    pub fn states(&self, num_slots: usize) -> Result<Vec<(&Span, StateStep)>> {
+        let mut states = Vec::new();
+        for span in &self.spans {
+            match span.state {
+                Some(state) if (state.slot as usize) < num_slots => states.push((span, state)),
+                _ => bail!("each sequence needs a state in one of the {num_slots} slots"),
+            }
+        }
+        Ok(states)
     }
 
     pub fn num_rows(&self) -> usize {

@@ -42,7 +42,7 @@ fn paged_attention_matches_the_reference() {
                     12,
                 )
                 .unwrap();
-                let mut plain = KvStore::plain(dtype, heads, 12).unwrap();
+                let mut plain = KvStore::plain(&backend, dtype, heads, 12).unwrap();
                 let full = Attention::full(heads);
                 let attention =
                     if window.is_some() { Attention { window, scale: 0.07, ..full } } else { full };
@@ -94,7 +94,7 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
 fn a_wiped_block_holds_only_zeros() {
     let (heads, backend) = (Heads { num_query: 2, num_kv: 2, dim: 16 }, backends().next().unwrap());
     let rope = rope(&backend, 16);
-    for layer in [KvStore::new(&backend, EXACT, heads, 3), KvStore::plain(DType::F32, heads, 3)] {
+    for layer in [KvStore::new(&backend, EXACT, heads, 3), KvStore::plain(&backend, DType::F32, heads, 3)] {
         let mut layer = layer.unwrap();
         let run = |layer: &mut KvStore, qkv: candle_core::Tensor, position| {
             let mut batch = Batch::default();

@@ -6,7 +6,7 @@ use pavio_kernels::{
 
 use crate::{EXACT, array, assert_close, backends, random, values};
 
-const ROUTING: Routing = Routing { num_experts: 6, num_chosen: 2, is_normalised: true };
+const ROUTING: Routing = Routing { num_experts: 6, num_chosen: 2, is_normalised: true, has_shared: false };
 
 /// Each matrix has 32 inputs, and is that expert's piece of one random matrix.
 fn load(backend: &Backend, dtype: DType, format: Option<GgmlDType>) -> Experts {
@@ -25,7 +25,7 @@ fn load(backend: &Backend, dtype: DType, format: Option<GgmlDType>) -> Experts {
 }
 
 fn forward(experts: &Experts, x: &Tensor, logits: &Tensor) -> Tensor {
-    experts.forward(&array(x), &array(logits), Updates::None).unwrap().download().unwrap()
+    experts.forward(&array(x), &array(logits), None, Updates::None).unwrap().download().unwrap()
 }
 
 #[test]

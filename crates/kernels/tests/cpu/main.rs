@@ -1,6 +1,7 @@
 //! Each CPU kernel against its reference, in every instruction set that this processor has.
 
 mod attention;
+mod delta;
 mod experts;
 mod low_rank;
 mod matrix;

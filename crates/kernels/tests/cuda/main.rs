@@ -13,8 +13,8 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Array, Backend, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope, Routing,
-    StepLimits,
+    Array, Backend, DeltaHeads, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope,
+    Routing, StepLimits,
     check::{CHECKS, Served, before_serving, hold_memory},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -117,8 +117,10 @@ fn every_kernel_passes_its_check() {
 fn the_check_before_serving_passes() {
     let (card, heads) = (card(), Heads { num_query: 6, num_kv: 2, dim: 64 });
     for precision in [Precision { has_int8_cache: true, ..floats(DType::F16) }, floats(DType::F32)] {
-        let routing = Some(Routing { num_experts: 6, num_chosen: 2, is_normalised: true });
-        let served = Served { precision, heads, routing, formats: vec![GgmlDType::Q4K] };
+        let routing = Some(Routing { num_experts: 6, num_chosen: 2, is_normalised: true, has_shared: false });
+        let delta_heads =
+            Some(DeltaHeads { num_key: 4, num_value: 8, key_dim: 16, value_dim: 32, is_tiled: true });
+        let served = Served { precision, heads, delta_heads, routing, formats: vec![GgmlDType::Q4K] };
         assert!(before_serving(&card, &served).unwrap() > 100);
     }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod experts;
 mod tables;
+mod tiling;
 mod weights;
 
 use std::{collections::HashMap, sync::Arc};
@@ -89,7 +90,7 @@ impl AdapterWeights {
                 (*rank, *num_inputs) = (a.dims()[0].max(*rank), *num_inputs + a.dims()[1]);
                 *num_outputs = module.first_output + b.dims()[0];
             }
-            if let Some(weight) = change.weight.as_ref().filter(|_| !module.is_norm()) {
+            if let Some(weight) = change.weight.as_ref().filter(|_| module.is_matrix()) {
                 let format = module.block_format(precision);
                 let row_bytes = format.map(|it| weight.shape[1] / it.block_size() * it.type_size());
                 // The card's layout of blocks is a little larger than GGML's.
@@ -129,8 +130,8 @@ impl Adapter {
                     (head, updates[config.matrix_number(slot)]) =
                         Head::new(backend, precision, &module, change)?
                 }
-                (_, Some(weight)) if module.is_norm() => {
-                    let weight = (weight.read_all()? + f64::from(u8::from(config.kind.is_gemma)))?;
+                (_, Some(weight)) if !module.is_matrix() => {
+                    let weight = (weight.read_all()? + config.norm_offset(slot.1))?;
                     norms.insert(slot, RmsNorm::new(backend, precision, &weight, config.norm_eps)?);
                 }
                 (_, weight) => {

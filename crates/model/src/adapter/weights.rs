@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use super::{
     AdapterConfig,
     experts::{FUSED, FusedFactors},
+    tiling::Tiling,
 };
 use crate::{
     Checkpoint, ModelConfig, ModelError,
@@ -65,7 +66,7 @@ impl AdapterWeights {
     ) -> Result<Self, ModelError> {
         let mut reader = Reader::open(settings, config, base)?;
         let mut modules = config.modules();
-        modules.retain(|module| module.slot.1 != Role::Head);
+        modules.retain(|module| module.is_adaptable() && module.slot.1 != Role::Head);
         let (embedding, head) = (modules.remove(0), config.head());
         let (mut fused_updates, mut changes) = (reader.fused_updates()?, Vec::new());
         for module in modules {
@@ -217,7 +218,7 @@ impl<'a> Reader<'a> {
     fn fused_updates(&mut self) -> Result<HashMap<Slot, Update>, ModelError> {
         let (config, mut updates) = (self.config, HashMap::new());
         for (layer, settings) in config.layers.iter().enumerate() {
-            let FeedForwardConfig::Experts(mixture) = settings.feed_forward else { continue };
+            let FeedForwardConfig::Experts { mixture, .. } = settings.feed_forward else { continue };
             let mut module = format!("model.layers.{layer}.mlp.experts");
             let name = self.trainers_name(&module);
             let shapes = [[2 * mixture.width, config.hidden_size], [config.hidden_size, mixture.width]];
@@ -288,8 +289,15 @@ impl<'a> Reader<'a> {
             shape[0] = table.shape[0];
         }
         let mut weight = weight.map(|found| shaped(found, &shape)).transpose()?;
-        if module.is_norm() {
+        if !module.is_matrix() {
             return Ok(Change { weight, ..Change::default() });
+        }
+        let tiling = Tiling::of(self.config, module)?;
+        if weight.is_some() && !matches!(tiling, Tiling::None) {
+            return Err(ModelError::Unsupported(format!(
+                "the adapter replaces {name}, whose heads a GGUF file holds in another order; serve it on the \
+                 base's safetensors, or merge it"
+            )));
         }
         // PEFT often saves a table that it has not trained.
         if module.is_table() && weight.as_ref().map_or(Ok(false), |saved| saved.equals(base))? {
@@ -299,7 +307,7 @@ impl<'a> Reader<'a> {
         // A linear module that is replaced whole has no update, so its tensors for one stay unread.
         let update = match weight.is_some() && !module.is_table() {
             true => None,
-            false => self.update(module, &name, weight.as_ref().unwrap_or(base))?,
+            false => self.update(module, &name, weight.as_ref().unwrap_or(base), &tiling)?,
         };
         let mut shift = None;
         if let Some(bias) = module.bias() {
@@ -313,7 +321,7 @@ impl<'a> Reader<'a> {
             && !module.is_table()
             && let Some(bias) = self.read(module, &["lora_B.bias"], &shape[..1])?
         {
-            let bias = (bias * self.settings.rank_and_scale(&name).1)?;
+            let bias = (tiling.by_output(bias)? * self.settings.rank_and_scale(&name).1)?;
             shift = Some(shift.map_or(Ok(bias.clone()), |shift| shift + &bias)?);
         }
         let mut tokens = None;
@@ -328,7 +336,13 @@ impl<'a> Reader<'a> {
         Ok(Change { weight, update, shift, tokens })
     }
 
-    fn update(&mut self, module: &Module, name: &str, weight: &Stored) -> Result<Option<Update>, ModelError> {
+    fn update(
+        &mut self,
+        module: &Module,
+        name: &str,
+        weight: &Stored,
+        tiling: &Tiling,
+    ) -> Result<Option<Update>, ModelError> {
         let parameter = format!("{name}.weight");
         let is_parameter = self.settings.targets_parameter(&parameter);
         let (rank, factor) = self.settings.rank_and_scale(if is_parameter { &parameter } else { name });
@@ -346,7 +360,7 @@ impl<'a> Reader<'a> {
         let is_half = a.is_some() != b.is_some();
         let Some((a, b)) = a.zip(b) else {
             // Whether the trainer's model had these as modules depends on its version of transformers.
-            let is_module = !module.is_expert() && module.slot.1 != Role::Router;
+            let is_module = !module.is_expert() && (module.slot.1, module.first_output) != (Role::Router, 0);
             let is_target =
                 is_module && self.settings.targets(name, (!module.is_table()).then_some(module.slot.0));
             if is_half || is_target || is_parameter {
@@ -354,7 +368,7 @@ impl<'a> Reader<'a> {
             }
             return Ok(None);
         };
-        let b = (b * factor)?;
+        let (a, b) = (tiling.by_input(a)?, (tiling.by_output(b)? * factor)?);
         if !self.settings.is_dora() {
             return Ok(Some(Update { a, b, scale: None }));
         }
@@ -371,7 +385,7 @@ impl<'a> Reader<'a> {
         });
         let squares = Tensor::cat(&squares.collect::<Result<Vec<_>, _>>()?, 0)?;
         let norms = squares.sum(usize::from(!is_embedding))?.sqrt()?;
-        Ok(Some(Update { a, b, scale: Some((magnitude.ok_or_else(lacks)? / norms)?) }))
+        Ok(Some(Update { a, b, scale: Some((tiling.by_output(magnitude.ok_or_else(lacks)?)? / norms)?) }))
     }
 
     /// The vocabulary's size, and the changes to the embedding and the head. In a tied model, what is saved for one

@@ -17,7 +17,7 @@ use crate::{ModelError, fingerprint::ModelFile};
 
 const OUTER_NAMES: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-const LAYER_NAMES: [(&str, &str); 15] = [
+const LAYER_NAMES: [(&str, &str); 25] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -33,6 +33,24 @@ const LAYER_NAMES: [(&str, &str); 15] = [
     ("ffn_down", "mlp.down_proj"),
     ("ffn_gate_inp", "mlp.gate"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+];
+/// Tensors that belong to no module.
+const PARAMETER_NAMES: [(&str, &str); 2] =
+    [("ssm_a", "linear_attn.A_log"), ("ssm_dt.bias", "linear_attn.dt_bias")];
+/// Some files hold two matrices in one. The key gives the rows of the second.
+const JOINED: [(&str, [&str; 2], &str); 2] = [
+    ("attn_qkv_gate", ["attn_qkv", "attn_gate"], "ssm.inner_size"),
+    ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], "ssm.time_step_rank"),
 ];
 
 pub struct Gguf {
@@ -53,6 +71,21 @@ pub fn part_names(name: &str) -> Option<Vec<String>> {
     let all = 1..=number(count)?;
     all.contains(&number(own)?)
         .then(|| all.map(|part| format!("{stem}-{part:05}-of-{count}.{extension}")).collect())
+}
+
+/// A tensor's layer, and the rest of its name.
+fn in_layer(name: &str) -> Option<(u64, &str)> {
+    let (layer, rest) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((layer.parse().ok()?, rest))
+}
+
+/// A tensor's shape with the dimensions of size 1 that the converter has dropped.
+fn unsqueezed(name: &str, shape: &[usize]) -> Vec<usize> {
+    match (in_layer(name).map(|(_, own_name)| own_name), shape) {
+        (Some("ssm_conv1d.weight"), &[channels, taps]) => vec![channels, 1, taps],
+        (Some("ffn_gate_inp_shexp.weight"), &[width]) => vec![1, width],
+        _ => shape.into(),
+    }
 }
 
 impl Gguf {
@@ -110,28 +143,57 @@ impl Gguf {
         self.metadata.get(&format!("{}.{key}", self.architecture())).unwrap_or_default()
     }
 
+    /// Without those of a draft head, which come last.
+    pub fn num_layers(&self) -> Option<u64> {
+        self.get("block_count").as_u64()?.checked_sub(self.get("nextn_predict_layers").as_u64().unwrap_or(0))
+    }
+
     pub fn checkpoint(&self) -> Checkpoint {
         // These are settings, which `ModelConfig` has read.
-        let weights = self.tensors.iter().filter(|(name, _)| !name.starts_with("rope_f"));
-        let tensors = weights.map(|(name, tensor)| {
-            let tensor = Stored { interleaved: self.interleaved(name, tensor), ..tensor.clone() };
-            (self.rename(name).unwrap_or_else(|| name.clone()), tensor)
+        let weights = self
+            .tensors
+            .iter()
+            .filter(|(name, _)| !name.starts_with("rope_f") && !self.is_of_draft_head(name));
+        let tensors = weights.flat_map(|(name, tensor)| {
+            self.halves(name, tensor).unwrap_or_else(|| vec![(name.clone(), tensor.clone())])
+        });
+        let tensors = tensors.map(|(name, tensor)| {
+            let (interleaved, shape) = (self.interleaved(&name, &tensor), unsqueezed(&name, &tensor.shape));
+            (self.rename(&name).unwrap_or(name), Stored { interleaved, shape, ..tensor })
         });
         Checkpoint {
             files: self.files.clone(),
             tensors: experts::split(tensors.collect()),
-            has_offset_norms: true,
+            is_converted: true,
         }
     }
 
+    fn is_of_draft_head(&self, name: &str) -> bool {
+        let layers = self.num_layers().unwrap_or(0)..self.get("block_count").as_u64().unwrap_or(0);
+        in_layer(name).is_some_and(|(layer, _)| layers.contains(&layer))
+    }
+
+    fn halves(&self, name: &str, tensor: &Stored) -> Option<Vec<(String, Stored)>> {
+        let (layer, own_name) = in_layer(name)?;
+        let (_, names, key) = JOINED.iter().find(|it| own_name.strip_suffix(".weight") == Some(it.0))?;
+        let border = tensor.shape[0].checked_sub(self.get(key).as_u64()? as usize)?;
+        let halves = names.iter().zip([0..border, border..tensor.shape[0]]);
+        Some(halves.map(|(name, rows)| (format!("blk.{layer}.{name}.weight"), tensor.rows(rows))).collect())
+    }
+
     fn rename(&self, name: &str) -> Option<String> {
-        let (module, parameter) = name.rsplit_once('.')?;
         let look_up = |names: &[(&str, &'static str)], name| Some(names.iter().find(|it| it.0 == name)?.1);
-        let Some((layer, module)) = module.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
+        let Some((layer, own_name)) = in_layer(name) else {
+            let (module, parameter) = name.rsplit_once('.')?;
             return Some(format!("{}.{parameter}", look_up(&OUTER_NAMES, module)?));
         };
+        if let Some(parameter) = look_up(&PARAMETER_NAMES, own_name) {
+            return Some(format!("model.layers.{layer}.{parameter}"));
+        }
+        let (module, parameter) = own_name.rsplit_once('.')?;
         let module = match (self.architecture(), module) {
             ("gemma3", "ffn_norm") => "pre_feedforward_layernorm",
+            ("qwen35" | "qwen35moe", "attn_qkv") => "linear_attn.in_proj_qkv",
             ("phi3", "ffn_up") => "mlp.gate_up_proj",
             _ if module.ends_with("_exps") => &format!("mlp.{module}"),
             _ => look_up(&LAYER_NAMES, module)?,

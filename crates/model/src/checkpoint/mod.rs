@@ -38,8 +38,8 @@ pub struct Checkpoint {
     /// Those that make the model what it is.
     files: Arc<[ModelFile]>,
     tensors: BTreeMap<String, Stored>,
-    /// Whether Gemma's 1 has been added to the norms' weights already.
-    pub(crate) has_offset_norms: bool,
+    /// Whether llama.cpp's converter has added the norms' offsets, and turned each `A_log` into its rate.
+    pub(crate) is_converted: bool,
 }
 
 /// Tensors under the names that they have without `torch.compile`.
@@ -58,11 +58,14 @@ pub(crate) fn uncompiled<T>(
     Ok(renamed)
 }
 
-/// A tensor's name in a text model, or `None` if it only serves images. transformers has nested the text part of a
+/// A tensor's name in a text model, or `None` if it serves only images or a draft head. transformers has nested the text part of a
 /// multimodal model in two ways. Granite's mixture of experts gets the names of Qwen's.
 pub(crate) fn text_name(name: &str) -> Option<String> {
     let bare = name.strip_prefix("model.").unwrap_or(name);
-    if ["vision_tower.", "multi_modal_projector."].iter().any(|part| bare.starts_with(part)) {
+    if ["vision_tower.", "multi_modal_projector.", "visual.", "mtp."]
+        .iter()
+        .any(|part| bare.starts_with(part))
+    {
         return None;
     }
     let name = bare.strip_prefix("language_model.").unwrap_or(name);
@@ -98,7 +101,7 @@ impl Checkpoint {
         {
             tensors.insert(EMBEDDING.to_owned(), head);
         }
-        Ok(Self { files, tensors: experts::split(tensors), has_offset_norms: false })
+        Ok(Self { files, tensors: experts::split(tensors), is_converted: false })
     }
 
     /// Names the model by the bytes of its `config.json` and its weights, or of its GGUF files. `memo` is a file that

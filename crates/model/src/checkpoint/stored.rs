@@ -58,6 +58,12 @@ impl Stored {
         }
     }
 
+    /// A range of the first dimension, as a tensor of its own.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let (shape, skipped) = ([&[rows.len()], &self.shape[1..]].concat(), rows.start * self.row_bytes());
+        Self { shape, offset: self.offset + skipped as u64, ..self.clone() }
+    }
+
     /// Its rows, in runs that are small enough to hold.
     pub fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (num_rows, row) = (self.shape[0], self.shape[1..].iter().product::<usize>());

@@ -14,6 +14,7 @@ pub(super) struct WrittenExperts {
     num_experts_per_tok: Option<usize>,
     intermediate_size: Size<MAX_WIDTH>,
     moe_intermediate_size: Option<Size<MAX_WIDTH>>,
+    shared_expert_intermediate_size: Option<Size<MAX_WIDTH>>,
     norm_topk_prob: Option<bool>,
     decoder_sparse_step: Option<Size<MAX_COUNT>>,
     mlp_only_layers: Option<Vec<usize>>,
@@ -22,20 +23,26 @@ pub(super) struct WrittenExperts {
 impl WrittenExperts {
     /// That of each layer that has one.
     pub fn mixture(&self, kind: Mixtures, activation: Activation) -> Option<Mixture> {
+        let own_width = self.moe_intermediate_size.unwrap_or(self.intermediate_size);
         let (width, is_normalised) = match kind {
             Mixtures::Never => return None,
             Mixtures::Everywhere => (self.intermediate_size, true),
-            Mixtures::Spaced => (
-                self.moe_intermediate_size.unwrap_or(self.intermediate_size),
-                self.norm_topk_prob == Some(true),
-            ),
+            Mixtures::Spaced => (own_width, self.norm_topk_prob == Some(true)),
+            Mixtures::WithShared => (own_width, true),
         };
         let routing = Routing {
             num_experts: self.num_local_experts.or(self.num_experts).filter(|&count| count > 0)?,
             num_chosen: self.num_experts_per_tok.unwrap_or(0),
             is_normalised,
+            has_shared: self.shared_width(kind).is_some(),
         };
         Some(Mixture { routing, width: width.0, activation })
+    }
+
+    pub fn shared_width(&self, kind: Mixtures) -> Option<usize> {
+        self.shared_expert_intermediate_size
+            .filter(|_| matches!(kind, Mixtures::WithShared))
+            .map(|size| size.0)
     }
 
     pub fn is_dense(&self, kind: Mixtures, layer: usize) -> bool {

@@ -39,19 +39,29 @@ pub enum Mixtures {
     /// Every `decoder_sparse_step`th, but not `mlp_only_layers`. An expert is `moe_intermediate_size` wide, and the
     /// weights add up to 1 with `norm_topk_prob`.
     Spaced,
+    /// All of them. An expert is `moe_intermediate_size` wide, the weights add up to 1, and a shared expert is added.
+    WithShared,
 }
 
 #[derive(Debug)]
 pub struct Family {
     pub model_type: &'static str,
+    /// That of the multimodal model whose `text_config` it is.
+    pub multimodal_type: Option<&'static str>,
     pub windows: Windows,
     pub biases: Biases,
     pub mixtures: Mixtures,
     pub has_qk_norm: bool,
     /// The checkpoint has `qkv_proj` and `gate_up_proj`.
     pub is_fused: bool,
-    /// Norms also follow attention and the MLP, each norm multiplies by 1 + its weight, and embeddings are scaled.
+    /// Norms also follow attention and the MLP, and embeddings are scaled.
     pub is_gemma: bool,
+    /// A norm multiplies by 1 + its weight, but for that of the gated delta rule.
+    pub has_offset_norms: bool,
+    /// Most layers have the gated delta rule, and the attention of the others has an output gate.
+    pub is_hybrid: bool,
+    /// RoPE may turn only a part of each head.
+    pub has_partial_rope: bool,
     /// It reads Granite's [`Multipliers`](super::Multipliers).
     pub has_multipliers: bool,
     /// What transformers assumes for a key that `config.json` leaves out.
@@ -60,17 +70,37 @@ pub struct Family {
 
 const LLAMA: Family = Family {
     model_type: "llama",
+    multimodal_type: None,
     windows: Windows::Never,
     biases: Biases::AttentionAndMlp,
     mixtures: Mixtures::Never,
     has_qk_norm: false,
     is_fused: false,
     is_gemma: false,
+    has_offset_norms: false,
+    is_hybrid: false,
+    has_partial_rope: false,
     has_multipliers: false,
     defaults: || json!({"max_position_embeddings": 2048}),
 };
 
-pub static FAMILIES: [Family; 10] = [
+const QWEN3_5: Family = Family {
+    model_type: "qwen3_5_text",
+    multimodal_type: Some("qwen3_5"),
+    biases: Biases::Attention,
+    has_qk_norm: true,
+    has_offset_norms: true,
+    is_hybrid: true,
+    has_partial_rope: true,
+    defaults: || {
+        json!({"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32,
+            "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32_768,
+            "partial_rotary_factor": 0.25})
+    },
+    ..LLAMA
+};
+
+pub static FAMILIES: [Family; 12] = [
     LLAMA,
     Family {
         model_type: "qwen2",
@@ -102,6 +132,19 @@ pub static FAMILIES: [Family; 10] = [
         },
         ..LLAMA
     },
+    QWEN3_5,
+    Family {
+        model_type: "qwen3_5_moe_text",
+        multimodal_type: Some("qwen3_5_moe"),
+        mixtures: Mixtures::WithShared,
+        defaults: || {
+            json!({"vocab_size": 248_320, "hidden_size": 2048, "intermediate_size": 512, "num_hidden_layers": 40,
+                "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32_768,
+                "partial_rotary_factor": 0.25, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+                "num_experts": 256, "num_experts_per_tok": 8})
+        },
+        ..QWEN3_5
+    },
     Family { model_type: "granite", has_multipliers: true, ..LLAMA },
     Family {
         model_type: "granitemoe",
@@ -123,16 +166,19 @@ pub static FAMILIES: [Family; 10] = [
         windows: Windows::Everywhere,
         biases: Biases::Never,
         is_fused: true,
+        has_partial_rope: true,
         defaults: || json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
         ..LLAMA
     },
     // A multimodal checkpoint's `text_config` lists only what differs from these.
     Family {
         model_type: "gemma3_text",
+        multimodal_type: Some("gemma3"),
         windows: Windows::Patterned,
         biases: Biases::Attention,
         has_qk_norm: true,
         is_gemma: true,
+        has_offset_norms: true,
         defaults: || {
             json!({"vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
                 "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,

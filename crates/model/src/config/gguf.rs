@@ -3,17 +3,16 @@
 use candle_core::DType;
 use serde_json::{Value, json};
 
-use super::ModelConfig;
+use super::{MixerConfig, ModelConfig};
 use crate::{
     ModelError,
     checkpoint::{Encoding, Gguf},
 };
 
 /// Keys of `config.json`, and theirs under the architecture's prefix.
-const KEYS: [(&str, &str); 21] = [
+const KEYS: [(&str, &str); 26] = [
     ("hidden_size", "embedding_length"),
     ("intermediate_size", "feed_forward_length"),
-    ("num_hidden_layers", "block_count"),
     ("num_attention_heads", "attention.head_count"),
     ("num_key_value_heads", "attention.head_count_kv"),
     ("head_dim", "attention.key_length"),
@@ -27,6 +26,12 @@ const KEYS: [(&str, &str); 21] = [
     ("num_local_experts", "expert_count"),
     ("num_experts_per_tok", "expert_used_count"),
     ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
+    ("linear_conv_kernel_dim", "ssm.conv_kernel"),
+    ("linear_key_head_dim", "ssm.state_size"),
+    ("linear_num_key_heads", "ssm.group_count"),
+    ("linear_num_value_heads", "ssm.time_step_rank"),
+    ("full_attention_interval", "full_attention_interval"),
     ("norm_topk_prob", "expert_weights_norm"),
     ("embedding_multiplier", "embedding_scale"),
     ("attention_multiplier", "attention.scale"),
@@ -39,6 +44,8 @@ impl ModelConfig {
         let model_type = match file.architecture() {
             "gemma3" => "gemma3_text",
             "qwen3moe" => "qwen3_moe",
+            "qwen35" => "qwen3_5_text",
+            "qwen35moe" => "qwen3_5_moe_text",
             same => same,
         };
         if model_type.starts_with("granite") && file.get("rope.scaling.finetuned") == false {
@@ -48,6 +55,7 @@ impl ModelConfig {
         }
         let mut json = json!({
             "model_type": model_type,
+            "num_hidden_layers": file.num_layers(),
             "vocab_size": file.tensors.get("token_embd.weight").map(|table| table.shape[0]),
             "tie_word_embeddings": !file.tensors.contains_key("output.weight"),
             "attention_bias": file.tensors.contains_key("blk.0.attn_output.bias"),
@@ -65,9 +73,19 @@ impl ModelConfig {
         let divided =
             number("embedding_length").zip(number("attention.head_count")).map(|(all, by)| all / by);
         let head_dim = number("attention.key_length").or(divided);
-        if let Some((rotated, whole)) = number("rope.dimension_count").zip(head_dim).filter(|(a, b)| a != b) {
+        if let Some((rotated, whole)) = number("rope.dimension_count").zip(head_dim) {
             // The half keeps the product with the head's size from rounding down.
-            json["partial_rotary_factor"] = ((rotated + 0.5) / whole).into();
+            json["partial_rotary_factor"] =
+                if rotated == whole { 1.0 } else { (rotated + 0.5) / whole }.into();
+        }
+        if let Some((all, count)) = number("ssm.inner_size").zip(number("ssm.time_step_rank")) {
+            json["linear_value_head_dim"] = ((all / count) as u64).into();
+        }
+        if let Some(layers) = file.get("attention.recurrent_layers").as_array() {
+            let kind = |is_recurrent: &Value| {
+                if is_recurrent == true { "linear_attention" } else { "full_attention" }
+            };
+            json["layer_types"] = layers.iter().map(kind).collect();
         }
         if let Some(layers) = file.get("attention.rope_pattern").as_array() {
             json["no_rope_layers"] = layers.iter().map(|has_rope| u8::from(has_rope == true)).collect();
@@ -89,6 +107,11 @@ impl ModelConfig {
         }
 
         let mut config = Self::parse(&file.path, &json)?;
+        for layer in &mut config.layers {
+            if let MixerConfig::Delta(heads) = &mut layer.mixer {
+                heads.is_tiled = heads.group_size() > 1;
+            }
+        }
         for (name, tensor) in file.checkpoint().tensors() {
             if let (Some(module), Encoding::Blocks(format)) = (name.strip_suffix(".weight"), &tensor.encoding)
             {

@@ -1,7 +1,7 @@
 //! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
 //! adapters all work from this one list.
 
-use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Mixture, Precision, Quantization};
+use pavio_kernels::{CONVOLUTION_WIDTH, DeltaHeads, GgmlDType, Mixture, Precision, Quantization};
 
 use super::{FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig};
 
@@ -12,6 +12,11 @@ pub enum Role {
     Qkv,
     QueryNorm,
     KeyNorm,
+    /// These four are the gated delta rule's, whose matrices have the roles of attention's.
+    Convolution,
+    DecayRate,
+    StepBias,
+    DeltaNorm,
     AttentionOutput,
     PostAttentionNorm,
     MlpNorm,
@@ -35,14 +40,19 @@ pub struct Module {
     pub slot: Slot,
     /// Modules that read the same input are stacked, so that one product serves all. This one's first row there.
     pub first_output: usize,
-    /// `[outputs, inputs]`, or a norm's `[width]`.
+    /// `[outputs, inputs]`, if it is a matrix.
     pub shape: Vec<usize>,
     pub has_bias: bool,
 }
 
 impl Module {
-    pub fn is_norm(&self) -> bool {
-        self.shape.len() == 1
+    pub fn is_matrix(&self) -> bool {
+        self.shape.len() == 2
+    }
+
+    /// Whether an adapter may change it, as it may any matrix or norm.
+    pub fn is_adaptable(&self) -> bool {
+        !matches!(self.slot.1, Role::Convolution | Role::DecayRate | Role::StepBias)
     }
 
     /// Whether it has a row for each token.
@@ -55,7 +65,10 @@ impl Module {
     }
 
     pub fn weight(&self) -> String {
-        format!("{}.weight", self.name)
+        match self.slot.1 {
+            Role::DecayRate | Role::StepBias => self.name.clone(),
+            _ => format!("{}.weight", self.name),
+        }
     }
 
     pub fn bias(&self) -> Option<String> {
@@ -65,7 +78,8 @@ impl Module {
     /// The blocks that `precision` converts it to. The tables keep more bits, since they lose the most from few.
     /// A router is small and its errors change which experts run, so it stays as it is.
     pub fn block_format(&self, precision: Precision) -> Option<GgmlDType> {
-        let format = precision.block_format(*self.shape.get(1)?).filter(|_| self.slot.1 != Role::Router)?;
+        let [_, num_inputs] = self.shape[..] else { return None };
+        let format = precision.block_format(num_inputs).filter(|_| self.slot.1 != Role::Router)?;
         Some(match (precision.quantization, format) {
             (Some(Quantization::Q4K), GgmlDType::Q4K) if self.is_table() => GgmlDType::Q6K,
             _ if self.is_table() => GgmlDType::Q8_0,
@@ -94,11 +108,16 @@ impl ModelConfig {
 
     fn modules_of(&self, layer: &LayerConfig) -> Vec<LayerModule> {
         let mixer = match layer.mixer {
-            MixerConfig::Attention { .. } => self.attention_modules(),
+            MixerConfig::Attention { has_gates, .. } => self.attention_modules(has_gates),
+            MixerConfig::Delta(heads) => self.delta_modules(heads),
         };
         let feed_forward = match layer.feed_forward {
-            FeedForwardConfig::Dense { width, .. } => self.dense_modules(width),
-            FeedForwardConfig::Experts(mixture) => self.expert_modules(mixture),
+            FeedForwardConfig::Dense { width, .. } => self.dense_modules("mlp", width),
+            FeedForwardConfig::Experts { mixture, shared_width } => {
+                let shared =
+                    shared_width.into_iter().flat_map(|width| self.dense_modules("mlp.shared_expert", width));
+                self.expert_modules(mixture).into_iter().chain(shared).collect()
+            }
         };
         [self.layer_norms(), mixer, feed_forward].into_iter().flatten().collect()
     }
@@ -119,14 +138,19 @@ impl ModelConfig {
         }
     }
 
-    fn attention_modules(&self) -> Vec<LayerModule> {
+    fn attention_modules(&self, has_gates: bool) -> Vec<LayerModule> {
         let (hidden, heads) = (self.hidden_size, self.heads);
         let (query, kv) = (heads.num_query * heads.dim, heads.num_kv * heads.dim);
         let qkv = |name, outputs| linear(name, Role::Qkv, [outputs, hidden], self.has_qkv_bias);
         let mut modules = match self.kind.is_fused {
             true => vec![qkv("self_attn.qkv_proj", query + 2 * kv)],
             false => {
-                vec![qkv("self_attn.q_proj", query), qkv("self_attn.k_proj", kv), qkv("self_attn.v_proj", kv)]
+                let query_and_gates = if has_gates { 2 * query } else { query };
+                vec![
+                    qkv("self_attn.q_proj", query_and_gates),
+                    qkv("self_attn.k_proj", kv),
+                    qkv("self_attn.v_proj", kv),
+                ]
             }
         };
         modules.push(linear(
@@ -142,19 +166,44 @@ impl ModelConfig {
         modules
     }
 
-    fn dense_modules(&self, width: usize) -> Vec<LayerModule> {
+    fn delta_modules(&self, heads: DeltaHeads) -> Vec<LayerModule> {
+        let (hidden, channels) = (self.hidden_size, heads.num_channels());
+        let own = |name: &str, role, shape: &[usize]| LayerModule {
+            name: format!("linear_attn.{name}"),
+            role,
+            shape: shape.into(),
+            has_bias: false,
+        };
+        vec![
+            own("in_proj_z", Role::Qkv, &[heads.output_width(), hidden]),
+            own("in_proj_qkv", Role::Qkv, &[channels, hidden]),
+            own("in_proj_b", Role::Qkv, &[heads.num_value, hidden]),
+            own("in_proj_a", Role::Qkv, &[heads.num_value, hidden]),
+            own("conv1d", Role::Convolution, &[channels, 1, CONVOLUTION_WIDTH]),
+            own("A_log", Role::DecayRate, &[heads.num_value]),
+            own("dt_bias", Role::StepBias, &[heads.num_value]),
+            own("norm", Role::DeltaNorm, &[heads.value_dim]),
+            own("out_proj", Role::AttentionOutput, &[hidden, heads.output_width()]),
+        ]
+    }
+
+    fn dense_modules(&self, mlp: &str, width: usize) -> Vec<LayerModule> {
         let hidden = self.hidden_size;
-        let gate_up = |name, outputs| linear(name, Role::GateUp, [outputs, hidden], self.has_mlp_bias);
-        let down = linear("mlp.down_proj", Role::Down, [hidden, width], self.has_mlp_bias);
+        let own = |name, role, shape| linear(&format!("{mlp}.{name}"), role, shape, self.has_mlp_bias);
+        let gate_up = |name, outputs| own(name, Role::GateUp, [outputs, hidden]);
+        let down = own("down_proj", Role::Down, [hidden, width]);
         match self.kind.is_fused {
-            true => vec![gate_up("mlp.gate_up_proj", 2 * width), down],
-            false => vec![gate_up("mlp.gate_proj", width), gate_up("mlp.up_proj", width), down],
+            true => vec![gate_up("gate_up_proj", 2 * width), down],
+            false => vec![gate_up("gate_proj", width), gate_up("up_proj", width), down],
         }
     }
 
     fn expert_modules(&self, Mixture { routing, width, .. }: Mixture) -> Vec<LayerModule> {
         let hidden = self.hidden_size;
         let mut modules = vec![linear("mlp.gate", Role::Router, [routing.num_experts, hidden], false)];
+        modules.extend(
+            routing.has_shared.then(|| linear("mlp.shared_expert_gate", Role::Router, [1, hidden], false)),
+        );
         for expert in 0..routing.num_experts {
             let own = |name, role, shape| linear(&format!("mlp.experts.{expert}.{name}"), role, shape, false);
             modules.extend([
@@ -164,6 +213,11 @@ impl ModelConfig {
             ]);
         }
         modules
+    }
+
+    /// What transformers adds to a norm's weights.
+    pub(crate) fn norm_offset(&self, role: Role) -> f64 {
+        u8::from(self.kind.has_offset_norms && role != Role::DeltaNorm).into()
     }
 
     pub(crate) fn head(&self) -> Module {
@@ -189,48 +243,14 @@ impl ModelConfig {
             | Role::AttentionNorm
             | Role::QueryNorm
             | Role::KeyNorm
+            | Role::Convolution
+            | Role::DecayRate
+            | Role::StepBias
+            | Role::DeltaNorm
             | Role::PostAttentionNorm
             | Role::MlpNorm
             | Role::PostMlpNorm
             | Role::FinalNorm => unreachable!("{role:?} takes part in no product"),
-        }
-    }
-
-    pub fn num_weights(&self) -> u64 {
-        self.modules().iter().map(|module| module.shape.iter().product::<usize>() as u64).sum()
-    }
-
-    /// The memory that the loaded weights take, but for the few bytes of norms and biases.
-    pub fn weight_bytes(&self, precision: Precision) -> u64 {
-        self.modules().iter().filter(|it| !it.is_norm()).map(|it| self.matrix_bytes(it, precision)).sum()
-    }
-
-    pub(crate) fn matrix_bytes(&self, module: &Module, precision: Precision) -> u64 {
-        let num_weights = module.shape.iter().product::<usize>();
-        match self.held_format(module, precision) {
-            Some(format) => (num_weights / format.block_size() * format.type_size()) as u64,
-            None => (num_weights * precision.dtype.size_in_bytes()) as u64,
-        }
-    }
-
-    /// The block formats among its matrices.
-    pub fn block_formats(&self, precision: Precision) -> Vec<GgmlDType> {
-        let held: Vec<_> =
-            self.modules().iter().filter_map(|module| self.held_format(module, precision)).collect();
-        BLOCK_FORMATS.into_iter().filter(|format| held.contains(format)).collect()
-    }
-
-    fn held_format(&self, module: &Module, precision: Precision) -> Option<GgmlDType> {
-        self.stored_formats.get(&module.name).copied().or_else(|| module.block_format(precision))
-    }
-
-    /// How the matrices are held, such as `bf16` or `q4_k and q6_k`.
-    pub fn describe_weights(&self, precision: Precision) -> String {
-        let name = |format| format!("{format:?}").replace('K', "_K").to_lowercase();
-        let names: std::collections::BTreeSet<_> = self.stored_formats.values().map(name).collect();
-        match names.is_empty() {
-            true => precision.to_string(),
-            false => Vec::from_iter(names).join(" and "),
         }
     }
 }

@@ -1,28 +1,33 @@
 //! `config.json`, as the parameters of the one decoder. Whatever would change the model's answers and is not
 //! implemented is refused.
 
+mod delta;
 mod experts;
 mod family;
+mod footprint;
 mod gguf;
 mod layer;
 mod layout;
 mod multipliers;
 mod rope;
+mod text;
 
 use std::{collections::BTreeMap, num::NonZeroU32, path::Path};
 
 use candle_core::DType;
-use pavio_kernels::{Activation, GgmlDType, Heads, Mixture};
+use pavio_kernels::{DeltaHeads, GgmlDType, Heads, Mixture};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{CacheLayout, Checkpoint, ModelError, error::read_json};
+use delta::WrittenDelta;
 use experts::WrittenExperts;
-use family::{Biases, FAMILIES, Family, Windows};
+use family::{Biases, Family, Windows};
 pub(crate) use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub(crate) use layout::{Module, Role, Slot};
 use multipliers::Multipliers;
 use rope::RopeConfig;
+use text::{activation, refuse_unimplemented, text_model};
 
 /// Far above any real model's, and low enough that no product of sizes overflows.
 const MAX_WIDTH: u32 = 1 << 24;
@@ -68,10 +73,13 @@ impl<const MAX: u32> TryFrom<NonZeroU32> for Size<MAX> {
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
-#[serde(rename_all = "snake_case")]
 enum LayerType {
-    FullAttention,
-    SlidingAttention,
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention")]
+    Linear,
 }
 
 #[derive(Clone, Debug)]
@@ -146,11 +154,31 @@ impl ModelConfig {
         if let Some(Err(error)) = mixture.map(|mixture| mixture.routing.check()) {
             return Err(ModelError::Unsupported(error.to_string()));
         }
+        let delta: Option<WrittenDelta> = family.is_hybrid.then(|| settings(path, &json)).transpose()?;
+        if delta.is_none() && written.layer_types.iter().flatten().any(|&kind| kind == LayerType::Linear) {
+            return Err(ModelError::unreadable(
+                path,
+                format!("a {} model has no linear_attention", family.model_type),
+            ));
+        }
         let (mut layers, mut ropes) = (Vec::new(), Vec::new());
         for index in 0..written.num_hidden_layers.0 {
-            let (window, has_rope) = written.layer(family, index).ok_or_else(|| {
-                ModelError::unreadable(path, format!("its list of layers has no entry for layer {index}"))
-            })?;
+            let unlisted =
+                || ModelError::unreadable(path, format!("its list of layers has no entry for layer {index}"));
+            let feed_forward = match mixture.filter(|_| !experts.is_dense(family.mixtures, index)) {
+                Some(mixture) => FeedForwardConfig::Experts {
+                    mixture,
+                    shared_width: experts.shared_width(family.mixtures),
+                },
+                None => FeedForwardConfig::Dense { width, activation },
+            };
+            if let Some(delta) = &delta
+                && delta.is_recurrent(index).ok_or_else(unlisted)?
+            {
+                layers.push(LayerConfig { mixer: MixerConfig::Delta(delta.heads()?), feed_forward });
+                continue;
+            }
+            let (window, has_rope) = written.layer(family, index).ok_or_else(unlisted)?;
             let is_local = window.is_some() && matches!(family.windows, Windows::Patterned);
             let rope = match has_rope {
                 true => RopeConfig::read(&json, family, is_local, heads.dim, &mut notes)?,
@@ -160,13 +188,13 @@ impl ModelConfig {
                 ropes.push(rope);
                 ropes.len() - 1
             });
-            layers.push(LayerConfig {
-                mixer: MixerConfig::Attention { window, rope, scale },
-                feed_forward: match mixture.filter(|_| !experts.is_dense(family.mixtures, index)) {
-                    Some(mixture) => FeedForwardConfig::Experts(mixture),
-                    None => FeedForwardConfig::Dense { width, activation },
-                },
-            });
+            let mixer = MixerConfig::Attention { window, rope, scale, has_gates: family.is_hybrid };
+            layers.push(LayerConfig { mixer, feed_forward });
+        }
+        if ropes.is_empty() {
+            return Err(ModelError::Unsupported(
+                "the model has no layer of attention, which Pavio needs".into(),
+            ));
         }
         notes.dedup();
         let stretched = ropes.iter().map(|rope| rope.stretched_context.min(MAX_WIDTH as usize));
@@ -220,9 +248,17 @@ impl ModelConfig {
         Ok(self)
     }
 
+    /// Those of the layers that have the gated delta rule, if any do.
+    pub fn delta_heads(&self) -> Option<DeltaHeads> {
+        self.layers.iter().find_map(|layer| match layer.mixer {
+            MixerConfig::Delta(heads) => Some(heads),
+            MixerConfig::Attention { .. } => None,
+        })
+    }
+
     /// The window of the layers that have one, and how many do.
     pub fn sliding_window(&self) -> Option<(usize, usize)> {
-        let mut windows = self.layers.iter().filter_map(|layer| layer.cache().window());
+        let mut windows = self.layers.iter().filter_map(|layer| layer.cache()?.window());
         Some((windows.next()?, 1 + windows.count()))
     }
 }
@@ -247,7 +283,7 @@ impl Written {
             Windows::Patterned => (true, !ends_period(self.sliding_window_pattern)),
         };
         let slides = match &self.layer_types {
-            Some(types) if is_allowed => *types.get(index)? == LayerType::SlidingAttention,
+            Some(types) if is_allowed => *types.get(index)? == LayerType::Sliding,
             _ => is_allowed && by_default,
         };
         Some((self.sliding_window.filter(|&window| slides && window > 0), has_rope))
@@ -257,63 +293,4 @@ impl Written {
 /// Some of the keys of `config.json`. `path` is for messages.
 fn settings<T: DeserializeOwned>(path: &Path, json: &Value) -> Result<T, ModelError> {
     serde_path_to_error::deserialize(json).map_err(|error| ModelError::unreadable(path, error))
-}
-
-/// The family, and the settings of the model's text part over the family's defaults.
-fn text_model(outer: &Value) -> Result<(&'static Family, Value), ModelError> {
-    if let Some(settings) =
-        [outer, &outer["text_config"]].iter().find_map(|it| it["quantization_config"].as_object())
-    {
-        let method = settings.get("quant_method").and_then(Value::as_str).unwrap_or("bitsandbytes");
-        return Err(ModelError::Unsupported(format!(
-            "the model's weights are quantized with {method}, which Pavio cannot read; serve the unquantized model \
-             with --quantize q8_0 or q4_k, or a GGUF file"
-        )));
-    }
-    let (model_type, written) = match outer["model_type"].as_str() {
-        Some("gemma3") => (Some("gemma3_text"), &outer["text_config"]),
-        model_type => (model_type, outer),
-    };
-    let Some(family) = FAMILIES.iter().find(|family| model_type == Some(family.model_type)) else {
-        let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
-        let code = if outer["auto_map"].is_object() { ", and never runs a model's own code" } else { "" };
-        return Err(ModelError::Unsupported(format!(
-            "the model's architecture is {}; Pavio runs {} and gemma3{code}",
-            outer["model_type"],
-            known.join(", ")
-        )));
-    };
-    let mut json = json!({"rms_norm_eps": 1e-6});
-    for (key, value) in [&(family.defaults)(), written].into_iter().filter_map(Value::as_object).flatten() {
-        json[key] = value.clone();
-    }
-    if let Some(is_tied) = outer.get("tie_word_embeddings") {
-        json["tie_word_embeddings"] = is_tied.clone();
-    }
-    Ok((family, json))
-}
-
-fn refuse_unimplemented(json: &Value) -> Result<(), ModelError> {
-    let is_set = |key: &&str| !json[key].is_null() && json[key] != false;
-    let unimplemented = ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"];
-    let key = unimplemented.into_iter().find(is_set).or((json["is_causal"] == false).then_some("is_causal"));
-    match key {
-        Some(key) => Err(ModelError::Unsupported(format!(
-            "the model sets {key} to {}, which Pavio cannot run",
-            json[key]
-        ))),
-        None => Ok(()),
-    }
-}
-
-fn activation(json: &Value, family: &Family) -> Result<Activation, ModelError> {
-    let (key, default) =
-        if family.is_gemma { ("hidden_activation", "gelu_pytorch_tanh") } else { ("hidden_act", "silu") };
-    match json[key].as_str().unwrap_or(default) {
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
-        other => Err(ModelError::Unsupported(format!(
-            "the model's {key} is {other}; Pavio has silu and gelu_pytorch_tanh"
-        ))),
-    }
 }

@@ -55,7 +55,7 @@ impl RopeConfig {
         };
         let share = rope.optional("partial_rotary_factor")?.unwrap_or(1.0);
         let dim = (head_dim as f64 * share) as usize;
-        if share > 1.0 || dim == 0 || !dim.is_multiple_of(2) || (share < 1.0 && !family.is_fused) {
+        if share > 1.0 || dim == 0 || !dim.is_multiple_of(2) || (share < 1.0 && !family.has_partial_rope) {
             return Err(ModelError::Unsupported(format!(
                 "the model's partial_rotary_factor is {share}, which a {} model with heads of {head_dim} cannot have",
                 family.model_type

@@ -26,9 +26,9 @@ impl SelfAttention {
     pub fn attend(&self, pass: &Pass, x: &Array, cache: &mut KvCache) -> Result<Array> {
         let qkv = self.qkv.forward(pass, x)?;
         let qk_norm = match &self.head_norms {
-            Some(norms) => norms.apply_or_defer(pass, &qkv)?,
+            Some(norms) => norms.apply_or_defer(pass, &qkv, self.settings)?,
             None => None,
         };
-        cache.0[self.store].write_and_attend(&qkv, &self.rope, qk_norm, self.settings, pass.batch)
+        cache.stores[self.store].write_and_attend(&qkv, &self.rope, qk_norm, self.settings, pass.batch)
     }
 }

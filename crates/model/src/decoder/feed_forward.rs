@@ -6,24 +6,40 @@ use pavio_kernels::{Activation, Array, DType, Experts};
 use super::{modules::Linear, pass::Pass};
 use crate::config::Role;
 
+/// `down(activation(gate(x)) * up(x))`.
+pub struct Mlp {
+    pub gate_up: Linear,
+    pub activation: Activation,
+    pub down: Linear,
+}
+
 pub enum FeedForward {
-    /// `down(activation(gate(x)) * up(x))`.
-    Dense { gate_up: Linear, activation: Activation, down: Linear },
-    /// The weighted sum of the few such MLPs that the router chooses for each token.
-    Experts { layer: usize, router: Linear, experts: Experts },
+    Dense(Mlp),
+    /// The weighted sum of the few MLPs that the router chooses for each token, and of one that every token takes.
+    Experts {
+        layer: usize,
+        router: Linear,
+        experts: Experts,
+        shared: Option<Box<Mlp>>,
+    },
+}
+
+impl Mlp {
+    fn forward(&self, pass: &Pass, x: &Array) -> Result<Array> {
+        let inner = self.gate_up.forward_gated(pass, x, self.activation)?;
+        self.down.forward(pass, &inner)
+    }
 }
 
 impl FeedForward {
     /// Both are `[rows, hidden size]`.
     pub fn forward(&self, pass: &Pass, x: &Array) -> Result<Array> {
         match self {
-            Self::Dense { gate_up, activation, down } => {
-                let inner = gate_up.forward_gated(pass, x, *activation)?;
-                down.forward(pass, &inner)
-            }
-            Self::Experts { layer, router, experts } => {
+            Self::Dense(mlp) => mlp.forward(pass, x),
+            Self::Experts { layer, router, experts, shared } => {
                 let logits = router.forward_as(pass, x, DType::F32)?;
-                experts.forward(x, &logits, pass.updates((*layer, Role::ExpertGateUp(0))))
+                let shared = shared.as_ref().map(|mlp| mlp.forward(pass, x)).transpose()?;
+                experts.forward(x, &logits, shared.as_ref(), pass.updates((*layer, Role::ExpertGateUp(0))))
             }
         }
     }

@@ -3,7 +3,9 @@
 use candle_core::Result;
 use pavio_kernels::{Array, StagedBatch};
 
-use super::{attention::SelfAttention, feed_forward::FeedForward, modules::Norm, pass::Pass};
+use super::{
+    attention::SelfAttention, delta::GatedDelta, feed_forward::FeedForward, modules::Norm, pass::Pass,
+};
 use crate::KvCache;
 
 pub struct Layer {
@@ -23,6 +25,7 @@ pub struct Norms {
 /// The part in which a token learns of those before it.
 pub enum Mixer {
     Attention(SelfAttention),
+    Delta(GatedDelta),
 }
 
 impl Layer {
@@ -31,6 +34,7 @@ impl Layer {
         let normed = residual.normed(pass, &self.mixer_norms.input)?;
         match &self.mixer {
             Mixer::Attention(attention) => attention.attend(pass, &normed, cache),
+            Mixer::Delta(delta) => delta.advance(pass, &normed, cache),
         }
     }
 
@@ -38,6 +42,7 @@ impl Layer {
     pub fn finish(&self, pass: &Pass, residual: &mut Residual, mixed: &Array) -> Result<()> {
         let output = match &self.mixer {
             Mixer::Attention(attention) => attention.output.forward(pass, mixed)?,
+            Mixer::Delta(delta) => delta.output.forward(pass, mixed)?,
         };
         residual.add(self.mixer_norms.of_output(pass, output)?);
 

@@ -5,12 +5,16 @@ use std::{collections::HashMap, sync::Arc};
 use bytesize::ByteSize;
 use candle_core::{DType, Device, Tensor};
 use indicatif::ProgressBar;
-use pavio_kernels::{Attention, Backend, Experts, Matrix, Mixture, Precision, QkNorm, RmsNorm, Rope};
+use pavio_kernels::{
+    Activation, Attention, Backend, DeltaHeads, DeltaRule, Experts, Matrix, Mixture, Precision, QkNorm,
+    RmsNorm, Rope,
+};
 
 use super::{
     Decoder,
     attention::SelfAttention,
-    feed_forward::FeedForward,
+    delta::GatedDelta,
+    feed_forward::{FeedForward, Mlp},
     layer::{Layer, Mixer, Norms},
     modules::{HeadNorms, Linear, Norm},
 };
@@ -109,29 +113,50 @@ impl Loader<'_> {
     fn mixer(&self, layer: usize) -> Result<Mixer, ModelError> {
         let place = self.config.cache.place(layer);
         Ok(match self.config.layers[layer].mixer {
-            MixerConfig::Attention { window, rope, scale } => Mixer::Attention(SelfAttention {
+            MixerConfig::Attention { window, rope, scale, has_gates } => Mixer::Attention(SelfAttention {
                 qkv: self.linear((layer, Role::Qkv))?,
                 head_norms: self.head_norms(layer)?,
                 rope: self.ropes[rope].clone(),
-                settings: Attention { window, scale, cache_group: place.group },
+                settings: Attention { window, scale, cache_group: place.group, has_gates },
+                store: place.store,
+                output: self.linear((layer, Role::AttentionOutput))?,
+            }),
+            MixerConfig::Delta(heads) => Mixer::Delta(GatedDelta {
+                input: self.linear((layer, Role::Qkv))?,
+                rule: self.delta_rule(layer, heads)?,
+                norm: self.norm((layer, Role::DeltaNorm))?,
                 store: place.store,
                 output: self.linear((layer, Role::AttentionOutput))?,
             }),
         })
     }
 
+    fn delta_rule(&self, layer: usize, heads: DeltaHeads) -> Result<DeltaRule, ModelError> {
+        let [convolution, rates, biases] =
+            [Role::Convolution, Role::DecayRate, Role::StepBias].map(|role| self.floats((layer, role)));
+        let rates = if self.checkpoint.is_converted { rates? } else { rates?.exp()?.neg()? };
+        Ok(DeltaRule::new(self.backend, heads, &convolution?, &rates, &biases?)?)
+    }
+
     fn feed_forward(&self, layer: usize) -> Result<FeedForward, ModelError> {
         Ok(match self.config.layers[layer].feed_forward {
-            FeedForwardConfig::Dense { activation, .. } => FeedForward::Dense {
-                gate_up: self.linear((layer, Role::GateUp))?,
-                activation,
-                down: self.linear((layer, Role::Down))?,
-            },
-            FeedForwardConfig::Experts(mixture) => FeedForward::Experts {
+            FeedForwardConfig::Dense { activation, .. } => FeedForward::Dense(self.mlp(layer, activation)?),
+            FeedForwardConfig::Experts { mixture, shared_width } => FeedForward::Experts {
                 layer,
                 router: self.linear((layer, Role::Router))?,
                 experts: self.experts(layer, mixture)?,
+                shared: shared_width
+                    .map(|_| self.mlp(layer, mixture.activation).map(Box::new))
+                    .transpose()?,
             },
+        })
+    }
+
+    fn mlp(&self, layer: usize, activation: Activation) -> Result<Mlp, ModelError> {
+        Ok(Mlp {
+            gate_up: self.linear((layer, Role::GateUp))?,
+            activation,
+            down: self.linear((layer, Role::Down))?,
         })
     }
 
@@ -169,10 +194,13 @@ impl Loader<'_> {
         Ok(Linear { slot, matrix: self.matrix(slot)? })
     }
 
+    fn floats(&self, slot: Slot) -> Result<Tensor, ModelError> {
+        Ok(self.checkpoint.weight(&self.slots[&slot][0])?.read_all()?)
+    }
+
     fn norm(&self, slot: Slot) -> Result<Norm, ModelError> {
-        let weight = self.checkpoint.weight(&self.slots[&slot][0])?.read_all()?;
-        let needs_offset = self.config.kind.is_gemma && !self.checkpoint.has_offset_norms;
-        let weight = if needs_offset { (weight + 1.0)? } else { weight };
+        let offset = if self.checkpoint.is_converted { 0.0 } else { self.config.norm_offset(slot.1) };
+        let weight = (self.floats(slot)? + offset)?;
         Ok(Norm { slot, norm: RmsNorm::new(self.backend, self.precision, &weight, self.config.norm_eps)? })
     }
 

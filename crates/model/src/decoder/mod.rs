@@ -3,12 +3,14 @@
 //! | module | job |
 //! |---|---|
 //! | `layer` | norms and the residual stream, around a mixer and a feed-forward part |
-//! | `attention` | the mixer of every family so far |
+//! | `attention` | one mixer |
+//! | `delta` | the other: the gated delta rule |
 //! | `feed_forward` | the gated MLP, or a mixture of experts |
 //! | `modules`, `pass` | the matrices and norms that those are made of, which apply each row's adapter themselves |
 //! | `load` | from a checkpoint to a decoder |
 
 mod attention;
+mod delta;
 mod feed_forward;
 mod layer;
 mod load;
@@ -16,7 +18,9 @@ mod modules;
 mod pass;
 
 use candle_core::Result;
-use pavio_kernels::{Array, Backend, KvStore, Matrix, Precision, Runner, StagedBatch, StepLimits};
+use pavio_kernels::{
+    Array, Backend, KvStore, Matrix, Precision, Runner, StagedBatch, StateCounts, StateStore, StepLimits,
+};
 
 use crate::{KvCache, ModelConfig};
 use layer::{Layer, Residual};
@@ -41,7 +45,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Writes the batch's keys and values, and gives `f32` `[logit rows, vocabulary]` if it asks for any. It never
+    /// Writes the batch's keys, values and states, and gives `f32` `[logit rows, vocabulary]` if it asks for any. It never
     /// reads from the device.
     ///
     /// `adapters` ascend, and each has [joined](crate::Adapter::join) the batch. The logits are as wide as the largest
@@ -83,21 +87,27 @@ impl Decoder {
         &self.config
     }
 
-    pub fn new_cache(&self, num_blocks: usize) -> Result<KvCache> {
-        let store = |_| KvStore::new(&self.backend, self.precision, self.config.heads, num_blocks);
-        (0..self.config.cache.layers_per_group()).map(store).collect::<Result<_>>().map(KvCache)
+    /// `states` matter only if it has recurrent layers.
+    pub fn new_cache(&self, num_blocks: usize, states: StateCounts) -> Result<KvCache> {
+        let (Self { backend, precision, config, .. }, layout) = (self, &self.config.cache);
+        let stores = (0..layout.layers_per_group())
+            .map(|_| KvStore::new(backend, *precision, config.heads, num_blocks));
+        let states = config
+            .delta_heads()
+            .map(|heads| StateStore::new(backend, *precision, heads, layout.num_recurrent_layers(), states));
+        Ok(KvCache::new(stores.collect::<Result<_>>()?, states.transpose()?))
     }
 
     /// A runner for this decoder and that cache, which on a GPU holds all the memory and graphs that its steps need.
     pub fn warm_up(&self, limits: StepLimits, cache: &mut KvCache) -> Result<Runner> {
-        let mut runner = Runner::with_cache_groups(&self.backend, limits, self.config.cache.groups().len())?;
+        let mut runner = Runner::with_caches(&self.backend, limits, self.config.cache.caches())?;
         runner.warm_up(&mut |batch| self.forward(batch, &[], cache))?;
         Ok(runner)
     }
 
     /// The memory that is free for a KV cache and adapters once a runner has warmed up.
     pub fn measure_free_memory(&self, limits: StepLimits) -> Result<u64> {
-        let mut cache = self.new_cache(1)?;
+        let mut cache = self.new_cache(1, StateCounts::default())?;
         let _runner = self.warm_up(limits, &mut cache)?;
         self.backend.free_memory().map_err(candle_core::Error::wrap)
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{Activation, Array, DType, Heads, Matrix, QkNorm, RmsNorm, Updates, gated};
+use pavio_kernels::{Activation, Array, Attention, DType, Matrix, QkNorm, RmsNorm, Updates, gated};
 
 use super::pass::Pass;
 use crate::config::{Role, Slot};
@@ -62,11 +62,41 @@ impl Norm {
         Ok(normed)
     }
 
+    /// The norm for a kernel that treats all rows alike, unless an adapter has its own.
+    pub fn of_all_rows(&self, pass: &Pass) -> Option<&RmsNorm> {
+        pass.having(|adapter| adapter.norms.get(&self.slot)).next().is_none().then_some(&self.norm)
+    }
+
+    pub fn apply_in_place(&self, pass: &Pass, x: &Array, columns: Range<usize>) -> Result<()> {
+        normalise_in_place(pass, self.slot, &self.norm, x, columns)
+    }
+
     fn mend(&self, pass: &Pass, x: &Array, normed: &Array) -> Result<()> {
         pass.having(|adapter| adapter.norms.get(&self.slot)).try_for_each(|(rows, own)| {
             own.apply_into(&x.rows(rows.clone())?, 0..x.dims().1, &normed.rows(rows)?)
         })
     }
+}
+
+/// Normalises each head in some columns of `x`: with `base`, or with what a row's adapter has in its place.
+fn normalise_in_place(
+    pass: &Pass,
+    slot: Slot,
+    base: &RmsNorm,
+    x: &Array,
+    columns: Range<usize>,
+) -> Result<()> {
+    let apply = |norm: &RmsNorm, rows: Range<usize>| match rows.is_empty() {
+        true => Ok(()),
+        false => x.rows(rows).and_then(|own| norm.apply_into(&own, columns.clone(), &own)),
+    };
+    let mut next_row = 0;
+    for (rows, own) in pass.having(|adapter| adapter.norms.get(&slot)) {
+        apply(base, next_row..rows.start)?;
+        next_row = rows.end;
+        apply(own, rows)?;
+    }
+    apply(base, next_row..x.dims().0)
 }
 
 /// The norms of each query head and each key head.
@@ -78,26 +108,22 @@ pub struct HeadNorms {
 impl HeadNorms {
     /// The attention kernel normalises all rows alike, so this usually gives the norms for it to apply. Where an adapter
     /// has its own, this normalises `qkv` in place instead.
-    pub fn apply_or_defer(&self, pass: &Pass, qkv: &Array) -> Result<Option<&QkNorm>> {
+    pub fn apply_or_defer(&self, pass: &Pass, qkv: &Array, attention: Attention) -> Result<Option<&QkNorm>> {
         let (query, key) = ((self.layer, Role::QueryNorm), (self.layer, Role::KeyNorm));
         if pass.having(|adapter| adapter.norms.get(&query).or(adapter.norms.get(&key))).next().is_none() {
             return Ok(Some(&self.norms));
         }
-        let Heads { num_query, num_kv, dim } = pass.config.heads;
-        let (queries, keys) = (0..num_query * dim, num_query * dim..(num_query + num_kv) * dim);
-        for (slot, base, columns) in [(query, &self.norms.query, queries), (key, &self.norms.key, keys)] {
-            let apply = |norm: &RmsNorm, rows: Range<usize>| match rows.is_empty() {
-                true => Ok(()),
-                false => qkv.rows(rows).and_then(|own| norm.apply_into(&own, columns.clone(), &own)),
-            };
-            let mut next_row = 0;
-            for (rows, own) in pass.having(|adapter| adapter.norms.get(&slot)) {
-                apply(base, next_row..rows.start)?;
-                next_row = rows.end;
-                apply(own, rows)?;
-            }
-            apply(base, next_row..qkv.dims().0)?;
+        let heads = pass.config.heads;
+        let columns = |first: usize, count: usize| {
+            let start = attention.first_column(heads, first);
+            start..start + count * heads.dim
+        };
+        // Gates lie between the queries.
+        let neighbours = if attention.has_gates { 1 } else { heads.num_query };
+        for first in (0..heads.num_query).step_by(neighbours) {
+            normalise_in_place(pass, query, &self.norms.query, qkv, columns(first, neighbours))?;
         }
+        normalise_in_place(pass, key, &self.norms.key, qkv, columns(heads.num_query, heads.num_kv))?;
         Ok(None)
     }
 }

@@ -14,6 +14,7 @@ fn load(folder: &Path) -> Result<Decoder, ModelError> {
     let request = MemoryRequest {
         is_gpu: false,
         free_bytes: 1 << 30,
+        host_bytes: 0,
         precision: BF16,
         kv_bytes: None,
         max_context: None,

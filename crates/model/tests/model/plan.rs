@@ -15,7 +15,14 @@ fn qwen3_8b() -> ModelConfig {
 }
 
 fn request(is_gpu: bool, free_gib: u64) -> MemoryRequest {
-    MemoryRequest { is_gpu, free_bytes: free_gib * GIB, precision: BF16, kv_bytes: None, max_context: None }
+    MemoryRequest {
+        is_gpu,
+        free_bytes: free_gib * GIB,
+        host_bytes: 8 << 30,
+        precision: BF16,
+        kv_bytes: None,
+        max_context: None,
+    }
 }
 
 #[test]

@@ -84,7 +84,7 @@ impl Check {
 
         let adapter_bytes = adapters.iter().map(|it| it.weights.device_bytes(model.precision)).sum();
         let here = Capacity::of(&backend)?;
-        let planned = self.gpu_bytes.map_or(here, |free_bytes| Capacity { is_gpu: true, free_bytes });
+        let planned = self.gpu_bytes.map_or(here, |free_bytes| Capacity { is_gpu: true, free_bytes, ..here });
         check_memory(report, &model, planned.less(adapter_bytes));
 
         if let Some(reference) = self.reference.filter(|_| adapters.len() == num_adapters) {
@@ -107,16 +107,20 @@ fn check_weights(
     let ModelConfig { family, num_layers, heads, max_positions, .. } = config;
     let window =
         config.sliding_window().map(|(size, count)| format!(", a window of {size} in {count} layers"));
+    let recurrent = config
+        .delta_heads()
+        .map(|_| format!(", the gated delta rule in {} layers", config.cache.num_recurrent_layers()));
     let experts = config.mixture.map(|mixture| {
         format!(", {} of {} experts for each token", mixture.routing.num_chosen, mixture.routing.num_experts)
     });
     let architecture = format!(
-        "{family}: {:.0}M weights, {num_layers} layers, {} heads of {} over {} KV heads, {max_positions} positions{}{}",
+        "{family}: {:.0}M weights, {num_layers} layers, {} heads of {} over {} KV heads, {max_positions} positions{}{}{}",
         config.num_weights() as f64 / 1e6,
         heads.num_query,
         heads.dim,
         heads.num_kv,
         window.unwrap_or_default(),
+        recurrent.unwrap_or_default(),
         experts.unwrap_or_default()
     );
     report.line(

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use futures::stream::{self, SelectAll, StreamExt};
-use pavio_chat::{Output, StopCheck};
-use pavio_engine::{ChoiceRules, EngineRequest, SamplingParams, TokenId};
+use pavio_chat::{Output, Role, StopCheck};
+use pavio_engine::{ChoiceRules, EngineRequest, PromptOutline, SamplingParams, TokenId};
 
 use super::pacing::PacedConstraint;
 use super::{ChoiceReader, Generation, PromptState};
 use crate::job::TokenizedPrompt;
-use crate::{JobError, Runtime, TokenizedJob};
+use crate::{Input, JobError, Runtime, TokenizedJob};
 
 impl Runtime {
     /// Whatever the engine refuses shows here, before any event.
@@ -34,6 +34,7 @@ impl Runtime {
             let readers: Vec<_> = (0..job.sampling.n).map(|_| ChoiceReader::new(output.parser())).collect();
             let num_tokens = tokens.len();
             let request = EngineRequest {
+                outline: outline(&job.input, &tokens, stop_tokens),
                 prompt: tokens,
                 choices: readers.iter().map(|reader| rules(&output, reader)).collect(),
                 sampling: SamplingParams { seed, ..params.clone() },
@@ -64,6 +65,18 @@ impl Runtime {
             num_cached_tokens: 0,
             first_token_at: None,
         })
+    }
+}
+
+fn outline(input: &Input, prompt: &[TokenId], stop_tokens: &[TokenId]) -> PromptOutline {
+    let Input::Chat(conversation) = input else { return PromptOutline::default() };
+    let has_preamble = !conversation.tools.is_empty()
+        || conversation.messages.first().is_some_and(|first| first.role == Role::System);
+    // A template ends each message with a token that also ends a reply.
+    let first_end = prompt.iter().position(|token| stop_tokens.contains(token));
+    PromptOutline {
+        preamble_len: first_end.filter(|_| has_preamble).unwrap_or(0),
+        continues_turn: conversation.messages.last().is_some_and(|last| last.role == Role::Tool),
     }
 }
 

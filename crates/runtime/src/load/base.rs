@@ -30,11 +30,17 @@ pub struct FoundModel<'a> {
 pub struct Capacity {
     pub is_gpu: bool,
     pub free_bytes: u64,
+    /// What the host has free.
+    pub host_bytes: u64,
 }
 
 impl Capacity {
     pub fn of(backend: &Backend) -> Result<Self, LoadError> {
-        Ok(Self { is_gpu: backend.is_gpu(), free_bytes: backend.free_memory()? })
+        Ok(Self {
+            is_gpu: backend.is_gpu(),
+            free_bytes: backend.free_memory()?,
+            host_bytes: Backend::free_host_memory(),
+        })
     }
 
     pub fn less(self, num_bytes: u64) -> Self {
@@ -143,7 +149,7 @@ impl<'a> FoundModel<'a> {
     pub fn plan_in(
         &self,
         precision: Precision,
-        Capacity { is_gpu, free_bytes }: Capacity,
+        Capacity { is_gpu, free_bytes, host_bytes }: Capacity,
     ) -> Result<MemoryPlan, LoadError> {
         if precision.has_int8_cache && !is_gpu {
             return Err(LoadError::Invalid("--kv-dtype int8 needs a GPU; leave it out on a CPU".into()));
@@ -151,7 +157,7 @@ impl<'a> FoundModel<'a> {
         let Settings { kv_bytes, max_context, .. } = *self.settings;
         Ok(MemoryPlan::new(
             &self.config,
-            MemoryRequest { is_gpu, free_bytes, precision, kv_bytes, max_context },
+            MemoryRequest { is_gpu, free_bytes, host_bytes, precision, kv_bytes, max_context },
         )?)
     }
 
@@ -224,6 +230,7 @@ impl<'a> FoundModel<'a> {
     pub fn engine_options(&self, plan: &MemoryPlan, max_queue: usize) -> EngineOptions {
         EngineOptions {
             num_blocks: plan.num_blocks,
+            num_snapshots: plan.states().num_snapshots,
             limits: plan.limits,
             num_tokens: self.chat.vocab_size(),
             max_queue,
@@ -233,7 +240,8 @@ impl<'a> FoundModel<'a> {
     fn check_kernels(&self, gpu: &Backend) -> Result<(), LoadError> {
         let formats = self.config.block_formats(self.precision);
         let routing = self.config.mixture.map(|mixture| mixture.routing);
-        let served = Served { precision: self.precision, heads: self.config.heads, routing, formats };
+        let (heads, delta_heads) = (self.config.heads, self.config.delta_heads());
+        let served = Served { precision: self.precision, heads, delta_heads, routing, formats };
         let count = before_serving(gpu, &served).map_err(|error| {
             let remedy = "run `pavio gpu-check --small` and report what it prints";
             LoadError::Invalid(format!("{error}. Pavio will not serve from it: {remedy}"))

@@ -164,7 +164,7 @@ impl Loader<'_> {
     fn start_script(&self, model: FoundModel, path: &Path) -> Result<Started, LoadError> {
         let script = Script::read(path, &model.chat).within(format_args!("--script {}", path.display()))?;
         self.report_chat(&model.chat, model.config.vocab_size);
-        let plan = model.plan(Capacity { is_gpu: false, free_bytes: u64::MAX })?;
+        let plan = model.plan(Capacity { is_gpu: false, free_bytes: u64::MAX, host_bytes: u64::MAX })?;
         self.settings.report("context", model.describe_context(&plan));
         let options = model.engine_options(&plan, self.lineup.max_queue);
         let served =

@@ -1,4 +1,5 @@
 mod fairness;
+mod states;
 mod windows;
 mod world;
 
@@ -7,6 +8,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use self::world::{Ask, Step, World};
 use super::*;
+use crate::PromptOutline;
 
 #[derive(Clone, Debug)]
 enum Action {
@@ -57,8 +59,10 @@ prop_compose! {
         adapter in prop::option::weighted(0.2, 0..2_u8),
         wants_all_logits in prop::bool::weighted(0.1),
         will_return: bool,
+        outline in (0..120_usize, any::<bool>()),
     ) -> Action {
-        let ask = Ask { prompt: Vec::new(), num_new, scope, adapter, wants_all_logits, will_return };
+        let outline = PromptOutline { preamble_len: outline.0, continues_turn: outline.1 };
+        let ask = Ask { prompt: Vec::new(), num_new, scope, adapter, wants_all_logits, will_return, outline };
         Action::Add { family, fork, len, ask }
     }
 }
@@ -99,7 +103,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(800))]
+    #![proptest_config(seeded(1200))]
 
     #[test]
     fn no_leak_no_double_use_no_starvation(
@@ -109,14 +113,19 @@ proptest! {
         spare_tokens in 0..70_usize,
         actions in prop::collection::vec(action(), 0..150),
         ends_by_clearing: bool,
+        num_snapshots in prop::option::weighted(0.6, 0..6_usize),
     ) {
         let mut world = World::with_groups(&groups, blocks_per_group * groups.len(), max_sequences + spare_tokens, max_sequences);
+        if let Some(num_snapshots) = num_snapshots.filter(|_| groups.iter().all(|&kind| kind == CacheKind::Full)) {
+            world = world.with_states(num_snapshots);
+        }
         actions.into_iter().for_each(|action| act(&mut world, action));
         if ends_by_clearing {
             act(&mut world, Action::ClearCache);
         }
         world.drain();
         prop_assert!(!ends_by_clearing || world.slots.is_empty(), "keys and values outlast a cleared cache");
+        prop_assert!(!ends_by_clearing || world.states.is_empty(), "a state outlasts a cleared cache");
     }
 }
 

@@ -8,7 +8,8 @@ use std::{
 
 use pavio_kernels::BLOCK_SIZE;
 
-use super::super::*;
+use super::{super::*, states::States};
+use crate::PromptOutline;
 
 pub const CHEAP_ROWS: usize = 12;
 /// Short, so that sequences fall overdue in small tests.
@@ -24,6 +25,7 @@ pub struct Ask {
     pub adapter: Option<u8>,
     pub wants_all_logits: bool,
     pub will_return: bool,
+    pub outline: PromptOutline,
 }
 
 /// What every sequence meets in a step.
@@ -46,6 +48,7 @@ pub struct World {
     pub scheduler: Scheduler,
     /// Each with the cache group that wrote it.
     pub slots: HashMap<usize, (usize, u64)>,
+    pub states: States,
     pub live: BTreeMap<SequenceId, Live>,
     /// The sequences whose tokens are read after the next step is planned.
     unread: Vec<SequenceId>,
@@ -86,11 +89,16 @@ impl World {
                 ..Scheduler::new(num_blocks, groups, limits, CHEAP_ROWS)
             },
             slots: HashMap::new(),
+            states: States::default(),
             live: BTreeMap::new(),
             unread: Vec::new(),
             num_added: 0,
             num_computed: 0,
         }
+    }
+
+    pub fn with_states(self, num_snapshots: usize) -> Self {
+        Self { scheduler: self.scheduler.with_states(num_snapshots), ..self }
     }
 
     pub fn add(&mut self, mut ask: Ask) -> SequenceId {
@@ -99,7 +107,9 @@ impl World {
         self.num_added += 1;
         let (id, scope) = (SequenceId(self.num_added), BlockHash::root(&[ask.scope]));
         let root = ask.adapter.map_or(scope, |adapter| scope.adapted([adapter; 32]));
-        self.scheduler.add(Sequence::new(id, ask.prompt.clone(), scope, root, ask.wants_all_logits));
+        let mut sequence = Sequence::new(id, ask.prompt.clone(), scope, root, ask.wants_all_logits);
+        sequence.outline = ask.outline;
+        self.scheduler.add(sequence);
         let final_len = (ask.prompt.len() + ask.num_new).min(max_context);
         self.live.insert(id, Live { tokens: ask.prompt.clone(), final_len, ask });
         id
@@ -111,9 +121,10 @@ impl World {
 
     /// Wipes what is due, and checks the books.
     pub fn settle(&mut self) {
+        self.states.change(self.scheduler.take_state_changes());
         let wiped = self.scheduler.take_blocks_to_wipe();
         self.slots.retain(|slot, _| !wiped.contains(&((slot / BLOCK_SIZE) as BlockId)));
-        let Scheduler { pool, running, waiting, .. } = &self.scheduler;
+        let Scheduler { pools: Pools { blocks: pool, .. }, running, waiting, .. } = &self.scheduler;
         let all = || running.iter().chain(waiting.values().flat_map(BTreeMap::values));
         pool.assert_matches(all().flat_map(|sequence| sequence.blocks.held()));
         let mut ids: Vec<_> = all().map(|sequence| sequence.id).collect();
@@ -128,7 +139,7 @@ impl World {
     /// The oldest sequence of each scope, if it runs and is alone or holds less than an equal share of the pool. Only
     /// the growth of an overdue sequence comes before those.
     fn safe_from_preemption(&self) -> Vec<SequenceId> {
-        let Scheduler { running, pool, limits, .. } = &self.scheduler;
+        let Scheduler { running, pools: Pools { blocks: pool, .. }, limits, .. } = &self.scheduler;
         let oldest: BTreeMap<_, _> = self.live.iter().rev().map(|(&id, live)| (live.ask.scope, id)).collect();
         let is_modest = |it: &Sequence| {
             let most = |kind: &CacheKind| kind.most_blocks(it.tokens.len(), limits.max_tokens);
@@ -142,13 +153,16 @@ impl World {
     /// Gives the rows of each sequence that took part.
     pub fn step(&mut self, step: Step) -> BTreeMap<SequenceId, usize> {
         let limits = self.scheduler.limits;
-        let groups = self.scheduler.pool.groups().to_vec();
+        let groups = self.scheduler.pools.blocks.groups().to_vec();
         let safe = self.safe_from_preemption();
         let planned = self.scheduler.schedule(|id| {
             let right = std::iter::repeat_n(self.live[&id].tokens[0], step.num_right_guesses);
             let tokens = right.chain(std::iter::repeat_n(WRONG_TOKEN, step.num_wrong_guesses));
             tokens.map(|token| Guess { token, chance: step.chance }).collect()
         });
+        let planned: Vec<_> = planned.iter().map(|it| it.id).collect();
+        self.states.change(self.scheduler.take_state_changes());
+        let planned: Vec<_> = planned.into_iter().map(|id| self.scheduler.sequence(id)).collect();
 
         let rows: BTreeMap<_, _> =
             planned.iter().map(|it| (it.id, it.positions.len() + it.draft.len())).collect();
@@ -186,6 +200,10 @@ impl World {
         self.slots.extend(written);
         for sequence in &planned {
             let expected = expected(sequence);
+            sequence
+                .state_step()
+                .into_iter()
+                .for_each(|state| self.states.advance(state, sequence.positions.start, &expected));
             for (group, kind) in groups.iter().enumerate() {
                 let first_seen =
                     kind.window().map_or(0, |window| (sequence.positions.start + 1).saturating_sub(window));

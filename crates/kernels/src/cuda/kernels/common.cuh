@@ -98,6 +98,8 @@ INLINE float fast_exp2(float x) {
   return y;
 }
 
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 // Mirrors pointwise.rs.
 enum Gate : u32 { NO_GATE, SILU, GELU };
 

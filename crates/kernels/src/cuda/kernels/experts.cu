@@ -68,13 +68,13 @@ INLINE void cut_into_tiles(const Choices& choices, u32* counts) {
 }
 
 // One block. An expert's pairs come in any order, on which no result depends.
-extern "C" __global__ void __launch_bounds__(WARP * WARP) choose_experts_f32(const float* logits, Choices choices) {
+extern "C" __global__ void __launch_bounds__(WARP * WARP) choose_experts_f32(Choices choices) {
   __shared__ u32 counts[MAX_EXPERTS];
   for (u32 expert = threadIdx.x; expert < choices.num_experts; expert += blockDim.x) counts[expert] = 0;
   for (u32 tile = threadIdx.x; tile < choices.num_tiles; tile += blockDim.x) choices.tiles[tile] = {};
   __syncthreads();
   for (u32 row = threadIdx.x / WARP; row < choices.num_rows; row += blockDim.x / WARP) {
-    choose(choices, logits + u64(row) * choices.num_experts, row, counts);
+    choose(choices, choices.logits + u64(row) * choices.num_logits, row, counts);
   }
   __syncthreads();
   if (threadIdx.x < WARP) cut_into_tiles(choices, counts);
@@ -116,11 +116,17 @@ INLINE void adapt(const PairInputs& inputs, Outputs outputs) {
   }
 }
 
-// Grid: (rows, any).
+// Grid: (rows, any). `shared` is null without a shared expert.
 template <int N, class T>
-INLINE void combine(const Choices& choices, const T* results, T* sums, u32 width) {
+INLINE void combine(const Choices& choices, const T* results, const T* shared, T* sums, u32 width) {
   for (u32 at = (blockIdx.y * blockDim.x + threadIdx.x) * N; at < width; at += gridDim.y * blockDim.x * N) {
     Vector<float, N> sum = {};
+    if (shared) {
+      const float weight = sigmoid(choices.logits[u64(blockIdx.x) * choices.num_logits + choices.num_experts]);
+      sum = load<N>(shared + u64(blockIdx.x) * width + at);
+#pragma unroll
+      for (u32 i = 0; i < N; i++) sum.at[i] *= weight;
+    }
     for (u32 pair = blockIdx.x * choices.num_chosen; pair < (blockIdx.x + 1) * choices.num_chosen; pair++) {
       const auto result = load<N>(results + u64(pair) * width + at);
 #pragma unroll
@@ -137,8 +143,8 @@ INLINE void combine(const Choices& choices, const T* results, T* sums, u32 width
     });                                                                                                       \
   }                                                                                                           \
   extern "C" __global__ void adapt_experts_##T(PairInputs inputs, Outputs outputs) { adapt<T>(inputs, outputs); } \
-  extern "C" __global__ void combine_experts_##T(Choices choices, const T* results, T* sums, u32 width) {     \
-    BY_WIDTH(width, combine, choices, results, sums, width);                                                  \
+  extern "C" __global__ void combine_experts_##T(Choices choices, const T* results, const T* shared, T* sums, u32 width) { \
+    BY_WIDTH(width, combine, choices, results, shared, sums, width);                                          \
   }
 FOR_EACH_FORMAT(EXPERTS)
 

@@ -13,7 +13,8 @@ struct Choices {
   float* weights;
   u32* order;
   ExpertTile* tiles;
-  u32 num_rows, num_experts, num_chosen, is_normalised, tile_rows, num_tiles;
+  const float* logits;
+  u32 num_logits, num_rows, num_experts, num_chosen, is_normalised, tile_rows, num_tiles;
 };
 struct PairInputs {
   Choices choices;

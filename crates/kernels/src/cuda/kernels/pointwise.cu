@@ -40,6 +40,16 @@ INLINE void gated(const T* gate_up, T* output, u32 width, Gate kind) {
   }
 }
 
+// Grid: (rows, any that covers `width`). The gates of each run of `run_len` columns lie `stride` after the last run's.
+template <class T>
+INLINE void apply_gates(const T* x, const T* gates, T* output, u32 width, u32 source_width, u32 run_len, u32 stride, bool is_silu) {
+  const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= width) return;
+  const float gate = float(gates[u64(blockIdx.x) * source_width + column / run_len * stride + column % run_len]);
+  const u64 at = u64(blockIdx.x) * width + column;
+  output[at] = T(float(x[at]) * sigmoid(gate) * (is_silu ? gate : 1));
+}
+
 // Mirrors pointwise.rs.
 struct RowCopy {
   const void* source;
@@ -99,5 +109,9 @@ extern "C" __global__ void set_columns_f32(float* rows, u32 stride, const u32* c
   COPY(copy_rows, T, T, T) COPY(copy_rows_to_f32, T, T, float) COPY(copy_rows_from_f32, T, float, T) \
   extern "C" __global__ void gated_##T(const T* gate_up, T* output, u32 width, Gate kind) { \
     BY_WIDTH(width, gated, gate_up, output, width, kind);                                   \
+  }                                                                                         \
+  extern "C" __global__ void apply_gates_##T(const T* x, const T* gates, T* output, u32 width, u32 source_width, \
+                                             u32 run_len, u32 stride, u32 is_silu) {        \
+    apply_gates(x, gates, output, width, source_width, run_len, stride, is_silu);           \
   }
 FOR_EACH_FORMAT(POINTWISE)

@@ -6,7 +6,8 @@ struct Rotation {
   const float* table;  // [positions, cos | sin], `width` wide
   const float *query_weight, *key_weight;
   float query_eps, key_eps;
-  u32 width;  // The elements of a head that turn, from the first.
+  u32 width;      // The elements of a head that turn, from the first.
+  u32 has_gates;  // Then as many gates follow each query head.
 };
 
 // [warps, dim]
@@ -54,7 +55,8 @@ INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const
   const u32 block = is_query ? 0 : layer.block_of(row.table, row.position);
 
   float* x = heads + threadIdx.x / WARP * dim;
-  copy_head(x, qkv + (u64(blockIdx.x) * num_heads + head) * dim, dim);
+  const u32 num_gates = rotation.has_gates ? layer.num_query : 0;
+  copy_head(x, qkv + (u64(blockIdx.x) * (num_heads + num_gates) + head + min(head, num_gates)) * dim, dim);
   __syncwarp();
   if (!is_value) {
     const float* weight = is_query ? rotation.query_weight : rotation.key_weight;

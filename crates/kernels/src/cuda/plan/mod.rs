@@ -6,6 +6,7 @@
 mod attention;
 mod prefixes;
 mod runs;
+mod states;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ use self::{
     attention::{Division, Row, Split, Tile, Work},
     prefixes::{MAX_PREFIXES, Prefix},
     runs::Run,
+    states::{StateSpan, state_spans},
 };
 pub(super) use self::{
     attention::{MAX_DECODE_ROWS, SPLIT_TOKENS},
@@ -78,6 +80,7 @@ pub(super) struct Layout {
     pub merges: Section,
     /// The adapters of all rows, and of the logit rows.
     pub runs: Option<[Runs; 2]>,
+    pub states: Section,
     pub tables: Section,
     /// Pairs of a row and the draw that gives its token.
     pub drawn: Section,
@@ -100,8 +103,8 @@ impl Planner {
     /// The most words that [`pack`](Self::pack) gives within `limits`.
     pub fn capacity(&self, limits: StepLimits, num_cache_groups: usize) -> usize {
         // A token, a logit row, a member, a merge, a drawn pair and two adapters' addresses, then the records.
-        let row_words =
-            10 + (size_of::<Row>() + size_of::<Split>() + size_of::<Tile>() + 2 * size_of::<Run>()) / 4;
+        let attention_bytes = size_of::<Row>() + size_of::<Split>() + size_of::<Tile>();
+        let row_words = 10 + (attention_bytes + size_of::<StateSpan>() + 2 * size_of::<Run>()) / 4;
         let spare_tiles = self.0.max_shared_tiles(0, MAX_PREFIXES);
         let spare_words = (self.0.max_splits(0) * size_of::<Split>() + spare_tiles * size_of::<Tile>()) / 4;
         let alignment_words = 16;
@@ -150,6 +153,7 @@ impl Planner {
             members: append(&mut words, &members),
             splits: append(&mut words, &splits),
             merges: append(&mut words, &merges),
+            states: append(&mut words, &state_spans(sequences, form.bucket)),
             tables: append(&mut words, &tables),
             drawn: append(&mut words, &sequences.drawn),
             tile_len: self.0.tile_len,

@@ -1,11 +1,14 @@
 //! Divides a device's memory: by estimate before anything is loaded, and on a GPU again by what the warm-up took.
 
+mod states;
+
 use std::fmt;
 
 use bytesize::ByteSize;
-use pavio_kernels::{BLOCK_SIZE, Precision, Quantization, StepLimits};
+use pavio_kernels::{BLOCK_SIZE, Precision, Quantization, StateCounts, StepLimits};
 
 use crate::ModelConfig;
+use states::StatePlan;
 
 /// The default KV pool on a CPU, whose memory other programs need too.
 const CPU_KV_BYTES: u64 = 2 << 30;
@@ -31,6 +34,8 @@ const CPU_LIMITS: StepLimits = StepLimits { max_tokens: 256, max_sequences: 64, 
 pub struct MemoryRequest {
     pub is_gpu: bool,
     pub free_bytes: u64,
+    /// What is free in the host's memory, beside a GPU.
+    pub host_bytes: u64,
     pub precision: Precision,
     pub kv_bytes: Option<u64>,
     pub max_context: Option<usize>,
@@ -49,6 +54,7 @@ pub struct MemoryPlan {
     working_bytes: u64,
     kv_bytes: u64,
     has_windows: bool,
+    states: Option<StatePlan>,
     adapter_bytes: u64,
 }
 
@@ -118,14 +124,17 @@ impl MemoryPlan {
         let least_default = if request.kv_bytes.is_some() { BLOCK_SIZE } else { MIN_DEFAULT_CONTEXT };
         let least_context = request.max_context.unwrap_or(least_default.min(natural_context));
         let least_kv = request.kv_bytes.unwrap_or(bytes_for(least_context));
-        let spare = free_bytes.saturating_sub(weight_bytes + working_bytes);
+        let for_caches = free_bytes.saturating_sub(weight_bytes + working_bytes);
+        let states = StatePlan::new(config, request, widest_limits.max_sequences, for_caches, least_kv);
+        let beside_kv = working_bytes + states.map_or(0, StatePlan::device_bytes);
+        let spare = free_bytes.saturating_sub(weight_bytes + beside_kv);
         if least_kv > spare {
             let fitting_context =
                 cache.longest_context((spare / block_bytes) as usize, max_tokens, max_context);
             let fitting_format = [Quantization::Q8_0, Quantization::Q4K]
                 .map(|it| Precision { quantization: Some(it), ..precision })
                 .into_iter()
-                .find(|&it| config.weight_bytes(it) + working_bytes + bytes_for(least_context) <= free_bytes);
+                .find(|&it| config.weight_bytes(it) + beside_kv + bytes_for(least_context) <= free_bytes);
             let remedy = if request.kv_bytes.is_some() && fitting_context >= least_context {
                 format!("pass --kv-memory {}MiB or less", spare >> 20)
             } else if fitting_context >= BLOCK_SIZE {
@@ -140,10 +149,10 @@ impl MemoryPlan {
                     .to_owned()
             };
             return Err(PlanError::DoesNotFit {
-                needed: ByteSize(least_kv.saturating_add(weight_bytes + working_bytes)),
+                needed: ByteSize(least_kv.saturating_add(weight_bytes + beside_kv)),
                 weights: ByteSize(weight_bytes),
                 kv: ByteSize(least_kv),
-                working: ByteSize(working_bytes),
+                working: ByteSize(beside_kv),
                 free: ByteSize(free_bytes),
                 remedy,
             });
@@ -162,7 +171,8 @@ impl MemoryPlan {
         }
         let num_blocks = ((pool / block_bytes) as usize).min(u32::MAX as usize / BLOCK_SIZE);
         let max_context = cache.longest_context(num_blocks, max_tokens, max_context);
-        let limits = StepLimits { max_context, ..widest_limits };
+        let max_sequences = states.map_or(widest_limits.max_sequences, |states| states.counts.num_slots);
+        let limits = StepLimits { max_context, max_sequences, ..widest_limits };
         let num_tokens = num_blocks * max_context.div_ceil(BLOCK_SIZE)
             / cache.blocks_for(max_context, max_tokens)
             * BLOCK_SIZE;
@@ -178,8 +188,14 @@ impl MemoryPlan {
             kv_bytes,
             num_tokens,
             has_windows: config.sliding_window().is_some(),
+            states,
             adapter_bytes,
         })
+    }
+
+    /// There is a slot for each of the limits' sequences, if the model has recurrent layers.
+    pub fn states(&self) -> StateCounts {
+        self.states.map(|states| states.counts).unwrap_or_default()
     }
 }
 
@@ -194,7 +210,8 @@ pub(crate) fn step_bytes(config: &ModelConfig, limits: StepLimits) -> u64 {
 
 /// All that is held besides weights and cache.
 fn estimate_working_bytes(config: &ModelConfig, is_gpu: bool, limits: StepLimits) -> u64 {
-    let rope = config.ropes.len() * limits.max_context * config.heads.dim;
+    let rope =
+        config.ropes.iter().map(|rope| 2 * rope.frequencies(0).len()).sum::<usize>() * limits.max_context;
     // On a GPU: cuBLAS, the kernels' code and the graphs. On a CPU: the program and its tokenizer.
     let fixed = if is_gpu { 2 * SPARE_BYTES } else { 128 << 20 };
     fixed + step_bytes(config, limits) + (rope * size_of::<f32>()) as u64
@@ -208,7 +225,11 @@ impl fmt::Display for MemoryPlan {
         if self.has_windows {
             write!(f, " in contexts of {}", self.limits.max_context)?;
         }
-        write!(f, ") + {working} working")?;
+        write!(f, ")")?;
+        if let Some(states) = self.states {
+            write!(f, " + {states}")?;
+        }
+        write!(f, " + {working} working")?;
         if self.adapter_bytes > 0 {
             write!(f, " + {} for adapters", ByteSize(self.adapter_bytes))?;
         }
