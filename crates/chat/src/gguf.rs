@@ -14,6 +14,7 @@ use crate::files::ModelFiles;
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN3_5: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -34,7 +35,7 @@ struct Rules {
 const PLAIN: Rules =
     Rules { names: &[], patterns: &[], whole_words: false, composes_accents: false, adds_bos: false };
 
-const RULES: [Rules; 8] = [
+const RULES: [Rules; 9] = [
     Rules {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[LLAMA3],
@@ -49,6 +50,7 @@ const RULES: [Rules; 8] = [
     // Phi-4-mini.
     Rules { names: &["gpt-4o"], patterns: &[GPT4O], ..PLAIN },
     Rules { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], composes_accents: true, ..PLAIN },
+    Rules { names: &["qwen35"], patterns: &[QWEN3_5], composes_accents: true, ..PLAIN },
     Rules { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words: true, adds_bos: true, ..PLAIN },
     Rules { names: &["smollm", "starcoder", "refact"], patterns: &[r"\p{N}", GPT2], ..PLAIN },
     Rules { names: &["gpt-2"], patterns: &[GPT2], ..PLAIN },

@@ -189,7 +189,12 @@ fn check_low_rank(
     };
     // The first leaves some outputs alone, and has ranks that no vector divides. The second takes its blocks two turns.
     let adapters = [
-        vec![part(20, 2, 38, 3, true)?, part(30, 61, 40, 5, false)?, part(50, 101, 30, 9, true)?],
+        vec![
+            part(20, 2, 38, 3, true)?,
+            part(30, 61, 40, 5, false)?,
+            part(50, 101, 30, 9, true)?,
+            part(60, 131, 7, 2, false)?,
+        ],
         vec![part(40, 0, 150, 56, false)?],
         Vec::new(),
     ];

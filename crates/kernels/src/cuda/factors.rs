@@ -8,8 +8,8 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::{Gpu, gpu::Address, memory::Buffer};
 use crate::spec::{LowRankPart, LowRankShapes};
 
-/// The stacked parts of a matrix: query, key and value.
-pub(super) const MAX_PARTS: usize = 3;
+/// The stacked parts of a matrix. The input of the gated delta rule has the most.
+pub(super) const MAX_PARTS: usize = 4;
 pub(super) const MAX_RANK: usize = 1024;
 /// A block of `low_rank_reduce` takes this many ranks, and ranks are padded to it.
 const RANK_STEP: usize = 8;
@@ -29,7 +29,6 @@ struct Factors {
     /// The outputs at which they start. Past every output if there is none.
     later_parts: [u32; MAX_PARTS - 1],
     num_outputs: u32,
-    unused: u32,
 }
 
 /// One allocation: the [`Factors`] for each matrix by its number, and then the numbers that they point to.
@@ -82,7 +81,7 @@ impl FactorTable {
             (factors.rank, factors.num_ranks) = (rank as u32, (parts.len() * rank) as u32);
             factors.num_outputs = tensors[1].dim(0)? as u32;
             factors.later_parts =
-                [1, 2].map(|at| parts.get(at).map_or(u32::MAX, |it| it.first_output as u32));
+                [1, 2, 3].map(|at| parts.get(at).map_or(u32::MAX, |it| it.first_output as u32));
             for (tensor, place) in
                 tensors.into_iter().zip([&mut factors.a, &mut factors.b, &mut factors.scale])
             {

@@ -4,12 +4,12 @@
 #include "tensor_core.cuh"
 
 // These mirror low_rank.rs and plan/runs.rs, which describe them.
-constexpr u32 MAX_RANKS = 3072;
+constexpr u32 MAX_RANKS = 4096;
 constexpr u32 RUN_ROWS = 8;
 struct Factors {
   const void *a, *b;
   const float* scale;
-  u32 rank, num_ranks, second_part, third_part, num_outputs, unused;
+  u32 rank, num_ranks, second_part, third_part, fourth_part, num_outputs;
 };
 struct Run {
   const Factors* table;
@@ -44,7 +44,7 @@ struct Outputs {
   INLINE void complete(float (&sums)[ROWS], const Factors& factors, u32 row, u32 count, u32 matrix_row) const {
     const u32 output = first_output + matrix_row;
     if (output < factors.num_outputs) {
-      const u32 part = (output >= factors.second_part) + (output >= factors.third_part);
+      const u32 part = (output >= factors.second_part) + (output >= factors.third_part) + (output >= factors.fourth_part);
       const T* b = static_cast<const T*>(factors.b) + u64(output) * factors.rank;
       const float* reduced = updates.reduced + u64(row) * MAX_RANKS + part * factors.rank;
       const float scale = factors.scale ? factors.scale[output] : 1;
