@@ -9,6 +9,7 @@ which keeps them small.
 import importlib
 import json
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,7 @@ from families import (
     write_cases,
 )
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
 
 LLAMA_CPP = Path(sys.argv[1])
 sys.path[:0] = [str(LLAMA_CPP), str(LLAMA_CPP / "gguf-py")]
@@ -54,6 +56,12 @@ FORMATS = {
     "blk.1.attn_q": "q8_0",
     "blk.1.attn_output": "q5_0",
     "blk.1.ffn_down": "q5_1",
+}
+TABLE_FORMATS = {
+    f"blk.{index // 5}.{['attn_q', 'attn_k', 'attn_v', 'ffn_gate', 'ffn_up'][index % 5]}": kind
+    for index, kind in enumerate(
+        ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs", "iq4_nl", "mxfp4"]
+    )
 }
 
 
@@ -80,20 +88,32 @@ def floats(name: str, model_type: str, shortest_prompt: int = 1, **settings: Any
         convert(folder, FILES / f"{name}.gguf", file_type)
 
 
-def blocks() -> None:
+def even_importances(path: Path, modules: list[str]) -> None:
+    """The smallest formats need to be told how much each of the 256 inputs matters."""
+    names = [f"{module}.weight".encode() for module in modules]
+    entries = [struct.pack(f"<i{len(name)}sii256f", len(name), name, 1, 256, *[1] * 256) for name in names]
+    path.write_bytes(struct.pack("<i", len(entries)) + b"".join(entries))
+
+
+def quantized(fixture: str, formats: dict[str, str]) -> Any:
     """The expected values come from llama.cpp's Python package, which dequantizes the weights, and rounds
     the inputs of each product with them to 8 bits, as its kernels and ours do."""
-    path = FILES / "blocks.gguf"
+    path = FILES / f"{fixture}.gguf"
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         save_random(folder, torch.bfloat16, "qwen2", std=0.08, **SMALL | {"hidden_size": 256, "head_dim": 16})
         convert(folder, folder / "whole.gguf", "MOSTLY_BF16")
-        choices = [word for it in FORMATS.items() for word in ("--tensor-type", "{}.weight={}".format(*it))]
+        choices = [word for it in formats.items() for word in ("--tensor-type", "{}.weight={}".format(*it))]
+        if formats is TABLE_FORMATS:
+            even_importances(folder / "importances.dat", list(formats))
+            choices += ["--imatrix", "importances.dat"]
         quantizer = LLAMA_CPP / "build/bin/llama-quantize"
-        subprocess.run([quantizer, *choices, folder / "whole.gguf", path, "Q4_K_M", "1"], check=True)
+        subprocess.run(
+            [quantizer, *choices, folder / "whole.gguf", path, "Q4_K_M", "1"], check=True, cwd=folder
+        )
         model = load(folder)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    assert all(tensors[f"{name}.weight"].tensor_type.name.lower() == kind for name, kind in FORMATS.items())
+    assert all(tensors[f"{name}.weight"].tensor_type.name.lower() == kind for name, kind in formats.items())
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, SMALL["num_hidden_layers"])
     for name, parameter in model.named_parameters():
         tensor = tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))]
@@ -102,8 +122,21 @@ def blocks() -> None:
         tensor = tensors.get(f"{names.get_name(name)}.weight", tensors["token_embd.weight"])
         if isinstance(module, torch.nn.Linear) and gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1:
             module.register_forward_pre_hook(lambda _, inputs: in_8_bits(inputs[0].detach()))
-    write_cases(FILES / "blocks.json", model, prompts(), model="gguf/blocks.gguf")
+    write_cases(FILES / f"{fixture}.json", model, prompts(), model=f"gguf/{fixture}.gguf")
+    return model
 
+
+def tables() -> None:
+    """Also four rows of each matrix, as the package dequantizes them."""
+    state = quantized("blocks-tables", TABLE_FORMATS).state_dict()
+    rows = {
+        name: it[:4].clone() for name, it in state.items() if ".layers." in name and it.shape[1:] == (256,)
+    }
+    save_file(rows, FILES / "blocks-tables.safetensors")
+
+
+def blocks() -> None:
+    model = quantized("blocks", FORMATS)
     model.name_or_path = model.config.name_or_path = ""
     settings = LoraConfig(r=2, lora_alpha=3, target_modules=["k_proj", "o_proj", "up_proj"], use_dora=True)
     trained = get_peft_model(model, settings).eval()
@@ -173,6 +206,7 @@ def main() -> None:
     hybrids()
     parts()
     blocks()
+    tables()
 
 
 if __name__ == "__main__":

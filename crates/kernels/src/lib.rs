@@ -47,7 +47,7 @@ pub use array::{Array, Columns};
 pub use attention::{KvStore, QkNorm, Rope};
 pub use backend::Backend;
 pub use batch::{Batch, StagedBatch};
-pub use candle_core::{DType, quantized::GgmlDType};
+pub use candle_core::DType;
 pub use delta::{DeltaRule, StateStore};
 pub use experts::{ExpertParts, Experts};
 pub use low_rank::LowRankSet;

@@ -7,6 +7,7 @@
 //! | `catalog` | short names and defaults |
 //! | `source`, `hub` | from a name to a folder or a GGUF file, downloading if need be |
 //! | `config` | `config.json` or GGUF metadata as the decoder's parameters; each family's description |
+//! | `packing` | the settings of AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 |
 //! | `cache` | what each layer keeps of a sequence, and how the layers share blocks |
 //! | `plan` | dividing memory between weights, the KV cache and recurrent states |
 //! | `checkpoint` | reading safetensors and GGUF files; the cache of quantized weights |
@@ -25,6 +26,7 @@ pub mod embedding;
 mod error;
 mod fingerprint;
 mod hub;
+mod packing;
 mod plan;
 mod progress;
 mod source;

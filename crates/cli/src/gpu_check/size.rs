@@ -1,6 +1,6 @@
 //! How much is measured, and what a step of a model of that size must read.
 
-use pavio_kernels::{GgmlDType, Heads, check::Shape};
+use pavio_kernels::{BlockFormat, Heads, check::Shape};
 
 #[derive(Clone, Copy)]
 pub struct Size {
@@ -84,11 +84,12 @@ pub fn cache_bytes(shape: Shape, num_tokens: usize) -> usize {
 /// What a step must read: the layers, the head, and the keys and values of `num_cached` tokens.
 pub fn step_bytes(shape: Shape, weights: Weights, num_cached: usize) -> f64 {
     let (layer_format, head_format) = match weights {
-        Weights::Bf16 => (GgmlDType::BF16, GgmlDType::BF16),
-        Weights::Q4K => (GgmlDType::Q4K, GgmlDType::Q6K),
+        Weights::Bf16 => (None, None),
+        Weights::Q4K => (Some(BlockFormat::Q4K), Some(BlockFormat::Q6K)),
     };
-    let bytes =
-        |num_weights: usize, format: GgmlDType| num_weights / format.block_size() * format.type_size();
+    let bytes = |num_weights: usize, format: Option<BlockFormat>| {
+        format.map_or(2 * num_weights, |it| num_weights / it.block_size() * it.type_size())
+    };
     let layer = bytes(layer_weights(shape), layer_format) + cache_bytes(shape, num_cached);
     (shape.num_layers * layer + bytes(shape.vocabulary * shape.width, head_format)) as f64
 }

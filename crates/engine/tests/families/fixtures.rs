@@ -197,4 +197,11 @@ pub fn assert_blocks(device: DeviceChoice, bound: f32) {
     }
     let without = dora.mean_error(&model.engine, None);
     assert!(without > 0.2, "the adapter must matter, but changes logprobs by {without}");
+
+    let packed = Fixture::all_in("packed");
+    assert_eq!(packed.len(), 7);
+    for fixture in packed.into_iter().chain([Fixture::read("gguf/blocks-tables")]) {
+        let error = fixture.mean_error(&fixture.start(device, EXACT).engine, None);
+        assert!(error < bound, "{}: logprobs are off by {error} on average", fixture.name);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Result, Tensor, quantized::GgmlDType};
+use candle_core::{DType, Device, Result, Tensor};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
 use super::{
@@ -12,8 +12,8 @@ use super::{
     random, rows_of, tolerance,
 };
 use crate::{
-    Activation, Array, BLOCK_FORMATS, Batch, ExpertParts, Experts, LowRankPart, LowRankSet, Mixture, Routing,
-    Runner, StagedBatch, Updates, reference,
+    Activation, Array, BLOCK_FORMATS, Batch, BlockFormat, ExpertParts, Experts, LowRankPart, LowRankSet,
+    Mixture, Routing, Runner, StagedBatch, Updates, reference,
 };
 
 /// An adapter's parts for each matrix: every expert's `gate | up`, and then every `down`.
@@ -26,7 +26,7 @@ struct Case {
     hidden_size: usize,
     width: usize,
     /// Of gate, up and down.
-    formats: [Option<GgmlDType>; 3],
+    formats: [Option<BlockFormat>; 3],
 }
 
 /// Experts on the device, and their gate, up and down on the CPU.
@@ -192,13 +192,13 @@ fn of_floats(dtype: DType, routing: Routing) -> Case {
     Case { dtype, routing, hidden_size: 72, width: 24, formats: [None; 3] }
 }
 
-fn of_blocks(dtype: DType, format: GgmlDType) -> Case {
-    let formats = [Some(format), Some(format), Some(GgmlDType::Q8_0)];
+fn of_blocks(dtype: DType, format: BlockFormat) -> Case {
+    let formats = [Some(format), Some(format), Some(BlockFormat::Q8_0)];
     Case { dtype, routing: FEW, hidden_size: 256, width: 32, formats }
 }
 
 pub(super) fn mixtures(trial: &Trial) -> Result<()> {
-    use GgmlDType::{Q4_1, Q4K, Q6K, Q8_0};
+    use BlockFormat::{Q4_1, Q4K, Q6K, Q8_0};
     let check = |case, row_counts: &[usize]| Twins::new(trial, case)?.check(trial, row_counts);
     // A CPU holds floats in one format and multiplies in another, which its own tests cover.
     for dtype in FORMATS.into_iter().filter(|&dtype| trial.gpu.is_gpu() || dtype == DType::F32) {
@@ -245,7 +245,7 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn served(trial: &Trial, dtype: DType, routing: Routing, formats: &[GgmlDType]) -> Result<()> {
+pub(super) fn served(trial: &Trial, dtype: DType, routing: Routing, formats: &[BlockFormat]) -> Result<()> {
     Twins::new(trial, of_floats(dtype, routing))?.check(trial, &[1, 3])?;
     let twins = Twins::new(trial, of_floats(dtype, FEW))?;
     twins.check(trial, &ROW_COUNTS)?;

@@ -19,7 +19,10 @@ use std::{cell::Cell, ops::Range};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use crate::{Array, Backend, Matrix, Precision, Rope, Tiles};
+use crate::{
+    Array, Backend, BlockFormat, Matrix, Precision, Rope, Tiles, quantize,
+    spec::ggml::{Format, with_format},
+};
 pub use model::Shape;
 pub use speed::{Speeds, Workload, hold_memory, measure_copy_bandwidth, measure_speeds};
 pub use start::{Served, before_serving};
@@ -133,6 +136,24 @@ fn random(seed: u64, shape: &[usize]) -> Result<Tensor> {
     let mut bytes = vec![0_i8; shape.iter().product()];
     StdRng::seed_from_u64(seed).fill(&mut bytes[..]);
     Tensor::from_vec(bytes.into_iter().map(|byte| f32::from(byte) / 64.0).collect(), shape, &Device::Cpu)
+}
+
+/// The blocks of `floats`. A format with a table can only be read, so it gets random blocks of about their size.
+pub fn blocks_like(format: BlockFormat, floats: &Tensor) -> Result<Vec<u8>> {
+    if with_format!(format, F => F::TABLE.is_none()) {
+        return quantize(format, floats);
+    }
+    let largest = floats.abs()?.max_all()?.to_scalar::<f32>()?;
+    let is_sized = |bytes: &Vec<u8>| {
+        with_format!(format, F => {
+            F::dequantize(bytes).all(|weight| weight.abs() <= largest)
+                && F::dequantize(bytes).any(|weight| weight.abs() > largest / 2.0)
+        })
+    };
+    let mut rng = StdRng::seed_from_u64(floats.sum_all()?.to_scalar::<f32>()?.to_bits().into());
+    let stretches =
+        std::iter::repeat_with(|| Vec::from_iter((&mut rng).random_iter().take(format.type_size())));
+    Ok(stretches.filter(is_sized).take(floats.elem_count() / format.block_size()).flatten().collect())
 }
 
 fn rows_of(tensor: &Tensor, rows: Range<usize>) -> Result<Tensor> {

@@ -2,12 +2,12 @@
 
 use std::{ops::Range, sync::Arc};
 
-use candle_core::{DType, Result, Tensor, quantized::GgmlDType};
+use candle_core::{DType, Result, Tensor};
 
-use super::{FORMATS, Trial, load, model::logits, random, rows_of, tolerance};
+use super::{FORMATS, Trial, blocks_like, load, model::logits, random, rows_of, tolerance};
 use crate::{
-    Activation, BLOCK_FORMATS, Batch, LowRankPart, LowRankSet, Matrix, Part, Rows, Runner, StagedBatch,
-    StepLimits, Tiles, Updates, dequantize, quantize, reference,
+    Activation, BLOCK_FORMATS, Batch, BlockFormat, LowRankPart, LowRankSet, Matrix, Part, Rows, Runner,
+    StagedBatch, StepLimits, Tiles, Updates, dequantize, reference,
 };
 
 /// A matrix on the GPU, and its numbers in `f32` on the CPU.
@@ -24,15 +24,15 @@ struct Pair {
 pub(super) struct RandomPart {
     /// Its numbers in `f32`, after any quantizing.
     pub weight: Tensor,
-    format: Option<GgmlDType>,
+    format: Option<BlockFormat>,
     read_floats: Box<dyn Fn(Range<usize>) -> Result<Tensor> + Sync>,
     read_blocks: Box<dyn Fn(Range<usize>) -> Result<Vec<u8>> + Sync>,
 }
 
 impl RandomPart {
-    pub fn new(seed: u64, num_rows: usize, width: usize, format: Option<GgmlDType>) -> Result<Self> {
+    pub fn new(seed: u64, num_rows: usize, width: usize, format: Option<BlockFormat>) -> Result<Self> {
         let floats = (random(seed, &[num_rows, width])? / 16.0)?;
-        let bytes = format.map_or(Ok(Vec::new()), |format| quantize(format, &floats))?;
+        let bytes = format.map_or(Ok(Vec::new()), |format| blocks_like(format, &floats))?;
         let row_bytes = bytes.len() / num_rows;
         Ok(Self {
             weight: format.map_or(Ok(floats.clone()), |format| dequantize(format, &bytes, width))?,
@@ -55,7 +55,12 @@ impl RandomPart {
 
 impl Pair {
     /// Each part is a number of rows, as floats or as blocks.
-    fn new(trial: &Trial, dtype: DType, width: usize, parts: &[(usize, Option<GgmlDType>)]) -> Result<Self> {
+    fn new(
+        trial: &Trial,
+        dtype: DType,
+        width: usize,
+        parts: &[(usize, Option<BlockFormat>)],
+    ) -> Result<Self> {
         let random_part = |(seed, &(num_rows, format))| RandomPart::new(seed, num_rows, width, format);
         let sources = (10..).zip(parts).map(random_part).collect::<Result<Vec<_>>>()?;
         let matrix =
@@ -139,7 +144,7 @@ pub(super) fn floats(trial: &Trial) -> Result<()> {
 const BLOCK_ROW_COUNTS: [usize; 5] = [1, 8, 9, 41, 257];
 
 pub(super) fn blocks(trial: &Trial) -> Result<()> {
-    use GgmlDType::{Q4K, Q6K, Q8_0};
+    use BlockFormat::{Q4K, Q6K, Q8_0};
     for format in BLOCK_FORMATS {
         let width = if format.block_size() == 32 { 288 } else { 768 };
         for dtype in FORMATS {
@@ -161,7 +166,7 @@ pub(super) fn blocks(trial: &Trial) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn served(trial: &Trial, dtype: DType, format: Option<GgmlDType>) -> Result<()> {
+pub(super) fn served(trial: &Trial, dtype: DType, format: Option<BlockFormat>) -> Result<()> {
     let pair = Pair::new(trial, dtype, 1280, &[(34, format)])?.with_bias(trial)?;
     pair.check(trial, &BLOCK_ROW_COUNTS, "")?;
     check_embedding(trial, &pair.matrix, &pair.weight, tolerance(DType::F32), "a row")
@@ -178,7 +183,7 @@ fn check_low_rank(
     trial: &Trial,
     dtype: DType,
     width: usize,
-    formats: &[(usize, Option<GgmlDType>)],
+    formats: &[(usize, Option<BlockFormat>)],
 ) -> Result<()> {
     let pair = Pair::new(trial, dtype, width, formats)?.with_bias(trial)?;
     let part = |seed: u64, first_output, num_outputs: usize, rank: usize, has_scale: bool| {
@@ -248,8 +253,8 @@ fn check_low_rank(
 
 pub(super) fn low_rank(trial: &Trial) -> Result<()> {
     check_low_rank(trial, DType::BF16, 4128, &[(150, None)])?;
-    check_low_rank(trial, DType::F16, 64, &[(150, Some(GgmlDType::Q8_0))])?;
-    check_low_rank(trial, DType::F16, 96, &[(70, None), (80, Some(GgmlDType::Q5_0))])?;
+    check_low_rank(trial, DType::F16, 64, &[(150, Some(BlockFormat::Q8_0))])?;
+    check_low_rank(trial, DType::F16, 96, &[(70, None), (80, Some(BlockFormat::Q5_0))])?;
     check_low_rank(trial, DType::F16, 50, &[(150, None)])?;
     check_low_rank(trial, DType::F32, 50, &[(150, None)])
 }

@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use candle_core::{Error, Result, quantized::GgmlDType};
+use candle_core::{Error, Result};
 
 use super::{Trial, attention, delta, experts, pointwise, products, sampling, steps};
-use crate::{Backend, DeltaHeads, Heads, Precision, Routing};
+use crate::{Backend, BlockFormat, DeltaHeads, Heads, Precision, Routing};
 
 /// What decides which kernels a model runs.
 pub struct Served {
@@ -16,7 +16,7 @@ pub struct Served {
     /// If it has experts.
     pub routing: Option<Routing>,
     /// Those of its quantized matrices.
-    pub formats: Vec<GgmlDType>,
+    pub formats: Vec<BlockFormat>,
 }
 
 /// Gives the number of comparisons. The error names the kernel, and the first case that it got wrong.

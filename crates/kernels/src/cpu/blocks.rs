@@ -16,7 +16,7 @@
 
 use std::{marker::PhantomData, mem::MaybeUninit};
 
-use candle_core::{Result, quantized::GgmlDType};
+use candle_core::Result;
 use half::f16;
 use memmap2::MmapMut;
 
@@ -26,7 +26,7 @@ use super::{
     simd::{self, Dots, Kernel, LANES, Simd},
 };
 use crate::spec::{
-    Segment,
+    BlockFormat, Segment,
     ggml::{BLOCK, Format, with_format},
 };
 
@@ -91,14 +91,30 @@ impl<F: Format> Layout<F> {
     }
 }
 
-/// Only VNNI can multiply all 256 unsigned bytes. Elsewhere values of eight bits are stored signed.
+/// Only VNNI can multiply all 256 unsigned bytes. Elsewhere levels of eight bits are multiplied signed.
 const fn is_signed<F: Format>(has_vnni: bool) -> bool {
-    F::BITS == 8 && !has_vnni
+    F::ZERO == 128 && !has_vnni
+}
+
+/// What four values are changed by as they are stored.
+const fn flip<F: Format>(has_vnni: bool) -> u32 {
+    if F::TABLE.is_none() && is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 }
+}
+
+/// The format's table, as the bytes that are multiplied.
+const fn byte_table<F: Format>(has_vnni: bool) -> Option<[u8; 16]> {
+    let Some(levels) = F::TABLE else { return None };
+    let (zero, mut bytes, mut at) = (if is_signed::<F>(has_vnni) { 0 } else { F::ZERO }, [0; 16], 0);
+    while at < bytes.len() {
+        bytes[at] = (levels[at] as i32 + zero) as u8;
+        at += 1;
+    }
+    Some(bytes)
 }
 
 /// Groups of outputs end to end, the last of each matrix padded with zeros.
 pub struct BlockPanels {
-    format: GgmlDType,
+    format: BlockFormat,
     has_vnni: bool,
     num_outputs: usize,
     num_inputs: usize,
@@ -106,7 +122,7 @@ pub struct BlockPanels {
 }
 
 impl BlockPanels {
-    pub fn pack(cpu: &Cpu, format: GgmlDType, segments: &[Segment]) -> Result<Self> {
+    pub fn pack(cpu: &Cpu, format: BlockFormat, segments: &[Segment]) -> Result<Self> {
         let (num_inputs, has_vnni) = (segments[0].num_columns, cpu.isa.has_vnni());
         let row_bytes = num_inputs / format.block_size() * format.type_size();
         let memory = with_format!(format, F => {
@@ -164,7 +180,7 @@ fn word(memory: &[u8], at: usize) -> u32 {
 }
 
 fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::Chunks<u8>, has_vnni: bool) {
-    let flip = if is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 };
+    let flip = flip::<F>(has_vnni);
     for (stretch, bytes) in stretches.enumerate() {
         for index in 0..F::STRETCH {
             let (block, plain) = (stretch * F::STRETCH + index, F::read(bytes, index));
@@ -187,7 +203,7 @@ fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::
 }
 
 fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32], has_vnni: bool) {
-    let flip = if is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 };
+    let flip = flip::<F>(has_vnni);
     for (index, weights) in weights.chunks_mut(4).enumerate() {
         let (block, quad) = (index / QUADS, index % QUADS);
         let mut values = 0;
@@ -200,9 +216,9 @@ fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32], has_
             let at = Layout::<F>::factor(block, quad * F::GROUPS / QUADS, kind, output);
             scale.to_f32() * if F::STRETCH > 1 { f32::from(memory[at] as i8) } else { 1.0 }
         };
-        let (scale, shift) = (scale(0), if F::HAS_SHIFT { scale(1) } else { 0.0 });
+        let (scale, shift) = (F::UNIT * scale(0), if F::HAS_SHIFT { scale(1) } else { 0.0 });
         for (weight, value) in weights.iter_mut().zip((values ^ flip).to_ne_bytes()) {
-            *weight = scale * (i32::from(value) - F::ZERO) as f32 + shift;
+            *weight = scale * F::level(value) as f32 + shift;
         }
     }
 }
@@ -309,10 +325,14 @@ impl<S: Simd> Weights<S> {
                             *values = S::merge_bits(*values, S::load_words(memory.add(at)), from, to, mask)
                         },
                     );
+                    if let Some(table) = const { byte_table::<F>(S::VNNI) } {
+                        *values = S::look_up(table, *values);
+                    }
                 }
                 for kind in 0..Layout::<F>::KINDS {
                     let scale =
                         S::load_f16(memory.add(Layout::<F>::scale(block, kind, panel * LANES)).cast());
+                    let scale = S::mul(scale, S::splat(F::UNIT));
                     for group in 0..F::GROUPS {
                         weights.scales[kind][group][panel] = if F::STRETCH > 1 {
                             let factors = memory.add(Layout::<F>::factor(block, group, kind, panel * LANES));

@@ -44,6 +44,8 @@ pub trait Simd {
     unsafe fn load_bytes(from: *const i8) -> Self::Ints;
     /// `low | (x >> from << to) & mask` for each word.
     unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints;
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    unsafe fn look_up(table: [u8; 16], x: Self::Ints) -> Self::Ints;
     /// The dot product of each word's unsigned bytes in `a` with its signed ones in `b`, plus `c`.
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
     /// [`dot_bytes`](Self::dot_bytes) with both signed. No byte of `b` is -128.
@@ -151,6 +153,10 @@ impl Simd for Portable {
     #[inline(always)]
     unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints {
         from_fn(|lane| low[lane] | (x[lane] as u32 >> from << to & mask) as i32)
+    }
+    #[inline(always)]
+    unsafe fn look_up(table: [u8; 16], x: Self::Ints) -> Self::Ints {
+        x.map(|word| i32::from_ne_bytes(word.to_ne_bytes().map(|index| table[usize::from(index & 15)])))
     }
     #[inline(always)]
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {

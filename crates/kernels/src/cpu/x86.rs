@@ -111,6 +111,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         _mm512_or_si512(low, _mm512_and_si512(moved, _mm512_set1_epi32(mask as i32)))
     }
     #[inline(always)]
+    unsafe fn look_up(table: [u8; 16], x: __m512i) -> __m512i {
+        _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), x)
+    }
+    #[inline(always)]
     unsafe fn dot_bytes(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
         if VNNI {
             _mm512_dpbusd_epi32(c, a, b)
@@ -229,6 +233,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             };
             _mm256_or_si256(low[half], _mm256_and_si256(moved, _mm256_set1_epi32(mask as i32)))
         })
+    }
+    #[inline(always)]
+    unsafe fn look_up(table: [u8; 16], x: Self::Ints) -> Self::Ints {
+        let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+        halves!(half => _mm256_shuffle_epi8(table, x[half]))
     }
     #[inline(always)]
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {

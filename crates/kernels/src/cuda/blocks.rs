@@ -10,7 +10,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use candle_core::{DType, Result, bail, quantized::GgmlDType};
+use candle_core::{DType, Result, bail};
 use cudarc::driver::DeviceRepr;
 
 use super::{
@@ -20,6 +20,7 @@ use super::{
     memory::Buffer,
     product::{BlockShape, Epilogue, Outputs},
 };
+use crate::BlockFormat;
 use crate::spec::ggml::{BLOCK, Block, Format, with_format};
 
 /// `Scaling` in the kernels.
@@ -41,6 +42,9 @@ pub(super) struct Layout {
     headers: u32,
     words: u32,
     scaling: Scaling,
+    /// These two are for a format with a table, whose levels each have 128 added.
+    unit: f32,
+    table: [u8; 16],
 }
 
 // SAFETY: plain numbers, laid out as in C.
@@ -58,7 +62,8 @@ impl Layout {
         let row_bytes = (words + 2 * num_words).next_multiple_of(16);
         let [num_blocks, row_bytes, headers, words] =
             [num_blocks, row_bytes, headers, words].map(|it| it as u32);
-        Self { rows: 0, num_blocks, row_bytes, headers, words, scaling }
+        let table = F::TABLE.unwrap_or_default().map(|level| level as u8 ^ 128);
+        Self { rows: 0, num_blocks, row_bytes, headers, words, scaling, unit: F::UNIT, table }
     }
 
     /// Writes block `index` of a row.
@@ -105,18 +110,21 @@ fn pack_plane(values: &[u8; BLOCK], first_bit: usize, plane: &mut [u8]) {
 
 pub(super) struct BlockMatrix {
     buffer: Buffer,
-    format: GgmlDType,
-    pub bits: usize,
+    format: BlockFormat,
+    /// In its kernels' names: the bits of a value, after `table` if the format has one.
+    pub family: String,
     shape: (usize, usize),
     layout: Layout,
 }
 
 impl BlockMatrix {
     /// The format's blocks divide the columns.
-    pub fn uninitialised(gpu: &Arc<Gpu>, format: GgmlDType, shape: (usize, usize)) -> Result<Self> {
-        let (layout, bits) = with_format!(format, F => (Layout::of::<F>(shape.1 / BLOCK), F::BITS));
+    pub fn uninitialised(gpu: &Arc<Gpu>, format: BlockFormat, shape: (usize, usize)) -> Result<Self> {
+        let (layout, bits, table) =
+            with_format!(format, F => (Layout::of::<F>(shape.1 / BLOCK), F::BITS, F::TABLE));
+        let family = format!("{}{bits}", table.map_or("", |_| "table"));
         let buffer = Buffer::new(gpu, shape.0 * layout.row_bytes as usize)?;
-        Ok(Self { layout: Layout { rows: buffer.address, ..layout }, buffer, format, bits, shape })
+        Ok(Self { layout: Layout { rows: buffer.address, ..layout }, buffer, format, family, shape })
     }
 
     /// Takes whole rows of GGML blocks.
@@ -153,7 +161,7 @@ impl BlockMatrix {
 
     /// Loads the kernels that multiply it with activations of `dtype`.
     pub fn load_kernels(&self, dtype: DType) -> Result<()> {
-        let families = ["blocks", "dequantize"].map(|family| format!("{family}_{}", self.bits));
+        let families = ["blocks", "dequantize"].map(|kernel| format!("{kernel}_{}", self.family));
         self.buffer.gpu.load_kernels(&[&families[0], &families[1]], dtype)
     }
 
@@ -174,7 +182,7 @@ impl BlockMatrix {
         };
         let grid = block.grid(x.num_rows, self.shape.0, gpu.tiles().gemv_warps);
         gpu.activity().weight_bytes += self.buffer.len as u64;
-        let name = format!("blocks_{}_{}", self.bits, block.name());
+        let name = format!("blocks_{}_{}", self.family, block.name());
         // SAFETY: the shapes were checked, and the caller vouches for the epilogue.
         unsafe { gpu.launch(&name, x.dtype, grid, &[&self.layout, &x.address, &outputs]) }
     }
@@ -207,7 +215,7 @@ impl BlockMatrix {
         let num_threads = 4 * WARP;
         let blocks = (output.num_rows, (layout.num_blocks as usize).div_ceil(num_threads));
         let (grid, last_row) = (Grid { blocks, num_threads, shared_bytes: 0 }, self.shape.0 as u32 - 1);
-        let name = format!("dequantize_{}", self.bits);
+        let name = format!("dequantize_{}", self.family);
         // SAFETY: the width was checked, and the caller vouches for the rows.
         unsafe { self.buffer.gpu.launch(&name, output.dtype, grid, &[&layout, &indices, &last_row, &to]) }
     }

@@ -202,7 +202,7 @@ impl ExpertMatrices {
 fn kernel_family(weight: &Weight) -> String {
     match weight {
         Weight::Floats(_) => "expert_floats".to_owned(),
-        Weight::Blocks(blocks) => format!("expert_blocks_{}", blocks.bits),
+        Weight::Blocks(blocks) => format!("expert_blocks_{}", blocks.family),
     }
 }
 

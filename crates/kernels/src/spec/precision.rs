@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use candle_core::{DType, quantized::GgmlDType};
+use candle_core::DType;
+
+use super::BlockFormat;
 
 /// A block format that weight matrices are converted to as they load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,11 +27,11 @@ pub struct Precision {
 
 impl Precision {
     /// The block format of a matrix of this width. One that blocks do not divide stays in `dtype`.
-    pub fn block_format(self, num_columns: usize) -> Option<GgmlDType> {
-        let formats: &[GgmlDType] = match self.quantization? {
-            Quantization::Q8_0 => &[GgmlDType::Q8_0],
+    pub fn block_format(self, num_columns: usize) -> Option<BlockFormat> {
+        let formats: &[BlockFormat] = match self.quantization? {
+            Quantization::Q8_0 => &[BlockFormat::Q8_0],
             // Of the formats with short blocks, this is the smallest that loses no more than Q4_K.
-            Quantization::Q4K => &[GgmlDType::Q4K, GgmlDType::Q5_0],
+            Quantization::Q4K => &[BlockFormat::Q4K, BlockFormat::Q5_0],
         };
         formats.iter().copied().find(|format| num_columns.is_multiple_of(format.block_size()))
     }

@@ -7,26 +7,48 @@ use candle_core::{
     quantized::{GgmlDType, QTensor, ggml_file::qtensor_from_ggml},
 };
 
-/// The block formats that a matrix can hold.
-pub const BLOCK_FORMATS: [GgmlDType; 10] = {
-    use GgmlDType::*;
-    [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K]
+use super::{
+    BlockFormat,
+    ggml::{Format, with_format},
 };
 
-/// Converts a CPU tensor of floats, `[rows, columns]`, to blocks.
-pub fn quantize(format: GgmlDType, rows: &Tensor) -> Result<Vec<u8>> {
+/// candle's name for a format that it has.
+fn in_candle(format: BlockFormat) -> Option<GgmlDType> {
+    Some(match format {
+        BlockFormat::Q8_0 => GgmlDType::Q8_0,
+        BlockFormat::Q4_0 => GgmlDType::Q4_0,
+        BlockFormat::Q4_1 => GgmlDType::Q4_1,
+        BlockFormat::Q5_0 => GgmlDType::Q5_0,
+        BlockFormat::Q5_1 => GgmlDType::Q5_1,
+        BlockFormat::Q2K => GgmlDType::Q2K,
+        BlockFormat::Q3K => GgmlDType::Q3K,
+        BlockFormat::Q4K => GgmlDType::Q4K,
+        BlockFormat::Q5K => GgmlDType::Q5K,
+        BlockFormat::Q6K => GgmlDType::Q6K,
+        _ => return None,
+    })
+}
+
+/// Converts a CPU tensor of floats, `[rows, columns]`, to blocks of a format without a table.
+pub fn quantize(format: BlockFormat, rows: &Tensor) -> Result<Vec<u8>> {
+    let Some(format) = in_candle(format) else { bail!("{format} can only be read") };
     // candle quantizes a tensor's whole storage, even if the tensor is only a view of it.
     Ok(QTensor::quantize(&rows.force_contiguous()?, format)?.data()?.into_owned())
 }
 
 /// Converts blocks to an `f32` CPU tensor, `[rows, columns]`.
-pub fn dequantize(format: GgmlDType, bytes: &[u8], num_columns: usize) -> Result<Tensor> {
-    let num_rows = bytes.len() / format.type_size() * format.block_size() / num_columns;
+pub fn dequantize(format: BlockFormat, bytes: &[u8], num_columns: usize) -> Result<Tensor> {
+    let shape = vec![bytes.len() / format.type_size() * format.block_size() / num_columns, num_columns];
+    let Some(format) = in_candle(format) else {
+        let weights: Vec<_> =
+            with_format!(format, F => bytes.chunks_exact(F::BYTES).flat_map(F::dequantize).collect());
+        return Tensor::from_vec(weights, shape, &Device::Cpu);
+    };
     // A copy, since candle reads blocks in place and needs them aligned.
     let mut words = vec![0_u32; bytes.len().div_ceil(4)];
     let aligned = &mut bytemuck::cast_slice_mut(&mut words)[..bytes.len()];
     aligned.copy_from_slice(bytes);
-    qtensor_from_ggml(format, aligned, vec![num_rows, num_columns], &Device::Cpu)?.dequantize(&Device::Cpu)
+    qtensor_from_ggml(format, aligned, shape, &Device::Cpu)?.dequantize(&Device::Cpu)
 }
 
 /// Reads a range of a part's rows. It may be called from several threads.
@@ -35,7 +57,7 @@ pub enum Rows<'a> {
     /// As a CPU tensor of any float type.
     Floats(&'a (dyn Fn(Range<usize>) -> Result<Tensor> + Sync)),
     /// As the bytes of their blocks.
-    Blocks(GgmlDType, &'a (dyn Fn(Range<usize>) -> Result<Vec<u8>> + Sync)),
+    Blocks(BlockFormat, &'a (dyn Fn(Range<usize>) -> Result<Vec<u8>> + Sync)),
 }
 
 /// Consecutive rows of a matrix.
@@ -46,7 +68,7 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
-    fn format(&self) -> Option<GgmlDType> {
+    fn format(&self) -> Option<BlockFormat> {
         match self.rows {
             Rows::Floats(_) => None,
             Rows::Blocks(format, _) => Some(format),
@@ -64,7 +86,7 @@ pub(crate) struct Segment<'a> {
 impl<'a> Segment<'a> {
     pub fn split(parts: &'a [Part<'a>], num_columns: usize) -> Result<Vec<Self>> {
         for format in parts.iter().filter_map(Part::format) {
-            if !BLOCK_FORMATS.contains(&format) || !num_columns.is_multiple_of(format.block_size()) {
+            if !num_columns.is_multiple_of(format.block_size()) {
                 bail!("a matrix of {num_columns} columns cannot be held as {format:?}");
             }
         }
@@ -72,7 +94,7 @@ impl<'a> Segment<'a> {
     }
 
     /// `None` for floats.
-    pub fn format(self) -> Option<GgmlDType> {
+    pub fn format(self) -> Option<BlockFormat> {
         self.parts[0].format()
     }
 

@@ -1,6 +1,6 @@
 use candle_core::{DType, Tensor};
 use pavio_kernels::{
-    Activation, Backend, ExpertParts, Experts, GgmlDType, Mixture, Part, Routing, Rows, Updates,
+    Activation, Backend, BlockFormat, ExpertParts, Experts, Mixture, Part, Routing, Rows, Updates,
     check::CHECKS, quantize,
 };
 
@@ -9,7 +9,7 @@ use crate::{EXACT, array, assert_close, backends, random, values};
 const ROUTING: Routing = Routing { num_experts: 6, num_chosen: 2, is_normalised: true, has_shared: false };
 
 /// Each matrix has 32 inputs, and is that expert's piece of one random matrix.
-fn load(backend: &Backend, dtype: DType, format: Option<GgmlDType>) -> Experts {
+fn load(backend: &Backend, dtype: DType, format: Option<BlockFormat>) -> Experts {
     let all = &((random(1, &[6 * 96, 32]) * 8.0).unwrap().round().unwrap() / 64.0).unwrap();
     let readers = Vec::from_iter((0..18).map(|matrix| {
         let floats = move |rows: std::ops::Range<usize>| all.narrow(0, 32 * matrix + rows.start, rows.len());
@@ -41,7 +41,8 @@ fn a_row_gets_the_same_bits_alone_and_in_company() {
     let (x, logits) = (random(2, &[90, 32]), random(3, &[90, 6]));
     for backend in backends() {
         let exact = forward(&load(&backend, EXACT.dtype, None), &x, &logits);
-        for (dtype, format) in [(DType::BF16, None), (DType::F16, None), (DType::F32, Some(GgmlDType::Q8_0))]
+        for (dtype, format) in
+            [(DType::BF16, None), (DType::F16, None), (DType::F32, Some(BlockFormat::Q8_0))]
         {
             let experts = load(&backend, dtype, format);
             let together = forward(&experts, &x, &logits);

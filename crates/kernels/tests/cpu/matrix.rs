@@ -1,6 +1,7 @@
-use candle_core::{DType, Device, Tensor, quantized::QTensor};
+use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    BLOCK_FORMATS, Backend, Batch, GgmlDType, Matrix, Part, Rows, cpu::Isa, quantize, reference,
+    BLOCK_FORMATS, Backend, Batch, BlockFormat, Matrix, Part, Rows, check::blocks_like, cpu::Isa, dequantize,
+    quantize, reference,
 };
 
 use crate::{assert_close, backends, project, random, staged, values};
@@ -8,7 +9,7 @@ use crate::{assert_close, backends, project, random, staged, values};
 #[derive(Clone, Copy, Debug)]
 enum Format {
     Floats(DType),
-    Blocks(GgmlDType),
+    Blocks(BlockFormat),
 }
 
 fn formats() -> impl Iterator<Item = Format> {
@@ -28,17 +29,24 @@ impl Format {
         match self {
             Self::Floats(dtype) => stack(dtype, Rows::Floats(&read)),
             Self::Blocks(format) => {
-                stack(DType::F32, Rows::Blocks(format, &|rows| quantize(format, &read(rows)?)))
+                let bytes = blocks_like(format, weight).unwrap();
+                let row_bytes = bytes.len() / num_rows;
+                stack(
+                    DType::F32,
+                    Rows::Blocks(format, &|rows| {
+                        Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].into())
+                    }),
+                )
             }
         }
     }
 
-    /// The weights after candle's own conversion.
+    /// The weights after conversion: candle's own, for the formats that it has.
     fn round(self, weight: &Tensor) -> Tensor {
         match self {
             Self::Floats(dtype) => weight.to_dtype(dtype).unwrap().to_dtype(DType::F32).unwrap(),
             Self::Blocks(format) => {
-                QTensor::quantize(weight, format).unwrap().dequantize(&Device::Cpu).unwrap()
+                dequantize(format, &blocks_like(format, weight).unwrap(), weight.dims()[1]).unwrap()
             }
         }
     }
@@ -99,7 +107,7 @@ fn the_largest_bytes_do_not_saturate() {
         &Device::Cpu,
     );
     for backend in backends() {
-        let part = Part { num_rows: 2, rows: Rows::Blocks(GgmlDType::Q8_0, &|_| Ok(bytes.clone())) };
+        let part = Part { num_rows: 2, rows: Rows::Blocks(BlockFormat::Q8_0, &|_| Ok(bytes.clone())) };
         let matrix = Matrix::stack(&backend, DType::F32, 32, &[part]).unwrap();
         assert_close(&project(&matrix, &x), expected.as_ref().unwrap(), 1e-6, &backend.to_string());
     }
@@ -140,7 +148,7 @@ fn parts_of_different_formats_stack_with_a_bias() {
     let (backend, x, bias) = (backends().next().unwrap(), random(1, &[5, 256]), random(2, &[120]));
     let weights = [40, 10, 50, 20].map(|num_rows| random(num_rows as u64, &[num_rows, 256]));
     let read = |part: usize, rows: std::ops::Range<usize>| weights[part].narrow(0, rows.start, rows.len());
-    let (q4k, q6k) = (GgmlDType::Q4K, GgmlDType::Q6K);
+    let (q4k, q6k) = (BlockFormat::Q4K, BlockFormat::Q6K);
     let parts = [
         Part { num_rows: 40, rows: Rows::Blocks(q4k, &|rows| quantize(q4k, &read(0, rows)?)) },
         Part { num_rows: 10, rows: Rows::Blocks(q4k, &|rows| quantize(q4k, &read(1, rows)?)) },

@@ -13,7 +13,7 @@ use std::{
 
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Array, Backend, DeltaHeads, DeviceChoice, GgmlDType, Heads, Matrix, Precision, Quantization, Rope,
+    Array, Backend, BlockFormat, DeltaHeads, DeviceChoice, Heads, Matrix, Precision, Quantization, Rope,
     Routing, StepLimits,
     check::{CHECKS, Served, before_serving, hold_memory},
 };
@@ -120,7 +120,7 @@ fn the_check_before_serving_passes() {
         let routing = Some(Routing { num_experts: 6, num_chosen: 2, is_normalised: true, has_shared: false });
         let delta_heads =
             Some(DeltaHeads { num_key: 4, num_value: 8, key_dim: 16, value_dim: 32, is_tiled: true });
-        let served = Served { precision, heads, delta_heads, routing, formats: vec![GgmlDType::Q4K] };
+        let served = Served { precision, heads, delta_heads, routing, formats: vec![BlockFormat::Q4K] };
         assert!(before_serving(&card, &served).unwrap() > 100);
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::Stored;
 
 /// Such tensors, by their names after `mlp.`, with the matrices that each expert has in them.
-const FUSED: [(&str, &[&str]); 8] = [
+const FUSED: [(&str, &[&str]); 11] = [
     // As transformers holds them.
     ("experts.gate_up_proj", &["gate_proj", "up_proj"]),
     ("experts.down_proj", &["down_proj"]),
@@ -18,10 +18,13 @@ const FUSED: [(&str, &[&str]); 8] = [
     ("ffn_gate_exps.weight", &["gate_proj"]),
     ("ffn_up_exps.weight", &["up_proj"]),
     ("ffn_down_exps.weight", &["down_proj"]),
+    ("ffn_gate_exps.bias", &["gate_proj"]),
+    ("ffn_up_exps.bias", &["up_proj"]),
+    ("ffn_down_exps.bias", &["down_proj"]),
 ];
 
 /// Keeps a damaged header from listing tensors without end. No configuration has as many.
-const MAX_EXPERTS: usize = 1 << 12;
+pub(super) const MAX_EXPERTS: usize = 1 << 12;
 
 /// A fused tensor that cannot be split stays, and so has no place in the model.
 pub fn split(mut tensors: BTreeMap<String, Stored>) -> BTreeMap<String, Stored> {
@@ -38,15 +41,17 @@ pub fn split(mut tensors: BTreeMap<String, Stored>) -> BTreeMap<String, Stored> 
 fn matrices_of(name: &str, tensor: &Stored) -> Option<Vec<(String, Stored)>> {
     let (layer, own_name) = name.split_once(".mlp.")?;
     let (_, projections) = FUSED.iter().find(|(fused, _)| *fused == own_name)?;
-    let [num_experts @ 1..=MAX_EXPERTS, num_rows, num_columns] = tensor.shape[..] else { return None };
+    let [num_experts @ 1..=MAX_EXPERTS, num_rows, ..] = tensor.shape[..] else { return None };
     if !num_rows.is_multiple_of(projections.len()) {
         return None;
     }
-    let first = Stored { shape: vec![num_rows / projections.len(), num_columns], ..tensor.clone() };
-    let matrix_bytes = (first.shape[0] * first.row_bytes()) as u64;
-    let names = (0..num_experts).flat_map(|expert| {
-        projections.iter().map(move |projection| format!("{layer}.mlp.experts.{expert}.{projection}.weight"))
+    let (own_rows, parameter) =
+        (num_rows / projections.len(), if own_name.ends_with(".bias") { "bias" } else { "weight" });
+    let matrices = (0..num_experts).flat_map(|expert| {
+        projections.iter().enumerate().map(move |(index, projection)| {
+            let rows = tensor.item(expert).rows(index * own_rows..(index + 1) * own_rows);
+            (format!("{layer}.mlp.experts.{expert}.{projection}.{parameter}"), rows)
+        })
     });
-    let matrices = (0..).map(|index| Stored { offset: first.offset + index * matrix_bytes, ..first.clone() });
-    Some(names.zip(matrices).collect())
+    Some(matrices.collect())
 }

@@ -158,8 +158,13 @@ impl Gguf {
             self.halves(name, tensor).unwrap_or_else(|| vec![(name.clone(), tensor.clone())])
         });
         let tensors = tensors.map(|(name, tensor)| {
-            let (interleaved, shape) = (self.interleaved(&name, &tensor), unsqueezed(&name, &tensor.shape));
-            (self.rename(&name).unwrap_or(name), Stored { interleaved, shape, ..tensor })
+            let mut tensor = Stored { shape: unsqueezed(&name, &tensor.shape), ..tensor };
+            if let Some(head) = self.interleaved(&name, &tensor) {
+                let (num_rows, half) = (tensor.shape[0], head / 2);
+                tensor = tensor
+                    .reordered(num_rows, move |row| row - row % head + 2 * (row % half) + row % head / half);
+            }
+            (self.rename(&name).unwrap_or(name), tensor)
         });
         Checkpoint {
             files: self.files.clone(),
@@ -201,7 +206,8 @@ impl Gguf {
         Some(format!("model.layers.{layer}.{module}.{parameter}"))
     }
 
-    /// For these architectures llama.cpp rotates neighbouring elements, so its converter reorders queries and keys.
+    /// For these architectures llama.cpp rotates neighbouring elements, so its converter interleaves the two halves of
+    /// each query head and key head. This gives the size of a head.
     fn interleaved(&self, name: &str, tensor: &Stored) -> Option<usize> {
         let count = |key| self.get(key).as_u64();
         let num_heads = match name.rsplit('.').nth(1)? {
@@ -210,6 +216,8 @@ impl Gguf {
             "attn_k" => count("attention.head_count_kv").or(count("attention.head_count")),
             _ => None,
         };
-        tensor.shape[0].checked_div(num_heads? as usize).filter(|&head| head > 0 && head % 2 == 0)
+        tensor.shape[0]
+            .checked_div(num_heads? as usize)
+            .filter(|&head| head > 0 && head % 2 == 0 && tensor.shape[0].is_multiple_of(head))
     }
 }

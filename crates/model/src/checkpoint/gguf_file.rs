@@ -9,10 +9,10 @@ use std::{
 };
 
 use candle_core::DType;
-use pavio_kernels::GgmlDType;
+use pavio_kernels::BlockFormat;
 use serde_json::{Map, Value};
 
-use super::stored::{DataFile, Encoding, Stored};
+use super::stored::{Encoding, Source, Stored};
 use crate::ModelError;
 
 /// Gemma's header, with its 262,000 tokens, has 7 MB.
@@ -61,15 +61,11 @@ impl GgufFile {
         let alignment =
             metadata.get("general.alignment").and_then(Value::as_u64).unwrap_or(32).clamp(1, 1 << 30);
         let data_start = (MAX_HEADER_BYTES - reader.0.limit()).next_multiple_of(alignment);
-        let (file, mut tensors) = (DataFile::new(path, data), BTreeMap::new());
+        let (file, mut tensors) = (Source::file(path, data), BTreeMap::new());
         for Listed { name, shape, kind, offset } in listed {
             let offset = data_start.saturating_add(offset);
             let encoding = encoding(kind).ok_or_else(|| {
-                let cause = format!(
-                    "holds {name} as {}; convert the model to F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or one of Q2_K \
-                     to Q6_K",
-                    other_type(kind)
-                );
+                let cause = format!("holds {name} as GGML type {kind}, which Pavio cannot read; take another file of the model, such as Q4_K_M");
                 unsupported(path, &cause)
             })?;
             let num_weights = shape.iter().try_fold(1usize, |all, &size| all.checked_mul(size.max(1)));
@@ -82,7 +78,7 @@ impl GgufFile {
             if num_weights.is_none_or(|count| count > 1 << 48) || !has_whole_blocks {
                 return Err(damaged(format!("{name} has the shape {shape:?}")));
             }
-            let tensor = Stored { shape, encoding, file: file.clone(), offset, interleaved: None };
+            let tensor = file.tensor(offset, shape, encoding);
             let end = offset.saturating_add((tensor.shape[0] * tensor.row_bytes()) as u64);
             if end > file_len {
                 return Err(damaged(format!("it has {file_len} bytes, and {name} ends at {end}")));
@@ -106,25 +102,28 @@ fn encoding(kind: u32) -> Option<Encoding> {
         0 => return Some(Encoding::Floats(DType::F32)),
         1 => return Some(Encoding::Floats(DType::F16)),
         30 => return Some(Encoding::Floats(DType::BF16)),
-        2 => GgmlDType::Q4_0,
-        3 => GgmlDType::Q4_1,
-        6 => GgmlDType::Q5_0,
-        7 => GgmlDType::Q5_1,
-        8 => GgmlDType::Q8_0,
-        10 => GgmlDType::Q2K,
-        11 => GgmlDType::Q3K,
-        12 => GgmlDType::Q4K,
-        13 => GgmlDType::Q5K,
-        14 => GgmlDType::Q6K,
+        2 => BlockFormat::Q4_0,
+        3 => BlockFormat::Q4_1,
+        6 => BlockFormat::Q5_0,
+        7 => BlockFormat::Q5_1,
+        8 => BlockFormat::Q8_0,
+        10 => BlockFormat::Q2K,
+        11 => BlockFormat::Q3K,
+        12 => BlockFormat::Q4K,
+        13 => BlockFormat::Q5K,
+        14 => BlockFormat::Q6K,
+        16 => BlockFormat::IQ2_XXS,
+        17 => BlockFormat::IQ2_XS,
+        18 => BlockFormat::IQ3_XXS,
+        19 => BlockFormat::IQ1_S,
+        20 => BlockFormat::IQ4_NL,
+        21 => BlockFormat::IQ3_S,
+        22 => BlockFormat::IQ2_S,
+        23 => BlockFormat::IQ4_XS,
+        29 => BlockFormat::IQ1_M,
+        39 => BlockFormat::MXFP4,
         _ => return None,
     }))
-}
-
-fn other_type(kind: u32) -> String {
-    match kind {
-        16..=23 | 29 => format!("an IQ format (type {kind})"),
-        _ => format!("GGML type {kind}"),
-    }
 }
 
 struct Listed {

@@ -1,12 +1,17 @@
 //! A model's weights on disk, under transformers' names whatever the files' format.
 
 mod experts;
+mod fp8;
 mod gguf;
 mod gguf_file;
+mod gpt_oss;
+mod integers;
 mod quantized;
 mod safetensors;
 mod stack;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +19,10 @@ use std::{
     sync::Arc,
 };
 
-use crate::{ModelConfig, ModelError, config::Module, fingerprint::ModelFile, progress::progress_bar};
+use crate::{
+    ModelConfig, ModelError, config::Module, error::read_json, fingerprint::ModelFile, packing::Packing,
+    progress::progress_bar,
+};
 pub(crate) use {
     gguf::{Gguf, part_names},
     gguf_file::GgufFile,
@@ -101,6 +109,12 @@ impl Checkpoint {
         {
             tensors.insert(EMBEDDING.to_owned(), head);
         }
+        match Packing::of(&read_json(&folder.join("config.json"))?)? {
+            Some(Packing::Integers(settings)) => integers::unpack(settings, &mut tensors)?,
+            Some(Packing::Fp8 { block }) => fp8::unpack(block, &mut tensors)?,
+            Some(Packing::Mxfp4) | None => {}
+        }
+        gpt_oss::split(&mut tensors);
         Ok(Self { files, tensors: experts::split(tensors), is_converted: false })
     }
 
@@ -131,7 +145,13 @@ impl Checkpoint {
         let mut found: Vec<_> =
             expected.iter().filter_map(|(name, shape)| self.mismatch(name, shape)).collect();
         let expected: BTreeSet<_> = expected.iter().map(|(name, _)| name).collect();
-        let is_redundant = |name: &str| name == HEAD || name.ends_with("rotary_emb.inv_freq");
+        // AutoGPTQ gives every matrix a bias, of zeros if it had none.
+        let is_empty_bias = |name: &str| {
+            name.ends_with(".bias")
+                && self.tensors[name].read_all_bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
+        };
+        let is_redundant =
+            |name: &str| name == HEAD || name.ends_with("rotary_emb.inv_freq") || is_empty_bias(name);
         let unused = self.tensors.keys().filter(|name| !expected.contains(name) && !is_redundant(name));
         found.extend(unused.map(|name| format!("{name} has no place in this {} model", config.family)));
         found

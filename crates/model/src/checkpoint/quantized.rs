@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use pavio_kernels::{GgmlDType, Precision, quantize};
+use pavio_kernels::{BlockFormat, Precision, quantize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 struct Conversion<'a> {
     name: String,
     floats: &'a Stored,
-    format: GgmlDType,
+    format: BlockFormat,
 }
 
 impl Conversion<'_> {

@@ -11,7 +11,7 @@ use candle_core::DType;
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 
-use super::stored::{Data, DataFile, Encoding, Stored};
+use super::stored::{Data, Encoding, Source, Stored};
 use crate::{ModelError, error::read_json};
 
 /// The format's own limit.
@@ -69,17 +69,17 @@ impl Shard {
             return Err(damaged(format!("it has {file_len} bytes, and its header says {expected}")));
         }
 
-        let file = DataFile::new(path, file);
+        let file = Source::file(path, file);
         let tensors = header.tensors().into_iter().map(|(name, info)| {
             let encoding = match info.dtype {
                 Dtype::F32 => Encoding::Floats(DType::F32),
                 Dtype::F16 => Encoding::Floats(DType::F16),
                 Dtype::BF16 => Encoding::Floats(DType::BF16),
-                other => Encoding::Other(format!("{other:?}")),
+                other => Encoding::Other(other),
             };
             let shape = if info.shape.is_empty() { vec![1] } else { info.shape.clone() };
             let offset = data_start + info.data_offsets.0 as u64;
-            (name, Stored { shape, encoding, file: file.clone(), offset, interleaved: None })
+            (name, file.tensor(offset, shape, encoding))
         });
         let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone()));
         Ok(Self { tensors: tensors.collect(), metadata: metadata.collect() })

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use pavio_kernels::{
-    Backend, ExpertParts, Experts, GgmlDType, Matrix, Mixture, Part, Precision, Rows, quantize,
+    Backend, BlockFormat, ExpertParts, Experts, Matrix, Mixture, Part, Precision, Rows, quantize,
 };
 
 use super::{Encoding, Stored};
@@ -18,7 +18,7 @@ type Read<'a, T> = Box<dyn Fn(Range<usize>) -> Result<T> + Sync + 'a>;
 /// Reads a module's rows in the format that they are held in.
 enum Reader<'a> {
     Floats(Read<'a, Tensor>),
-    Blocks(GgmlDType, Read<'a, Vec<u8>>),
+    Blocks(BlockFormat, Read<'a, Vec<u8>>),
 }
 
 /// The readers of stacked modules, each with its number of rows.

@@ -1,10 +1,33 @@
 //! How the weights are held, and the memory that they take.
 
-use pavio_kernels::{BLOCK_FORMATS, GgmlDType, Precision};
+use pavio_kernels::{BLOCK_FORMATS, BlockFormat, Precision};
 
-use super::{ModelConfig, Module};
+use super::{ModelConfig, Module, Role};
+use crate::{Checkpoint, checkpoint::Encoding, packing::Packing};
 
 impl ModelConfig {
+    /// Before the weights are downloaded, takes every matrix to be packed that may be.
+    pub(super) fn expect_formats(&mut self, packing: Option<Packing>) {
+        let (format, only_experts) = match packing {
+            Some(Packing::Integers(settings)) => (settings.format(), false),
+            Some(Packing::Mxfp4) => (BlockFormat::MXFP4, true),
+            Some(Packing::Fp8 { .. }) | None => return,
+        };
+        let is_packed = |it: &Module| {
+            it.is_matrix() && !it.is_table() && it.slot.1 != Role::Router && (it.is_expert() || !only_experts)
+        };
+        self.stored_formats =
+            self.modules().into_iter().filter(is_packed).map(|module| (module.name, format)).collect();
+    }
+
+    pub(super) fn note_formats(&mut self, checkpoint: &Checkpoint) {
+        let formats = checkpoint.tensors().iter().filter_map(|(name, tensor)| match tensor.encoding {
+            Encoding::Blocks(format) => Some((name.strip_suffix(".weight")?.to_owned(), format)),
+            _ => None,
+        });
+        self.stored_formats = formats.collect();
+    }
+
     pub fn num_weights(&self) -> u64 {
         self.modules().iter().map(|module| module.shape.iter().product::<usize>() as u64).sum()
     }
@@ -17,26 +40,26 @@ impl ModelConfig {
     pub(crate) fn matrix_bytes(&self, module: &Module, precision: Precision) -> u64 {
         let num_weights = module.shape.iter().product::<usize>();
         match self.held_format(module, precision) {
-            Some(format) => (num_weights / format.block_size() * format.type_size()) as u64,
+            Some(format) => format.held_bytes(num_weights) as u64,
             None => (num_weights * precision.dtype.size_in_bytes()) as u64,
         }
     }
 
     /// The block formats among its matrices.
-    pub fn block_formats(&self, precision: Precision) -> Vec<GgmlDType> {
+    pub fn block_formats(&self, precision: Precision) -> Vec<BlockFormat> {
         let held: Vec<_> =
             self.modules().iter().filter_map(|module| self.held_format(module, precision)).collect();
         BLOCK_FORMATS.into_iter().filter(|format| held.contains(format)).collect()
     }
 
-    fn held_format(&self, module: &Module, precision: Precision) -> Option<GgmlDType> {
+    fn held_format(&self, module: &Module, precision: Precision) -> Option<BlockFormat> {
         self.stored_formats.get(&module.name).copied().or_else(|| module.block_format(precision))
     }
 
     /// How the matrices are held, such as `bf16` or `q4_k and q6_k`.
     pub fn describe_weights(&self, precision: Precision) -> String {
-        let name = |format| format!("{format:?}").replace('K', "_K").to_lowercase();
-        let names: std::collections::BTreeSet<_> = self.stored_formats.values().map(name).collect();
+        let names: std::collections::BTreeSet<_> =
+            self.stored_formats.values().map(ToString::to_string).collect();
         match names.is_empty() {
             true => precision.to_string(),
             false => Vec::from_iter(names).join(" and "),

@@ -112,12 +112,7 @@ impl ModelConfig {
                 heads.is_tiled = heads.group_size() > 1;
             }
         }
-        for (name, tensor) in file.checkpoint().tensors() {
-            if let (Some(module), Encoding::Blocks(format)) = (name.strip_suffix(".weight"), &tensor.encoding)
-            {
-                config.stored_formats.insert(module.to_owned(), *format);
-            }
-        }
+        config.note_formats(&file.checkpoint());
         Ok(config)
     }
 }

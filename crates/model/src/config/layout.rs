@@ -1,7 +1,7 @@
 //! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
 //! adapters all work from this one list.
 
-use pavio_kernels::{CONVOLUTION_WIDTH, DeltaHeads, GgmlDType, Mixture, Precision, Quantization};
+use pavio_kernels::{BlockFormat, CONVOLUTION_WIDTH, DeltaHeads, Mixture, Precision, Quantization};
 
 use super::{FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig};
 
@@ -77,12 +77,12 @@ impl Module {
 
     /// The blocks that `precision` converts it to. The tables keep more bits, since they lose the most from few.
     /// A router is small and its errors change which experts run, so it stays as it is.
-    pub fn block_format(&self, precision: Precision) -> Option<GgmlDType> {
+    pub fn block_format(&self, precision: Precision) -> Option<BlockFormat> {
         let [_, num_inputs] = self.shape[..] else { return None };
         let format = precision.block_format(num_inputs).filter(|_| self.slot.1 != Role::Router)?;
         Some(match (precision.quantization, format) {
-            (Some(Quantization::Q4K), GgmlDType::Q4K) if self.is_table() => GgmlDType::Q6K,
-            _ if self.is_table() => GgmlDType::Q8_0,
+            (Some(Quantization::Q4K), BlockFormat::Q4K) if self.is_table() => BlockFormat::Q6K,
+            _ if self.is_table() => BlockFormat::Q8_0,
             _ => format,
         })
     }

@@ -15,11 +15,11 @@ mod text;
 use std::{collections::BTreeMap, num::NonZeroU32, path::Path};
 
 use candle_core::DType;
-use pavio_kernels::{DeltaHeads, GgmlDType, Heads, Mixture};
+use pavio_kernels::{BlockFormat, DeltaHeads, Heads, Mixture, Quantization};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{CacheLayout, Checkpoint, ModelError, error::read_json};
+use crate::{CacheLayout, Checkpoint, ModelError, error::read_json, packing::Packing};
 use delta::WrittenDelta;
 use experts::WrittenExperts;
 use family::{Biases, Family, Windows};
@@ -99,6 +99,8 @@ pub struct ModelConfig {
     pub natural_context: usize,
     /// What `--dtype auto` means: `f16` for a model saved in it, else `bf16`.
     pub natural_dtype: DType,
+    /// What `--quantize auto` means at least: `q8_0` for a model saved in FP8, so that it stays in 8 bits.
+    pub natural_quantization: Option<Quantization>,
     /// Assumptions that the user should know of.
     pub notes: Vec<String>,
     pub cache: CacheLayout,
@@ -111,8 +113,8 @@ pub struct ModelConfig {
     has_qkv_bias: bool,
     has_output_bias: bool,
     has_mlp_bias: bool,
-    /// The matrices that a GGUF file already holds as blocks, by module.
-    stored_formats: BTreeMap<String, GgmlDType>,
+    /// The matrices that the checkpoint already holds as blocks, by module.
+    stored_formats: BTreeMap<String, BlockFormat>,
 }
 
 impl ModelConfig {
@@ -123,6 +125,7 @@ impl ModelConfig {
 
     /// `path` is for messages.
     fn parse(path: &Path, outer: &Value) -> Result<Self, ModelError> {
+        let packing = Packing::of(outer)?;
         let (family, json) = text_model(outer)?;
         refuse_unimplemented(&json)?;
         let written: Written = settings(path, &json)?;
@@ -211,7 +214,8 @@ impl ModelConfig {
         // Gemma's activations overflow f16.
         let is_f16 = ["dtype", "torch_dtype"].iter().any(|key| outer[key] == "float16") && !family.is_gemma;
         let caches: Vec<_> = layers.iter().map(LayerConfig::cache).collect();
-        Ok(Self {
+        let mut config = Self {
+            natural_quantization: matches!(packing, Some(Packing::Fp8 { .. })).then_some(Quantization::Q8_0),
             family: family.model_type,
             vocab_size: written.vocab_size.0,
             hidden_size,
@@ -234,12 +238,15 @@ impl ModelConfig {
             has_output_bias,
             has_mlp_bias,
             stored_formats: BTreeMap::new(),
-        })
+        };
+        config.expect_formats(packing);
+        Ok(config)
     }
 
     /// Lets the weights overrule `tie_word_embeddings`, as transformers does. Merging an adapter that trained the head
     /// of a tied model leaves such a checkpoint.
     pub fn fitted_to(mut self, checkpoint: &Checkpoint) -> Result<Self, ModelError> {
+        self.note_formats(checkpoint);
         if self.has_tied_embeddings && checkpoint.has_distinct_head()? {
             self.has_tied_embeddings = false;
             self.notes

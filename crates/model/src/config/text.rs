@@ -8,15 +8,6 @@ use crate::ModelError;
 
 /// The family, and the settings of the model's text part over the family's defaults.
 pub(super) fn text_model(outer: &Value) -> Result<(&'static Family, Value), ModelError> {
-    if let Some(settings) =
-        [outer, &outer["text_config"]].iter().find_map(|it| it["quantization_config"].as_object())
-    {
-        let method = settings.get("quant_method").and_then(Value::as_str).unwrap_or("bitsandbytes");
-        return Err(ModelError::Unsupported(format!(
-            "the model's weights are quantized with {method}, which Pavio cannot read; serve the unquantized model \
-             with --quantize q8_0 or q4_k, or a GGUF file"
-        )));
-    }
     let model_type = outer["model_type"].as_str().unwrap_or_default();
     let names = |family: &Family| [family.multimodal_type, Some(family.model_type)].into_iter().flatten();
     let Some(family) = FAMILIES.iter().find(|family| names(family).any(|name| name == model_type)) else {

@@ -214,7 +214,8 @@ fn quantized_weights_are_written_once_and_again_when_the_weights_change() {
     let_files_settle();
     let first = cached();
     let header_len = 8 + u64::from_le_bytes(first.2[..8].try_into().unwrap());
-    assert_eq!(first.2.len() as u64 - header_len, config.weight_bytes(precision));
+    // Loaded, each of the 128 blocks of Q4_K has its factors in 16 bytes and not in 12.
+    assert_eq!(first.2.len() as u64 - header_len + 128 * 4, config.weight_bytes(precision));
     assert!(cached() == first);
 
     fs::write(&first.0, &first.2[..first.2.len() / 2]).unwrap();

@@ -32,8 +32,8 @@ fn what_cannot_be_read_is_refused_with_the_remedy() {
     assert_refused(read(&patched("GGUF", 0, &[1])), &["version 2 or 3"]);
     assert_refused(read(&patched("general.architecture", 12, b"mamba")), &["mamba", "llama"]);
     assert_refused(
-        read(&patched("token_embd.weight", 20, &[23])),
-        &["token_embd.weight", "IQ format", "Q8_0"],
+        read(&patched("token_embd.weight", 20, &[34])),
+        &["token_embd.weight", "type 34", "Q4_K_M"],
     );
 }
 

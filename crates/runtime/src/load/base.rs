@@ -126,7 +126,7 @@ impl<'a> FoundModel<'a> {
         let Some(entry) = Catalog::built_in().find(typed).filter(is_short_name) else { return };
         let Settings { quantize, dtype, chat, .. } = self.settings;
         if !is_gpu && *quantize == Quantize::Auto && dtype.is_none() {
-            self.precision.quantization = entry.cpu_quantization();
+            self.precision.quantization = entry.cpu_quantization().or(self.precision.quantization);
         }
         self.chat.set_template_variables(entry.template_variables.clone());
         if chat.template.is_none() && chat.tool_format.is_none() {

@@ -48,7 +48,7 @@ impl Default for Lineup {
 /// Whether weights are converted as they load.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Quantize {
-    /// Only where a catalog name lists a format for the CPU.
+    /// Only those of a model in FP8, and where a catalog name lists a format for the CPU.
     Auto,
     Never,
     To(Quantization),
@@ -125,7 +125,8 @@ impl Settings {
 
     pub(crate) fn precision(&self, config: &ModelConfig) -> Precision {
         let quantization = match self.quantize {
-            Quantize::Auto | Quantize::Never => None,
+            Quantize::Auto => config.natural_quantization,
+            Quantize::Never => None,
             Quantize::To(format) => Some(format),
         };
         Precision {

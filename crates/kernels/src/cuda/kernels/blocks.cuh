@@ -1,5 +1,5 @@
-// Quantized matrices, in the layout that blocks.rs describes. Each number of bits has a file of its own, so that the
-// driver compiles only those that a model has.
+// Quantized matrices, in the layout that blocks.rs describes. Each number of bits, with a table or without, has a file
+// of its own, so that the driver compiles only those that a model has. It names its `Block` type `Weights`.
 //
 // The product turns a block into 16-bit floats in registers and multiplies on tensor cores, so it reads each weight
 // once and never rounds its inputs to bytes.
@@ -17,6 +17,8 @@ struct Blocks {
   const u8* rows;
   u32 num_blocks, row_bytes, headers, words;
   Scaling scaling;
+  float unit;
+  u32 table[4];
 };
 
 // Two numbers of a 16-bit format at a time.
@@ -49,12 +51,12 @@ INLINE void load_words(u32 (&words)[WORDS], const u8* from) {
 }
 
 // 32 weights. One that was never loaded holds zeros.
-template <u32 BITS>
+template <u32 BITS, bool HAS_TABLE = false>
 struct Block {
   static constexpr u32 LOW = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2, HIGH = BITS - LOW;
   // Whether each half of the block has a scale of its own.
   static constexpr bool HAS_HALVES = BITS == 2 || BITS == 3 || BITS == 6;
-  static constexpr u32 CENTRE = 1 << (BITS - 1);
+  static constexpr u32 CENTRE = HAS_TABLE ? 128 : 1 << (BITS - 1);
 
   u32 low[LOW] = {}, high[HIGH ? HIGH : 1] = {}, header = 0, word = 0;
 
@@ -75,7 +77,8 @@ struct Block {
     if (kind == SCALE) return {low_half(word), 0};
     float scale = low_half(header), shift = low_half(header >> 16);
     const u32 byte = word >> 8 * half & 0xff;
-    if constexpr (BITS == 2) scale *= byte & 15, shift *= byte >> 4;
+    if constexpr (HAS_TABLE) return {matrix.unit * scale * (signed char)byte, 0};
+    else if constexpr (BITS == 2) scale *= byte & 15, shift *= byte >> 4;
     else if constexpr (HAS_HALVES) return {scale * (signed char)byte, 0};
     else if (kind == FACTORS) scale *= word & 0xff, shift *= word >> 8;
     return {scale, fmaf(scale, CENTRE, shift)};
@@ -86,19 +89,31 @@ struct Block {
     return words[pair / (16 / WIDTH)] >> pair % (16 / WIDTH) * WIDTH & ((1 << WIDTH) - 1) * BOTH;
   }
 
-  // Two neighbouring values, one in each half of the result.
-  INLINE u32 values(u32 pair) const {
-    if constexpr (HIGH > 0) return plane(low, pair) | plane(high, pair) << LOW;
+  // The levels of the four values in the low half of `word`. One permutation reaches only eight bytes.
+  static INLINE u32 look_up(const u32 (&table)[4], u32 word) {
+    const u32 lower = __byte_perm(table[0], table[1], word & 0x7777), upper = __byte_perm(table[2], table[3], word & 0x7777);
+    return __byte_perm(lower, upper, 0x3210 | (word & 0x8888) >> 1);
+  }
+
+  // Two neighbouring values, or their levels, one in each half of the result.
+  INLINE u32 values(const Blocks& matrix, u32 pair) const {
+    if constexpr (HAS_TABLE && BITS == 4) {
+      const u32 even = look_up(matrix.table, low[pair / 4]), odd = look_up(matrix.table, low[pair / 4] >> 16);
+      return __byte_perm(even, odd, 0x0400 + pair % 4 * 0x0101) & 0xff * BOTH;
+    } else if constexpr (HAS_TABLE) {
+      const u32 both = plane(low, pair) | plane(high, pair) << LOW;
+      return __byte_perm(matrix.table[0], matrix.table[1], (both | both >> 8) & 0x0707) & 0xff * BOTH;
+    } else if constexpr (HIGH > 0) return plane(low, pair) | plane(high, pair) << LOW;
     else return plane(low, pair);
   }
 
   // Converting an integer is slow, so a value is written into a float whose ones it becomes: 1024, or 128 in bf16.
   template <class T>
-  INLINE u32 centred(u32 pair) const {
-    const u32 both = values(pair);
+  INLINE u32 centred(const Blocks& matrix, u32 pair) const {
+    const u32 both = values(matrix, pair);
     if constexpr (std::is_same_v<T, f16>) {
       return multiply_add_pair<T>(both | 0x6400 * BOTH, 0x3c00 * BOTH, (0xe400 | CENTRE) * BOTH);
-    } else if constexpr (BITS < 8) {
+    } else if constexpr (CENTRE < 128) {
       return multiply_add_pair<T>(both | 0x4300 * BOTH, 0x3f80 * BOTH, (0xc300 | CENTRE) * BOTH);
     } else {
       // bf16 has room for seven bits. The eighth chooses between subtracting 256 and 128.
@@ -108,8 +123,8 @@ struct Block {
 
   // Eight weights, given their half's scale and shift, each as a pair.
   template <class T>
-  INLINE uint4 weights(u32 quarter, uint2 scaled) const {
-    const auto pair = [&](u32 i) { return multiply_add_pair<T>(centred<T>(4 * quarter + i), scaled.x, scaled.y); };
+  INLINE uint4 weights(const Blocks& matrix, u32 quarter, uint2 scaled) const {
+    const auto pair = [&](u32 i) { return multiply_add_pair<T>(centred<T>(matrix, 4 * quarter + i), scaled.x, scaled.y); };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
@@ -120,7 +135,7 @@ struct Block {
 #pragma unroll
     for (u32 i = 0; i < 8; i++) {
       // As in `centred`, with the float 2^23.
-      const u32 value = values(4 * quarter + i / 2) >> i % 2 * 16 & 0xffff;
+      const u32 value = values(matrix, 4 * quarter + i / 2) >> i % 2 * 16 & 0xffff;
       result.at[i] = fmaf(__uint_as_float(value | 0x4b000000) - (0x1p23f + CENTRE), scaled.x, scaled.y);
     }
     return result;
@@ -128,9 +143,9 @@ struct Block {
 };
 
 // A lane takes whole blocks, so a warp takes four of a matrix row at a time, and has STEPS of those in flight.
-template <class T, u32 BITS, u32 TILES, u32 GROUPS, class Rows>
+template <class T, class Weights, u32 TILES, u32 GROUPS, class Rows>
 INLINE void multiply(const Blocks& matrix, const T* input, const Rows& own_rows, const Outputs& outputs) {
-  constexpr u32 STEPS = (BITS == 8 ? 2 : 4) / TILES;
+  constexpr u32 STEPS = (Weights::LOW == 8 ? 2 : 4) / TILES;
   Sums<T, TILES, GROUPS> sums;
   const u8* weights[2 * TILES];
   const T* rows[GROUPS];
@@ -142,7 +157,7 @@ INLINE void multiply(const Blocks& matrix, const T* input, const Rows& own_rows,
   for (u32 i = 0; i < GROUPS; i++) rows[i] = input + u64(sums.input_row(own_rows, i)) * matrix.num_blocks * BLOCK;
 
   for (u32 start = threadIdx.x / WARP * STEPS * 4; start < matrix.num_blocks; start += blockDim.x / WARP * STEPS * 4) {
-    Block<BITS> blocks[STEPS][2 * TILES];
+    Weights blocks[STEPS][2 * TILES];
 #pragma unroll
     for (u32 step = 0; step < STEPS; step++) {
       const u32 index = start + step * 4 + threadIdx.x % 4;
@@ -164,11 +179,11 @@ INLINE void multiply(const Blocks& matrix, const T* input, const Rows& own_rows,
         }
 #pragma unroll
         for (u32 i = 0; i < 2 * TILES; i++) {
-          if (quarter == 0 || (quarter == 2 && Block<BITS>::HAS_HALVES)) {
+          if (quarter == 0 || (quarter == 2 && Weights::HAS_HALVES)) {
             const float2 exact = blocks[step][i].scale_and_shift(matrix, quarter / 2);
             scaled[i] = {pack<T>(exact.x, exact.x), pack<T>(exact.y, exact.y)};
           }
-          w[i] = blocks[step][i].template weights<T>(quarter, scaled[i]);
+          w[i] = blocks[step][i].template weights<T>(matrix, quarter, scaled[i]);
         }
 #pragma unroll
         for (u32 i = 0; i < TILES * GROUPS; i++) {
@@ -182,29 +197,29 @@ INLINE void multiply(const Blocks& matrix, const T* input, const Rows& own_rows,
 }
 
 // Grid: (rows, any that covers a row's blocks). Without `indices` the rows are taken in order.
-template <class T, u32 BITS>
+template <class T, class Weights>
 INLINE void dequantize(const Blocks& matrix, const u32* indices, u32 last_row, T* output) {
   const u32 index = blockIdx.y * blockDim.x + threadIdx.x;
   if (index >= matrix.num_blocks) return;
   const u32 row = indices ? min(indices[blockIdx.x], last_row) : blockIdx.x;
-  Block<BITS> block;
+  Weights block;
   block.load(matrix, matrix.rows + u64(row) * matrix.row_bytes, index);
   output += (u64(blockIdx.x) * matrix.num_blocks + index) * BLOCK;
 #pragma unroll
   for (u32 quarter = 0; quarter < 4; quarter++) store(output + 8 * quarter, block.floats(matrix, quarter));
 }
 
-// Named by the bits, a block's matrix rows and its rows of the input. A least of 1 block for a multiprocessor keeps the
-// driver from spilling registers to fit two. With 4 bits it may choose, since two then fit an RTX 4090 unspilled.
-#define BLOCK_PRODUCT(T, BITS, MATRIX_ROWS, ROWS)                                                \
-  extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP, BITS == 4 ? 0 : 1)      \
-      blocks_##BITS##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, const T* x, Outputs outputs) { \
-    multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, NextRows(ROWS, outputs), outputs);  \
+// Named by the family, a block's matrix rows and its rows of the input. A least of 1 block for a multiprocessor keeps the
+// driver from spilling registers to fit two. With 4 plain bits it may choose, since two then fit an RTX 4090 unspilled.
+#define BLOCK_PRODUCT(T, FAMILY, MATRIX_ROWS, ROWS)                                                           \
+  extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP, (std::is_same_v<Weights, Block<4>> ? 0 : 1)) \
+      blocks_##FAMILY##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, const T* x, Outputs outputs) {            \
+    multiply<T, Weights, MATRIX_ROWS / 16, ROWS / 8>(matrix, x, NextRows(ROWS, outputs), outputs);            \
   }
-#define BLOCK_PRODUCTS(T, BITS) BLOCK_PRODUCT(T, BITS, 16, 8) BLOCK_PRODUCT(T, BITS, 32, 16) BLOCK_PRODUCT(T, BITS, 32, 32)
-#define DEQUANTIZE(T, BITS)                                                                                        \
-  extern "C" __global__ void dequantize_##BITS##_##T(Blocks matrix, const u32* indices, u32 last_row, T* output) { \
-    dequantize<T, BITS>(matrix, indices, last_row, output);                                                        \
+#define BLOCK_PRODUCTS(T, FAMILY) BLOCK_PRODUCT(T, FAMILY, 16, 8) BLOCK_PRODUCT(T, FAMILY, 32, 16) BLOCK_PRODUCT(T, FAMILY, 32, 32)
+#define DEQUANTIZE(T, FAMILY)                                                                                        \
+  extern "C" __global__ void dequantize_##FAMILY##_##T(Blocks matrix, const u32* indices, u32 last_row, T* output) { \
+    dequantize<T, Weights>(matrix, indices, last_row, output);                                                       \
   }
-#define BLOCK_KERNELS(BITS) \
-  BLOCK_PRODUCTS(bf16, BITS) BLOCK_PRODUCTS(f16, BITS) DEQUANTIZE(bf16, BITS) DEQUANTIZE(f16, BITS) DEQUANTIZE(f32, BITS)
+#define BLOCK_KERNELS(FAMILY) \
+  BLOCK_PRODUCTS(bf16, FAMILY) BLOCK_PRODUCTS(f16, FAMILY) DEQUANTIZE(bf16, FAMILY) DEQUANTIZE(f16, FAMILY) DEQUANTIZE(f32, FAMILY)

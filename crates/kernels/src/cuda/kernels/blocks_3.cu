@@ -1,3 +1,4 @@
 #include "blocks.cuh"
 
+using Weights = Block<3>;
 BLOCK_KERNELS(3)

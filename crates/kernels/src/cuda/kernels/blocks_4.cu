@@ -1,3 +1,4 @@
 #include "blocks.cuh"
 
+using Weights = Block<4>;
 BLOCK_KERNELS(4)

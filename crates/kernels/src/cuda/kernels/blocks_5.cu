@@ -1,3 +1,4 @@
 #include "blocks.cuh"
 
+using Weights = Block<5>;
 BLOCK_KERNELS(5)

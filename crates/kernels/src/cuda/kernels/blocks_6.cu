@@ -1,3 +1,4 @@
 #include "blocks.cuh"
 
+using Weights = Block<6>;
 BLOCK_KERNELS(6)

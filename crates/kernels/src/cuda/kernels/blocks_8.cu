@@ -1,3 +1,4 @@
 #include "blocks.cuh"
 
+using Weights = Block<8>;
 BLOCK_KERNELS(8)

@@ -1,3 +1,4 @@
 #include "experts.cuh"
 
+using Weights = Block<2>;
 EXPERT_BLOCK_KERNELS(2)

@@ -1,3 +1,4 @@
 #include "experts.cuh"
 
+using Weights = Block<5>;
 EXPERT_BLOCK_KERNELS(5)

@@ -51,12 +51,12 @@ INLINE void multiply_plainly(const PairInputs& inputs, const Outputs& outputs, S
   if (threadIdx.x % WARP == 0) outputs.write<T>(pair, output, sum);
 }
 
-template <u32 BITS>
+template <class Weights>
 INLINE void multiply_blocks_plainly(const Blocks& matrix, const PairInputs& inputs, const Outputs& outputs) {
   multiply_plainly<f32>(inputs, outputs, [&](u32 matrix_row, const f32* x) {
     float sum = 0;
     for (u32 index = threadIdx.x % WARP; index < matrix.num_blocks; index += WARP) {
-      Block<BITS> block;
+      Weights block;
       block.load(matrix, matrix.rows + u64(matrix_row) * matrix.row_bytes, index);
 #pragma unroll
       for (u32 quarter = 0; quarter < 4; quarter++) {
@@ -69,17 +69,17 @@ INLINE void multiply_blocks_plainly(const Blocks& matrix, const PairInputs& inpu
   });
 }
 
-// Named as the kernels of blocks.cuh are, and like them in a file for each number of bits.
-#define EXPERT_BLOCK_PRODUCT(T, BITS, MATRIX_ROWS, ROWS)                                                      \
+// Named as the kernels of blocks.cuh are, and like them in a file for each family.
+#define EXPERT_BLOCK_PRODUCT(T, FAMILY, MATRIX_ROWS, ROWS)                                                      \
   extern "C" __global__ void __launch_bounds__(MAX_PRODUCT_WARPS * WARP, 1)                                   \
-      expert_blocks_##BITS##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, PairInputs inputs, Outputs outputs) { \
+      expert_blocks_##FAMILY##_##MATRIX_ROWS##x##ROWS##_##T(Blocks matrix, PairInputs inputs, Outputs outputs) { \
     const TileRows rows(inputs, outputs);                                                                     \
-    if (rows.count > 0) multiply<T, BITS, MATRIX_ROWS / 16, ROWS / 8>(matrix, inputs.of<T>(0), rows, outputs); \
+    if (rows.count > 0) multiply<T, Weights, MATRIX_ROWS / 16, ROWS / 8>(matrix, inputs.of<T>(0), rows, outputs); \
   }
-#define EXPERT_BLOCK_PRODUCTS(T, BITS) EXPERT_BLOCK_PRODUCT(T, BITS, 16, 8) EXPERT_BLOCK_PRODUCT(T, BITS, 32, 32)
-#define EXPERT_BLOCK_KERNELS(BITS)                                                                               \
-  EXPERT_BLOCK_PRODUCTS(bf16, BITS)                                                                              \
-  EXPERT_BLOCK_PRODUCTS(f16, BITS)                                                                               \
-  extern "C" __global__ void expert_blocks_##BITS##_plain_f32(Blocks matrix, PairInputs inputs, Outputs outputs) { \
-    multiply_blocks_plainly<BITS>(matrix, inputs, outputs);                                                      \
+#define EXPERT_BLOCK_PRODUCTS(T, FAMILY) EXPERT_BLOCK_PRODUCT(T, FAMILY, 16, 8) EXPERT_BLOCK_PRODUCT(T, FAMILY, 32, 32)
+#define EXPERT_BLOCK_KERNELS(FAMILY)                                                                               \
+  EXPERT_BLOCK_PRODUCTS(bf16, FAMILY)                                                                              \
+  EXPERT_BLOCK_PRODUCTS(f16, FAMILY)                                                                               \
+  extern "C" __global__ void expert_blocks_##FAMILY##_plain_f32(Blocks matrix, PairInputs inputs, Outputs outputs) { \
+    multiply_blocks_plainly<Weights>(matrix, inputs, outputs);                                                      \
   }

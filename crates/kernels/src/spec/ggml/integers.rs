@@ -1,56 +1,8 @@
-//! GGML's block formats, each read into one plain form.
+//! The formats whose values are evenly spaced.
 
 use std::array::from_fn;
 
-use half::f16;
-
-/// Inputs in a block of the plain form. A K-quant's block is a stretch of eight of them.
-pub const BLOCK: usize = 32;
-
-/// A weight is `scale * factors[g] * (value - ZERO) + shift * shift_factors[g]`, where `g` is its group in the block.
-#[derive(Clone, Copy, Default)]
-pub struct Block {
-    pub values: [u8; BLOCK],
-    pub scale: f16,
-    pub shift: f16,
-    /// Only in a format with stretches. Otherwise both are 1.
-    pub factors: [i8; 2],
-    pub shift_factors: [i8; 2],
-}
-
-pub trait Format: Sync {
-    const BITS: usize;
-    const ZERO: i32;
-    /// The blocks that share `scale` and `shift`.
-    const STRETCH: usize = 1;
-    /// The groups in a block: 1 or 2.
-    const GROUPS: usize = 1;
-    const HAS_SHIFT: bool = false;
-
-    /// Block `index` of the stretch in `bytes`.
-    fn read(bytes: &[u8], index: usize) -> Block;
-}
-
-/// Evaluates `$body` with `$format` as the [`Format`] of `$dtype`, which is one of the block formats.
-macro_rules! with_format {
-    ($dtype:expr, $format:ident => $body:expr) => {
-        with_format!($dtype, $format, $body, Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2K Q3K Q4K Q5K Q6K)
-    };
-    ($dtype:expr, $format:ident, $body:expr, $($name:ident)*) => {
-        match $dtype {
-            $(candle_core::quantized::GgmlDType::$name => {
-                type $format = crate::spec::ggml::$name;
-                $body
-            })*
-            other => unreachable!("{other:?} is no block format"),
-        }
-    };
-}
-pub(crate) use with_format;
-
-fn half(bytes: &[u8], at: usize) -> f16 {
-    f16::from_le_bytes([bytes[at], bytes[at + 1]])
-}
+use super::{BLOCK, Block, Format, half, nibbles};
 
 /// `width` bits from bit `shift` of each of 32 bytes, moved to bit `to`.
 fn plane(bytes: &[u8], shift: usize, width: usize, to: usize) -> [u8; BLOCK] {
@@ -62,12 +14,6 @@ fn join(low: [u8; BLOCK], high: [u8; BLOCK]) -> [u8; BLOCK] {
     from_fn(|at| low[at] | high[at])
 }
 
-/// The low halves of 16 bytes, then their high halves.
-fn nibbles(bytes: &[u8]) -> [u8; BLOCK] {
-    let bytes = &bytes[..BLOCK / 2];
-    from_fn(|at| bytes[at % 16] >> (at / 16 * 4) & 15)
-}
-
 fn fifth_bits(bytes: &[u8]) -> [u8; BLOCK] {
     let bytes = &bytes[..4];
     from_fn(|at| (bytes[at / 8] >> (at % 8) & 1) << 4)
@@ -76,6 +22,7 @@ fn fifth_bits(bytes: &[u8]) -> [u8; BLOCK] {
 pub struct Q8_0;
 
 impl Format for Q8_0 {
+    const BYTES: usize = 34;
     const BITS: usize = 8;
     const ZERO: i32 = 128;
 
@@ -88,6 +35,7 @@ impl Format for Q8_0 {
 pub struct Q4_0;
 
 impl Format for Q4_0 {
+    const BYTES: usize = 18;
     const BITS: usize = 4;
     const ZERO: i32 = 8;
 
@@ -99,6 +47,7 @@ impl Format for Q4_0 {
 pub struct Q4_1;
 
 impl Format for Q4_1 {
+    const BYTES: usize = 20;
     const BITS: usize = 4;
     const ZERO: i32 = 0;
     const HAS_SHIFT: bool = true;
@@ -116,6 +65,7 @@ impl Format for Q4_1 {
 pub struct Q5_0;
 
 impl Format for Q5_0 {
+    const BYTES: usize = 22;
     const BITS: usize = 5;
     const ZERO: i32 = 16;
 
@@ -128,6 +78,7 @@ impl Format for Q5_0 {
 pub struct Q5_1;
 
 impl Format for Q5_1 {
+    const BYTES: usize = 24;
     const BITS: usize = 5;
     const ZERO: i32 = 0;
     const HAS_SHIFT: bool = true;
@@ -146,6 +97,7 @@ fn crumbs(bytes: &[u8], index: usize, to: usize) -> [u8; BLOCK] {
 pub struct Q2K;
 
 impl Format for Q2K {
+    const BYTES: usize = 84;
     const BITS: usize = 2;
     const ZERO: i32 = 0;
     const STRETCH: usize = 8;
@@ -166,6 +118,7 @@ impl Format for Q2K {
 pub struct Q3K;
 
 impl Format for Q3K {
+    const BYTES: usize = 110;
     const BITS: usize = 3;
     const ZERO: i32 = 4;
     const STRETCH: usize = 8;
@@ -205,6 +158,7 @@ fn read_with_nibbles(bytes: &[u8], index: usize, low: &[u8]) -> Block {
 pub struct Q4K;
 
 impl Format for Q4K {
+    const BYTES: usize = 144;
     const BITS: usize = 4;
     const ZERO: i32 = 0;
     const STRETCH: usize = 8;
@@ -218,6 +172,7 @@ impl Format for Q4K {
 pub struct Q5K;
 
 impl Format for Q5K {
+    const BYTES: usize = 176;
     const BITS: usize = 5;
     const ZERO: i32 = 0;
     const STRETCH: usize = 8;
@@ -232,6 +187,7 @@ impl Format for Q5K {
 pub struct Q6K;
 
 impl Format for Q6K {
+    const BYTES: usize = 210;
     const BITS: usize = 6;
     const ZERO: i32 = 32;
     const STRETCH: usize = 8;
