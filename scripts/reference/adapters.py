@@ -78,6 +78,21 @@ def hybrids() -> None:
     )
 
 
+def gpt_oss() -> None:
+    fused = ["experts.gate_up_proj", "experts.down_proj"]
+    adapter("gpt-oss", "gpt-oss", target_modules="all-linear", target_parameters=fused)
+
+
+def gemma4() -> None:
+    adapter("gemma4-small", "gemma4-small", target_modules="all-linear", use_dora=True)
+    norms = ["q_norm", "k_norm", "per_layer_projection_norm", "post_per_layer_input_norm"]
+    adapter("gemma4-norms", "gemma4-small", modules_to_save=norms)
+    modules, fused = ["q_proj", "k_proj", "router.proj"], ["experts.gate_up_proj", "experts.down_proj"]
+    saved = ["q_norm", "post_feedforward_layernorm_2"]
+    adapter("gemma4-experts", "gemma4-experts", target_modules=modules, target_parameters=fused)
+    adapter("gemma4-saved", "gemma4-experts", modules_to_save=saved)
+
+
 def main() -> None:
     shutil.rmtree(ADAPTERS, ignore_errors=True)
     grown = VOCABULARY + 3
@@ -118,6 +133,8 @@ def main() -> None:
     adapter("vision", "gemma3-vision", save_tables=False, target_modules=targets, modules_to_save=norms)
     mixtures()
     hybrids()
+    gpt_oss()
+    gemma4()
 
 
 if __name__ == "__main__":

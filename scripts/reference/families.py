@@ -60,16 +60,53 @@ SHARED_EXPERT: dict[str, Any] = {
     "moe_intermediate_size": 8,
     "shared_expert_intermediate_size": 12,
 }
+GPT_OSS: dict[str, Any] = (
+    SMALL | EXPERTS | {"head_dim": 16, "sliding_window": WINDOW, "intermediate_size": 24}
+)
+# The blocks of the layers without a window are half the size of the others'.
+GEMMA4: dict[str, Any] = SMALL | {
+    "num_hidden_layers": 4,
+    "layer_types": SLIDING_THEN_FULL * 2,
+    "sliding_window": WINDOW,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS: dict[str, Any] = GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": SLIDING_THEN_FULL,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 8,
+}
+GEMMA4_SMALL: dict[str, Any] = GEMMA4 | {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 
 
 def randomise(parameters: Any, std: float = 0.2) -> None:
     """Wide enough that every weight shows in the logits. A norm's weights stay around their initial value."""
     for name, parameter in parameters:
-        mean = float(parameter.detach().mean().round()) if "norm" in name else 0.0
+        mean = float(parameter.detach().mean().round()) if "norm" in name or "scal" in name else 0.0
         torch.nn.init.normal_(parameter, mean=mean, std=std)
         if name.endswith("A_log"):
             # Heads that forget within a few tokens, and heads that remember the whole prompt.
             parameter.data += torch.linspace(-4, 0, len(parameter))
+        if name.endswith(("sinks", "gate_up_proj_bias")):
+            # Sinks that outweigh the keys, and activations past their limit.
+            parameter.data *= 20
 
 
 def auto_class(config: Any) -> Any:
@@ -81,6 +118,7 @@ def save_random(folder: Path, dtype: Any, model_type: str, std: float = 0.2, **s
     config = AutoConfig.for_model(model_type, **settings)
     model = auto_class(config).from_config(config)
     randomise(model.named_parameters(), std)
+    randomise(((name, it) for name, it in model.named_buffers() if name.endswith("layer_scalar")), std)
     model.to(dtype).save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
 
@@ -154,6 +192,26 @@ def hybrids() -> None:
     family("qwen3.5-moe", bf16, "qwen3_5_moe_text", **QWEN3_5 | SHARED_EXPERT)
 
 
+def gpt_oss() -> None:
+    family("gpt-oss", torch.bfloat16, "gpt_oss", **GPT_OSS)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
+    variant("gpt-oss-published", "families/gpt-oss", ("rope_parameters",), rope_scaling=yarn, rope_theta=900)
+
+
+def gemma4() -> None:
+    bf16 = torch.bfloat16
+    vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"num_key_value_heads": 1, "head_dim": 4, "patch_size": 2, "position_embedding_size": 4}
+    family("gemma4-vision", bf16, "gemma4", text_config=GEMMA4 | {"pad_token_id": 0}, vision_config=vision)
+    family("gemma4-experts", bf16, "gemma4_text", **GEMMA4_EXPERTS)
+    published: dict[str, Any] = {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    variant("gemma4-published", "families/gemma4-experts", ("per_layer_config",), **published)
+    family("gemma4-small", bf16, "gemma4_text", **GEMMA4_SMALL)
+    wide = GEMMA4 | ONE_HEAD | {"num_hidden_layers": 2, "layer_types": SLIDING_THEN_FULL, "hidden_size": 16}
+    wide |= {"num_key_value_heads": 1, "head_dim": 64, "global_head_dim": 512}
+    family("gemma4-unified", bf16, "gemma4_unified_text", std=0.1, **wide)
+
+
 def main() -> None:
     shutil.rmtree(FAMILIES, ignore_errors=True)
     bf16 = torch.bfloat16
@@ -223,6 +281,8 @@ def main() -> None:
     variant("smollm3-window", "families/smollm3", derived, use_sliding_window=True, sliding_window=WINDOW)
     mixtures()
     hybrids()
+    gpt_oss()
+    gemma4()
 
 
 if __name__ == "__main__":

@@ -20,6 +20,10 @@ import torch
 from decoder import FIXTURES
 from families import (
     EXPERTS,
+    GEMMA4,
+    GEMMA4_EXPERTS,
+    GEMMA4_SMALL,
+    GPT_OSS,
     GRANITE,
     QWEN3_5,
     SHARED_EXPERT,
@@ -160,6 +164,26 @@ def hybrids() -> None:
     floats("qwen35moe", "qwen3_5_moe_text", **QWEN3_5 | SHARED_EXPERT | {"hidden_size": 16})
 
 
+def gpt_oss() -> None:
+    """After packed.py, whose model in MXFP4 it converts too."""
+    floats("gpt-oss", "gpt_oss", **GPT_OSS | {"hidden_size": 16})
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(shutil.copytree(FIXTURES / "packed/mxfp4", Path(temporary, "model")))
+        (folder / "dequantized.safetensors").unlink()
+        convert(folder, FILES / "blocks-mxfp4.gguf", "MOSTLY_BF16")
+    cases = (FIXTURES / "packed/mxfp4.json").read_text()
+    (FILES / "blocks-mxfp4.json").write_text(cases.replace("packed/mxfp4", "gguf/blocks-mxfp4.gguf"))
+
+
+def gemma4() -> None:
+    for name, settings in [
+        ("gemma4", GEMMA4),
+        ("gemma4-experts", GEMMA4_EXPERTS),
+        ("gemma4-small", GEMMA4_SMALL),
+    ]:
+        floats(name, "gemma4_text", **settings | {"hidden_size": 16, "intermediate_size": 16})
+
+
 def parts() -> None:
     (FILES / "parts").mkdir()
     splitter, whole = LLAMA_CPP / "build/bin/llama-gguf-split", FILES / "qwen3moe.gguf"
@@ -204,6 +228,8 @@ def main() -> None:
     floats("gemma3", "gemma3_text", **gemma, rope_parameters=ropes)
     mixtures()
     hybrids()
+    gpt_oss()
+    gemma4()
     parts()
     blocks()
     tables()

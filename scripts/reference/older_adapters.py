@@ -19,6 +19,7 @@ def main() -> None:
     else:
         fused = ["experts.gate_up_proj", "experts.down_proj"]
         adapter("transposed-experts", "granitemoe", target_parameters=fused)
+        adapter("older-gpt-oss", "gpt-oss", target_parameters=fused)
 
 
 if __name__ == "__main__":

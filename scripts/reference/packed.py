@@ -1,4 +1,4 @@
-"""Writes a small random model as AWQ, GPTQ, compressed-tensors and FP8 pack it, each by its own library.
+"""Writes a small random model as AWQ, GPTQ, compressed-tensors, FP8 and MXFP4 pack it.
 
 usage: python scripts/reference/packed.py
 
@@ -22,10 +22,10 @@ from compressed_tensors.compressors import FloatQuantizationCompressor, PackedQu
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from decoder import FIXTURES
-from families import SMALL, load, prompts, save_random, write_cases
+from families import GPT_OSS, SMALL, load, prompts, save_random, write_cases
 from rounding import in_8_bits
-from safetensors.torch import save_file
-from transformers import FineGrainedFP8Config
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 PACKED = FIXTURES / "packed"
@@ -125,6 +125,35 @@ def write_compressed(name: str, layout: str, **weights: Any) -> None:
     write(name, partial(compressed, weights), weights["type"] == "int", **settings)
 
 
+def write_mxfp4() -> None:
+    """Any bytes are valid blocks, so these are random. transformers dequantizes them as it loads."""
+    folder = PACKED / "mxfp4"
+    save_random(folder, torch.bfloat16, "gpt_oss", **GPT_OSS | {"hidden_size": 64, "intermediate_size": 32})
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        num_experts, num_inputs, num_outputs = tensors.pop(name).shape
+        shape = (num_experts, num_outputs, num_inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 123, shape, dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+
+    settings = {"quantization_config": Mxfp4Config(dequantize=True), "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings).float()
+    for layer in model.requires_grad_(False).eval().model.layers:
+        experts = layer.mlp.experts
+        experts.register_forward_pre_hook(lambda _, inputs: (in_8_bits(inputs[0]), *inputs[1:]))
+        experts._apply_gate = partial(lambda gate, x: in_8_bits(gate(x)), experts._apply_gate)
+    up, down = experts.gate_up_proj[3].T[1::2], experts.down_proj[4].T
+    samples = {"3.up_proj": up.contiguous(), "4.down_proj": down.contiguous()}
+    samples = {f"model.layers.1.mlp.experts.{name}.weight": it for name, it in samples.items()}
+    save_file(samples, folder / "dequantized.safetensors")
+    write_cases(PACKED / "mxfp4.json", model, prompts(), model="packed/mxfp4")
+
+
 def main() -> None:
     shutil.rmtree(PACKED, ignore_errors=True)
     four: dict[str, Any] = {"bits": 4, "group_size": GROUP}
@@ -136,6 +165,7 @@ def main() -> None:
     write_compressed("compressed-zeros", "pack-quantized", **integers, symmetric=False)
     write_compressed("fp8-rows", "float-quantized", type="float", num_bits=8, strategy="channel")
     write("fp8", fp8, False, quant_method="fp8", weight_block_size=[32, 32])
+    write_mxfp4()
 
 
 if __name__ == "__main__":

@@ -151,6 +151,19 @@ impl Array {
         }
     }
 
+    /// Adds an array of the same shape.
+    pub fn add(&self, other: &Self) -> Result<()> {
+        match &self.0 {
+            Place::Host(tensor) => tensor.slice_set(&(tensor + other.on_host()?)?, 0, 0),
+            #[cfg(feature = "cuda")]
+            Place::Card(array) if other.dtype() == DType::F32 => {
+                cuda::add_to_columns(array.view(), other.on_card()?)
+            }
+            #[cfg(feature = "cuda")]
+            Place::Card(_) => self.add(&other.to_dtype(DType::F32)?),
+        }
+    }
+
     /// `self * gains + offsets`, element by element, all `f32`. The terms are CPU tensors, which a CUDA graph cannot hold.
     pub fn multiply_add(&self, gains: &Tensor, offsets: &Tensor) -> Result<()> {
         match &self.0 {

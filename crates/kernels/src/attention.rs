@@ -7,11 +7,15 @@ use crate::{
     spec::{Attention, Heads, Precision, Rotation},
 };
 
+/// A pair that turns more slowly stays where it is, in any context.
+const STILL: f32 = 1e-20;
+
 /// Rotary position embedding. With `n` frequencies it pairs element `i` of a head with element `i + n`, and leaves
 /// the elements from `2 n` on as they are.
 pub struct Rope {
-    /// `f32` `[positions, cos | sin]`, `2 n` wide.
+    /// `f32` `[positions, cos | sin]`, without the last pairs if they never turn.
     table: Array,
+    num_pairs: usize,
 }
 
 impl Rope {
@@ -22,6 +26,10 @@ impl Rope {
         magnitude: f32,
         num_positions: usize,
     ) -> Result<Self> {
+        let (num_pairs, turns) =
+            (inverse_frequencies.len(), |&frequency: &f32| frequency > STILL || magnitude != 1.0);
+        let inverse_frequencies =
+            &inverse_frequencies[..inverse_frequencies.iter().rposition(turns).unwrap_or(0) + 1];
         let mut table = Vec::with_capacity(num_positions * 2 * inverse_frequencies.len());
         for position in 0..num_positions {
             // The angle is rounded to f32, as it is in training.
@@ -29,33 +37,33 @@ impl Rope {
             table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * magnitude));
         }
         let table = Tensor::from_vec(table, (num_positions, 2 * inverse_frequencies.len()), &Device::Cpu)?;
-        Ok(Self { table: Array::upload(backend, &table, DType::F32)? })
+        Ok(Self { table: Array::upload(backend, &table, DType::F32)?, num_pairs })
     }
 
     /// As the kernels of the device read it whose arrays `place` gives.
     fn on<'a, A>(
         &'a self,
         place: impl Fn(&Array) -> Result<&A>,
-        qk_norm: Option<&'a QkNorm>,
+        qk_norm: QkNorm<'a>,
     ) -> Result<Rotation<'a, A>> {
-        let norms = match qk_norm {
-            Some(QkNorm { query, key }) => Some([query.on(&place)?, key.on(&place)?]),
-            None => None,
-        };
-        Ok(Rotation { table: place(&self.table)?, norms })
+        let [query, key] =
+            [qk_norm.query, qk_norm.key].map(|norm| norm.map(|norm| norm.on(&place)).transpose());
+        let norms = [query?, key?];
+        Ok(Rotation { table: place(&self.table)?, distance: self.num_pairs, norms })
     }
 }
 
 /// Normalises each query and key head before it is rotated, as Qwen3 does.
-pub struct QkNorm {
-    pub query: RmsNorm,
-    pub key: RmsNorm,
+#[derive(Clone, Copy, Default)]
+pub struct QkNorm<'a> {
+    pub query: Option<&'a RmsNorm>,
+    pub key: Option<&'a RmsNorm>,
 }
 
 /// Keys and values, in blocks. Layers of different cache groups may share one, since a block serves one group at a time.
 pub struct KvStore {
     backend: Backend,
-    heads: Heads,
+    shapes: Vec<Heads>,
     num_blocks: usize,
     store: Store,
 }
@@ -68,28 +76,36 @@ enum Store {
 }
 
 impl KvStore {
-    /// On the CPU, a block's memory is first touched when it is written.
     pub fn new(backend: &Backend, precision: Precision, heads: Heads, num_blocks: usize) -> Result<Self> {
-        let with = |store| Self { backend: backend.clone(), heads, num_blocks, store };
+        Self::shared(backend, precision, &[heads], num_blocks)
+    }
+
+    /// For layers of any of these shapes. On the CPU, a block's memory is first touched when it is written.
+    pub fn shared(
+        backend: &Backend,
+        precision: Precision,
+        shapes: &[Heads],
+        num_blocks: usize,
+    ) -> Result<Self> {
+        let with = |store| Self { backend: backend.clone(), shapes: shapes.into(), num_blocks, store };
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
-            let pages = crate::cuda::KvPages::new(gpu, precision, heads, num_blocks)?;
-            return Ok(with(Store::Cuda(pages)));
+            return Ok(with(Store::Cuda(crate::cuda::KvPages::new(gpu, precision, shapes, num_blocks)?)));
         }
-        if precision.has_int8_cache {
-            bail!("only a GPU can hold the KV cache in 8 bits");
+        match shapes {
+            _ if precision.has_int8_cache => bail!("only a GPU can hold the KV cache in 8 bits"),
+            _ if shapes.iter().all(cpu::KvBlocks::covers) => {
+                Ok(with(Store::Cpu(cpu::KvBlocks::new(&backend.cpu, precision, shapes, num_blocks)?)))
+            }
+            &[heads] => Self::plain(backend, precision.dtype, heads, num_blocks),
+            _ => bail!("heads of several sizes must each be a multiple of 16, and these are {shapes:?}"),
         }
-        if cpu::KvBlocks::covers(heads) {
-            let blocks = cpu::KvBlocks::new(&backend.cpu, precision.dtype, heads, num_blocks)?;
-            return Ok(with(Store::Cpu(blocks)));
-        }
-        Self::plain(backend, precision.dtype, heads, num_blocks)
     }
 
     /// A store on the CPU that runs the reference code whatever its shape.
     pub fn plain(cpu: &Backend, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
         let store = Store::Plain(reference::KvSlots::new(dtype, heads, num_blocks)?);
-        Ok(Self { backend: cpu.clone(), heads, num_blocks, store })
+        Ok(Self { backend: cpu.clone(), shapes: vec![heads], num_blocks, store })
     }
 
     /// Overwrites blocks with zeros.
@@ -109,40 +125,54 @@ impl KvStore {
         Ok(())
     }
 
-    /// Rotates the queries and keys of `qkv` (`[rows, query | key | value]`), writes the keys and values to
-    /// their slots, and lets each row attend to its sequence up to itself. Gives `[rows, query heads * dim]`,
-    /// gated if `attention` has gates. Both are activations.
+    /// Rotates the queries and keys of `qkv`, writes the keys and values to their slots, and lets each row attend to
+    /// its sequence up to itself. Gives `[rows, query heads * dim]`, gated if `qkv` has gates. Both are activations.
+    ///
+    /// `sinks` are `f32`: for each query head, the score of one more key, whose value is 0.
     pub fn write_and_attend(
         &mut self,
         qkv: &Array,
         rope: &Rope,
-        qk_norm: Option<&QkNorm>,
+        qk_norm: QkNorm,
+        sinks: Option<&Array>,
         attention: Attention,
         batch: &StagedBatch,
     ) -> Result<Array> {
-        let sequences = &batch.host.sequences;
-        let host_rotation = || {
+        let (heads, sequences) = (attention.heads, &batch.host.sequences);
+        let has_place = self.shapes.contains(&heads) && attention.part < heads.num_parts(&self.shapes);
+        if !has_place
+            || 2 * rope.num_pairs > heads.dim
+            || sinks.is_some_and(|sinks| sinks.dims() != (1, heads.num_query))
+        {
+            bail!(
+                "{attention:?} does not suit a cache of {:?}, its {} pairs to rotate or its sinks",
+                self.shapes,
+                rope.num_pairs
+            );
+        }
+        let on_host = || {
             sequences.check_cache(attention, rope.table.dims().0, self.num_blocks)?;
-            rope.on(Array::on_host, qk_norm)
+            Result::Ok((rope.on(Array::on_host, qk_norm)?, sinks.map(Array::on_host).transpose()?))
         };
         let output = match &mut self.store {
             Store::Cpu(blocks) => {
-                let queries =
-                    blocks.rotate_and_write(qkv.on_host()?, host_rotation()?, attention, sequences)?;
-                blocks.attend(&queries, attention, sequences).map(Array::from)
+                let (rotation, sinks) = on_host()?;
+                let queries = blocks.rotate_and_write(qkv.on_host()?, rotation, attention, sequences)?;
+                blocks.attend(&queries, sinks, attention, sequences)?.into()
             }
             #[cfg(feature = "cuda")]
             Store::Cuda(pages) => {
-                let rotation = rope.on(Array::on_card, qk_norm)?;
-                pages.write_and_attend(qkv.on_card()?, rotation, attention, batch.on_gpu()?).map(Array::from)
+                let (rotation, sinks) =
+                    (rope.on(Array::on_card, qk_norm)?, sinks.map(Array::on_card).transpose()?);
+                pages.write_and_attend(qkv.on_card()?, rotation, sinks, attention, batch.on_gpu()?)?.into()
             }
             Store::Plain(slots) => {
-                let queries =
-                    slots.rotate_and_write(qkv.on_host()?, host_rotation()?, attention, sequences)?;
-                slots.attend(&queries, attention, sequences)?.to_dtype(qkv.dtype()).map(Array::from)
+                let (rotation, sinks) = on_host()?;
+                let queries = slots.rotate_and_write(qkv.on_host()?, rotation, attention, sequences)?;
+                slots.attend(&queries, sinks, attention, sequences)?.to_dtype(qkv.dtype())?.into()
             }
-        }?;
-        match attention.gates(self.heads) {
+        };
+        match attention.gates() {
             Some(gates) => apply_gates(&self.backend, &output, qkv, gates),
             None => Ok(output),
         }

@@ -15,6 +15,10 @@ pub struct Experts {
     mixture: Mixture,
     hidden_size: usize,
     form: Form,
+    /// `f32` `[experts, outputs]`, of `gate | up` and of `down`.
+    biases: [Option<Array>; 2],
+    /// `f32` `[experts]`.
+    scales: Option<Array>,
 }
 
 enum Form {
@@ -68,7 +72,14 @@ impl Experts {
         }
         let gate_up = split_alike(experts.iter().map(|it| &it.gate_up), (2 * mixture.width, hidden_size))?;
         let down = split_alike(experts.iter().map(|it| &it.down), (hidden_size, mixture.width))?;
-        let loaded = |form| Self { backend: backend.clone(), mixture, hidden_size, form };
+        let loaded = |form| Self {
+            backend: backend.clone(),
+            mixture,
+            hidden_size,
+            form,
+            biases: [None, None],
+            scales: None,
+        };
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &backend.gpu {
             let experts = crate::cuda::DeviceExperts::load(gpu, dtype, mixture, &gate_up, &down)?;
@@ -76,6 +87,25 @@ impl Experts {
         }
         let pack = |matrices| PackedMatrix::load(&backend.cpu, dtype, matrices);
         Ok(loaded(Form::Packed { gate_up: pack(&gate_up)?, down: pack(&down)? }))
+    }
+
+    /// Both have every expert's, end to end. No adapter may then scale their products.
+    pub fn with_biases(self, gate_up: &Tensor, down: &Tensor) -> Result<Self> {
+        let upload = |all: &Tensor, width| {
+            Array::upload(&self.backend, &all.reshape((self.mixture.routing.num_experts, width))?, DType::F32)
+                .map(Some)
+        };
+        Ok(Self {
+            biases: [upload(gate_up, 2 * self.mixture.width)?, upload(down, self.hidden_size)?],
+            ..self
+        })
+    }
+
+    /// Multiplies each expert's weight in the sum.
+    pub fn with_scales(self, scales: &Tensor) -> Result<Self> {
+        let scales =
+            Array::upload(&self.backend, &scales.reshape(self.mixture.routing.num_experts)?, DType::F32)?;
+        Ok(Self { scales: Some(scales), ..self })
     }
 
     /// The weighted sum of the experts that the `f32` `[rows, logits]` `logits` choose for each row of `x`, and of
@@ -97,27 +127,39 @@ impl Experts {
             bail!("{routing:?} got rows of {:?} and logits of {:?}", x.dims(), logits.dims());
         }
         let down_updates = updates.later(num_experts);
+        let [gate_up_biases, down_biases] = self.biases.each_ref().map(Option::as_ref);
         match &self.form {
             Form::Packed { gate_up, down } => {
-                let cpu = &self.backend.cpu;
-                let choices = Choices::new(self.mixture.routing, logits.on_host()?)?;
-                let gates_and_ups = project(gate_up, &choices.gather(cpu, x.on_host()?)?, &choices, updates)?;
+                let (cpu, scales) =
+                    (&self.backend.cpu, self.scales.as_ref().map(Array::on_host).transpose()?);
+                let choices = Choices::new(routing, logits.on_host()?, scales)?;
+                let pairs = choices.gather(cpu, x.on_host()?)?;
+                let gates_and_ups = project(gate_up, gate_up_biases, &pairs, &choices, updates)?;
                 let inner = cpu::gated(cpu, self.mixture.activation, &gates_and_ups)?;
-                let results = project(down, &inner, &choices, down_updates)?;
+                let results = project(down, down_biases, &inner, &choices, down_updates)?;
                 choices.combine(cpu, &results, shared.map(Array::on_host).transpose()?).map(Array::from)
             }
             #[cfg(feature = "cuda")]
             Form::Cuda(experts) => {
-                let (shared, updates) =
-                    (shared.map(Array::on_card).transpose()?, [updates.on_card()?, down_updates.on_card()?]);
-                experts.forward(x.on_card()?, logits.on_card()?, shared, updates).map(Array::from)
+                let [shared, scales, gate_up_biases, down_biases] =
+                    [shared, self.scales.as_ref(), gate_up_biases, down_biases]
+                        .map(|array| array.map(Array::on_card).transpose());
+                let additions =
+                    [(updates.on_card()?, gate_up_biases?), (down_updates.on_card()?, down_biases?)];
+                experts.forward(x.on_card()?, logits.on_card()?, scales?, shared?, additions).map(Array::from)
             }
         }
     }
 }
 
 /// Multiplies each of the choices' pairs by its expert's matrix.
-fn project(matrices: &PackedMatrix, pairs: &Tensor, choices: &Choices, updates: Updates) -> Result<Tensor> {
+fn project(
+    matrices: &PackedMatrix,
+    biases: Option<&Array>,
+    pairs: &Tensor,
+    choices: &Choices,
+    updates: Updates,
+) -> Result<Tensor> {
     let mut changes = Vec::new();
     for (expert, own_pairs) in choices.groups() {
         for (rows, change) in updates.later(*expert).ranges(choices.num_rows(), matrices.shape())? {
@@ -125,5 +167,5 @@ fn project(matrices: &PackedMatrix, pairs: &Tensor, choices: &Choices, updates: 
             changes.push((choices.pairs_of_rows(own_pairs.clone(), rows), change));
         }
     }
-    matrices.project_groups(pairs, choices.groups(), &changes)
+    matrices.project_groups(pairs, choices.groups(), &changes, biases.map(Array::on_host).transpose()?)
 }

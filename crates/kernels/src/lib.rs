@@ -52,7 +52,7 @@ pub use delta::{DeltaRule, StateStore};
 pub use experts::{ExpertParts, Experts};
 pub use low_rank::LowRankSet;
 pub use matrix::Matrix;
-pub use pointwise::{RmsNorm, apply_gates, gated};
+pub use pointwise::{RmsNorm, apply_gates, gated, soft_cap};
 pub use runner::{Forward, Runner, sample};
 pub use spec::*;
 pub use updates::Updates;

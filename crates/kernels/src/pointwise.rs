@@ -36,15 +36,32 @@ impl RmsNorm {
     /// Adds the activations `delta` to the `f32` residual stream `hidden`, whose memory nothing else may use,
     /// and gives the sum normalised, as activations. All are `[rows, width]`.
     pub fn add_and_apply(&self, hidden: &mut Array, delta: Option<&Array>) -> Result<Array> {
+        self.add_scale_and_apply(hidden, delta, 1.0)
+    }
+
+    /// [`add_and_apply`](Self::add_and_apply), where a sum with a `delta` is also multiplied by `factor`.
+    pub fn add_scale_and_apply(
+        &self,
+        hidden: &mut Array,
+        delta: Option<&Array>,
+        factor: f32,
+    ) -> Result<Array> {
         #[cfg(feature = "cuda")]
         if self.backend.is_gpu() {
             let (hidden, delta) = (hidden.on_card()?, delta.map(Array::on_card).transpose()?);
             let output = hidden.sibling(hidden.num_rows, hidden.width, self.output_dtype)?;
-            crate::cuda::add_rms_norm(self.on(Array::on_card)?, hidden, delta, 0..hidden.width, &output)?;
+            crate::cuda::add_rms_norm(
+                self.on(Array::on_card)?,
+                hidden,
+                delta.map(|delta| (delta, factor)),
+                0..hidden.width,
+                &output,
+            )?;
             return Ok(output.into());
         }
         let (mut sum, delta) = (hidden.on_host()?.clone(), delta.map(Array::on_host).transpose()?);
-        let normed = cpu::add_rms_norm(&self.backend.cpu, &mut sum, delta, self.weight.on_host()?, self.eps)?;
+        let normed =
+            cpu::add_rms_norm(&self.backend.cpu, &mut sum, delta, factor, self.weight.on_host()?, self.eps)?;
         *hidden = sum.into();
         Ok(normed.into())
     }
@@ -94,4 +111,14 @@ pub fn apply_gates(backend: &Backend, x: &Array, source: &Array, gates: Gates) -
         return unsafe { crate::cuda::apply_gates(x.on_card()?, source.on_card()?, gates) }.map(Array::from);
     }
     cpu::apply_gates(&backend.cpu, x.on_host()?, source.on_host()?, gates).map(Array::from)
+}
+
+/// `cap * tanh(logits / cap)`, in which -inf stays. On a GPU it changes the logits in place.
+pub fn soft_cap(backend: &Backend, logits: Array, cap: f32) -> Result<Array> {
+    #[cfg(feature = "cuda")]
+    if backend.is_gpu() {
+        crate::cuda::soft_cap(logits.on_card()?, cap)?;
+        return Ok(logits);
+    }
+    cpu::soft_cap(&backend.cpu, logits.on_host()?, cap).map(Array::from)
 }

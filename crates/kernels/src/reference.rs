@@ -1,10 +1,13 @@
 //! Every kernel again in plain candle operations: slow, on the CPU, for any shape.
 
+use std::ops::Range;
+
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::spec::{
-    Activation, Attention, BLOCK_SIZE, CONVOLUTION_WIDTH, DeltaHeads, Draw, Gates, Heads, LENGTH_EPS,
-    LowRankPart, Rotation, Routing, Sequences, TAIL_LEN, uniform,
+    Activation, Attention, BLOCK_SIZE, CLAMPED_LIMIT, CLAMPED_SLOPE, CONVOLUTION_WIDTH, DeltaHeads, Draw,
+    GateKind, Gates, Heads, LENGTH_EPS, LowRankPart, Norm, Projections, Rotation, Routing, Sequences,
+    TAIL_LEN, uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -34,11 +37,18 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
 
 pub fn gated(activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
     let halves = gate_up.to_dtype(DType::F32)?.chunk(2, 1)?;
-    let gates = match activation {
-        Activation::Silu => halves[0].silu()?,
-        Activation::GeluTanh => halves[0].gelu()?,
-    };
-    (gates * &halves[1])?.to_dtype(gate_up.dtype())
+    activate(activation, &halves[0], &halves[1])?.to_dtype(gate_up.dtype())
+}
+
+fn activate(activation: Activation, gates: &Tensor, ups: &Tensor) -> Result<Tensor> {
+    match activation {
+        Activation::Silu => gates.silu()? * ups,
+        Activation::GeluTanh => gates.gelu()? * ups,
+        Activation::ClampedSwiglu => {
+            let (gates, ups) = (gates.minimum(CLAMPED_LIMIT)?, ups.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT)?);
+            candle_nn::ops::sigmoid(&(&gates * f64::from(CLAMPED_SLOPE))?)? * gates * (ups + 1.0)?
+        }
+    }
 }
 
 /// Multiplies each element of `x` by its gate in `source`. Both are `f32`.
@@ -46,7 +56,11 @@ pub fn apply_gates(x: &Tensor, source: &Tensor, gates: Gates) -> Result<Tensor> 
     let runs = (0..x.dim(1)? / gates.run_len)
         .map(|run| source.narrow(1, gates.first_column + run * gates.stride, gates.run_len));
     let own = Tensor::cat(&runs.collect::<Result<Vec<_>>>()?, 1)?;
-    x * if gates.is_silu { own.silu()? } else { candle_nn::ops::sigmoid(&own)? }
+    match gates.kind {
+        GateKind::Sigmoid => x * candle_nn::ops::sigmoid(&own)?,
+        GateKind::Activated(activation) => activate(activation, &own, x),
+        GateKind::Reversed(activation) => activate(activation, x, &own),
+    }
 }
 
 /// The gated delta rule over all of one sequence, token by token, without its norm and its gate. All are `f32`, and
@@ -130,24 +144,33 @@ impl KvSlots {
         batch: &Sequences,
     ) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
-        let heads = (0..num_query + 2 * num_kv)
-            .map(|head| qkv.narrow(1, attention.first_column(self.heads, head), dim));
-        let qkv = Tensor::stack(&heads.collect::<Result<Vec<_>>>()?, 1)?.to_dtype(DType::F32)?;
-        let (mut queries, mut keys) = (qkv.narrow(1, 0, num_query)?, qkv.narrow(1, num_query, num_kv)?);
-        if let Some([query, key]) = &rotation.norms {
-            queries = rms_norm(&queries, query.weight, query.eps)?;
-            keys = rms_norm(&keys, key.weight, key.eps)?;
-        }
+        let heads = |heads: Range<usize>, norm: Option<&Norm<Tensor>>| {
+            let heads = heads.map(|head| qkv.narrow(1, attention.first_column(head), dim));
+            let heads = Tensor::stack(&heads.collect::<Result<Vec<_>>>()?, 1)?.to_dtype(DType::F32)?;
+            norm.map_or(Ok(heads.clone()), |norm| rms_norm(&heads, norm.weight, norm.eps))
+        };
         let angles = embed(rotation.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
         let rotate = |x: &Tensor| {
-            let width = rotation.table.dim(1)?;
-            let (halves, cos, sin) = (x.narrow(2, 0, width)?.chunk(2, 2)?, &angles[0], &angles[1]);
-            let first = (halves[0].broadcast_mul(cos)? - halves[1].broadcast_mul(sin)?)?;
-            let second = (halves[1].broadcast_mul(cos)? + halves[0].broadcast_mul(sin)?)?;
-            let rest = (width < dim).then(|| x.narrow(2, width, dim - width)).transpose()?;
-            Tensor::cat(&[first, second].into_iter().chain(rest).collect::<Vec<_>>(), 2)?.contiguous()
+            let (cos, sin, (num_rows, num_heads, _)) = (&angles[0], &angles[1], x.dims3()?);
+            let [firsts, seconds] = [0, rotation.distance].map(|start| x.narrow(2, start, cos.dim(2)?));
+            let (firsts, seconds, place) =
+                (firsts?, seconds?, |start| [0..num_rows, 0..num_heads, start..start + cos.dims()[2]]);
+            x.slice_assign(&place(0), &(firsts.broadcast_mul(cos)? - seconds.broadcast_mul(sin)?)?)?
+                .slice_assign(
+                    &place(rotation.distance),
+                    &(seconds.broadcast_mul(cos)? + firsts.broadcast_mul(sin)?)?,
+                )
         };
-        let values = qkv.narrow(1, num_query + num_kv, num_kv)?;
+        let queries = heads(0..num_query, rotation.norms[0].as_ref())?;
+        if attention.projections == Projections::Q {
+            return rotate(&queries);
+        }
+        let (first_value, ones) = (num_query + num_kv, Tensor::ones(dim, DType::F32, &Device::Cpu)?);
+        let keys = heads(num_query..first_value, rotation.norms[1].as_ref())?;
+        let values = heads(
+            first_value..first_value + num_kv,
+            attention.value_eps.map(|eps| Norm { weight: &ones, eps }).as_ref(),
+        )?;
         for (cache, new) in [(&self.keys, rotate(&keys)?), (&self.values, values)] {
             let new = new.contiguous()?.to_dtype(cache.dtype())?;
             for (row, slot) in batch.slots(attention.cache_group).enumerate() {
@@ -158,7 +181,13 @@ impl KvSlots {
     }
 
     /// Gives `f32` `[rows, query heads * dim]`.
-    pub fn attend(&self, queries: &Tensor, attention: Attention, batch: &Sequences) -> Result<Tensor> {
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        sinks: Option<&Tensor>,
+        attention: Attention,
+        batch: &Sequences,
+    ) -> Result<Tensor> {
         let Heads { num_query, num_kv, dim } = self.heads;
         let device = queries.device();
         let kv_head_of: Vec<u32> = (0..num_query).map(|head| (head / (num_query / num_kv)) as u32).collect();
@@ -182,7 +211,13 @@ impl KvSlots {
             });
             let mask = Tensor::from_iter(mask, device)?.reshape((num_rows, seen.len()))?;
             let scores = scores.broadcast_add(&mask)?;
-            let output = candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&gather(&self.values)?)?;
+            let sinks = sinks
+                .map(|sinks| sinks.reshape((num_query, 1, 1))?.broadcast_as((num_query, num_rows, 1)))
+                .transpose()?;
+            let scores = Tensor::cat(&Vec::from_iter([scores].into_iter().chain(sinks)), 2)?.contiguous()?;
+            let weights =
+                candle_nn::ops::softmax(&scores, D::Minus1)?.narrow(2, 0, seen.len())?.contiguous()?;
+            let output = weights.matmul(&gather(&self.values)?)?;
             outputs.push(output.transpose(0, 1)?.reshape((num_rows, num_query * dim))?);
         }
         Tensor::cat(&outputs, 0)

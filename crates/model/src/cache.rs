@@ -8,10 +8,10 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{BLOCK_SIZE, Caches, KvStore, StateChange, StateStore};
+use pavio_kernels::{BLOCK_SIZE, Caches, Heads, KvStore, Precision, StateChange, StateStore};
 
 /// Each adds a table to every sequence, which a GPU is sent at every step.
-pub const MAX_CACHE_GROUPS: usize = 8;
+pub const MAX_CACHE_GROUPS: usize = 12;
 
 /// The size of the groups is chosen for a context of this many windows.
 const TYPICAL_WINDOWS: usize = 8;
@@ -54,55 +54,113 @@ impl CacheKind {
     }
 }
 
+/// What a layer keeps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum LayerCache {
+    Blocks(CacheKind, Heads),
+    /// The blocks of the last layer that has such.
+    Shared(CacheKind, Heads),
+    State,
+}
+
 /// Where one layer's keys and values lie, or its state.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct CachePlace {
     pub group: usize,
     /// Among the [`KvCache`]'s stores, or among the layers of its states.
     pub store: usize,
+    /// Of each block in that store.
+    pub part: usize,
 }
 
 #[derive(Clone, Debug)]
 pub struct CacheLayout {
     /// Full ones first.
     groups: Vec<CacheKind>,
-    layers_per_group: usize,
+    /// The heads of the layers that have blocks, each once.
+    shapes: Vec<Heads>,
+    /// A group has a layer in each store, or several small ones.
+    num_stores: usize,
     num_recurrent_layers: usize,
     /// Of each layer.
     places: Vec<CachePlace>,
 }
 
 impl CacheLayout {
-    /// A recurrent layer has no kind. At least one layer has, and there are no more than [`MAX_CACHE_GROUPS`] kinds.
-    pub(crate) fn new(layers: &[Option<CacheKind>]) -> Self {
-        let mut by_kind: Vec<_> =
-            layers.iter().zip(0..).filter_map(|(kind, layer)| Some(((*kind)?, layer))).collect();
-        by_kind.sort();
-        let groups_of = |size| by_kind.chunk_by(|a, b| a.0 == b.0).flat_map(move |same| same.chunks(size));
-        // A group that its layers do not fill still takes whole blocks.
-        let memory = |&size: &usize| {
-            let windows = |group: &[(CacheKind, usize)]| {
-                if group[0].0 == CacheKind::Full { TYPICAL_WINDOWS } else { 1 }
-            };
-            size * groups_of(size).map(windows).sum::<usize>()
-        };
-        let sizes = (1..=by_kind.len()).rev().filter(|&size| groups_of(size).count() <= MAX_CACHE_GROUPS);
-        let layers_per_group = sizes.min_by_key(memory).expect("a group for each kind is few enough");
-
-        let mut places = vec![CachePlace { group: 0, store: 0 }; layers.len()];
-        for (group, members) in groups_of(layers_per_group).enumerate() {
-            for (store, &(_, layer)) in members.iter().enumerate() {
-                places[layer] = CachePlace { group, store };
+    /// The error says what is wrong with the model.
+    pub(crate) fn new(layers: &[LayerCache]) -> std::result::Result<Self, &'static str> {
+        // The layers that keep the same, full ones first.
+        let mut classes = Vec::<(CacheKind, Heads, Vec<usize>)>::new();
+        for (layer, cache) in layers.iter().enumerate() {
+            let LayerCache::Blocks(kind, heads) = *cache else { continue };
+            match classes.iter_mut().find(|class| (class.0, class.1) == (kind, heads)) {
+                Some((.., members)) => members.push(layer),
+                None => classes.push((kind, heads, vec![layer])),
             }
         }
-        let recurrent = (0..layers.len()).filter(|&layer| layers[layer].is_none());
-        recurrent.enumerate().for_each(|(index, layer)| places[layer].store = index);
-        Self {
-            num_recurrent_layers: layers.len() - by_kind.len(),
-            groups: groups_of(layers_per_group).map(|group| group[0].0).collect(),
-            layers_per_group,
-            places,
+        if !(1..=MAX_CACHE_GROUPS).contains(&classes.len()) {
+            return Err("has no layer of attention, or too many kinds of them");
         }
+        classes.sort_by_key(|class| class.0);
+        let mut shapes = Vec::from_iter(classes.iter().map(|class| class.1));
+        shapes.dedup();
+        let groups_of = |num_stores: usize| {
+            let split = |(kind, heads, members): &(CacheKind, Heads, Vec<usize>)| {
+                let num_parts = heads.num_parts(&shapes);
+                Vec::from_iter(
+                    members.chunks(num_stores * num_parts).map(|group| (*kind, num_parts, group.to_vec())),
+                )
+            };
+            Vec::from_iter(classes.iter().flat_map(split))
+        };
+        // A group that its layers do not fill still takes whole blocks.
+        let memory = |&num_stores: &usize| {
+            let windows = groups_of(num_stores)
+                .into_iter()
+                .map(|(kind, ..)| if kind == CacheKind::Full { TYPICAL_WINDOWS } else { 1 });
+            num_stores * windows.sum::<usize>()
+        };
+        let sizes = (1..=layers.len()).rev().filter(|&size| groups_of(size).len() <= MAX_CACHE_GROUPS);
+        let num_stores = sizes.min_by_key(memory).expect("a group for each class is few enough");
+
+        let (groups, mut places, mut num_recurrent_layers) =
+            (groups_of(num_stores), vec![CachePlace::default(); layers.len()], 0);
+        for (group, (_, num_parts, members)) in groups.iter().enumerate() {
+            for (index, &layer) in members.iter().enumerate() {
+                places[layer] = CachePlace { group, store: index / num_parts, part: index % num_parts };
+            }
+        }
+        for (layer, cache) in layers.iter().enumerate() {
+            match *cache {
+                LayerCache::Blocks(..) => {}
+                LayerCache::Shared(kind, heads) => {
+                    let owner =
+                        layers[..layer].iter().rposition(|&other| other == LayerCache::Blocks(kind, heads));
+                    places[layer] = places[owner
+                        .ok_or("has a layer that shares keys and values which no layer before it has")?];
+                }
+                LayerCache::State => {
+                    places[layer].store = num_recurrent_layers;
+                    num_recurrent_layers += 1;
+                }
+            }
+        }
+        Ok(Self {
+            groups: groups.iter().map(|group| group.0).collect(),
+            shapes,
+            num_stores,
+            num_recurrent_layers,
+            places,
+        })
+    }
+
+    pub fn shapes(&self) -> &[Heads] {
+        &self.shapes
+    }
+
+    /// In all stores together.
+    pub fn block_bytes(&self, precision: Precision) -> u64 {
+        self.num_stores as u64 * Heads::shared_block_bytes(&self.shapes, precision)
     }
 
     pub fn groups(&self) -> &[CacheKind] {
@@ -135,8 +193,8 @@ impl CacheLayout {
         fitting
     }
 
-    pub(crate) fn layers_per_group(&self) -> usize {
-        self.layers_per_group
+    pub(crate) fn num_stores(&self) -> usize {
+        self.num_stores
     }
 
     pub(crate) fn place(&self, layer: usize) -> CachePlace {
@@ -146,7 +204,6 @@ impl CacheLayout {
 
 /// What one [`Decoder`](crate::Decoder) keeps of its sequences.
 pub struct KvCache {
-    /// One for each layer of a group.
     pub(crate) stores: Vec<KvStore>,
     states: Option<StateStore>,
 }

@@ -174,6 +174,9 @@ pub fn assert_adapters(device: DeviceChoice) -> usize {
         "granitemoe",
         "qwen3.5-vision",
         "qwen3.5-moe",
+        "gpt-oss",
+        "gemma4-small",
+        "gemma4-experts",
     ]
     .map(|it| Fixture::read(&format!("families/{it}")))
     {
@@ -199,8 +202,8 @@ pub fn assert_blocks(device: DeviceChoice, bound: f32) {
     assert!(without > 0.2, "the adapter must matter, but changes logprobs by {without}");
 
     let packed = Fixture::all_in("packed");
-    assert_eq!(packed.len(), 7);
-    for fixture in packed.into_iter().chain([Fixture::read("gguf/blocks-tables")]) {
+    assert_eq!(packed.len(), 8);
+    for fixture in packed.into_iter().chain(["gguf/blocks-tables", "gguf/blocks-mxfp4"].map(Fixture::read)) {
         let error = fixture.mean_error(&fixture.start(device, EXACT).engine, None);
         assert!(error < bound, "{}: logprobs are off by {error} on average", fixture.name);
     }

@@ -13,32 +13,21 @@ use support::{greedy, largest_error, run_together};
 #[test]
 fn every_family_matches_transformers() {
     let fixtures = Fixture::all_in("families");
-    assert_eq!(fixtures.len(), 29);
+    assert_eq!(fixtures.len(), 36);
     fixtures.iter().for_each(|fixture| assert_family(fixture, Cpu));
 }
 
 #[test]
 fn gguf_files_match_the_checkpoints_that_they_were_converted_from() {
-    for name in [
-        "llama3",
-        "qwen2",
-        "qwen3",
-        "smollm3",
-        "phi3",
-        "gemma3",
-        "granitemoe",
-        "qwen3moe",
-        "qwen3moe-parts",
-        "qwen35",
-        "qwen35moe",
-    ] {
-        assert_family(&Fixture::read(&format!("gguf/{name}")), Cpu);
-    }
+    let mut files = Fixture::all_in("gguf");
+    files.retain(|file| !file.name.starts_with("gguf/blocks"));
+    assert_eq!(files.len(), 15);
+    files.iter().for_each(|file| assert_family(file, Cpu));
 }
 
 #[test]
 fn every_adapter_matches_peft_alone_and_in_a_mixed_batch() {
-    assert_eq!(assert_adapters(Cpu), 31);
+    assert_eq!(assert_adapters(Cpu), 37);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use super::{Trial, floats, load, model::logits, random, rope, tolerance};
 use crate::{
     Array, Attention, BLOCK_SIZE, Backend, Batch, Caches, DeviceChoice, Heads, KvStore, Matrix, NO_BLOCK,
-    Precision, QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Tiles,
+    Precision, Projections, QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Tiles,
 };
 
 const NUM_TOKENS: usize = 300;
@@ -36,7 +36,10 @@ struct Case {
     precision: Precision,
     heads: Heads,
     has_norm: bool,
-    has_gates: bool,
+    projections: Projections,
+    has_sinks: bool,
+    /// It also normalises values, has pairs that never turn, and lies in the second part of larger blocks.
+    is_like_gemma4: bool,
     /// The elements of a head that RoPE turns.
     rotated: usize,
     window: Option<usize>,
@@ -51,7 +54,9 @@ impl Case {
             precision: floats(dtype),
             heads: Heads { num_query, num_kv, dim },
             has_norm: false,
-            has_gates: false,
+            projections: Projections::Qkv,
+            has_sinks: false,
+            is_like_gemma4: false,
             rotated: dim,
             window: None,
             scale: 1.0 / (dim as f32).sqrt(),
@@ -61,8 +66,9 @@ impl Case {
 
     /// A layer with a window is in the second of two cache groups.
     fn attention(self) -> Attention {
-        let Self { window, scale, has_gates, .. } = self;
-        Attention { window, scale, cache_group: usize::from(window.is_some()), has_gates }
+        let Self { heads, projections, window, scale, .. } = self;
+        let (value_eps, cache_group) = (self.is_like_gemma4.then_some(0.3), usize::from(window.is_some()));
+        Attention { heads, projections, window, scale, value_eps, cache_group, part: 0 }
     }
 
     /// For a step from `position`. The blocks that have left the window are gone, and the other group's are wrong here.
@@ -84,7 +90,7 @@ impl Case {
         tables.extend(of_agents.chunks(2).map(|own| [&blocks[60..][..PREFIX_BLOCKS], own].concat()));
         self.tiles.iter().for_each(|&tiles| trial.gpu.set_tiles(tiles));
         let cpu = Backend::open(DeviceChoice::Cpu, Some(1)).map_err(candle_core::Error::wrap)?;
-        let (mut layer, mut reference) = (Layer::new(trial.gpu, self)?, Layer::new(&cpu, self)?);
+        let (mut layer, mut reference) = (Layer::new(trial.gpu, self, false)?, Layer::new(&cpu, self, true)?);
         // Besides the result, the kernels round the rotated queries and the softmax's weights. Bytes round keys
         // and values by up to 1/254 of their largest, which the reference does not.
         let bound =
@@ -108,16 +114,26 @@ struct Pass {
     dtype: DType,
     qkv: Matrix,
     rope: Rope,
-    qk_norm: Option<QkNorm>,
+    /// Of queries and of keys.
+    norms: Vec<RmsNorm>,
+    sinks: Option<Array>,
+    /// Those of a layer that shares its keys and values, and gives the result.
+    later_queries: Option<Matrix>,
     attention: Attention,
     cache: KvStore,
 }
 
 impl Pass {
     fn forward(&mut self, batch: &StagedBatch) -> Result<Option<Array>> {
-        let qkv = self.qkv.embed(batch, NUM_TOKENS)?.to_dtype(self.dtype)?;
-        let output =
-            self.cache.write_and_attend(&qkv, &self.rope, self.qk_norm.as_ref(), self.attention, batch)?;
+        let qk_norm = QkNorm { query: self.norms.first(), key: self.norms.last() };
+        let mut attend = |table: &Matrix, attention| {
+            let qkv = table.embed(batch, NUM_TOKENS)?.to_dtype(self.dtype)?;
+            self.cache.write_and_attend(&qkv, &self.rope, qk_norm, self.sinks.as_ref(), attention, batch)
+        };
+        let mut output = attend(&self.qkv, self.attention)?;
+        if let Some(queries) = &self.later_queries {
+            output = attend(queries, Attention { projections: Projections::Q, ..self.attention })?;
+        }
         output.to_dtype(DType::F32).map(Some)
     }
 }
@@ -125,28 +141,45 @@ impl Pass {
 struct Layer(Pass, Runner);
 
 impl Layer {
-    /// On the CPU it is the reference, which keeps its cache in the case's floats and all else in `f32`.
-    fn new(backend: &Backend, case: Case) -> Result<Self> {
-        let Case { precision, heads, .. } = case;
+    /// The reference is on the CPU, and keeps its cache in the case's floats and all else in `f32`.
+    fn new(backend: &Backend, case: Case, is_reference: bool) -> Result<Self> {
+        let (Case { precision, heads, .. }, mut attention) = (case, case.attention());
         let norm = |seed, eps| RmsNorm::new(backend, precision, &random(seed, &[heads.dim])?, eps);
-        let cache = match backend.is_gpu() {
-            true => KvStore::new(backend, precision, heads, NUM_BLOCKS)?,
-            false => KvStore::plain(backend, precision.dtype, heads, NUM_BLOCKS)?,
+        let table = |width| load(backend, floats(DType::F32), &random(3, &[NUM_TOKENS, width])?);
+        let cache = if is_reference {
+            KvStore::plain(backend, precision.dtype, heads, NUM_BLOCKS)?
+        } else if case.is_like_gemma4 {
+            attention.part = 1;
+            KvStore::shared(
+                backend,
+                precision,
+                &[Heads { num_query: 4, num_kv: 4, dim: heads.num_kv * heads.dim / 2 }, heads],
+                NUM_BLOCKS,
+            )?
+        } else {
+            KvStore::new(backend, precision, heads, NUM_BLOCKS)?
         };
+        let is_shared = case.projections == Projections::Q;
+        attention.projections = if is_shared { Projections::Qkv } else { case.projections };
         let mut pass = Pass {
             dtype: backend.activation_dtype(precision),
-            qkv: load(
-                backend,
-                floats(DType::F32),
-                &random(3, &[NUM_TOKENS, case.attention().input_width(heads)])?,
-            )?,
-            rope: rope(backend, case.rotated, LIMITS.max_context)?,
-            qk_norm: if case.has_norm {
-                Some(QkNorm { query: norm(1, 0.1)?, key: norm(2, 0.5)? })
-            } else {
-                None
+            qkv: table(attention.input_width())?,
+            rope: match case.is_like_gemma4 {
+                true => Rope::scaled(
+                    backend,
+                    &[vec![0.7, 0.05, 0.001], vec![0.0; heads.dim / 2 - 3]].concat(),
+                    1.0,
+                    LIMITS.max_context,
+                )?,
+                false => rope(backend, case.rotated, LIMITS.max_context)?,
             },
-            attention: case.attention(),
+            norms: if case.has_norm { vec![norm(1, 0.1)?, norm(2, 0.5)?] } else { Vec::new() },
+            sinks: case
+                .has_sinks
+                .then(|| Array::upload(backend, &(random(4, &[heads.num_query])? + 3.0)?, DType::F32))
+                .transpose()?,
+            later_queries: is_shared.then(|| table(heads.num_query * heads.dim)).transpose()?,
+            attention,
             cache,
         };
         let mut runner = Runner::with_caches(
@@ -175,13 +208,7 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
             Case { has_norm: true, window: Some(1), ..Case::new(dtype, 2, 2, 64) },
             Case { has_norm: true, tiles: tall_tiles(), ..Case::new(dtype, 8, 2, 128) },
             Case { rotated: 72, window: Some(50), ..Case::new(dtype, 7, 1, 96) },
-            Case {
-                has_norm: true,
-                has_gates: true,
-                window: Some(16),
-                scale: 0.04,
-                ..Case::new(dtype, 2, 1, 256)
-            },
+            Case { has_norm: true, window: Some(16), scale: 0.04, ..Case::new(dtype, 2, 1, 256) },
             // This group is wider than a warp's rows.
             Case { window: Some(70), tiles: tall_tiles(), ..Case::new(dtype, 18, 1, 64) },
         ];
@@ -190,9 +217,32 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
     // These have no tensor-core kernel.
     let cases = [
         Case { has_norm: true, rotated: 48, window: Some(37), scale: 0.2, ..Case::new(DType::F32, 4, 2, 64) },
-        Case { has_norm: true, has_gates: true, ..Case::new(DType::BF16, 3, 1, 18) },
+        Case { has_norm: true, ..Case::new(DType::BF16, 3, 1, 18) },
         Case::new(DType::F16, 1, 1, 144),
     ];
+    cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
+}
+
+/// What Qwen3.5, gpt-oss and Gemma 4 add.
+pub(super) fn kinds(trial: &Trial) -> Result<()> {
+    let gemma4 = |projections, case| Case { has_norm: true, is_like_gemma4: true, projections, ..case };
+    let mut cases = Vec::new();
+    for dtype in
+        [DType::F32, DType::F16].into_iter().filter(|&dtype| trial.gpu.is_gpu() || dtype == DType::F32)
+    {
+        let plain = Case::new(dtype, 4, 2, 64);
+        cases.push(Case { has_sinks: true, projections: Projections::GatedQkv, window: Some(40), ..plain });
+        cases.extend([gemma4(Projections::Qk, plain), gemma4(Projections::Q, plain)]);
+    }
+    if trial.gpu.is_gpu() {
+        let wide = gemma4(Projections::Qk, Case::new(DType::BF16, 2, 1, 512));
+        cases
+            .extend([wide, Case { precision: Precision { has_int8_cache: true, ..wide.precision }, ..wide }]);
+        // These have partial results.
+        let steps = agent_steps();
+        Case { has_sinks: true, ..Case::new(DType::F16, 1, 1, 512) }
+            .check(trial, &Vec::from_iter(steps.iter().map(Vec::as_slice)))?;
+    }
     cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
 }
 
@@ -249,7 +299,8 @@ pub(super) fn shared_prefixes(trial: &Trial) -> Result<()> {
 /// One of the model's KV heads, with its query heads.
 pub(super) fn served(trial: &Trial, precision: Precision, heads: Heads) -> Result<()> {
     let case = Case { precision, ..Case::new(precision.dtype, heads.num_query / heads.num_kv, 1, heads.dim) };
-    Case { has_norm: true, has_gates: true, window: Some(100), ..case }.check(trial, MIXED)?;
+    Case { has_norm: true, has_sinks: true, projections: Projections::GatedQkv, window: Some(100), ..case }
+        .check(trial, MIXED)?;
     // In f32 one kernel does all of it alike.
     if precision.dtype != DType::F32 {
         case.check(trial, &agent_steps().iter().map(Vec::as_slice).collect::<Vec<_>>())?;

@@ -5,8 +5,8 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{FORMATS, Trial, floats, load, model::logits, random, rows_of, tolerance};
 use crate::{
-    BLOCK_SIZE, Batch, CONVOLUTION_WIDTH, Caches, DeltaHeads, DeltaRule, Gates, RmsNorm, Runner, StagedBatch,
-    StateChange, StateCounts, StateStep, StateStore, StepLimits, reference,
+    Activation, BLOCK_SIZE, Batch, CONVOLUTION_WIDTH, Caches, DeltaHeads, DeltaRule, GateKind, Gates,
+    RmsNorm, Runner, StagedBatch, StateChange, StateCounts, StateStep, StateStore, StepLimits, reference,
 };
 
 const NUM_TOKENS: usize = 50;
@@ -65,7 +65,12 @@ impl Weights {
             return Ok(outputs);
         }
         let normed = reference::rms_norm(&outputs.reshape(((), heads.value_dim))?, &self.norm, NORM_EPS)?;
-        let gates = Gates { first_column: 0, run_len: heads.output_width(), stride: 0, is_silu: true };
+        let gates = Gates {
+            first_column: 0,
+            run_len: heads.output_width(),
+            stride: 0,
+            kind: GateKind::Activated(Activation::Silu),
+        };
         reference::apply_gates(&normed.reshape(outputs.shape())?, &inputs, gates)
     }
 }

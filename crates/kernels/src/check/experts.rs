@@ -27,6 +27,20 @@ struct Case {
     width: usize,
     /// Of gate, up and down.
     formats: [Option<BlockFormat>; 3],
+    /// Whether it has biases, scales and the activation of gpt-oss.
+    has_extras: bool,
+}
+
+impl Case {
+    fn activation(self) -> Activation {
+        if self.has_extras { Activation::ClampedSwiglu } else { Activation::Silu }
+    }
+
+    /// The biases of `gate | up` and of `down`, and the scales, each by expert.
+    fn extras(self) -> Result<[Tensor; 3]> {
+        let of = |seed, width| random(seed, &[self.routing.num_experts, width]);
+        Ok([(of(5, 2 * self.width)? * 4.0)?, of(6, self.hidden_size)?, of(7, 1)?])
+    }
 }
 
 /// Experts on the device, and their gate, up and down on the CPU.
@@ -38,7 +52,7 @@ struct Twins {
 
 impl Twins {
     fn new(trial: &Trial, case: Case) -> Result<Self> {
-        let Case { dtype, routing, hidden_size, width, formats: [gate, up, down] } = case;
+        let Case { dtype, routing, hidden_size, width, formats: [gate, up, down], .. } = case;
         let mut weights = Vec::new();
         for seed in (10..).step_by(3).take(routing.num_experts) {
             weights.push([
@@ -51,8 +65,14 @@ impl Twins {
             gate_up: vec![gate.part(), up.part()],
             down: vec![down.part()],
         });
-        let mixture = Mixture { routing, width, activation: Activation::Silu };
+        let mixture = Mixture { routing, width, activation: case.activation() };
         let experts = Experts::load(trial.gpu, dtype, mixture, hidden_size, &parts.collect::<Vec<_>>())?;
+        let [gate_up, down, scales] = case.extras()?;
+        let experts = if case.has_extras {
+            experts.with_biases(&gate_up, &down)?.with_scales(&scales)?
+        } else {
+            experts
+        };
         Ok(Self { case, experts, weights })
     }
 
@@ -88,10 +108,16 @@ impl Twins {
         let project = |x: &Tensor, weight: &Tensor, number: usize| {
             reference::adapt(x, &reference::project(x, weight)?, changes.map_or(&[], |all| &all[number]))
         };
+        let extras = self.case.has_extras.then(|| self.case.extras()).transpose()?;
         for (expert, [gate, up, down]) in self.weights.iter().enumerate() {
+            let extra = |index: usize, otherwise: f32| match &extras {
+                Some(extras) => extras[index].get(expert),
+                None => Tensor::new(otherwise, &Device::Cpu),
+            };
             let gate_up = project(x, &Tensor::cat(&[&gate.weight, &up.weight], 0)?, expert)?;
-            let inner = reference::gated(Activation::Silu, &gate_up)?;
+            let inner = reference::gated(self.case.activation(), &gate_up.broadcast_add(&extra(0, 0.0)?)?)?;
             let result = project(&inner, &down.weight, self.weights.len() + expert)?;
+            let result = result.broadcast_add(&extra(1, 0.0)?)?.broadcast_mul(&extra(2, 1.0)?)?;
             sum = (sum + result.broadcast_mul(&shares.narrow(1, expert, 1)?)?)?;
         }
         Ok(sum)
@@ -189,12 +215,12 @@ const FEW: Routing = Routing { num_experts: 5, num_chosen: 2, is_normalised: tru
 const ROW_COUNTS: [usize; 3] = [1, 11, 37];
 
 fn of_floats(dtype: DType, routing: Routing) -> Case {
-    Case { dtype, routing, hidden_size: 72, width: 24, formats: [None; 3] }
+    Case { dtype, routing, hidden_size: 72, width: 24, formats: [None; 3], has_extras: false }
 }
 
 fn of_blocks(dtype: DType, format: BlockFormat) -> Case {
     let formats = [Some(format), Some(format), Some(BlockFormat::Q8_0)];
-    Case { dtype, routing: FEW, hidden_size: 256, width: 32, formats }
+    Case { dtype, routing: FEW, hidden_size: 256, width: 32, formats, has_extras: false }
 }
 
 pub(super) fn mixtures(trial: &Trial) -> Result<()> {
@@ -211,7 +237,8 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
             &[1, 5],
         )?;
         // No vector divides these widths.
-        check(Case { hidden_size: 50, width: 22, ..of_floats(dtype, FEW) }, &[1, 11])?;
+        check(Case { hidden_size: 50, width: 22, has_extras: true, ..of_floats(dtype, FEW) }, &[1, 11])?;
+        check(Case { has_extras: true, ..of_floats(dtype, FEW) }, &ROW_COUNTS)?;
         let twins = Twins::new(trial, of_floats(dtype, FEW))?;
         twins.check(trial, &ROW_COUNTS)?;
         twins.check_steps(trial)?;
@@ -233,12 +260,20 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
     for format in BLOCK_FORMATS {
         FORMATS.into_iter().try_for_each(|dtype| check(of_blocks(dtype, format), &[2, 21]))?;
     }
-    let mixed = Case { formats: [Some(Q4K), Some(Q6K), Some(Q4_1)], ..of_blocks(DType::F16, Q4K) };
+    let mixed =
+        Case { formats: [Some(Q4K), Some(Q6K), Some(Q4_1)], has_extras: true, ..of_blocks(DType::F16, Q4K) };
     check(mixed, &ROW_COUNTS)?;
     Twins::new(trial, Case { hidden_size: 64, ..of_blocks(DType::F16, Q8_0) })?.check_steps(trial)?;
     if !trial.is_small {
         let routing = Routing { num_experts: 32, num_chosen: 8, is_normalised: true, has_shared: false };
-        let large = Case { dtype: DType::BF16, routing, hidden_size: 2048, width: 768, formats: [None; 3] };
+        let large = Case {
+            dtype: DType::BF16,
+            routing,
+            hidden_size: 2048,
+            width: 768,
+            formats: [None; 3],
+            has_extras: false,
+        };
         check(large, &[1, 32, 512])?;
         check(Case { formats: [Some(Q4K), Some(Q4K), Some(Q6K)], ..large }, &[1, 32, 512])?;
     }
@@ -246,7 +281,7 @@ pub(super) fn mixtures(trial: &Trial) -> Result<()> {
 }
 
 pub(super) fn served(trial: &Trial, dtype: DType, routing: Routing, formats: &[BlockFormat]) -> Result<()> {
-    Twins::new(trial, of_floats(dtype, routing))?.check(trial, &[1, 3])?;
+    Twins::new(trial, Case { has_extras: true, ..of_floats(dtype, routing) })?.check(trial, &[1, 3])?;
     let twins = Twins::new(trial, of_floats(dtype, FEW))?;
     twins.check(trial, &ROW_COUNTS)?;
     twins.check_steps(trial)?;

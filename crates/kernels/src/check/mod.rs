@@ -35,7 +35,7 @@ pub struct Check {
     cases: fn(&Trial) -> Result<()>,
 }
 
-pub const CHECKS: [Check; 17] = [
+pub const CHECKS: [Check; 18] = [
     Check { name: "products of floats", cases: products::floats },
     Check { name: "products of quantized blocks", cases: products::blocks },
     Check { name: "low-rank updates", cases: products::low_rank },
@@ -44,6 +44,7 @@ pub const CHECKS: [Check; 17] = [
     Check { name: "norms and gates", cases: pointwise::norms_and_gates },
     Check { name: "edits of rows and columns", cases: pointwise::edits },
     Check { name: "attention", cases: attention::head_shapes },
+    Check { name: "kinds of attention", cases: attention::kinds },
     Check { name: "attention over long contexts", cases: attention::long_contexts },
     Check { name: "attention over shared prefixes", cases: attention::shared_prefixes },
     Check { name: "attention over an 8-bit cache", cases: attention::int8_cache },

@@ -7,7 +7,7 @@ use candle_core::{Error, Result};
 use super::{random, rope};
 use crate::{
     Activation, Array, Attention, Backend, Batch, Heads, KvStore, LowRankPart, LowRankSet, Matrix, Precision,
-    RmsNorm, Rope, Runner, StagedBatch, StepLimits, Updates,
+    QkNorm, RmsNorm, Rope, Runner, StagedBatch, StepLimits, Updates,
 };
 
 /// The sizes of a Llama.
@@ -97,7 +97,8 @@ impl Model {
             let updates = |at: usize| Updates::OfRows(batch, 4 * index + at);
             let qkv = qkv.project(&self.norm.add_and_apply(&mut hidden, delta.as_ref())?, updates(0))?;
             let attention = Attention::full(self.shape.heads);
-            let attended = cache.write_and_attend(&qkv, &self.rope, None, attention, batch)?;
+            let attended =
+                cache.write_and_attend(&qkv, &self.rope, QkNorm::default(), None, attention, batch)?;
             let attended = output.project(&attended, updates(1))?;
             let normed = self.norm.add_and_apply(&mut hidden, Some(&attended))?;
             let inner = gate_up.project_gated(&self.backend, Activation::Silu, &normed, updates(2))?;

@@ -4,15 +4,18 @@ use candle_core::{DType, Result};
 
 use super::{FORMATS, Trial, floats, random, tolerance};
 use crate::{
-    Activation, Array, Backend, Columns, DeviceChoice, Gates, RmsNorm, apply_gates, gated, reference,
+    Activation, Array, Backend, Columns, DeviceChoice, GateKind, Gates, RmsNorm, apply_gates, gated,
+    reference, soft_cap,
 };
 
 fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Result<()> {
     let (start, delta, weight) = (random(1, &[3, width])?, random(2, &[3, width])?, random(3, &[width])?);
     let (norm, bound) = (RmsNorm::new(trial.gpu, floats(dtype), &weight, 0.1)?, tolerance(dtype));
     let (mut hidden, case) = (trial.upload(&start, DType::F32)?, format!("norm of {dtype:?}, width {width}"));
-    for (delta, sum) in [(None, start.clone()), (Some(trial.upload(&delta, dtype)?), (&start + &delta)?)] {
-        let got = norm.add_and_apply(&mut hidden, delta.as_ref())?;
+    for (delta, sum) in
+        [(None, start.clone()), (Some(trial.upload(&delta, dtype)?), ((&start + &delta)? / 2.0)?)]
+    {
+        let got = norm.add_scale_and_apply(&mut hidden, delta.as_ref(), 0.5)?;
         trial.require(got.dtype(), dtype, &case)?;
         trial.compare(&hidden, &sum, 0.0, &case)?;
         trial.compare(&got, &reference::rms_norm(&sum, &weight, 0.1)?, bound, &case)?;
@@ -21,14 +24,16 @@ fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Re
     trial.compare(&got, &reference::rms_norm(&delta, &weight, 0.1)?, bound, &case)?;
 
     let gate_up = (random(4, &[3, 2 * width])? * gate_scale)?;
-    for gate in [Activation::Silu, Activation::GeluTanh] {
+    for gate in [Activation::Silu, Activation::GeluTanh, Activation::ClampedSwiglu] {
         let got = gated(trial.gpu, gate, &trial.upload(&gate_up, dtype)?)?;
         let case = format!("{gate:?} of {dtype:?}, width {width}");
         trial.compare(&got, &reference::gated(gate, &gate_up)?, bound, &case)?;
     }
     let run_len = if width.is_multiple_of(4) { width / 4 } else { width };
-    for is_silu in [false, true] {
-        let gates = Gates { first_column: run_len, run_len, stride: 2 * run_len, is_silu };
+    for kind in
+        [GateKind::Sigmoid, GateKind::Activated(Activation::Silu), GateKind::Reversed(Activation::GeluTanh)]
+    {
+        let gates = Gates { first_column: run_len, run_len, stride: 2 * run_len, kind };
         let got =
             apply_gates(trial.gpu, &trial.upload(&delta, dtype)?, &trial.upload(&gate_up, dtype)?, gates)?;
         let case = format!("{gates:?} of {dtype:?}");
@@ -61,6 +66,8 @@ pub(super) fn edits(trial: &Trial) -> Result<()> {
             norm.apply_into(&some, width..4 * width, &some)?;
             activations.rows(2..4)?.shift(3, &upload(3, &[width], DType::F32)?)?;
 
+            activations.add(&upload(8, &[4, 5 * width], activations.dtype())?)?;
+
             let logits = upload(4, &[4, width], DType::F32)?;
             logits.scale(1.5)?;
             logits.rows(0..2)?.multiply_add(&random(5, &[2, width])?, &random(6, &[2, width])?)?;
@@ -70,6 +77,7 @@ pub(super) fn edits(trial: &Trial) -> Result<()> {
                 &Columns::new(backend, &[width as u32 - 2, 0, 7])?,
                 &upload(7, &[3, 3], DType::F32)?,
             )?;
+            let logits = soft_cap(backend, logits, 3.0)?;
             // A comparison needs finite numbers.
             Result::Ok((activations, logits.download()?.maximum(-9.0)?))
         };

@@ -10,7 +10,8 @@ use crate::{Backend, BlockFormat, DeltaHeads, Heads, Precision, Routing};
 /// What decides which kernels a model runs.
 pub struct Served {
     pub precision: Precision,
-    pub heads: Heads,
+    /// Those of its layers of attention.
+    pub shapes: Vec<Heads>,
     /// If it has recurrent layers.
     pub delta_heads: Option<DeltaHeads>,
     /// If it has experts.
@@ -25,7 +26,7 @@ pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
     let check = |kernel: &str, result: Result<()>| {
         result.map_err(|error| Error::Msg(format!("the kernel for {kernel} is wrong on this card: {error}")))
     };
-    let Served { precision, heads, delta_heads, routing, formats } = served;
+    let Served { precision, shapes, delta_heads, routing, formats } = served;
     // Each relies only on those before it, so the first to fail is the one at fault.
     check("embeddings", products::served_embeddings(&trial, precision.dtype))?;
     check("norms and gates", pointwise::served(&trial, precision.dtype))?;
@@ -40,7 +41,7 @@ pub fn before_serving(gpu: &Backend, served: &Served) -> Result<usize> {
     if let Some(routing) = routing {
         check("mixtures of experts", experts::served(&trial, precision.dtype, *routing, formats))?;
     }
-    check("attention", attention::served(&trial, *precision, *heads))?;
+    shapes.iter().try_for_each(|&heads| check("attention", attention::served(&trial, *precision, heads)))?;
     if let Some(heads) = delta_heads {
         check("the gated delta rule", delta::served(&trial, precision.dtype, *heads))?;
     }

@@ -19,7 +19,7 @@ use super::{
     tile::{self, Element, MAX_ROWS, Strided, with_tile},
     with_slice,
 };
-use crate::spec::{Attention, BLOCK_SIZE, Heads, Norm, Rotation, Sequences, Span};
+use crate::spec::{Attention, BLOCK_SIZE, Heads, Norm, Precision, Projections, Rotation, Sequences, Span};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block's keys are one panel");
 
@@ -28,7 +28,8 @@ const TASK_QUERIES: usize = 8 * MAX_ROWS;
 
 pub struct KvBlocks {
     cpu: Cpu,
-    heads: Heads,
+    /// In elements.
+    block_len: usize,
     /// `f32`, or else `f16` for both 16-bit formats: it has three bits more than `bf16`, and keys and values
     /// are within its range.
     is_exact: bool,
@@ -43,33 +44,41 @@ impl Heads {
     fn page_len(self) -> usize {
         2 * BLOCK_SIZE * self.dim
     }
+}
 
-    fn page_start(self, block: u32, kv_head: usize) -> usize {
-        (block as usize * self.num_kv + kv_head) * self.page_len()
+impl Attention {
+    /// Within a block.
+    fn page_start(self, kv_head: usize) -> usize {
+        (self.part * self.heads.num_kv + kv_head) * self.heads.page_len()
     }
 }
 
 impl KvBlocks {
-    pub fn covers(heads: Heads) -> bool {
+    pub fn covers(heads: &Heads) -> bool {
         heads.dim.is_multiple_of(LANES)
     }
 
-    pub fn new(cpu: &Cpu, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
-        let len = num_blocks * heads.num_kv * heads.page_len() * dtype.size_in_bytes();
-        let memory = MmapOptions::new().len(len).no_reserve_swap().map_anon()?;
+    pub fn new(cpu: &Cpu, precision: Precision, shapes: &[Heads], num_blocks: usize) -> Result<Self> {
+        let (dtype, block_bytes) = (precision.dtype, Heads::shared_block_bytes(shapes, precision) as usize);
+        let memory = MmapOptions::new().len(num_blocks * block_bytes).no_reserve_swap().map_anon()?;
         // Otherwise a first token may commit 2 MiB in every layer. A refusal only costs that.
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::NoHugePage);
-        Ok(Self { cpu: cpu.clone(), heads, is_exact: dtype == DType::F32, memory })
+        Ok(Self {
+            cpu: cpu.clone(),
+            block_len: block_bytes / dtype.size_in_bytes(),
+            is_exact: dtype == DType::F32,
+            memory,
+        })
     }
 
     pub fn wipe(&mut self, block: u32) {
-        let len = self.heads.num_kv * self.heads.page_len() * if self.is_exact { 4 } else { 2 };
+        let len = self.block_len * if self.is_exact { 4 } else { 2 };
         self.memory[block as usize * len..][..len].fill(0);
     }
 
     /// Gives the rotated and scaled queries as `[kv heads * rows * group, dim]`. The batch's blocks and positions
-    /// are in range.
+    /// are in range, a block has the layer's part, and a head has the pairs to rotate.
     pub fn rotate_and_write(
         &mut self,
         qkv: &Tensor,
@@ -77,23 +86,31 @@ impl KvBlocks {
         attention: Attention,
         batch: &Sequences,
     ) -> Result<Tensor> {
-        let (heads, num_rows, num_rotated) = (self.heads, batch.num_rows(), rotation.table.dim(1)?);
-        if qkv.dims2()? != (num_rows, attention.input_width(heads)) || num_rotated > heads.dim {
-            bail!(
-                "{heads:?} got {num_rows} tokens as {:?} and RoPE as {:?}",
-                qkv.dims(),
-                rotation.table.dims()
-            );
+        let (heads, num_rows, block_len) = (attention.heads, batch.num_rows(), self.block_len);
+        if qkv.dims2()? != (num_rows, attention.input_width()) {
+            bail!("{attention:?} got {num_rows} tokens as {:?}", qkv.dims());
         }
+        let (num_angles, distance) = (rotation.table.dim(1)?, rotation.distance);
         let read = |norm: Norm<Tensor>| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
-        let norms = rotation.norms.map(|[query, key]| Result::Ok([read(query)?, read(key)?])).transpose()?;
+        let [of_queries, of_keys] = rotation.norms.map(|norm| norm.map(read).transpose());
+        let norms = [of_queries?, of_keys?, attention.value_eps.map(|eps| (vec![1.0; heads.dim], eps))];
         let pages = Shared(self.memory.as_mut_ptr());
         with_slice(qkv, |qkv| {
             // SAFETY: there is a task for each KV head, which writes all its queries, and the shapes are checked.
             with_slice(rotation.table, |angles| unsafe {
                 output(num_rows * heads.num_query, heads.dim, |queries| {
-                    let write =
-                        Write { heads, batch, qkv, angles, num_rotated, attention, norms, pages, queries };
+                    let write = Write {
+                        batch,
+                        qkv,
+                        angles,
+                        num_angles,
+                        distance,
+                        attention,
+                        norms,
+                        pages,
+                        block_len,
+                        queries,
+                    };
                     if self.is_exact {
                         self.cpu.run(heads.num_kv, &As::<f32, _>(write, PhantomData));
                     } else {
@@ -105,8 +122,15 @@ impl KvBlocks {
     }
 
     /// Takes what [`rotate_and_write`](Self::rotate_and_write) gave for the same batch.
-    pub fn attend(&self, queries: &Tensor, attention: Attention, batch: &Sequences) -> Result<Tensor> {
-        let (heads, num_rows) = (self.heads, batch.num_rows());
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        sinks: Option<&Tensor>,
+        attention: Attention,
+        batch: &Sequences,
+    ) -> Result<Tensor> {
+        let (heads, num_rows, block_len) = (attention.heads, batch.num_rows(), self.block_len);
+        let sinks = sinks.map_or(Ok(Vec::new()), Tensor::to_vec1)?;
         let mut parts = Vec::new();
         for span in &batch.spans {
             // A span's last queries see the most, so they go first and the short tasks even out the end.
@@ -118,8 +142,16 @@ impl KvBlocks {
         // for the write.
         with_slice(queries, |queries| unsafe {
             output(num_rows, heads.num_query * heads.dim, |outputs| {
-                let attend =
-                    Attend { heads, attention, num_rows, parts, queries, pages: &self.memory, outputs };
+                let attend = Attend {
+                    attention,
+                    sinks,
+                    num_rows,
+                    parts,
+                    queries,
+                    pages: &self.memory,
+                    block_len,
+                    outputs,
+                };
                 if self.is_exact {
                     self.cpu.run(num_tasks, &As::<f32, _>(attend, PhantomData));
                 } else {
@@ -135,37 +167,40 @@ struct As<E, T>(T, PhantomData<E>);
 
 /// A task handles one KV head, with its query heads, for all rows.
 struct Write<'a> {
-    heads: Heads,
     batch: &'a Sequences,
     qkv: &'a [f32],
     angles: &'a [f32],
-    num_rotated: usize,
+    /// Of a position.
+    num_angles: usize,
+    distance: usize,
     attention: Attention,
-    /// The weight and epsilon of queries, then of keys.
-    norms: Option<[(Vec<f32>, f32); 2]>,
+    /// The weight and epsilon of queries, of keys and of values.
+    norms: [Option<(Vec<f32>, f32)>; 3],
     pages: Shared<u8>,
+    block_len: usize,
     queries: Shared<f32>,
 }
 
 impl Write<'_> {
+    /// Copies a head of a row, normalised.
     #[inline(always)]
-    fn head(&self, row: usize, head: usize) -> &[f32] {
-        let Self { heads, attention, qkv, .. } = *self;
-        &qkv[row * attention.input_width(heads) + attention.first_column(heads, head)..][..heads.dim]
+    fn read(&self, row: usize, head: usize, to: &mut [f32]) {
+        let attention @ Attention { heads: Heads { num_query, num_kv, dim }, .. } = self.attention;
+        to.copy_from_slice(&self.qkv[row * attention.input_width() + attention.first_column(head)..][..dim]);
+        if let Some((weight, eps)) =
+            &self.norms[usize::from(head >= num_query) + usize::from(head >= num_query + num_kv)]
+        {
+            normalise(to, weight, *eps);
+        }
     }
 
     /// Copies a query or key head of a row, normalised and rotated.
     #[inline(always)]
     fn rotate(&self, row: usize, head: usize, to: &mut [f32]) {
-        to.copy_from_slice(self.head(row, head));
-        if let Some(norms) = &self.norms {
-            let (weight, eps) = &norms[usize::from(head >= self.heads.num_query)];
-            normalise(to, weight, *eps);
-        }
-        let angles =
-            &self.angles[self.batch.positions[row] as usize * self.num_rotated..][..self.num_rotated];
-        let (cosines, sines) = angles.split_at(self.num_rotated / 2);
-        let (firsts, seconds) = to.split_at_mut(self.num_rotated / 2);
+        self.read(row, head, to);
+        let angles = &self.angles[self.batch.positions[row] as usize * self.num_angles..][..self.num_angles];
+        let (cosines, sines) = angles.split_at(self.num_angles / 2);
+        let (firsts, seconds) = to.split_at_mut(self.distance);
         for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
             (*first, *second) = (*first * cos - *second * sin, *second * cos + *first * sin);
         }
@@ -175,10 +210,17 @@ impl Write<'_> {
 impl<E: Element> Kernel for As<E, Write<'_>> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, kv_head: usize) {
-        let Write { heads, batch, attention, ref pages, ref queries, .. } = self.0;
+        let Write {
+            batch,
+            attention: attention @ Attention { heads, .. },
+            block_len,
+            ref pages,
+            ref queries,
+            ..
+        } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
         let pages = Shared(pages.0.cast::<E>());
-        let mut key = vec![0.0; dim];
+        let (mut key, mut value) = (vec![0.0; dim], vec![0.0; dim]);
         for (row, slot) in batch.slots(attention.cache_group).enumerate() {
             for member in 0..group_size {
                 let index = (kv_head * batch.num_rows() + row) * group_size + member;
@@ -187,12 +229,16 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
                 self.0.rotate(row, kv_head * group_size + member, query);
                 query.iter_mut().for_each(|x| *x *= attention.scale);
             }
+            if attention.projections == Projections::Q {
+                continue;
+            }
             self.0.rotate(row, heads.num_query + kv_head, &mut key);
-            let value = self.0.head(row, heads.num_query + heads.num_kv + kv_head);
+            self.0.read(row, heads.num_query + heads.num_kv + kv_head, &mut value);
 
-            let (block, offset) = ((slot / BLOCK_SIZE) as u32, slot % BLOCK_SIZE);
+            let (block, offset) = (slot / BLOCK_SIZE, slot % BLOCK_SIZE);
             // SAFETY: the block exists, and this task alone writes its KV head's pages.
-            let page = unsafe { pages.slice(heads.page_start(block, kv_head), heads.page_len()) };
+            let page =
+                unsafe { pages.slice(block * block_len + attention.page_start(kv_head), heads.page_len()) };
             let (keys, values) = page.split_at_mut(BLOCK_SIZE * dim);
             if offset == 0 {
                 // Attention gives a block's unwritten values the weight 0, which a leftover NaN would survive.
@@ -213,13 +259,15 @@ impl<E: Element> Kernel for As<E, Write<'_>> {
 
 /// A task handles one part for one KV head. A span's queries of a KV head are counted by row, then query head.
 struct Attend<'a> {
-    heads: Heads,
     attention: Attention,
+    /// For each query head, or empty.
+    sinks: Vec<f32>,
     num_rows: usize,
     /// A span, and the first of up to [`TASK_QUERIES`] of its queries.
     parts: Vec<(&'a Span, usize)>,
     queries: &'a [f32],
     pages: &'a [u8],
+    block_len: usize,
     outputs: Shared<f32>,
 }
 
@@ -245,16 +293,16 @@ impl<E> Pages<'_, E> {
     }
 }
 
-/// Turns scores into weights relative to the highest, and gives their sum.
+/// Turns scores into weights relative to the highest, and gives their sum with that of the sink.
 ///
 /// # Safety
 /// As for [`Simd`].
 #[inline(always)]
-unsafe fn exponentiate<S: Simd>(scores: &mut [[f32; LANES]]) -> f32 {
+unsafe fn exponentiate<S: Simd>(scores: &mut [[f32; LANES]], sink: f32) -> f32 {
     let mut lanes = [0.0; LANES];
     // SAFETY: as the caller promises.
     unsafe {
-        let mut highest = S::splat(f32::NEG_INFINITY);
+        let mut highest = S::splat(sink);
         for scores in scores.iter() {
             highest = S::max(S::load(scores.as_ptr()), highest);
         }
@@ -268,8 +316,8 @@ unsafe fn exponentiate<S: Simd>(scores: &mut [[f32; LANES]]) -> f32 {
             total = S::add(S::load(weights.as_ptr()), total);
         }
         S::store(lanes.as_mut_ptr(), total);
+        simd::sum(&lanes, |total| total) + simd::exp::<S>(sink - highest)
     }
-    simd::sum(&lanes, |total| total)
 }
 
 impl<E: Element> As<E, Attend<'_>> {
@@ -283,7 +331,16 @@ impl<E: Element> As<E, Attend<'_>> {
         first: usize,
         scores: &mut [f32],
     ) {
-        let Attend { heads, attention, num_rows, queries, pages, ref outputs, .. } = self.0;
+        let Attend {
+            attention: attention @ Attention { heads, .. },
+            num_rows,
+            queries,
+            pages,
+            block_len,
+            ref sinks,
+            ref outputs,
+            ..
+        } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
         let end_of = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
         let first_block = attention.first_key(end_of(first) - 1) / BLOCK_SIZE;
@@ -293,8 +350,8 @@ impl<E: Element> As<E, Attend<'_>> {
         let scores = &mut scores[..ROWS * stride];
         let queries =
             &queries[((kv_head * num_rows + span.rows.start) * group_size + first) * dim..][..ROWS * dim];
-        let start = pages.as_ptr().cast::<E>().wrapping_add(heads.page_start(0, kv_head));
-        let pages = Pages { start, stride: heads.page_start(1, 0), blocks };
+        let start = pages.as_ptr().cast::<E>().wrapping_add(attention.page_start(kv_head));
+        let pages = Pages { start, stride: block_len, blocks };
 
         // SAFETY: the blocks exist, the slices above cover what is read and written through them, and this task
         // alone writes its queries' outputs.
@@ -320,7 +377,9 @@ impl<E: Element> As<E, Attend<'_>> {
                 let (end, skipped) = (end_of(first + row), first_block * BLOCK_SIZE);
                 scores[..attention.first_key(end - 1) - skipped].fill(f32::NEG_INFINITY);
                 scores[end - skipped..].fill(f32::NEG_INFINITY);
-                inverse_totals[row] = 1.0 / exponentiate::<S>(scores.as_chunks_mut().0);
+                let sink = sinks.get(kv_head * group_size + (first + row) % group_size).copied();
+                inverse_totals[row] =
+                    1.0 / exponentiate::<S>(scores.as_chunks_mut().0, sink.unwrap_or(f32::NEG_INFINITY));
             }
 
             let num_panels = dim / LANES;
@@ -353,7 +412,7 @@ impl<E: Element> As<E, Attend<'_>> {
 impl<E: Element> Kernel for As<E, Attend<'_>> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, task: usize) {
-        let heads = self.0.heads;
+        let heads = self.0.attention.heads;
         let ((span, start), kv_head) = (self.0.parts[task / heads.num_kv], task % heads.num_kv);
         let end = (span.rows.len() * heads.group_size()).min(start + TASK_QUERIES);
         let scores =

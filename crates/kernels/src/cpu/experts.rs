@@ -47,8 +47,8 @@ fn choose(routing: Routing, logits: &[f32], ranking: &mut Vec<usize>) -> impl It
 }
 
 impl Choices {
-    /// `routing` has been [checked](Routing::check), and `logits` is `[rows, logits]`.
-    pub fn new(routing: Routing, logits: &Tensor) -> Result<Self> {
+    /// `routing` has been [checked](Routing::check), `logits` is `[rows, logits]`, and `scales` is `[experts]`.
+    pub fn new(routing: Routing, logits: &Tensor, scales: Option<&Tensor>) -> Result<Self> {
         let (mut chosen, mut shared_logits, mut ranking) = (Vec::new(), Vec::new(), Vec::new());
         with_slice(logits, |logits| {
             for logits in logits.chunks(routing.num_logits()) {
@@ -58,6 +58,10 @@ impl Choices {
             }
             Ok(())
         })?;
+
+        if let Some(scales) = scales.map(Tensor::to_vec1::<f32>).transpose()? {
+            chosen.iter_mut().for_each(|it| it.weight *= scales[it.expert]);
+        }
 
         let mut counts = vec![0; routing.num_experts];
         chosen.iter().for_each(|it| counts[it.expert] += 1);

@@ -80,16 +80,19 @@ impl PackedMatrix {
 
     /// The updates fit the matrix, and their rows exist and do not overlap.
     pub fn project(&self, x: &Tensor, updates: &[(Range<usize>, &PackedLowRank)]) -> Result<Tensor> {
-        self.project_groups(x, &[(0, 0..x.dim(0)?)], updates)
+        self.project_groups(x, &[(0, 0..x.dim(0)?)], updates, None)
     }
 
-    /// [`project`](Self::project), where each group names the matrix for the next rows.
+    /// [`project`](Self::project), where each group names the matrix for the next rows. `biases` is `[matrices, outputs]`.
     pub fn project_groups(
         &self,
         x: &Tensor,
         groups: &[(usize, Range<usize>)],
         updates: &[(Range<usize>, &PackedLowRank)],
+        biases: Option<&Tensor>,
     ) -> Result<Tensor> {
+        let bias_of = |matrix: usize| biases.map(|biases| biases.get(matrix)?.to_vec1::<f32>());
+        let biases = groups.iter().filter_map(|(matrix, _)| bias_of(*matrix)).collect::<Result<Vec<_>>>()?;
         let (num_rows, width) = x.dims2()?;
         if width != self.num_inputs {
             bail!("a matrix of {} inputs got rows of {width}", self.num_inputs);
@@ -114,7 +117,13 @@ impl PackedMatrix {
                         Panels::Blocks(panels) => panels.multiply(&self.cpu, operands),
                     }
                 }
-                low_rank::apply(&self.cpu, x, all, self.num_outputs, updates);
+                low_rank::apply(&self.cpu, x, Shared(all.0), self.num_outputs, updates);
+                self.cpu.pool.for_each(biases.len(), &|group| {
+                    for row in groups[group].1.clone() {
+                        let outputs = all.slice(row * self.num_outputs, self.num_outputs);
+                        outputs.iter_mut().zip(&biases[group]).for_each(|(output, bias)| *output += bias);
+                    }
+                });
             })
         })
     }

@@ -30,7 +30,7 @@ pub(crate) use experts::Choices;
 pub use isa::Isa;
 pub(crate) use low_rank::PackedLowRank;
 pub(crate) use matrix::PackedMatrix;
-pub(crate) use pointwise::{add_rms_norm, apply_gates, gated};
+pub(crate) use pointwise::{add_rms_norm, apply_gates, gated, soft_cap};
 pub(crate) use sampling::sample;
 pub(crate) use states::HostStates;
 

@@ -7,7 +7,7 @@ use super::{
     simd::{self, Kernel, Simd},
     with_slice,
 };
-use crate::spec::{Activation, Gates};
+use crate::spec::{Activation, CLAMPED_LIMIT, CLAMPED_SLOPE, GateKind, Gates};
 
 /// Rows in a task: enough that a decode step keeps them on one thread.
 pub(super) const TASK_ROWS: usize = 16;
@@ -29,6 +29,7 @@ pub fn add_rms_norm(
     cpu: &Cpu,
     hidden: &mut Tensor,
     delta: Option<&Tensor>,
+    factor: f32,
     weight: &Tensor,
     eps: f32,
 ) -> Result<Tensor> {
@@ -43,7 +44,10 @@ pub fn add_rms_norm(
         // SAFETY: the tasks cover the rows, and the shapes are checked.
         with_slice(weight, |weight| unsafe {
             output(num_rows, width, |normed| {
-                cpu.run(num_rows.div_ceil(TASK_ROWS), &Norm { hidden, addition, weight, eps, normed });
+                cpu.run(
+                    num_rows.div_ceil(TASK_ROWS),
+                    &Norm { hidden, addition, factor, weight, eps, normed },
+                );
             })
         })
     };
@@ -65,6 +69,8 @@ struct Norm<'a> {
     hidden: &'a [f32],
     /// What to add first, and where the sums go.
     addition: Option<(&'a [f32], Shared<f32>)>,
+    /// Multiplies the sums.
+    factor: f32,
     weight: &'a [f32],
     eps: f32,
     normed: Shared<f32>,
@@ -80,7 +86,7 @@ impl Kernel for Norm<'_> {
             normed.copy_from_slice(&self.hidden[start..][..width]);
             if let Some((delta, sums)) = &self.addition {
                 for (sum, delta) in normed.iter_mut().zip(&delta[start..]) {
-                    *sum += delta;
+                    *sum = (*sum + delta) * self.factor;
                 }
                 // SAFETY: as above.
                 unsafe { sums.slice(start, width) }.copy_from_slice(normed);
@@ -92,18 +98,10 @@ impl Kernel for Norm<'_> {
 
 pub fn gated(cpu: &Cpu, activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
     let (num_rows, width) = (gate_up.dim(0)?, gate_up.dim(1)? / 2);
-    // Both are `x * sigmoid(linear * x + cubic * x^3)`.
-    let (linear, cubic) = match activation {
-        Activation::Silu => (1.0, 0.0),
-        Activation::GeluTanh => {
-            let factor = (8.0 / std::f32::consts::PI).sqrt();
-            (factor, factor * 0.044_715)
-        }
-    };
     // SAFETY: the tasks cover the rows.
     with_slice(gate_up, |gate_up| unsafe {
         output(num_rows, width, |products| {
-            cpu.run(num_rows.div_ceil(TASK_ROWS), &Gate { gate_up, width, linear, cubic, products });
+            cpu.run(num_rows.div_ceil(TASK_ROWS), &Gate { gate_up, width, activation, products });
         })
     })
 }
@@ -111,24 +109,43 @@ pub fn gated(cpu: &Cpu, activation: Activation, gate_up: &Tensor) -> Result<Tens
 struct Gate<'a> {
     gate_up: &'a [f32],
     width: usize,
-    linear: f32,
-    cubic: f32,
+    activation: Activation,
     products: Shared<f32>,
 }
 
 impl Kernel for Gate<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, task: usize) {
-        let Self { gate_up, width, linear, cubic, .. } = *self;
+        let Self { gate_up, width, activation, .. } = *self;
         for row in rows_of(task, gate_up.len() / (2 * width)) {
             let (gates, ups) = gate_up[2 * row * width..][..2 * width].split_at(width);
             // SAFETY: this task alone writes its rows.
             let products = unsafe { self.products.slice(row * width, width) };
-            for ((product, &gate), up) in products.iter_mut().zip(gates).zip(ups) {
-                let slope = simd::mul_add::<S>(cubic * gate, gate, linear);
-                *product = gate / (1.0 + simd::exp::<S>(-gate * slope)) * up;
-            }
+            activate::<S>(activation, gates, ups, products);
         }
+    }
+}
+
+#[inline(always)]
+fn activate<S: Simd>(activation: Activation, gates: &[f32], ups: &[f32], products: &mut [f32]) {
+    // Each is `x * sigmoid(linear * x + cubic * x^3)`.
+    let (linear, cubic) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => {
+            let factor = (8.0 / std::f32::consts::PI).sqrt();
+            (factor, factor * 0.044_715)
+        }
+        Activation::ClampedSwiglu => (CLAMPED_SLOPE, 0.0),
+    };
+    for ((product, &gate), &up) in products.iter_mut().zip(gates).zip(ups) {
+        let (gate, up) = match activation {
+            Activation::ClampedSwiglu => {
+                (gate.clamp(f32::MIN, CLAMPED_LIMIT), up.clamp(-CLAMPED_LIMIT, CLAMPED_LIMIT) + 1.0)
+            }
+            _ => (gate, up),
+        };
+        let slope = simd::mul_add::<S>(cubic * gate, gate, linear);
+        *product = gate / (1.0 + simd::exp::<S>(-gate * slope)) * up;
     }
 }
 
@@ -164,13 +181,53 @@ impl Kernel for ApplyGates<'_> {
         for row in rows_of(task, x.len() / width) {
             // SAFETY: this task alone writes its rows.
             let products = unsafe { self.products.slice(row * width, width) };
-            products.copy_from_slice(&x[row * width..][..width]);
             for (run, products) in products.chunks_exact_mut(gates.run_len).enumerate() {
+                let x = &x[row * width + run * gates.run_len..];
                 let own = &source[row * source_width + gates.first_column + run * gates.stride..];
-                for (product, &gate) in products.iter_mut().zip(own) {
-                    *product *= simd::sigmoid::<S>(gate) * if gates.is_silu { gate } else { 1.0 };
+                match gates.kind {
+                    GateKind::Activated(activation) => activate::<S>(activation, own, x, products),
+                    GateKind::Reversed(activation) => activate::<S>(activation, x, own, products),
+                    GateKind::Sigmoid => {
+                        for ((product, x), &gate) in products.iter_mut().zip(x).zip(own) {
+                            *product = x * simd::sigmoid::<S>(gate);
+                        }
+                    }
                 }
             }
+        }
+    }
+}
+
+/// `cap * tanh(logits / cap)`, but -inf stays.
+pub fn soft_cap(cpu: &Cpu, logits: &Tensor, cap: f32) -> Result<Tensor> {
+    let (num_rows, width) = logits.dims2()?;
+    // SAFETY: the tasks cover the elements.
+    with_slice(logits, |logits| unsafe {
+        output(num_rows, width, |capped| {
+            cpu.run(logits.len().div_ceil(SoftCap::TASK_LEN), &SoftCap { logits, cap, capped })
+        })
+    })
+}
+
+struct SoftCap<'a> {
+    logits: &'a [f32],
+    cap: f32,
+    capped: Shared<f32>,
+}
+
+impl SoftCap<'_> {
+    const TASK_LEN: usize = 1 << 14;
+}
+
+impl Kernel for SoftCap<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, task: usize) {
+        let (logits, cap) = (&self.logits[task * Self::TASK_LEN..], self.cap);
+        // SAFETY: this task alone writes its elements.
+        let capped = unsafe { self.capped.slice(task * Self::TASK_LEN, logits.len().min(Self::TASK_LEN)) };
+        for (capped, &logit) in capped.iter_mut().zip(logits) {
+            let tanh = 2.0 * simd::sigmoid::<S>(2.0 / cap * logit) - 1.0;
+            *capped = if logit == f32::NEG_INFINITY { logit } else { cap * tanh };
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Result};
 use cudarc::driver::DeviceRepr;
 
 use super::{
@@ -19,6 +19,7 @@ const _: () = assert!(BLOCK_SIZE == 16);
 const WARPS: usize = 4;
 const WARP_ROWS: usize = 16;
 const ROW_PADDING: usize = 8;
+const MAX_VALUES: usize = 256;
 const THREADS: usize = WARPS * WARP;
 
 /// `Layer` in `kernels/common.cuh`.
@@ -30,6 +31,8 @@ struct Layer {
     partials: Address,
     rows: Address,
     tables: Address,
+    sinks: Address,
+    block_bytes: u64,
     num_cache_groups: u32,
     num_query: u32,
     num_kv: u32,
@@ -51,118 +54,149 @@ struct Rotation {
     key_weight: Address,
     query_eps: f32,
     key_eps: f32,
+    value_eps: f32,
+    has_value_norm: u32,
     width: u32,
-    has_gates: u32,
+    distance: u32,
+    num_heads: u32,
+    first_key: u32,
+    first_value: u32,
+    query_stride: u32,
+    input_width: u32,
 }
 
 // SAFETY: plain numbers, laid out as in C.
 unsafe impl DeviceRepr for Rotation {}
 
 pub(crate) struct KvPages {
-    heads: Heads,
     precision: Precision,
     num_blocks: usize,
-    /// `[blocks, kv heads, key | value, page]`, so that a head's part of a block is one run of memory.
+    block_bytes: usize,
+    /// `[blocks, parts, kv heads, key | value, page]`, so that a head's part of a block is one run of memory.
     /// It starts unset: no kernel reads a slot past a context.
     cache: Buffer,
-    /// The kernels for tiles and for splits, if this head size and format have them.
-    tensor_core_kernels: Option<[String; 2]>,
 }
 
 /// A page of keys and one of values for each warp.
-fn staging_bytes(heads: Heads, dtype: DType) -> usize {
-    2 * WARPS * BLOCK_SIZE * (heads.dim + ROW_PADDING) * dtype.size_in_bytes()
+fn staging_bytes(dim: usize, dtype: DType) -> usize {
+    WARPS * BLOCK_SIZE * (dim + dim.min(MAX_VALUES) + 2 * ROW_PADDING) * dtype.size_in_bytes()
+}
+
+/// The kernels for tiles and for splits, if this head size and format have them.
+fn tensor_core_kernels(gpu: &Gpu, dim: usize, dtype: DType) -> Option<[String; 2]> {
+    let names = ["tiles", "splits"].map(|pieces| format!("attend_{pieces}_{dim}"));
+    gpu.has_kernel(&names[0], dtype).then_some(names)
+}
+
+impl Rotation {
+    fn new(rotation: spec::Rotation<CardArray>, attention: Attention) -> Result<Self> {
+        let (heads @ Heads { num_query, num_kv, dim }, table) = (attention.heads, rotation.table);
+        let operands =
+            |norm: Norm<CardArray>| Result::Ok((norm.weight.operand((1, dim), DType::F32)?, norm.eps));
+        let [of_queries, of_keys] = rotation.norms.map(|norm| norm.map_or(Ok((0, 0.0)), operands));
+        let ((query_weight, query_eps), (key_weight, key_eps)) = (of_queries?, of_keys?);
+        Ok(Self {
+            table: table.operand((table.num_rows, table.width), DType::F32)?,
+            query_weight,
+            key_weight,
+            query_eps,
+            key_eps,
+            value_eps: attention.value_eps.unwrap_or(0.0),
+            has_value_norm: attention.value_eps.is_some().into(),
+            width: table.width as u32,
+            distance: rotation.distance as u32,
+            num_heads: attention.projections.num_heads(heads) as u32,
+            first_key: attention.first_column(num_query) as u32,
+            first_value: attention.first_column(num_query + num_kv) as u32,
+            query_stride: attention.first_column(1) as u32,
+            input_width: attention.input_width() as u32,
+        })
+    }
 }
 
 impl KvPages {
-    pub fn new(gpu: &Arc<Gpu>, precision: Precision, heads: Heads, num_blocks: usize) -> Result<Self> {
-        let dtype = precision.dtype;
-        let names = ["tiles", "splits"].map(|pieces| format!("attend_{pieces}_{}", heads.dim));
-        let tensor_core_kernels = gpu.has_kernel(&names[0], dtype).then_some(names);
-        for name in tensor_core_kernels.iter().flatten() {
-            gpu.allow_shared_bytes(name, dtype, staging_bytes(heads, dtype))?;
+    pub fn new(gpu: &Arc<Gpu>, precision: Precision, shapes: &[Heads], num_blocks: usize) -> Result<Self> {
+        let (dtype, block_bytes) = (precision.dtype, Heads::shared_block_bytes(shapes, precision) as usize);
+        for &Heads { dim, .. } in shapes {
+            for name in tensor_core_kernels(gpu, dim, dtype).iter().flatten() {
+                gpu.allow_shared_bytes(name, dtype, staging_bytes(dim, dtype))?;
+            }
         }
-        let cache = Buffer::new(gpu, num_blocks * heads.block_bytes(precision) as usize)?;
-        Ok(Self { heads, precision, num_blocks, cache, tensor_core_kernels })
-    }
-
-    fn block_bytes(&self) -> usize {
-        self.heads.block_bytes(self.precision) as usize
+        Ok(Self { precision, num_blocks, block_bytes, cache: Buffer::new(gpu, num_blocks * block_bytes)? })
     }
 
     pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
         blocks.chunk_by(|block, next| block + 1 == *next).try_for_each(|run| {
-            let start = run[0] as usize * self.block_bytes();
-            self.cache.zero(start..start + run.len() * self.block_bytes())
+            let start = run[0] as usize * self.block_bytes;
+            self.cache.zero(start..start + run.len() * self.block_bytes)
         })
     }
 
+    /// A block has the layer's part, and a head has the pairs to rotate.
     pub fn write_and_attend(
         &mut self,
         qkv: &CardArray,
         rotation: spec::Rotation<CardArray>,
+        sinks: Option<&CardArray>,
         attention: Attention,
         batch: &DeviceBatch,
     ) -> Result<CardArray> {
         let (gpu, dtype, num_rows) = (&self.cache.gpu, self.precision.dtype, batch.layout.rows.len);
-        let Heads { num_query, num_kv, dim } = self.heads;
-        let (num_positions, width) = (rotation.table.num_rows, rotation.table.width);
-        if width > dim {
-            bail!("cannot rotate {width} elements of a head of {dim}");
-        }
+        let heads @ Heads { num_query, num_kv, dim } = attention.heads;
+        let (num_positions, part_bytes) =
+            (rotation.table.num_rows, heads.block_bytes(self.precision) as usize);
         batch.check_cache(CacheBounds { attention, num_positions, num_blocks: self.num_blocks })?;
-        batch.page_bytes.update(|sum| sum + self.block_bytes());
+        batch.page_bytes.update(|sum| sum + part_bytes);
 
-        let qkv = qkv.operand((num_rows, attention.input_width(self.heads)), dtype)?;
-        let operands =
-            |norm: Norm<CardArray>| Result::Ok((norm.weight.operand((1, dim), DType::F32)?, norm.eps));
-        let [(query_weight, query_eps), (key_weight, key_eps)] = match rotation.norms {
-            Some([query, key]) => [operands(query)?, operands(key)?],
-            None => [(0, 0.0); 2],
-        };
-        let table = rotation.table.operand((num_positions, width), DType::F32)?;
-        let (width, has_gates) = (width as u32, attention.has_gates.into());
-        let rotation = Rotation { table, query_weight, key_weight, query_eps, key_eps, width, has_gates };
-
+        let qkv = qkv.operand((num_rows, attention.input_width()), dtype)?;
+        let (rotation, kernels) = (Rotation::new(rotation, attention)?, tensor_core_kernels(gpu, dim, dtype));
         let (queries, output) =
             (batch.new_rows(num_query * dim, dtype)?, batch.new_rows(num_query * dim, dtype)?);
-        let num_partials = if self.tensor_core_kernels.is_some() { batch.layout.max_partials } else { 0 };
+        let num_partials = if kernels.is_some() { batch.layout.max_partials } else { 0 };
         let partials =
             output.temporary(Purpose::Scratch, (num_partials, num_query * (dim + 2)), DType::F32)?;
         let layer = Layer {
-            cache: self.cache.address,
+            cache: self.cache.address + (attention.part * part_bytes) as Address,
             queries: queries.address(),
             output: output.address(),
             partials: partials.address(),
             rows: batch.address(batch.layout.rows),
             tables: batch.address(batch.layout.tables)
                 + (attention.cache_group * size_of::<u32>()) as Address,
+            sinks: sinks.map_or(Ok(0), |sinks| sinks.operand((1, num_query), DType::F32))?,
+            block_bytes: self.block_bytes as u64,
             num_cache_groups: batch.num_cache_groups as u32,
             num_query: num_query as u32,
             num_kv: num_kv as u32,
             dim: dim as u32,
             scale: attention.scale * std::f32::consts::LOG2_E,
             window: attention.window.unwrap_or(usize::MAX).clamp(1, i32::MAX as usize) as u32,
-            page_bytes: self.heads.page_bytes(self.precision) as u32,
+            page_bytes: heads.page_bytes(self.precision) as u32,
             is_int8: u32::from(self.precision.has_int8_cache),
         };
-        let blocks = (num_rows, (num_query + 2 * num_kv).div_ceil(WARPS));
+        let blocks = (num_rows, (rotation.num_heads as usize).div_ceil(WARPS));
         let grid = Grid { blocks, num_threads: THREADS, shared_bytes: WARPS * dim * size_of::<f32>() };
         // SAFETY: the shapes were checked, and so were the batch's positions and blocks.
         unsafe {
             // A launch of its own, because a sequence may read what another one writes in this step.
             gpu.launch("rotate_and_write", dtype, grid, &[&layer, &rotation, &qkv])?;
-            self.attend(&layer, batch)?;
+            self.attend(&layer, heads, kernels, batch)?;
         }
         Ok(output)
     }
 
     /// # Safety
     /// `layer` describes this cache and that batch, whose blocks lie in the cache.
-    unsafe fn attend(&self, layer: &Layer, batch: &DeviceBatch) -> Result<()> {
+    unsafe fn attend(
+        &self,
+        layer: &Layer,
+        heads: Heads,
+        kernels: Option<[String; 2]>,
+        batch: &DeviceBatch,
+    ) -> Result<()> {
         let (gpu, dtype, layout) = (&self.cache.gpu, self.precision.dtype, &batch.layout);
-        let Heads { num_query, num_kv, dim } = self.heads;
-        let Some([attend_tiles, attend_splits]) = &self.tensor_core_kernels else {
+        let Heads { num_query, num_kv, dim } = heads;
+        let Some([attend_tiles, attend_splits]) = &kernels else {
             let shared_bytes = (2 * dim + THREADS) * size_of::<f32>();
             let grid = Grid { blocks: (layout.rows.len, num_query), num_threads: THREADS, shared_bytes };
             // SAFETY: as the caller promises.
@@ -171,10 +205,10 @@ impl KvPages {
 
         let [tiles, members, splits, merges] = [layout.tiles, layout.members, layout.splits, layout.merges]
             .map(|section| batch.address(section));
-        let staged = |blocks, num_threads| Grid {
-            blocks,
+        let staged = |(per_slice, num_pieces), num_threads| Grid {
+            blocks: (per_slice * dim.div_ceil(MAX_VALUES), num_pieces),
             num_threads,
-            shared_bytes: staging_bytes(self.heads, dtype),
+            shared_bytes: staging_bytes(dim, dtype),
         };
         let tile_grid = staged((num_query, layout.tiles.len), layout.tile_len / WARP_ROWS * WARP);
         let blocks_per_split = num_kv * (SPLIT_TOKENS * num_query / num_kv).div_ceil(WARP_ROWS);

@@ -43,6 +43,8 @@ struct Choices {
     tiles: Address,
     /// `[rows, num_logits]`
     logits: Address,
+    /// By expert, or 0.
+    scales: Address,
     num_logits: u32,
     num_rows: u32,
     num_experts: u32,
@@ -63,7 +65,7 @@ struct Routed {
 }
 
 impl Routed {
-    fn new(routing: Routing, logits: &CardArray) -> Result<Self> {
+    fn new(routing: Routing, logits: &CardArray, scales: Option<&CardArray>) -> Result<Self> {
         /// An expert, a weight, a place in the order, and at worst a tile of three words.
         const PAIR_WORDS: usize = 6;
         let Routing { num_experts, num_chosen, is_normalised, .. } = routing;
@@ -79,6 +81,7 @@ impl Routed {
             order: part(2),
             tiles: part(3),
             logits: logits.operand((num_rows, routing.num_logits()), DType::F32)?,
+            scales: scales.map_or(Ok(0), |scales| scales.operand((1, num_experts), DType::F32))?,
             num_logits: routing.num_logits() as u32,
             num_rows: num_rows as u32,
             num_experts: num_experts as u32,
@@ -128,10 +131,15 @@ struct PairInputs {
     width: u32,
     /// How many pairs share a row: all of a step's row, or only one.
     pairs_per_row: u32,
+    /// Of one expert's whole matrix, and so between two experts' biases.
+    num_outputs: u32,
 }
 
 // SAFETY: plain numbers, laid out as in C.
 unsafe impl DeviceRepr for PairInputs {}
+
+/// What is added to the products with one matrix of every expert: adapters' updates, and `[experts, outputs]` biases.
+pub(crate) type Additions<'a> = (Updates<'a>, Option<&'a CardArray>);
 
 /// One matrix of every expert.
 struct ExpertMatrices {
@@ -159,13 +167,19 @@ impl ExpertMatrices {
         &self,
         routed: &Routed,
         x: &CardArray,
-        updates: Updates,
+        (updates, biases): Additions,
         gate: Option<Activation>,
     ) -> Result<CardArray> {
         let Choices { num_rows, num_experts, num_chosen, .. } = routed.choices;
         let pairs_per_row = if x.num_rows == routed.num_pairs() { 1 } else { num_chosen };
         let rows = x.operand((routed.num_pairs() / pairs_per_row as usize, self.shape.1), x.dtype)?;
-        let inputs = PairInputs { choices: routed.choices, rows, width: x.width as u32, pairs_per_row };
+        let inputs = PairInputs {
+            choices: routed.choices,
+            rows,
+            width: x.width as u32,
+            pairs_per_row,
+            num_outputs: self.shape.0 as u32,
+        };
         let adaptable = |number| Adaptable {
             number,
             num_matrices: num_experts as usize,
@@ -173,19 +187,21 @@ impl ExpertMatrices {
             dtype: x.dtype,
         };
         let updates = low_rank::locate(updates, num_rows as usize, adaptable)?;
-        let product = Product { gpu: x.gpu(), block: routed.block, inputs, dtype: x.dtype };
+        let bias =
+            biases.map_or(Ok(0), |all| all.operand((num_experts as usize, self.shape.0), DType::F32))?;
+        let product = Product { gpu: x.gpu(), block: routed.block, inputs, bias, dtype: x.dtype };
         let output = routed.new_pairs(x, if gate.is_some() { self.shape.0 / 2 } else { self.shape.0 })?;
 
         // A gate needs both halves of the product, complete, in one kernel.
         if let ([(_, weight)], None) = (&self.weights[..], &updates)
             && product.suits_tensor_cores()
         {
-            product.multiply(weight, gate, output.view())?;
+            product.multiply(weight, 0, gate, output.view())?;
             return Ok(output);
         }
         let ungated = if gate.is_some() { routed.new_pairs(x, self.shape.0)? } else { output.clone() };
         for (outputs, weight) in &self.weights {
-            product.multiply(weight, None, ungated.view().columns(outputs.clone())?)?;
+            product.multiply(weight, outputs.start, None, ungated.view().columns(outputs.clone())?)?;
         }
         if let Some(located) = updates {
             // SAFETY: `locate` has checked every adapter against these matrices.
@@ -211,6 +227,7 @@ struct Product<'a> {
     gpu: &'a Gpu,
     block: BlockShape,
     inputs: PairInputs,
+    bias: Address,
     dtype: DType,
 }
 
@@ -220,7 +237,13 @@ impl Product<'_> {
     }
 
     /// Only the tensor cores' kernels have a gate. `to` has a row for each pair.
-    fn multiply(&self, weight: &Weight, gate: Option<Activation>, to: View) -> Result<()> {
+    fn multiply(
+        &self,
+        weight: &Weight,
+        first_output: usize,
+        gate: Option<Activation>,
+        to: View,
+    ) -> Result<()> {
         let (Choices { num_experts, num_tiles, .. }, width) =
             (self.inputs.choices, self.inputs.width as usize);
         let (num_experts, matrix_rows) =
@@ -235,7 +258,7 @@ impl Product<'_> {
         };
         let name = format!("{}_{variant}", kernel_family(weight));
         let (outputs, shape) = (
-            Outputs::at(to, 0, Epilogue { gate, ..Epilogue::default() }),
+            Outputs::at(to, first_output, Epilogue { gate, bias: self.bias, updates: None }),
             (num_experts * matrix_rows, width),
         );
         // At most: rows that share an expert read it once.
@@ -293,11 +316,12 @@ impl DeviceExperts {
         &self,
         x: &CardArray,
         logits: &CardArray,
+        scales: Option<&CardArray>,
         shared: Option<&CardArray>,
-        [gate_up_updates, down_updates]: [Updates; 2],
+        [to_gate_up, to_down]: [Additions; 2],
     ) -> Result<CardArray> {
-        let routed = Routed::new(self.mixture.routing, logits)?;
-        let inner = self.gate_up.project(&routed, x, gate_up_updates, Some(self.mixture.activation))?;
-        routed.combine(&self.down.project(&routed, &inner, down_updates, None)?, shared)
+        let routed = Routed::new(self.mixture.routing, logits, scales)?;
+        let inner = self.gate_up.project(&routed, x, to_gate_up, Some(self.mixture.activation))?;
+        routed.combine(&self.down.project(&routed, &inner, to_down, None)?, shared)
     }
 }

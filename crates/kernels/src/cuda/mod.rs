@@ -48,7 +48,7 @@ pub(crate) use matrix::DeviceMatrix;
 pub(crate) use plan::{AdaptedRows, HostBatch};
 pub(crate) use pointwise::{
     add_rms_norm, add_to_columns, apply_gates, convert, forbid_from, gate_into, multiply_add, scale,
-    set_columns,
+    set_columns, soft_cap,
 };
 pub(crate) use runner::Runner;
 

@@ -11,7 +11,7 @@ use super::{
     gpu::{Address, Grid, WARP},
     memory::Purpose,
 };
-use crate::spec::{Activation, Gates, Norm};
+use crate::spec::{Activation, GateKind, Gates, Norm};
 
 /// The elements that a thread moves at a time.
 const VECTOR: usize = 8;
@@ -22,12 +22,12 @@ pub(super) fn spread(num_rows: usize, width: usize) -> Grid {
     Grid { blocks: (num_rows, width.div_ceil(THREADS * VECTOR)), num_threads: THREADS, shared_bytes: 0 }
 }
 
-/// Adds `delta` to some columns of `x`, and normalises each run of the norm's width into the same columns of `output`.
+/// Adds `delta` to some columns of `x` and multiplies them by its factor, and normalises each run of the norm's width into the same columns of `output`.
 /// `x` is `f32`, or has the format of `output`, which `delta` has too.
 pub(crate) fn add_rms_norm(
     norm: Norm<CardArray>,
     x: &CardArray,
-    delta: Option<&CardArray>,
+    delta: Option<(&CardArray, f32)>,
     columns: Range<usize>,
     output: &CardArray,
 ) -> Result<()> {
@@ -45,12 +45,15 @@ pub(crate) fn add_rms_norm(
         Result::Ok(array.view().columns(columns.clone())?.address)
     };
     let (from, to) = (start(x, x_dtype)?, start(output, dtype)?);
-    let delta = delta.map_or(Ok(0), |delta| start(delta, dtype))?;
+    let (delta, factor) =
+        (delta.map_or(Ok(0), |(delta, _)| start(delta, dtype))?, delta.map_or(1.0, |(_, factor)| factor));
     let num_threads = width.div_ceil(VECTOR).next_multiple_of(WARP).min(512);
     let grid = Grid { blocks: (x.num_rows, columns.len() / width), num_threads, shared_bytes: 0 };
     let (weight, width, stride) = (weight.operand((1, width), DType::F32)?, width as u32, x.width as u32);
     // SAFETY: the operands' shapes were checked.
-    unsafe { x.gpu().launch(name, dtype, grid, &[&from, &delta, &weight, &to, &width, &stride, &norm.eps]) }
+    unsafe {
+        x.gpu().launch(name, dtype, grid, &[&from, &delta, &factor, &weight, &to, &width, &stride, &norm.eps])
+    }
 }
 
 /// `Gate` in `kernels/common.cuh`.
@@ -59,6 +62,7 @@ pub(super) fn gate_code(gate: Option<Activation>) -> u32 {
         None => 0,
         Some(Activation::Silu) => 1,
         Some(Activation::GeluTanh) => 2,
+        Some(Activation::ClampedSwiglu) => 3,
     }
 }
 
@@ -84,17 +88,36 @@ pub(crate) unsafe fn apply_gates(x: &CardArray, source: &CardArray, gates: Gates
     let [width, source_width, run_len, stride] =
         [width, source.width, gates.run_len, gates.stride].map(|it| it as u32);
     let grid = Grid { blocks: (num_rows, x.width.div_ceil(THREADS)), num_threads: THREADS, shared_bytes: 0 };
-    let (from, to, is_silu) = (x.address(), output.address(), u32::from(gates.is_silu));
+    let (activation, is_reversed) = match gates.kind {
+        GateKind::Sigmoid => (None, 0_u32),
+        GateKind::Activated(activation) => (Some(activation), 0),
+        GateKind::Reversed(activation) => (Some(activation), 1),
+    };
+    let (from, to, gate) = (x.address(), output.address(), gate_code(activation));
     // SAFETY: as the caller promises.
     unsafe {
         x.gpu().launch(
             "apply_gates",
             dtype,
             grid,
-            &[&from, &first_gate, &to, &width, &source_width, &run_len, &stride, &is_silu],
+            &[&from, &first_gate, &to, &width, &source_width, &run_len, &stride, &gate, &is_reversed],
         )
     }?;
     Ok(output)
+}
+
+pub(crate) fn soft_cap(logits: &CardArray, cap: f32) -> Result<()> {
+    let (address, width) =
+        (logits.operand((logits.num_rows, logits.width), DType::F32)?, logits.width as u32);
+    // SAFETY: the shape is the array's own.
+    unsafe {
+        logits.gpu().launch(
+            "soft_cap",
+            DType::F32,
+            spread(logits.num_rows, logits.width),
+            &[&address, &width, &cap],
+        )
+    }
 }
 
 /// `RowCopy` in the kernel.

@@ -1,6 +1,6 @@
 //! The shape and the settings of one layer's attention.
 
-use super::{BLOCK_SIZE, Gates, Norm, Precision};
+use super::{BLOCK_SIZE, GateKind, Gates, Norm, Precision};
 
 /// The shape of one layer's attention. `num_query` is a multiple of `num_kv`, and `dim` is even.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,36 +30,100 @@ impl Heads {
     }
 }
 
+/// Layers with heads of several shapes can share blocks. A block then holds one layer of the largest, or several
+/// smaller ones, each in a part of its own.
+impl Heads {
+    /// How many layers of this shape a block holds.
+    pub fn num_parts(self, shapes: &[Self]) -> usize {
+        let size = |heads: &Self| heads.num_kv * heads.dim;
+        shapes.iter().map(size).fold(size(&self), usize::max) / size(&self)
+    }
+
+    pub fn shared_block_bytes(shapes: &[Self], precision: Precision) -> u64 {
+        shapes
+            .iter()
+            .map(|heads| heads.num_parts(shapes) as u64 * heads.block_bytes(precision))
+            .max()
+            .unwrap_or(0)
+    }
+}
+
+/// What a row of a layer's input holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Projections {
+    /// `queries | keys | values`
+    Qkv,
+    /// The same, with the gates of its output after each query head.
+    GatedQkv,
+    /// The keys are the values too, until each is normalised and the keys are rotated.
+    Qk,
+    /// The keys and values are those that an earlier layer has written.
+    Q,
+}
+
 /// Which keys a layer's queries score, and how.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
+    pub heads: Heads,
+    pub projections: Projections,
     /// A token sees this many of the last, itself included. Without one it sees all.
     pub window: Option<usize>,
     /// Multiplies the scores.
     pub scale: f32,
-    /// Which of each sequence's block tables holds this layer's keys and values.
+    /// The epsilon of a norm without weights, which each value head passes.
+    pub value_eps: Option<f32>,
+    /// Which of each sequence's block tables holds this layer's keys and values, and which part of each block.
     pub cache_group: usize,
-    /// Whether each query head is followed by the gates of its output.
-    pub has_gates: bool,
+    pub part: usize,
+}
+
+impl Projections {
+    /// The heads that it gives: queries, then keys, then values.
+    pub(crate) fn num_heads(self, heads: Heads) -> usize {
+        heads.num_query + if self == Self::Q { 0 } else { 2 * heads.num_kv }
+    }
+
+    /// Where one of those starts in a row.
+    pub fn first_column(self, Heads { num_query, num_kv, dim }: Heads, head: usize) -> usize {
+        dim * match self {
+            Self::GatedQkv => head + head.min(num_query),
+            Self::Qk if head >= num_query + num_kv => head - num_kv,
+            _ => head,
+        }
+    }
+
+    pub fn width(self, heads: Heads) -> usize {
+        self.first_column(heads, self.num_heads(heads))
+    }
 }
 
 impl Attention {
     /// Over the whole context, with the usual scale.
     pub fn full(heads: Heads) -> Self {
-        Self { window: None, scale: 1.0 / (heads.dim as f32).sqrt(), cache_group: 0, has_gates: false }
+        let scale = 1.0 / (heads.dim as f32).sqrt();
+        Self {
+            heads,
+            projections: Projections::Qkv,
+            window: None,
+            scale,
+            value_eps: None,
+            cache_group: 0,
+            part: 0,
+        }
     }
 
-    /// Where a head starts in a row of the input. Queries, keys and values are counted through.
-    pub fn first_column(self, heads: Heads, head: usize) -> usize {
-        (head + if self.has_gates { head.min(heads.num_query) } else { 0 }) * heads.dim
+    pub fn first_column(self, head: usize) -> usize {
+        self.projections.first_column(self.heads, head)
     }
 
-    pub fn input_width(self, heads: Heads) -> usize {
-        self.first_column(heads, heads.num_query + 2 * heads.num_kv)
+    pub fn input_width(self) -> usize {
+        self.projections.width(self.heads)
     }
 
-    pub(crate) fn gates(self, Heads { dim, .. }: Heads) -> Option<Gates> {
-        self.has_gates.then_some(Gates { first_column: dim, run_len: dim, stride: 2 * dim, is_silu: false })
+    pub(crate) fn gates(self) -> Option<Gates> {
+        let dim = self.heads.dim;
+        let gates = Gates { first_column: dim, run_len: dim, stride: 2 * dim, kind: GateKind::Sigmoid };
+        (self.projections == Projections::GatedQkv).then_some(gates)
     }
 
     /// The first position that the token at `position` sees.
@@ -70,8 +134,10 @@ impl Attention {
 
 /// What is done to queries and keys before they meet. `A` is a device's array.
 pub(crate) struct Rotation<'a, A> {
-    /// `f32` `[positions, cos | sin]`.
+    /// `f32` `[positions, cos | sin]`, of the first pairs. The others do not turn.
     pub table: &'a A,
+    /// From one element of a pair to the other.
+    pub distance: usize,
     /// Of each query head, then of each key head.
-    pub norms: Option<[Norm<'a, A>; 2]>,
+    pub norms: [Option<Norm<'a, A>>; 2],
 }

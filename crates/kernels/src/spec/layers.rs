@@ -14,17 +14,32 @@ pub enum Activation {
     Silu,
     /// GELU by its approximation with tanh.
     GeluTanh,
+    /// gpt-oss's: `gate * sigmoid(1.702 gate) * (up + 1)`, with the gate below 7 and `up` between -7 and 7.
+    ClampedSwiglu,
 }
 
-/// Where the gates of a row's elements lie in a row of another array, and what they multiply by.
+pub(crate) const CLAMPED_LIMIT: f32 = 7.0;
+pub(crate) const CLAMPED_SLOPE: f32 = 1.702;
+
+/// What an element `x` and its gate `g` give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GateKind {
+    /// `x * sigmoid(g)`
+    Sigmoid,
+    /// `x * activation(g)`
+    Activated(Activation),
+    /// `activation(x) * g`
+    Reversed(Activation),
+}
+
+/// Where the gates of a row's elements lie in a row of another array.
 #[derive(Clone, Copy, Debug)]
 pub struct Gates {
     /// Each run of `run_len` elements has its gates together, `stride` after those of the run before.
     pub first_column: usize,
     pub run_len: usize,
     pub stride: usize,
-    /// Otherwise it is the sigmoid.
-    pub is_silu: bool,
+    pub kind: GateKind,
 }
 
 impl Gates {

@@ -16,15 +16,15 @@ mod tiles;
 
 pub use activity::Activity;
 pub(crate) use attention::Rotation;
-pub use attention::{Attention, Heads};
+pub use attention::{Attention, Heads, Projections};
 pub use delta::{CONVOLUTION_WIDTH, DeltaHeads, MAX_UNSETTLED, StateChange, StateCounts, StateStep};
 pub(crate) use delta::{DeltaWeights, LENGTH_EPS, TAIL_LEN};
 pub(crate) use device::CUDA_BUILD;
 pub use device::{BackendError, DeviceChoice};
 pub use experts::{Mixture, Routing};
 pub use ggml::{BLOCK_FORMATS, BlockFormat};
-pub use layers::{Activation, Gates, LowRankPart};
-pub(crate) use layers::{LowRankShapes, Norm};
+pub use layers::{Activation, GateKind, Gates, LowRankPart};
+pub(crate) use layers::{CLAMPED_LIMIT, CLAMPED_SLOPE, LowRankShapes, Norm};
 pub use logprobs::{Logprobs, MAX_TOP_LOGPROBS, Query, Scored};
 pub use precision::{Precision, Quantization};
 pub(crate) use sampling::uniform;

@@ -34,7 +34,8 @@ fn paged_attention_matches_the_reference() {
             for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F16, 1e-3)] {
                 let (heads, rope) = (Heads { num_query, num_kv, dim }, rope(&backend, num_rotated));
                 let norm = |seed| RmsNorm::new(&backend, EXACT, &random(seed, &[dim]), 1e-6).unwrap();
-                let qk_norm = has_norm.then(|| QkNorm { query: norm(1), key: norm(2) });
+                let [query, key] = [1, 2].map(|seed| has_norm.then(|| norm(seed)));
+                let qk_norm = QkNorm { query: query.as_ref(), key: key.as_ref() };
                 let mut layer = KvStore::new(
                     &backend,
                     Precision { dtype, quantization: None, has_int8_cache: false },
@@ -56,7 +57,7 @@ fn paged_attention_matches_the_reference() {
                     let [got, expected] = [&mut layer, &mut plain].map(|layer| {
                         staged(&backend, &batch, |batch| {
                             layer
-                                .write_and_attend(&array(&qkv), &rope, qk_norm.as_ref(), attention, batch)
+                                .write_and_attend(&array(&qkv), &rope, qk_norm, None, attention, batch)
                                 .unwrap()
                         })
                     });
@@ -81,7 +82,16 @@ fn a_reused_block_keeps_nothing_of_its_last_owner() {
             let mut batch = Batch::default();
             batch.push(&vec![0; qkv.dim(0).unwrap()], 0, &[[0]], 1);
             staged(&backend, &batch, |batch| {
-                layer.write_and_attend(&array(qkv), &rope, None, Attention::full(heads), batch).unwrap()
+                layer
+                    .write_and_attend(
+                        &array(qkv),
+                        &rope,
+                        QkNorm::default(),
+                        None,
+                        Attention::full(heads),
+                        batch,
+                    )
+                    .unwrap()
             })
         };
         run(&(random(1, &[16, 48]) * f64::NAN).unwrap());
@@ -100,7 +110,16 @@ fn a_wiped_block_holds_only_zeros() {
             let mut batch = Batch::default();
             batch.push(&vec![0; qkv.dim(0).unwrap()], position, &[[1, 2]], 1);
             values(&staged(&backend, &batch, |batch| {
-                layer.write_and_attend(&array(&qkv), &rope, None, Attention::full(heads), batch).unwrap()
+                layer
+                    .write_and_attend(
+                        &array(&qkv),
+                        &rope,
+                        QkNorm::default(),
+                        None,
+                        Attention::full(heads),
+                        batch,
+                    )
+                    .unwrap()
             }))
         };
         let blank = || random(1, &[1, 96]).zeros_like().unwrap();
@@ -109,5 +128,13 @@ fn a_wiped_block_holds_only_zeros() {
         assert!(run(&mut layer, blank(), 16).iter().all(|&x| x != 0.0), "other blocks stay");
         layer.wipe(&[1]).unwrap();
         assert_eq!(run(&mut layer, blank(), 16), [0.0; 32]);
+    }
+}
+
+#[test]
+fn sinks_gates_shared_keys_and_parts_of_blocks_match_their_reference() {
+    let check = pavio_kernels::check::CHECKS.iter().find(|check| check.name == "kinds of attention").unwrap();
+    for backend in backends() {
+        assert!(check.run(&backend, true).unwrap().num_comparisons >= 15);
     }
 }

@@ -1,6 +1,6 @@
 use candle_core::{DType, Device, Tensor};
 use pavio_kernels::{
-    Array, Attention, BLOCK_SIZE, Backend, Batch, Heads, KvStore, Matrix, Precision, Rope, Runner,
+    Array, Attention, BLOCK_SIZE, Backend, Batch, Heads, KvStore, Matrix, Precision, QkNorm, Rope, Runner,
 };
 
 use crate::{LIMITS, card, floats, load, random, rope, values};
@@ -34,7 +34,7 @@ impl Layer {
         let output = self.runner.run(batch, &mut |batch| {
             let qkv = self.qkv.embed(batch, 2)?.to_dtype(self.dtype)?;
             self.cache
-                .write_and_attend(&qkv, &self.rope, None, self.attention, batch)?
+                .write_and_attend(&qkv, &self.rope, QkNorm::default(), None, self.attention, batch)?
                 .to_dtype(DType::F32)
                 .map(Some)
         });

@@ -120,7 +120,8 @@ fn the_check_before_serving_passes() {
         let routing = Some(Routing { num_experts: 6, num_chosen: 2, is_normalised: true, has_shared: false });
         let delta_heads =
             Some(DeltaHeads { num_key: 4, num_value: 8, key_dim: 16, value_dim: 32, is_tiled: true });
-        let served = Served { precision, heads, delta_heads, routing, formats: vec![BlockFormat::Q4K] };
+        let served =
+            Served { precision, shapes: vec![heads], delta_heads, routing, formats: vec![BlockFormat::Q4K] };
         assert!(before_serving(&card, &served).unwrap() > 100);
     }
 }

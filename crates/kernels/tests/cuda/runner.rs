@@ -3,7 +3,7 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Tensor};
 use pavio_kernels::{
     Activation, Activity, Array, Attention, Backend, Batch, Draw, Heads, KvStore, LowRankPart, LowRankSet,
-    Matrix, Precision, Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
+    Matrix, Precision, QkNorm, Query, RmsNorm, Rope, Runner, Scored, StagedBatch, Updates, gated,
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
@@ -47,7 +47,14 @@ impl Model {
         let mut hidden = self.embedding.embed(batch, VOCABULARY)?;
         let qkv =
             self.qkv.project(&self.norm.add_and_apply(&mut hidden, None)?, Updates::OfRows(batch, 0))?;
-        let attended = self.cache.write_and_attend(&qkv, &self.rope, None, Attention::full(HEADS), batch)?;
+        let attended = self.cache.write_and_attend(
+            &qkv,
+            &self.rope,
+            QkNorm::default(),
+            None,
+            Attention::full(HEADS),
+            batch,
+        )?;
         if !batch.wants_logits() {
             return Ok(None);
         }

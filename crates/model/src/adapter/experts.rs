@@ -14,6 +14,8 @@ pub(super) struct FusedFactors {
     pub rank: usize,
     /// Whether they multiply to the transpose of each expert's update.
     pub is_transposed: bool,
+    /// Whether the outputs of its two halves take turns.
+    pub is_interleaved: bool,
 }
 
 impl FusedFactors {
@@ -29,6 +31,10 @@ impl FusedFactors {
         let a = a.reshape((self.num_experts, self.rank, ()))?;
         let b = b.reshape(((), self.rank, self.num_experts))?.permute((2, 0, 1))?;
         let (a, b) = if self.is_transposed { (b.t()?, a.t()?) } else { (a, b) };
+        let b = match self.is_interleaved {
+            true => b.reshape((self.num_experts, (), 2, self.rank))?.transpose(1, 2)?.flatten(1, 2)?,
+            false => b,
+        };
         let own = |all: &Tensor, expert| all.get(expert)?.force_contiguous();
         let update = |expert| Ok(Update { a: own(&a, expert)?, b: own(&b, expert)?, scale: None });
         (0..self.num_experts).map(update).collect()

@@ -6,6 +6,7 @@ use std::{
 };
 
 use candle_core::Tensor;
+use pavio_kernels::Projections;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -16,7 +17,7 @@ use super::{
 use crate::{
     Checkpoint, ModelConfig, ModelError,
     checkpoint::{Encoding, Shard, Stored, is_finite, text_name, uncompiled},
-    config::{FeedForwardConfig, Module, Role, Slot},
+    config::{Module, Role, Slot},
 };
 
 /// The weight becomes `(W + b a) * scale`. All are `f32` on the CPU.
@@ -198,7 +199,9 @@ impl<'a> Reader<'a> {
             if let Some(theirs) = ours.strip_prefix("model.").and_then(|rest| bare.strip_suffix(rest)) {
                 theirs.clone_into(&mut prefix);
             }
-            unread.insert(ours, (tensor, name));
+            if !config.is_overshadowed(&ours) {
+                unread.insert(ours, (tensor, name));
+            }
         }
         Ok(Self { settings, config, base, hash, unread, prefix, missing: None, notes })
     }
@@ -218,8 +221,8 @@ impl<'a> Reader<'a> {
     fn fused_updates(&mut self) -> Result<HashMap<Slot, Update>, ModelError> {
         let (config, mut updates) = (self.config, HashMap::new());
         for (layer, settings) in config.layers.iter().enumerate() {
-            let FeedForwardConfig::Experts { mixture, .. } = settings.feed_forward else { continue };
-            let mut module = format!("model.layers.{layer}.mlp.experts");
+            let Some(mixture) = settings.feed_forward.mixture() else { continue };
+            let mut module = format!("model.layers.{layer}.{}", config.experts_name());
             let name = self.trainers_name(&module);
             let shapes = [[2 * mixture.width, config.hidden_size], [config.hidden_size, mixture.width]];
             let roles = [Role::ExpertGateUp, Role::ExpertDown];
@@ -245,7 +248,11 @@ impl<'a> Reader<'a> {
         shape: [usize; 2],
     ) -> Result<Vec<Update>, ModelError> {
         let (rank, factor) = self.settings.rank_and_scale(&name);
-        let factors = FusedFactors { num_experts, rank, is_transposed: self.settings.transposes_experts() };
+        // gpt-oss holds its experts as older PEFT expected, and its gates and ups take turns.
+        let is_gpt_oss = self.config.kind.is_gpt_oss;
+        let (is_transposed, is_interleaved) =
+            (self.settings.transposes_experts() && !is_gpt_oss, is_gpt_oss && name.ends_with(FUSED[0]));
+        let factors = FusedFactors { num_experts, rank, is_transposed, is_interleaved };
         let [a, b] = ["A", "B"].map(|factor| self.unread.remove(&format!("{wrapper}.lora_{factor}.weight")));
         let Some((a, b)) = a.zip(b) else {
             self.missing.get_or_insert(name);
@@ -289,6 +296,13 @@ impl<'a> Reader<'a> {
             shape[0] = table.shape[0];
         }
         let mut weight = weight.map(|found| shaped(found, &shape)).transpose()?;
+        let projections =
+            self.config.layers[module.slot.0].attention().map(|attention| attention.projections);
+        if weight.is_some() && (module.slot.1, projections) == (Role::KeyNorm, Some(Projections::Qk)) {
+            return Err(ModelError::Unsupported(format!(
+                "the adapter replaces {name}, in a layer whose keys are its values too; merge it with merge_and_unload"
+            )));
+        }
         if !module.is_matrix() {
             return Ok(Change { weight, ..Change::default() });
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::Stored;
 
-/// Such tensors, by their names after `mlp.`, with the matrices that each expert has in them.
+/// Such tensors, by the ends of their names, with the matrices that each expert has in them.
 const FUSED: [(&str, &[&str]); 11] = [
     // As transformers holds them.
     ("experts.gate_up_proj", &["gate_proj", "up_proj"]),
@@ -39,18 +39,18 @@ pub fn split(mut tensors: BTreeMap<String, Stored>) -> BTreeMap<String, Stored> 
 }
 
 fn matrices_of(name: &str, tensor: &Stored) -> Option<Vec<(String, Stored)>> {
-    let (layer, own_name) = name.split_once(".mlp.")?;
-    let (_, projections) = FUSED.iter().find(|(fused, _)| *fused == own_name)?;
+    let (holder, projections) =
+        FUSED.iter().find_map(|(end, projections)| Some((name.strip_suffix(end)?, projections)))?;
     let [num_experts @ 1..=MAX_EXPERTS, num_rows, ..] = tensor.shape[..] else { return None };
     if !num_rows.is_multiple_of(projections.len()) {
         return None;
     }
     let (own_rows, parameter) =
-        (num_rows / projections.len(), if own_name.ends_with(".bias") { "bias" } else { "weight" });
+        (num_rows / projections.len(), if name.ends_with(".bias") { "bias" } else { "weight" });
     let matrices = (0..num_experts).flat_map(|expert| {
         projections.iter().enumerate().map(move |(index, projection)| {
             let rows = tensor.item(expert).rows(index * own_rows..(index + 1) * own_rows);
-            (format!("{layer}.mlp.experts.{expert}.{projection}.{parameter}"), rows)
+            (format!("{holder}experts.{expert}.{projection}.{parameter}"), rows)
         })
     });
     Some(matrices.collect())

@@ -15,9 +15,15 @@ use super::{
 };
 use crate::{ModelError, fingerprint::ModelFile};
 
-const OUTER_NAMES: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-const LAYER_NAMES: [(&str, &str); 25] = [
+const OUTER_NAMES: [(&str, &str); 6] = [
+    ("token_embd", "model.embed_tokens"),
+    ("output_norm", "model.norm"),
+    ("output", "lm_head"),
+    ("per_layer_token_embd", "model.embed_tokens_per_layer"),
+    ("per_layer_model_proj", "model.per_layer_model_projection"),
+    ("per_layer_proj_norm", "model.per_layer_projection_norm"),
+];
+const LAYER_NAMES: [(&str, &str); 31] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -33,6 +39,12 @@ const LAYER_NAMES: [(&str, &str); 25] = [
     ("ffn_down", "mlp.down_proj"),
     ("ffn_gate_inp", "mlp.gate"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
+    ("post_ffw_norm_1", "post_feedforward_layernorm_1"),
+    ("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
+    ("post_ffw_norm_2", "post_feedforward_layernorm_2"),
+    ("inp_gate", "per_layer_input_gate"),
+    ("proj", "per_layer_projection"),
+    ("post_norm", "post_per_layer_input_norm"),
     ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
     ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
     ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
@@ -45,8 +57,14 @@ const LAYER_NAMES: [(&str, &str); 25] = [
     ("ssm_out", "linear_attn.out_proj"),
 ];
 /// Tensors that belong to no module.
-const PARAMETER_NAMES: [(&str, &str); 2] =
-    [("ssm_a", "linear_attn.A_log"), ("ssm_dt.bias", "linear_attn.dt_bias")];
+const PARAMETER_NAMES: [(&str, &str); 6] = [
+    ("attn_sinks.weight", "self_attn.sinks"),
+    ("layer_output_scale.weight", "layer_scalar"),
+    ("ffn_gate_inp.scale", "router.scale"),
+    ("ffn_down_exps.scale", "router.per_expert_scale"),
+    ("ssm_a", "linear_attn.A_log"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+];
 /// Some files hold two matrices in one. The key gives the rows of the second.
 const JOINED: [(&str, [&str; 2], &str); 2] = [
     ("attn_qkv_gate", ["attn_qkv", "attn_gate"], "ssm.inner_size"),
@@ -197,7 +215,9 @@ impl Gguf {
         }
         let (module, parameter) = own_name.rsplit_once('.')?;
         let module = match (self.architecture(), module) {
-            ("gemma3", "ffn_norm") => "pre_feedforward_layernorm",
+            ("gemma3" | "gemma4", "ffn_norm") => "pre_feedforward_layernorm",
+            ("gemma4", "ffn_gate_inp") => "router.proj",
+            ("gemma4", _) if module.ends_with("_exps") => module,
             ("qwen35" | "qwen35moe", "attn_qkv") => "linear_attn.in_proj_qkv",
             ("phi3", "ffn_up") => "mlp.gate_up_proj",
             _ if module.ends_with("_exps") => &format!("mlp.{module}"),

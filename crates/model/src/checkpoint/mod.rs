@@ -34,6 +34,16 @@ pub(crate) use {
 const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
+const UNSERVED: [&str; 8] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "visual.",
+    "vision_embedder.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "mtp.",
+];
 /// In the order in which they are replaced.
 const GRANITE_NAMES: [(&str, &str); 3] =
     [(".block_sparse_moe.", ".mlp."), (".mlp.router.layer.", ".mlp.gate."), (".mlp.router.", ".mlp.gate.")];
@@ -66,18 +76,16 @@ pub(crate) fn uncompiled<T>(
     Ok(renamed)
 }
 
-/// A tensor's name in a text model, or `None` if it serves only images or a draft head. transformers has nested the text part of a
+/// A tensor's name in a text model, or `None` if it serves only images, sound or a draft head. transformers has nested the text part of a
 /// multimodal model in two ways. Granite's mixture of experts gets the names of Qwen's.
 pub(crate) fn text_name(name: &str) -> Option<String> {
     let bare = name.strip_prefix("model.").unwrap_or(name);
-    if ["vision_tower.", "multi_modal_projector.", "visual.", "mtp."]
-        .iter()
-        .any(|part| bare.starts_with(part))
-    {
+    if UNSERVED.iter().any(|part| bare.starts_with(part)) {
         return None;
     }
     let name = bare.strip_prefix("language_model.").unwrap_or(name);
-    let lacks_prefix = ["layers.", "embed_tokens.", "norm."].iter().any(|part| name.starts_with(part));
+    let lacks_prefix =
+        ["layers.", "embed_tokens", "per_layer_", "norm."].iter().any(|part| name.starts_with(part));
     let name = GRANITE_NAMES.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));
     Some(if lacks_prefix { format!("model.{name}") } else { name })
 }
@@ -150,8 +158,12 @@ impl Checkpoint {
             name.ends_with(".bias")
                 && self.tensors[name].read_all_bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
         };
-        let is_redundant =
-            |name: &str| name == HEAD || name.ends_with("rotary_emb.inv_freq") || is_empty_bias(name);
+        let is_redundant = |name: &str| {
+            name == HEAD
+                || name.ends_with("rotary_emb.inv_freq")
+                || is_empty_bias(name)
+                || config.is_overshadowed(name)
+        };
         let unused = self.tensors.keys().filter(|name| !expected.contains(name) && !is_redundant(name));
         found.extend(unused.map(|name| format!("{name} has no place in this {} model", config.family)));
         found

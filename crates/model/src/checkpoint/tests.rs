@@ -30,7 +30,7 @@ fn every_format_with_a_table_is_read_exactly() {
 
 #[test]
 fn packed_matrices_are_read_exactly_but_for_the_rounding_of_a_groups_least_weight() {
-    let exact = ["gptq", "compressed", "fp8", "fp8-rows"].map(|name| (name, 0.0));
+    let exact = ["gptq", "compressed", "fp8", "fp8-rows", "mxfp4"].map(|name| (name, 0.0));
     let with_zeros = ["awq", "gptq-zeros", "compressed-zeros"].map(|name| (name, 1.0 / 2048.0));
     for (name, bound) in exact.into_iter().chain(with_zeros) {
         let folder = fixtures().join("packed").join(name);

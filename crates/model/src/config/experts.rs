@@ -12,6 +12,9 @@ pub(super) struct WrittenExperts {
     num_experts: Option<usize>,
     num_local_experts: Option<usize>,
     num_experts_per_tok: Option<usize>,
+    /// These two are Gemma 4's.
+    top_k_experts: Option<usize>,
+    enable_moe_block: Option<bool>,
     intermediate_size: Size<MAX_WIDTH>,
     moe_intermediate_size: Option<Size<MAX_WIDTH>>,
     shared_expert_intermediate_size: Option<Size<MAX_WIDTH>>,
@@ -28,11 +31,12 @@ impl WrittenExperts {
             Mixtures::Never => return None,
             Mixtures::Everywhere => (self.intermediate_size, true),
             Mixtures::Spaced => (own_width, self.norm_topk_prob == Some(true)),
-            Mixtures::WithShared => (own_width, true),
+            Mixtures::BesideDense if self.enable_moe_block != Some(true) => return None,
+            Mixtures::WithShared | Mixtures::BesideDense => (own_width, true),
         };
         let routing = Routing {
             num_experts: self.num_local_experts.or(self.num_experts).filter(|&count| count > 0)?,
-            num_chosen: self.num_experts_per_tok.unwrap_or(0),
+            num_chosen: self.top_k_experts.or(self.num_experts_per_tok).unwrap_or(0),
             is_normalised,
             has_shared: self.shared_width(kind).is_some(),
         };

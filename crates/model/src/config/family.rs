@@ -16,6 +16,8 @@ pub enum Windows {
     WithoutRope,
     /// All but the last of every `sliding_window_pattern` layers. They have a RoPE of their own.
     Patterned,
+    /// Every other one, from the first.
+    Alternating,
 }
 
 /// Which projections have a bias.
@@ -30,7 +32,7 @@ pub enum Biases {
     AttentionAndMlp,
 }
 
-/// Which layers have a mixture of experts in place of the MLP.
+/// Which layers have a mixture of experts, usually in place of the MLP.
 #[derive(Clone, Copy, Debug)]
 pub enum Mixtures {
     Never,
@@ -41,6 +43,8 @@ pub enum Mixtures {
     Spaced,
     /// All of them. An expert is `moe_intermediate_size` wide, the weights add up to 1, and a shared expert is added.
     WithShared,
+    /// With `enable_moe_block` all of them, beside the MLP. An expert is `moe_intermediate_size` wide.
+    BesideDense,
 }
 
 #[derive(Debug)]
@@ -56,6 +60,10 @@ pub struct Family {
     pub is_fused: bool,
     /// Norms also follow attention and the MLP, and embeddings are scaled.
     pub is_gemma: bool,
+    /// It reads the keys of `gemma4.rs`, normalises values, and scales each layer's output.
+    pub is_gemma4: bool,
+    /// Attention has sinks, the router and the experts have biases, and the experts clamp their activations.
+    pub is_gpt_oss: bool,
     /// A norm multiplies by 1 + its weight, but for that of the gated delta rule.
     pub has_offset_norms: bool,
     /// Most layers have the gated delta rule, and the attention of the others has an output gate.
@@ -77,6 +85,8 @@ const LLAMA: Family = Family {
     has_qk_norm: false,
     is_fused: false,
     is_gemma: false,
+    is_gemma4: false,
+    is_gpt_oss: false,
     has_offset_norms: false,
     is_hybrid: false,
     has_partial_rope: false,
@@ -100,7 +110,30 @@ const QWEN3_5: Family = Family {
     ..LLAMA
 };
 
-pub static FAMILIES: [Family; 12] = [
+const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    multimodal_type: Some("gemma4"),
+    windows: Windows::Patterned,
+    biases: Biases::Attention,
+    mixtures: Mixtures::BesideDense,
+    has_qk_norm: true,
+    is_gemma: true,
+    is_gemma4: true,
+    defaults: || gemma4_defaults(131_072, 512, 256),
+    ..LLAMA
+};
+
+fn gemma4_defaults(max_positions: usize, window: usize, layer_input_width: usize) -> Value {
+    json!({"vocab_size": 262_144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+        "max_position_embeddings": max_positions, "sliding_window": window, "sliding_window_pattern": 6,
+        "tie_word_embeddings": true, "hidden_size_per_layer_input": layer_input_width,
+        "vocab_size_per_layer_input": 262_144,
+        "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})
+}
+
+pub static FAMILIES: [Family; 15] = [
     LLAMA,
     Family {
         model_type: "qwen2",
@@ -187,6 +220,27 @@ pub static FAMILIES: [Family; 12] = [
         },
         ..LLAMA
     },
+    GEMMA4,
+    Family {
+        model_type: "gemma4_unified_text",
+        multimodal_type: Some("gemma4_unified"),
+        defaults: || gemma4_defaults(262_144, 1024, 0),
+        ..GEMMA4
+    },
+    Family {
+        model_type: "gpt_oss",
+        windows: Windows::Alternating,
+        biases: Biases::Attention,
+        mixtures: Mixtures::Everywhere,
+        is_gpt_oss: true,
+        defaults: || {
+            json!({"max_position_embeddings": 131_072, "head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128,
+                "attention_bias": true, "rms_norm_eps": 1e-5, "num_local_experts": 128, "num_experts_per_tok": 4,
+                "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "truncate": false,
+                    "original_max_position_embeddings": 4096}})
+        },
+        ..LLAMA
+    },
     Family {
         model_type: "smollm3",
         windows: Windows::WithoutRope,
@@ -202,7 +256,8 @@ impl Family {
     pub fn default_theta(&self, is_sliding: bool) -> f64 {
         match self.model_type {
             "smollm3" => 2e6,
-            "gemma3_text" if !is_sliding => 1e6,
+            "gpt_oss" => 1.5e5,
+            _ if self.is_gemma && !is_sliding => 1e6,
             _ => 1e4,
         }
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Keys of `config.json`, and theirs under the architecture's prefix.
-const KEYS: [(&str, &str); 26] = [
+const KEYS: [(&str, &str); 28] = [
     ("hidden_size", "embedding_length"),
     ("intermediate_size", "feed_forward_length"),
     ("num_attention_heads", "attention.head_count"),
@@ -33,6 +33,8 @@ const KEYS: [(&str, &str); 26] = [
     ("linear_num_value_heads", "ssm.time_step_rank"),
     ("full_attention_interval", "full_attention_interval"),
     ("norm_topk_prob", "expert_weights_norm"),
+    ("num_kv_shared_layers", "attention.shared_kv_layers"),
+    ("hidden_size_per_layer_input", "embedding_length_per_layer_input"),
     ("embedding_multiplier", "embedding_scale"),
     ("attention_multiplier", "attention.scale"),
     ("residual_multiplier", "residual_scale"),
@@ -46,6 +48,8 @@ impl ModelConfig {
             "qwen3moe" => "qwen3_moe",
             "qwen35" => "qwen3_5_text",
             "qwen35moe" => "qwen3_5_moe_text",
+            "gemma4" => "gemma4_text",
+            "gpt-oss" => "gpt_oss",
             same => same,
         };
         if model_type.starts_with("granite") && file.get("rope.scaling.finetuned") == false {
@@ -99,6 +103,9 @@ impl ModelConfig {
             period @ Value::Number(_) => json["sliding_window_pattern"] = period.clone(),
             _ => {}
         }
+        if file.architecture() == "gemma4" {
+            add_gemma4_keys(file, &mut json);
+        }
         // The file does not say. Only Gemma 3 27B differs, and llama.cpp too knows it by its depth.
         json["query_pre_attn_scalar"] =
             if json["num_hidden_layers"] == 62 { divided } else { head_dim }.into();
@@ -115,6 +122,32 @@ impl ModelConfig {
         config.note_formats(&file.checkpoint());
         Ok(config)
     }
+}
+
+/// Its file lists some sizes for each layer, and leaves other settings to be told from its tensors.
+fn add_gemma4_keys(file: &Gguf, json: &mut Value) {
+    let of_layer = |key: &str, layer: usize| file.get(key).get(layer).unwrap_or(file.get(key)).clone();
+    let num_layers = file.get("attention.sliding_window_pattern").as_array().map_or(0, Vec::len);
+    let width = |layer| of_layer("feed_forward_length", layer);
+    let heads = (0..num_layers).map(|layer| {
+        let slides = of_layer("attention.sliding_window_pattern", layer) == true;
+        let head_dim = file.get(if slides { "attention.key_length_swa" } else { "attention.key_length" });
+        (
+            layer.to_string(),
+            json!({"head_dim": head_dim, "num_key_value_heads": of_layer("attention.head_count_kv", layer)}),
+        )
+    });
+    let has = |layer: usize, module: &str| file.tensors.contains_key(&format!("blk.{layer}.{module}.weight"));
+    json["per_layer_config"] = heads.collect();
+    json["num_key_value_heads"] = of_layer("attention.head_count_kv", 0);
+    json["head_dim"] = file.get("attention.key_length_swa").clone();
+    json["attention_k_eq_v"] =
+        (0..num_layers).any(|layer| has(layer, "attn_k") && !has(layer, "attn_v")).into();
+    json["intermediate_size"] = width(0);
+    json["use_double_wide_mlp"] = (width(0) != width(num_layers.saturating_sub(1))).into();
+    json["enable_moe_block"] = has(0, "ffn_gate_inp").into();
+    json["vocab_size_per_layer_input"] =
+        file.tensors.get("per_layer_token_embd.weight").map(|table| table.shape[0]).into();
 }
 
 fn rope_scaling(file: &Gguf) -> Result<Value, ModelError> {
@@ -142,7 +175,8 @@ fn rope_scaling(file: &Gguf) -> Result<Value, ModelError> {
             "attention_factor": file.get("rope.scaling.yarn_attn_factor"),
             "beta_fast": file.get("rope.scaling.yarn_beta_fast"),
             "beta_slow": file.get("rope.scaling.yarn_beta_slow"),
-            "truncate": file.get("rope.scaling.yarn_truncate"),
+            // Older files do not say, and gpt-oss was trained without.
+            "truncate": file.get("rope.scaling.yarn_truncate").as_bool().unwrap_or(file.architecture() != "gpt-oss"),
         }),
     })
 }

@@ -1,92 +1,9 @@
 //! The modules that a configuration implies, under transformers' names. Loading, checking, planning, quantizing and
 //! adapters all work from this one list.
 
-use pavio_kernels::{BlockFormat, CONVOLUTION_WIDTH, DeltaHeads, Mixture, Precision, Quantization};
+use pavio_kernels::{CONVOLUTION_WIDTH, DeltaHeads, Mixture, Projections};
 
-use super::{FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
-    Embedding,
-    AttentionNorm,
-    Qkv,
-    QueryNorm,
-    KeyNorm,
-    /// These four are the gated delta rule's, whose matrices have the roles of attention's.
-    Convolution,
-    DecayRate,
-    StepBias,
-    DeltaNorm,
-    AttentionOutput,
-    PostAttentionNorm,
-    MlpNorm,
-    GateUp,
-    Down,
-    Router,
-    /// These two have the expert.
-    ExpertGateUp(usize),
-    ExpertDown(usize),
-    PostMlpNorm,
-    FinalNorm,
-    Head,
-}
-
-/// One matrix or norm of the decoder: its layer (0 outside the layers) and its role.
-pub type Slot = (usize, Role);
-
-#[derive(Clone, Debug)]
-pub struct Module {
-    pub name: String,
-    pub slot: Slot,
-    /// Modules that read the same input are stacked, so that one product serves all. This one's first row there.
-    pub first_output: usize,
-    /// `[outputs, inputs]`, if it is a matrix.
-    pub shape: Vec<usize>,
-    pub has_bias: bool,
-}
-
-impl Module {
-    pub fn is_matrix(&self) -> bool {
-        self.shape.len() == 2
-    }
-
-    /// Whether an adapter may change it, as it may any matrix or norm.
-    pub fn is_adaptable(&self) -> bool {
-        !matches!(self.slot.1, Role::Convolution | Role::DecayRate | Role::StepBias)
-    }
-
-    /// Whether it has a row for each token.
-    pub fn is_table(&self) -> bool {
-        matches!(self.slot.1, Role::Embedding | Role::Head)
-    }
-
-    pub fn is_expert(&self) -> bool {
-        matches!(self.slot.1, Role::ExpertGateUp(_) | Role::ExpertDown(_))
-    }
-
-    pub fn weight(&self) -> String {
-        match self.slot.1 {
-            Role::DecayRate | Role::StepBias => self.name.clone(),
-            _ => format!("{}.weight", self.name),
-        }
-    }
-
-    pub fn bias(&self) -> Option<String> {
-        self.has_bias.then(|| format!("{}.bias", self.name))
-    }
-
-    /// The blocks that `precision` converts it to. The tables keep more bits, since they lose the most from few.
-    /// A router is small and its errors change which experts run, so it stays as it is.
-    pub fn block_format(&self, precision: Precision) -> Option<BlockFormat> {
-        let [_, num_inputs] = self.shape[..] else { return None };
-        let format = precision.block_format(num_inputs).filter(|_| self.slot.1 != Role::Router)?;
-        Some(match (precision.quantization, format) {
-            (Some(Quantization::Q4K), BlockFormat::Q4K) if self.is_table() => BlockFormat::Q6K,
-            _ if self.is_table() => BlockFormat::Q8_0,
-            _ => format,
-        })
-    }
-}
+use super::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig, ModelConfig, Module, Role, Slot};
 
 impl ModelConfig {
     /// Every module that has weights of its own, so not a tied head.
@@ -101,6 +18,14 @@ impl ModelConfig {
                 modules.push(Module { name, slot, first_output, shape, has_bias });
             }
         }
+        if let Some(inputs) = self.layer_inputs {
+            let all = self.num_layers * inputs.width;
+            modules.extend([
+                outer("model.embed_tokens_per_layer", Role::LayerEmbedding, vec![inputs.vocab_size, all]),
+                outer("model.per_layer_model_projection", Role::LayerProjection, vec![all, hidden]),
+                outer("model.per_layer_projection_norm", Role::LayerProjectionNorm, vec![inputs.width]),
+            ]);
+        }
         modules.push(outer("model.norm", Role::FinalNorm, vec![hidden]));
         modules.extend((!self.has_tied_embeddings).then(|| self.head()));
         modules
@@ -108,7 +33,7 @@ impl ModelConfig {
 
     fn modules_of(&self, layer: &LayerConfig) -> Vec<LayerModule> {
         let mixer = match layer.mixer {
-            MixerConfig::Attention { has_gates, .. } => self.attention_modules(has_gates),
+            MixerConfig::Attention(attention) => self.attention_modules(attention),
             MixerConfig::Delta(heads) => self.delta_modules(heads),
         };
         let feed_forward = match layer.feed_forward {
@@ -118,12 +43,42 @@ impl ModelConfig {
                     shared_width.into_iter().flat_map(|width| self.dense_modules("mlp.shared_expert", width));
                 self.expert_modules(mixture).into_iter().chain(shared).collect()
             }
+            FeedForwardConfig::Both { width, mixture } => {
+                [self.dense_modules("mlp", width), self.expert_modules(mixture), self.branch_modules(mixture)]
+                    .into_iter()
+                    .flatten()
+                    .collect()
+            }
         };
-        [self.layer_norms(), mixer, feed_forward].into_iter().flatten().collect()
+        [self.layer_norms(), mixer, feed_forward, self.closing_modules()].into_iter().flatten().collect()
+    }
+
+    /// What follows the feed-forward part.
+    fn closing_modules(&self) -> Vec<LayerModule> {
+        let hidden = self.hidden_size;
+        let of_inputs = self.layer_inputs.into_iter().flat_map(|inputs| {
+            [
+                linear("per_layer_input_gate", Role::LayerInputGate, [inputs.width, hidden], false),
+                linear("per_layer_projection", Role::LayerInputOutput, [hidden, inputs.width], false),
+                vector("post_per_layer_input_norm", Role::LayerInputNorm, hidden),
+            ]
+        });
+        of_inputs.chain(self.kind.is_gemma4.then(|| vector("layer_scalar", Role::LayerScalar, 1))).collect()
+    }
+
+    fn branch_modules(&self, mixture: Mixture) -> Vec<LayerModule> {
+        let norm = |name, role| vector(name, role, self.hidden_size);
+        vec![
+            norm("router.scale", Role::RouterNorm),
+            vector("router.per_expert_scale", Role::ExpertScales, mixture.routing.num_experts),
+            norm("post_feedforward_layernorm_1", Role::DenseOutputNorm),
+            norm("pre_feedforward_layernorm_2", Role::ExpertsNorm),
+            norm("post_feedforward_layernorm_2", Role::ExpertsOutputNorm),
+        ]
     }
 
     fn layer_norms(&self) -> Vec<LayerModule> {
-        let norm = |name, role| norm(name, role, self.hidden_size);
+        let norm = |name, role| vector(name, role, self.hidden_size);
         match self.kind.is_gemma {
             true => vec![
                 norm("input_layernorm", Role::AttentionNorm),
@@ -138,21 +93,22 @@ impl ModelConfig {
         }
     }
 
-    fn attention_modules(&self, has_gates: bool) -> Vec<LayerModule> {
-        let (hidden, heads) = (self.hidden_size, self.heads);
-        let (query, kv) = (heads.num_query * heads.dim, heads.num_kv * heads.dim);
-        let qkv = |name, outputs| linear(name, Role::Qkv, [outputs, hidden], self.has_qkv_bias);
-        let mut modules = match self.kind.is_fused {
-            true => vec![qkv("self_attn.qkv_proj", query + 2 * kv)],
-            false => {
-                let query_and_gates = if has_gates { 2 * query } else { query };
-                vec![
-                    qkv("self_attn.q_proj", query_and_gates),
-                    qkv("self_attn.k_proj", kv),
-                    qkv("self_attn.v_proj", kv),
-                ]
-            }
+    fn attention_modules(
+        &self,
+        AttentionConfig { heads, projections, .. }: AttentionConfig,
+    ) -> Vec<LayerModule> {
+        let (hidden, query, kv) = (self.hidden_size, heads.num_query * heads.dim, heads.num_kv * heads.dim);
+        let stacked = match projections {
+            _ if self.kind.is_fused => vec![("qkv_proj", query + 2 * kv)],
+            Projections::Qkv => vec![("q_proj", query), ("k_proj", kv), ("v_proj", kv)],
+            Projections::GatedQkv => vec![("q_proj", 2 * query), ("k_proj", kv), ("v_proj", kv)],
+            Projections::Qk => vec![("q_proj", query), ("k_proj", kv)],
+            Projections::Q => vec![("q_proj", query)],
         };
+        let qkv = |(name, outputs)| {
+            linear(&format!("self_attn.{name}"), Role::Qkv, [outputs, hidden], self.has_qkv_bias)
+        };
+        let mut modules = Vec::from_iter(stacked.into_iter().map(qkv));
         modules.push(linear(
             "self_attn.o_proj",
             Role::AttentionOutput,
@@ -160,10 +116,30 @@ impl ModelConfig {
             self.has_output_bias,
         ));
         if self.kind.has_qk_norm {
-            modules.push(norm("self_attn.q_norm", Role::QueryNorm, heads.dim));
-            modules.push(norm("self_attn.k_norm", Role::KeyNorm, heads.dim));
+            modules.push(vector("self_attn.q_norm", Role::QueryNorm, heads.dim));
+            modules.extend(
+                (projections != Projections::Q).then(|| vector("self_attn.k_norm", Role::KeyNorm, heads.dim)),
+            );
         }
+        modules.extend(self.kind.is_gpt_oss.then(|| vector("self_attn.sinks", Role::Sinks, heads.num_query)));
         modules
+    }
+
+    /// Whether a tensor is for the keys or values of a layer that takes an earlier layer's. Some files have such.
+    pub(crate) fn is_overshadowed(&self, tensor: &str) -> bool {
+        let Some((layer, rest)) =
+            tensor.strip_prefix("model.layers.").and_then(|rest| rest.split_once(".self_attn."))
+        else {
+            return false;
+        };
+        let attention = layer.parse().ok().and_then(|layer: usize| self.layers.get(layer)?.attention());
+        attention.is_some_and(|it| it.projections == Projections::Q)
+            && ["k_proj.", "v_proj.", "k_norm."].iter().any(|it| rest.starts_with(it))
+    }
+
+    /// The name of the module that holds a layer's experts, within the layer.
+    pub(crate) fn experts_name(&self) -> &'static str {
+        if self.kind.is_gemma4 { "experts" } else { "mlp.experts" }
     }
 
     fn delta_modules(&self, heads: DeltaHeads) -> Vec<LayerModule> {
@@ -200,12 +176,16 @@ impl ModelConfig {
 
     fn expert_modules(&self, Mixture { routing, width, .. }: Mixture) -> Vec<LayerModule> {
         let hidden = self.hidden_size;
-        let mut modules = vec![linear("mlp.gate", Role::Router, [routing.num_experts, hidden], false)];
+        let (router, has_bias) =
+            (if self.kind.is_gemma4 { "router.proj" } else { "mlp.gate" }, self.kind.is_gpt_oss);
+        let mut modules = vec![linear(router, Role::Router, [routing.num_experts, hidden], has_bias)];
         modules.extend(
             routing.has_shared.then(|| linear("mlp.shared_expert_gate", Role::Router, [1, hidden], false)),
         );
         for expert in 0..routing.num_experts {
-            let own = |name, role, shape| linear(&format!("mlp.experts.{expert}.{name}"), role, shape, false);
+            let own = |name, role, shape| {
+                linear(&format!("{}.{expert}.{name}", self.experts_name()), role, shape, has_bias)
+            };
             modules.extend([
                 own("gate_proj", Role::ExpertGateUp(expert), [width, hidden]),
                 own("up_proj", Role::ExpertGateUp(expert), [width, hidden]),
@@ -227,7 +207,8 @@ impl ModelConfig {
     /// The number that adapters' low-rank changes know a matrix by. The head's is the last.
     pub(crate) fn matrix_number(&self, (layer, role): Slot) -> usize {
         let num_experts = self.mixture.map_or(0, |mixture| mixture.routing.num_experts);
-        let per_layer = 4 + self.mixture.map_or(0, |_| 1 + 2 * num_experts);
+        let num_of_inputs = self.layer_inputs.map_or(0, |_| 2);
+        let per_layer = 4 + self.mixture.map_or(0, |_| 1 + 2 * num_experts) + num_of_inputs;
         let first = layer * per_layer;
         match role {
             Role::Qkv => first,
@@ -238,19 +219,11 @@ impl ModelConfig {
             // In the order that `Experts::forward` asks for.
             Role::ExpertGateUp(expert) => first + 5 + expert,
             Role::ExpertDown(expert) => first + 5 + num_experts + expert,
-            Role::Head => self.num_layers * per_layer,
-            Role::Embedding
-            | Role::AttentionNorm
-            | Role::QueryNorm
-            | Role::KeyNorm
-            | Role::Convolution
-            | Role::DecayRate
-            | Role::StepBias
-            | Role::DeltaNorm
-            | Role::PostAttentionNorm
-            | Role::MlpNorm
-            | Role::PostMlpNorm
-            | Role::FinalNorm => unreachable!("{role:?} takes part in no product"),
+            Role::LayerInputGate => first + per_layer - 2,
+            Role::LayerInputOutput => first + per_layer - 1,
+            Role::LayerProjection => self.num_layers * per_layer,
+            Role::Head => self.num_layers * per_layer + usize::from(self.layer_inputs.is_some()),
+            _ => unreachable!("{role:?} takes part in no product"),
         }
     }
 }
@@ -267,7 +240,7 @@ fn linear(name: &str, role: Role, shape: [usize; 2], has_bias: bool) -> LayerMod
     LayerModule { name: name.to_owned(), role, shape: shape.into(), has_bias }
 }
 
-fn norm(name: &str, role: Role, width: usize) -> LayerModule {
+fn vector(name: &str, role: Role, width: usize) -> LayerModule {
     LayerModule { name: name.to_owned(), role, shape: vec![width], has_bias: false }
 }
 

@@ -5,9 +5,12 @@ mod delta;
 mod experts;
 mod family;
 mod footprint;
+mod gemma4;
 mod gguf;
 mod layer;
+mod layers;
 mod layout;
+mod module;
 mod multipliers;
 mod rope;
 mod text;
@@ -20,43 +23,19 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{CacheLayout, Checkpoint, ModelError, error::read_json, packing::Packing};
-use delta::WrittenDelta;
-use experts::WrittenExperts;
-use family::{Biases, Family, Windows};
-pub(crate) use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
-pub(crate) use layout::{Module, Role, Slot};
+use family::{Biases, Family};
+pub(crate) use gemma4::LayerInputsConfig;
+use gemma4::WrittenGemma4;
+pub(crate) use layer::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig};
+use layers::LayerReader;
+pub(crate) use module::{Module, Role, Slot};
 use multipliers::Multipliers;
 use rope::RopeConfig;
-use text::{activation, refuse_unimplemented, text_model};
+use text::{refuse_unimplemented, text_model};
 
 /// Far above any real model's, and low enough that no product of sizes overflows.
 const MAX_WIDTH: u32 = 1 << 24;
 const MAX_COUNT: u32 = 1 << 12;
-
-#[derive(Deserialize)]
-struct Written {
-    vocab_size: Size<MAX_WIDTH>,
-    hidden_size: Size<MAX_WIDTH>,
-    intermediate_size: Size<MAX_WIDTH>,
-    num_hidden_layers: Size<MAX_COUNT>,
-    num_attention_heads: Size<MAX_COUNT>,
-    num_key_value_heads: Option<Size<MAX_COUNT>>,
-    head_dim: Option<Size<MAX_COUNT>>,
-    max_position_embeddings: Size<{ u32::MAX }>,
-    rms_norm_eps: f32,
-    tie_word_embeddings: Option<bool>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    query_pre_attn_scalar: Option<f32>,
-    sliding_window: Option<usize>,
-    use_sliding_window: Option<bool>,
-    max_window_layers: Option<usize>,
-    sliding_window_pattern: Option<Size<MAX_COUNT>>,
-    layer_types: Option<Vec<LayerType>>,
-    /// Despite the name, 1 for a layer with RoPE.
-    no_rope_layers: Option<Vec<u8>>,
-    no_rope_layer_interval: Option<Size<MAX_COUNT>>,
-}
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "NonZeroU32")]
@@ -90,6 +69,7 @@ pub struct ModelConfig {
     pub hidden_size: usize,
     pub intermediate_size: usize,
     pub num_layers: usize,
+    /// Gemma 4's layers without a window have others.
     pub heads: Heads,
     /// That of the layers which have experts, if any do.
     pub mixture: Option<Mixture>,
@@ -106,6 +86,9 @@ pub struct ModelConfig {
     pub cache: CacheLayout,
     pub(crate) kind: &'static Family,
     pub(crate) multipliers: Multipliers,
+    pub(crate) layer_inputs: Option<LayerInputsConfig>,
+    /// Logits become `cap * tanh(logit / cap)`.
+    pub(crate) logit_cap: Option<f32>,
     pub(crate) norm_eps: f32,
     pub(crate) has_tied_embeddings: bool,
     pub(crate) layers: Vec<LayerConfig>,
@@ -127,79 +110,19 @@ impl ModelConfig {
     fn parse(path: &Path, outer: &Value) -> Result<Self, ModelError> {
         let packing = Packing::of(outer)?;
         let (family, json) = text_model(outer)?;
-        refuse_unimplemented(&json)?;
-        let written: Written = settings(path, &json)?;
-        let (hidden_size, num_query) = (written.hidden_size.0, written.num_attention_heads.0);
-        let heads = Heads {
-            num_query,
-            num_kv: written.num_key_value_heads.map_or(num_query, |size| size.0),
-            dim: written.head_dim.map_or(hidden_size / num_query, |size| size.0),
-        };
-        if !num_query.is_multiple_of(heads.num_kv) || !heads.dim.is_multiple_of(2) || heads.dim == 0 {
-            let cause =
-                format!("{num_query} heads of size {} cannot share {} KV heads", heads.dim, heads.num_kv);
-            return Err(ModelError::unreadable(path, cause));
-        }
-
-        let mut notes = Vec::new();
+        refuse_unimplemented(&json, family)?;
+        let mut reader = LayerReader::new(path, &json, family)?;
+        let (layers, heads) = (reader.layers()?, reader.heads());
+        let LayerReader { written, multipliers, gemma4, mixture, ropes, mut notes, .. } = reader;
+        let (hidden_size, multipliers) = (written.hidden_size.0, multipliers.unwrap_or_default());
+        notes.dedup();
         if outer["auto_map"].is_object() {
             let name = family.model_type;
-            notes.push(format!("the code that auto_map names is not run: this is transformers' own {name}"));
+            notes.insert(
+                0,
+                format!("the code that auto_map names is not run: this is transformers' own {name}"),
+            );
         }
-        let scaled_by = written.query_pre_attn_scalar.filter(|_| family.is_gemma).unwrap_or(heads.dim as f32);
-        let multipliers: Option<Multipliers> =
-            family.has_multipliers.then(|| settings(path, &json)).transpose()?;
-        let scale = multipliers.map_or(scaled_by.sqrt().recip(), Multipliers::of_scores);
-        let multipliers = multipliers.unwrap_or_default();
-        let (width, activation) = (written.intermediate_size.0, activation(&json, family)?);
-        let experts: WrittenExperts = settings(path, &json)?;
-        let mixture = experts.mixture(family.mixtures, activation);
-        if let Some(Err(error)) = mixture.map(|mixture| mixture.routing.check()) {
-            return Err(ModelError::Unsupported(error.to_string()));
-        }
-        let delta: Option<WrittenDelta> = family.is_hybrid.then(|| settings(path, &json)).transpose()?;
-        if delta.is_none() && written.layer_types.iter().flatten().any(|&kind| kind == LayerType::Linear) {
-            return Err(ModelError::unreadable(
-                path,
-                format!("a {} model has no linear_attention", family.model_type),
-            ));
-        }
-        let (mut layers, mut ropes) = (Vec::new(), Vec::new());
-        for index in 0..written.num_hidden_layers.0 {
-            let unlisted =
-                || ModelError::unreadable(path, format!("its list of layers has no entry for layer {index}"));
-            let feed_forward = match mixture.filter(|_| !experts.is_dense(family.mixtures, index)) {
-                Some(mixture) => FeedForwardConfig::Experts {
-                    mixture,
-                    shared_width: experts.shared_width(family.mixtures),
-                },
-                None => FeedForwardConfig::Dense { width, activation },
-            };
-            if let Some(delta) = &delta
-                && delta.is_recurrent(index).ok_or_else(unlisted)?
-            {
-                layers.push(LayerConfig { mixer: MixerConfig::Delta(delta.heads()?), feed_forward });
-                continue;
-            }
-            let (window, has_rope) = written.layer(family, index).ok_or_else(unlisted)?;
-            let is_local = window.is_some() && matches!(family.windows, Windows::Patterned);
-            let rope = match has_rope {
-                true => RopeConfig::read(&json, family, is_local, heads.dim, &mut notes)?,
-                false => RopeConfig::none(heads.dim),
-            };
-            let rope = ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
-                ropes.push(rope);
-                ropes.len() - 1
-            });
-            let mixer = MixerConfig::Attention { window, rope, scale, has_gates: family.is_hybrid };
-            layers.push(LayerConfig { mixer, feed_forward });
-        }
-        if ropes.is_empty() {
-            return Err(ModelError::Unsupported(
-                "the model has no layer of attention, which Pavio needs".into(),
-            ));
-        }
-        notes.dedup();
         let stretched = ropes.iter().map(|rope| rope.stretched_context.min(MAX_WIDTH as usize));
         let max_positions = stretched.fold(written.max_position_embeddings.0, usize::max);
         let originals = ropes.iter().filter_map(|rope| Some(rope.long.as_ref()?.0));
@@ -227,7 +150,10 @@ impl ModelConfig {
             natural_context: originals.fold(max_positions, usize::min),
             natural_dtype: if is_f16 { DType::F16 } else { DType::BF16 },
             notes,
-            cache: CacheLayout::new(&caches),
+            cache: CacheLayout::new(&caches)
+                .map_err(|fault| ModelError::Unsupported(format!("the model {fault}")))?,
+            layer_inputs: gemma4.as_ref().and_then(WrittenGemma4::layer_inputs),
+            logit_cap: written.final_logit_softcapping.filter(|&cap| cap > 0.0),
             kind: family,
             multipliers,
             norm_eps: written.rms_norm_eps * multipliers.of_norm_eps(),
@@ -259,41 +185,14 @@ impl ModelConfig {
     pub fn delta_heads(&self) -> Option<DeltaHeads> {
         self.layers.iter().find_map(|layer| match layer.mixer {
             MixerConfig::Delta(heads) => Some(heads),
-            MixerConfig::Attention { .. } => None,
+            MixerConfig::Attention(_) => None,
         })
     }
 
     /// The window of the layers that have one, and how many do.
     pub fn sliding_window(&self) -> Option<(usize, usize)> {
-        let mut windows = self.layers.iter().filter_map(|layer| layer.cache()?.window());
+        let mut windows = self.layers.iter().filter_map(|layer| layer.attention()?.window);
         Some((windows.next()?, 1 + windows.count()))
-    }
-}
-
-impl Written {
-    /// A layer's window, and whether it has RoPE. `None` if a list of layers is too short.
-    fn layer(&self, family: &Family, index: usize) -> Option<(Option<usize>, bool)> {
-        let ends_period =
-            |period: Option<Size<MAX_COUNT>>| period.is_some_and(|it| (index + 1).is_multiple_of(it.0));
-        let has_rope = match (family.windows, &self.no_rope_layers) {
-            (Windows::WithoutRope, Some(listed)) => *listed.get(index)? != 0,
-            (Windows::WithoutRope, None) => !ends_period(self.no_rope_layer_interval),
-            _ => true,
-        };
-        let is_asked = self.use_sliding_window == Some(true);
-        let (is_allowed, by_default) = match family.windows {
-            Windows::Never => (false, false),
-            Windows::Everywhere => (true, true),
-            Windows::OnRequest => (is_asked, true),
-            Windows::Upper => (is_asked, self.max_window_layers.is_some_and(|first| index >= first)),
-            Windows::WithoutRope => (is_asked, !has_rope),
-            Windows::Patterned => (true, !ends_period(self.sliding_window_pattern)),
-        };
-        let slides = match &self.layer_types {
-            Some(types) if is_allowed => *types.get(index)? == LayerType::Sliding,
-            _ => is_allowed && by_default,
-        };
-        Some((self.sliding_window.filter(|&window| slides && window > 0), has_rope))
     }
 }
 

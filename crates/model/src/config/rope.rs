@@ -54,6 +54,12 @@ impl RopeConfig {
             }
         };
         let share = rope.optional("partial_rotary_factor")?.unwrap_or(1.0);
+        let kind =
+            ["rope_type", "type"].iter().map(|key| &rope.0[key]).find(|&it| !it.is_null() && it != "default");
+        // Its pairs span the whole head, and only the first of them turn.
+        let is_proportional = kind.is_some_and(|kind| kind == "proportional") && share <= 1.0;
+        let (num_turning, share) =
+            ((head_dim as f64 * share / 2.0) as usize, if is_proportional { 1.0 } else { share });
         let dim = (head_dim as f64 * share) as usize;
         if share > 1.0 || dim == 0 || !dim.is_multiple_of(2) || (share < 1.0 && !family.has_partial_rope) {
             return Err(ModelError::Unsupported(format!(
@@ -63,8 +69,6 @@ impl RopeConfig {
         }
         let plain = (0..dim / 2).map(|pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / dim as f32));
         let unscaled = Self { frequencies: plain.collect(), ..Self::none(0) };
-        let kind =
-            ["rope_type", "type"].iter().map(|key| &rope.0[key]).find(|&it| !it.is_null() && it != "default");
         let max_positions = json["max_position_embeddings"].as_f64().unwrap_or_default();
         match kind.map(|kind| kind.as_str().ok_or(kind)) {
             // `dynamic` only acts past max_position_embeddings, which is never served.
@@ -73,13 +77,18 @@ impl RopeConfig {
                 let factor = rope.number("factor")? as f32;
                 Ok(unscaled.map(|_, frequency| frequency / factor))
             }
+            Some(Ok("proportional")) => {
+                let factor = rope.optional("factor")?.unwrap_or(1.0) as f32;
+                Ok(unscaled.map(|pair, frequency| if pair < num_turning { frequency / factor } else { 0.0 }))
+            }
             Some(Ok("llama3")) => unscaled.llama3(&rope),
             // Phi-3's first files called longrope so.
             Some(Ok("su" | "yarn")) if family.is_fused => unscaled.longrope(&rope, max_positions),
             Some(Ok("longrope")) => unscaled.longrope(&rope, max_positions),
             Some(Ok("yarn")) => unscaled.yarn(&rope, theta, max_positions),
             Some(_) => Err(ModelError::Unsupported(format!(
-                "the model asks for {} RoPE scaling; Pavio has default, linear, dynamic, llama3, yarn and longrope",
+                "the model asks for {} RoPE scaling; Pavio has default, linear, dynamic, llama3, yarn, longrope and \
+                 proportional",
                 kind.unwrap_or_default()
             ))),
         }

@@ -24,16 +24,22 @@ pub(super) fn text_model(outer: &Value) -> Result<(&'static Family, Value), Mode
     for (key, value) in [&(family.defaults)(), written].into_iter().filter_map(Value::as_object).flatten() {
         json[key] = value.clone();
     }
+    if !written["rope_scaling"].is_null() && written["rope_parameters"].is_null() {
+        json["rope_parameters"] = Value::Null;
+    }
     if let Some(is_tied) = outer.get("tie_word_embeddings") {
         json["tie_word_embeddings"] = is_tied.clone();
     }
     Ok((family, json))
 }
 
-pub(super) fn refuse_unimplemented(json: &Value) -> Result<(), ModelError> {
-    let is_set = |key: &&str| !json[key].is_null() && json[key] != false;
-    let unimplemented = ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"];
-    let key = unimplemented.into_iter().find(is_set).or((json["is_causal"] == false).then_some("is_causal"));
+pub(super) fn refuse_unimplemented(json: &Value, family: &Family) -> Result<(), ModelError> {
+    // Gemma 4 lets only the tokens of an image see each other.
+    let is_set = |key: &&str| !json[key].is_null() && json[key] != false && json[key] != "vision";
+    let only_gemmas = (!family.is_gemma).then_some("final_logit_softcapping");
+    let mut unimplemented =
+        ["attn_logit_softcapping", "use_bidirectional_attention"].into_iter().chain(only_gemmas);
+    let key = unimplemented.find(is_set).or((json["is_causal"] == false).then_some("is_causal"));
     match key {
         Some(key) => Err(ModelError::Unsupported(format!(
             "the model sets {key} to {}, which Pavio cannot run",
@@ -44,6 +50,9 @@ pub(super) fn refuse_unimplemented(json: &Value) -> Result<(), ModelError> {
 }
 
 pub(super) fn activation(json: &Value, family: &Family) -> Result<Activation, ModelError> {
+    if family.is_gpt_oss {
+        return Ok(Activation::ClampedSwiglu);
+    }
     let (key, default) =
         if family.is_gemma { ("hidden_activation", "gelu_pytorch_tanh") } else { ("hidden_act", "silu") };
     match json[key].as_str().unwrap_or(default) {

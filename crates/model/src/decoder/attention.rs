@@ -13,8 +13,9 @@ use crate::KvCache;
 
 pub struct SelfAttention {
     pub qkv: Linear,
-    pub head_norms: Option<HeadNorms>,
+    pub head_norms: HeadNorms,
     pub rope: Arc<Rope>,
+    pub sinks: Option<Array>,
     pub settings: Attention,
     /// Which of the cache's stores has its keys and values.
     pub store: usize,
@@ -25,10 +26,14 @@ impl SelfAttention {
     /// `[rows, hidden size]` → `[rows, query heads * head size]`, the input of `output`.
     pub fn attend(&self, pass: &Pass, x: &Array, cache: &mut KvCache) -> Result<Array> {
         let qkv = self.qkv.forward(pass, x)?;
-        let qk_norm = match &self.head_norms {
-            Some(norms) => norms.apply_or_defer(pass, &qkv, self.settings)?,
-            None => None,
-        };
-        cache.stores[self.store].write_and_attend(&qkv, &self.rope, qk_norm, self.settings, pass.batch)
+        let qk_norm = self.head_norms.apply_or_defer(pass, &qkv, self.settings)?;
+        cache.stores[self.store].write_and_attend(
+            &qkv,
+            &self.rope,
+            qk_norm,
+            self.sinks.as_ref(),
+            self.settings,
+            pass.batch,
+        )
     }
 }

@@ -1,7 +1,7 @@
 //! The gated delta rule, over each sequence's recurrent state.
 
 use candle_core::Result;
-use pavio_kernels::{Array, DeltaRule, Gates, apply_gates};
+use pavio_kernels::{Activation, Array, DeltaRule, GateKind, Gates, apply_gates};
 
 use super::{
     modules::{Linear, Norm},
@@ -34,7 +34,7 @@ impl GatedDelta {
             pass.backend,
             &mixed,
             &input,
-            Gates { first_column: 0, run_len: width, stride: 0, is_silu: true },
+            Gates { first_column: 0, run_len: width, stride: 0, kind: GateKind::Activated(Activation::Silu) },
         )
     }
 }

@@ -1,10 +1,11 @@
 //! A layer: a mixer and then a feed-forward part, each of which reads the residual stream and adds to it.
 
 use candle_core::Result;
-use pavio_kernels::{Array, StagedBatch};
+use pavio_kernels::Array;
 
 use super::{
-    attention::SelfAttention, delta::GatedDelta, feed_forward::FeedForward, modules::Norm, pass::Pass,
+    attention::SelfAttention, delta::GatedDelta, feed_forward::FeedForward, layer_inputs::LayerInput,
+    modules::Norm, pass::Pass, residual::Residual,
 };
 use crate::KvCache;
 
@@ -13,6 +14,9 @@ pub struct Layer {
     pub mixer: Mixer,
     pub feed_forward_norms: Norms,
     pub feed_forward: FeedForward,
+    /// These two are Gemma 4's: a third part, and what the stream is then multiplied by.
+    pub input: Option<LayerInput>,
+    pub scalar: f32,
 }
 
 /// Those around one part of a layer.
@@ -39,7 +43,13 @@ impl Layer {
     }
 
     /// The rest, which treats each row of what [`mix`](Self::mix) gave by itself.
-    pub fn finish(&self, pass: &Pass, residual: &mut Residual, mixed: &Array) -> Result<()> {
+    pub fn finish(
+        &self,
+        pass: &Pass,
+        residual: &mut Residual,
+        mixed: &Array,
+        inputs: Option<&Array>,
+    ) -> Result<()> {
         let output = match &self.mixer {
             Mixer::Attention(attention) => attention.output.forward(pass, mixed)?,
             Mixer::Delta(delta) => delta.output.forward(pass, mixed)?,
@@ -47,8 +57,14 @@ impl Layer {
         residual.add(self.mixer_norms.of_output(pass, output)?);
 
         let normed = residual.normed(pass, &self.feed_forward_norms.input)?;
-        let output = self.feed_forward.forward(pass, &normed)?;
+        let output = self.feed_forward.forward(pass, &normed, residual)?;
         residual.add(self.feed_forward_norms.of_output(pass, output)?);
+
+        if let Some((part, inputs)) = self.input.as_ref().zip(inputs) {
+            let output = part.forward(pass, &residual.read(inputs.dtype())?, inputs)?;
+            residual.add(output);
+        }
+        residual.scale(self.scalar);
         Ok(())
     }
 }
@@ -59,31 +75,5 @@ impl Norms {
             Some(norm) => norm.forward(pass, &output),
             None => Ok(output),
         }
-    }
-}
-
-/// The residual stream. An addition waits for the norm that follows it, since one kernel does both.
-pub struct Residual {
-    /// `f32` `[rows, hidden size]`.
-    sum: Array,
-    pending: Option<Array>,
-}
-
-impl Residual {
-    pub fn new(embedded: Array) -> Self {
-        Self { sum: embedded, pending: None }
-    }
-
-    fn add(&mut self, delta: Array) {
-        assert!(self.pending.replace(delta).is_none(), "a norm comes between two additions");
-    }
-
-    pub fn normed(&mut self, pass: &Pass, norm: &Norm) -> Result<Array> {
-        norm.add_and_forward(pass, &mut self.sum, self.pending.take().as_ref())
-    }
-
-    pub fn keep_logit_rows(self, batch: &StagedBatch) -> Result<Self> {
-        let pending = self.pending.map(|delta| batch.keep_logit_rows(&delta)).transpose()?;
-        Ok(Self { sum: batch.keep_logit_rows(&self.sum)?, pending })
     }
 }

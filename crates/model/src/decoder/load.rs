@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use candle_core::{DType, Device, Tensor};
 use indicatif::ProgressBar;
 use pavio_kernels::{
-    Activation, Attention, Backend, DeltaHeads, DeltaRule, Experts, Matrix, Mixture, Precision, QkNorm,
+    Activation, Array, Attention, Backend, DeltaHeads, DeltaRule, Experts, Matrix, Mixture, Precision,
     RmsNorm, Rope,
 };
 
@@ -14,14 +14,15 @@ use super::{
     Decoder,
     attention::SelfAttention,
     delta::GatedDelta,
-    feed_forward::{FeedForward, Mlp},
+    feed_forward::{Branches, FeedForward, Mlp, RoutedExperts},
     layer::{Layer, Mixer, Norms},
+    layer_inputs::{LayerInput, LayerInputs},
     modules::{HeadNorms, Linear, Norm},
 };
 use crate::{
     Adapter, AdapterWeights, Checkpoint, MemoryPlan, ModelConfig, ModelError,
     checkpoint::{Stacked, stack, stack_experts},
-    config::{FeedForwardConfig, MixerConfig, Module, Role, Slot},
+    config::{AttentionConfig, FeedForwardConfig, LayerInputsConfig, MixerConfig, Module, Role, Slot},
     plan::SPARE_BYTES,
     progress::progress_bar,
 };
@@ -54,6 +55,7 @@ impl Decoder {
             precision,
             embedding: loader.matrix((0, Role::Embedding))?,
             embedding_scale: loader.embedding_scale()?,
+            layer_inputs: config.layer_inputs.map(|inputs| loader.layer_inputs(inputs)).transpose()?,
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
             final_norm: loader.norm((0, Role::FinalNorm))?,
             head: (!config.has_tied_embeddings).then(|| loader.matrix((0, Role::Head))).transpose()?,
@@ -93,34 +95,86 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn embedding_scale(&self) -> Result<f32, ModelError> {
-        if !self.config.kind.is_gemma {
-            return Ok(self.config.multipliers.of_embeddings());
+        match self.config.kind.is_gemma {
+            true => self.rounded_root(self.config.hidden_size),
+            false => Ok(self.config.multipliers.of_embeddings()),
         }
-        // transformers rounds the scale to the model's type, and the weights were trained with it so.
-        let exact = Tensor::new((self.config.hidden_size as f32).sqrt(), &Device::Cpu)?;
+    }
+
+    /// transformers rounds an embedding's scale to the model's type, and the weights were trained with it so.
+    fn rounded_root(&self, width: usize) -> Result<f32, ModelError> {
+        let exact = Tensor::new((width as f32).sqrt(), &Device::Cpu)?;
         Ok(exact.to_dtype(self.precision.dtype)?.to_dtype(DType::F32)?.to_scalar()?)
     }
 
+    fn layer_inputs(&self, inputs: LayerInputsConfig) -> Result<LayerInputs, ModelError> {
+        Ok(LayerInputs {
+            embedding: self.matrix((0, Role::LayerEmbedding))?,
+            embedding_scale: self.rounded_root(inputs.width)?,
+            projection: self.linear((0, Role::LayerProjection))?,
+            norm: self.norm((0, Role::LayerProjectionNorm))?,
+            dtype: self.backend.activation_dtype(self.precision),
+        })
+    }
+
+    /// Loads what a slot holds, if the model has it.
+    fn optional<T>(
+        &self,
+        slot: Slot,
+        load: impl FnOnce(&Self, Slot) -> Result<T, ModelError>,
+    ) -> Result<Option<T>, ModelError> {
+        self.slots.contains_key(&slot).then(|| load(self, slot)).transpose()
+    }
+
     fn layer(&self, index: usize) -> Result<Layer, ModelError> {
+        let scalar = self.optional((index, Role::LayerScalar), Self::floats)?;
         Ok(Layer {
             mixer_norms: self.norms(index, Role::AttentionNorm, Role::PostAttentionNorm)?,
             mixer: self.mixer(index)?,
             feed_forward_norms: self.norms(index, Role::MlpNorm, Role::PostMlpNorm)?,
             feed_forward: self.feed_forward(index)?,
+            input: self.config.layer_inputs.map(|_| self.layer_input(index)).transpose()?,
+            scalar: scalar.map_or(Ok(1.0), |scalar| scalar.get(0)?.to_scalar())?,
+        })
+    }
+
+    fn layer_input(&self, layer: usize) -> Result<LayerInput, ModelError> {
+        Ok(LayerInput {
+            layer,
+            gate: self.linear((layer, Role::LayerInputGate))?,
+            activation: self.config.layers[layer].feed_forward.activation(),
+            output: self.linear((layer, Role::LayerInputOutput))?,
+            norm: self.norm((layer, Role::LayerInputNorm))?,
         })
     }
 
     fn mixer(&self, layer: usize) -> Result<Mixer, ModelError> {
         let place = self.config.cache.place(layer);
         Ok(match self.config.layers[layer].mixer {
-            MixerConfig::Attention { window, rope, scale, has_gates } => Mixer::Attention(SelfAttention {
-                qkv: self.linear((layer, Role::Qkv))?,
-                head_norms: self.head_norms(layer)?,
-                rope: self.ropes[rope].clone(),
-                settings: Attention { window, scale, cache_group: place.group, has_gates },
-                store: place.store,
-                output: self.linear((layer, Role::AttentionOutput))?,
-            }),
+            MixerConfig::Attention(AttentionConfig { heads, projections, window, rope, scale }) => {
+                let value_eps = self.config.kind.is_gemma4.then_some(self.config.norm_eps);
+                let sinks = self.optional((layer, Role::Sinks), Self::floats)?;
+                Mixer::Attention(SelfAttention {
+                    qkv: self.linear((layer, Role::Qkv))?,
+                    head_norms: HeadNorms {
+                        query: self.optional((layer, Role::QueryNorm), Self::norm)?,
+                        key: self.optional((layer, Role::KeyNorm), Self::norm)?,
+                    },
+                    rope: self.ropes[rope].clone(),
+                    sinks: sinks.map(|sinks| Array::upload(self.backend, &sinks, DType::F32)).transpose()?,
+                    settings: Attention {
+                        heads,
+                        projections,
+                        window,
+                        scale,
+                        value_eps,
+                        cache_group: place.group,
+                        part: place.part,
+                    },
+                    store: place.store,
+                    output: self.linear((layer, Role::AttentionOutput))?,
+                })
+            }
             MixerConfig::Delta(heads) => Mixer::Delta(GatedDelta {
                 input: self.linear((layer, Role::Qkv))?,
                 rule: self.delta_rule(layer, heads)?,
@@ -140,15 +194,29 @@ impl Loader<'_> {
 
     fn feed_forward(&self, layer: usize) -> Result<FeedForward, ModelError> {
         Ok(match self.config.layers[layer].feed_forward {
-            FeedForwardConfig::Dense { activation, .. } => FeedForward::Dense(self.mlp(layer, activation)?),
-            FeedForwardConfig::Experts { mixture, shared_width } => FeedForward::Experts {
-                layer,
-                router: self.linear((layer, Role::Router))?,
-                experts: self.experts(layer, mixture)?,
-                shared: shared_width
-                    .map(|_| self.mlp(layer, mixture.activation).map(Box::new))
-                    .transpose()?,
-            },
+            FeedForwardConfig::Dense { activation, .. } => {
+                FeedForward::Dense(self.mlp(layer, activation)?.into())
+            }
+            FeedForwardConfig::Experts { mixture, .. } => {
+                FeedForward::Experts(self.routed_experts(layer, mixture)?.into())
+            }
+            FeedForwardConfig::Both { mixture, .. } => FeedForward::Both(Box::new(Branches {
+                dense: self.mlp(layer, mixture.activation)?,
+                dense_output_norm: self.norm((layer, Role::DenseOutputNorm))?,
+                router_norm: self.norm((layer, Role::RouterNorm))?,
+                experts_norm: self.norm((layer, Role::ExpertsNorm))?,
+                experts: self.routed_experts(layer, mixture)?,
+                experts_output_norm: self.norm((layer, Role::ExpertsOutputNorm))?,
+            })),
+        })
+    }
+
+    fn routed_experts(&self, layer: usize, mixture: Mixture) -> Result<RoutedExperts, ModelError> {
+        Ok(RoutedExperts {
+            layer,
+            router: self.linear((layer, Role::Router))?,
+            experts: self.experts(layer, mixture)?,
+            shared: mixture.routing.has_shared.then(|| self.mlp(layer, mixture.activation)).transpose()?,
         })
     }
 
@@ -166,7 +234,27 @@ impl Loader<'_> {
             let gate_up = self.weights((layer, Role::ExpertGateUp(expert)))?;
             experts.push([gate_up, self.weights((layer, Role::ExpertDown(expert)))?]);
         }
-        Ok(stack_experts(self.backend, self.precision, mixture, self.config.hidden_size, &experts)?)
+        let mut experts =
+            stack_experts(self.backend, self.precision, mixture, self.config.hidden_size, &experts)?;
+        let biases = |role: fn(usize) -> Role| {
+            self.biases((0..mixture.routing.num_experts).map(|expert| (layer, role(expert))))
+        };
+        if let Some((gate_up, down)) = biases(Role::ExpertGateUp)?.zip(biases(Role::ExpertDown)?) {
+            experts = experts.with_biases(&gate_up, &down)?;
+        }
+        if let Some(scales) = self.optional((layer, Role::ExpertScales), Self::floats)? {
+            experts = experts.with_scales(&scales)?;
+        }
+        Ok(experts)
+    }
+
+    /// Those of all the slots' modules, end to end.
+    fn biases(&self, slots: impl IntoIterator<Item = Slot>) -> Result<Option<Tensor>, ModelError> {
+        let names = slots.into_iter().flat_map(|slot| &self.slots[&slot]).filter_map(Module::bias);
+        let biases = names
+            .map(|name| Ok(self.checkpoint.get(&name)?.read_all()?))
+            .collect::<Result<Vec<_>, ModelError>>()?;
+        Ok((!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?)
     }
 
     /// It counts them as loaded.
@@ -177,17 +265,7 @@ impl Loader<'_> {
     }
 
     fn norms(&self, layer: usize, input: Role, output: Role) -> Result<Norms, ModelError> {
-        let has_output = self.slots.contains_key(&(layer, output));
-        let output = has_output.then(|| self.norm((layer, output))).transpose()?;
-        Ok(Norms { input: self.norm((layer, input))?, output })
-    }
-
-    fn head_norms(&self, layer: usize) -> Result<Option<HeadNorms>, ModelError> {
-        if !self.slots.contains_key(&(layer, Role::QueryNorm)) {
-            return Ok(None);
-        }
-        let (query, key) = (self.norm((layer, Role::QueryNorm))?, self.norm((layer, Role::KeyNorm))?);
-        Ok(Some(HeadNorms { layer, norms: QkNorm { query: query.norm, key: key.norm } }))
+        Ok(Norms { input: self.norm((layer, input))?, output: self.optional((layer, output), Self::norm)? })
     }
 
     fn linear(&self, slot: Slot) -> Result<Linear, ModelError> {
@@ -200,18 +278,17 @@ impl Loader<'_> {
 
     fn norm(&self, slot: Slot) -> Result<Norm, ModelError> {
         let offset = if self.checkpoint.is_converted { 0.0 } else { self.config.norm_offset(slot.1) };
-        let weight = (self.floats(slot)? + offset)?;
+        let factor =
+            if slot.1 == Role::RouterNorm { (self.config.hidden_size as f64).sqrt().recip() } else { 1.0 };
+        let weight = self.floats(slot)?.affine(factor, offset)?;
         Ok(Norm { slot, norm: RmsNorm::new(self.backend, self.precision, &weight, self.config.norm_eps)? })
     }
 
     fn matrix(&self, slot: Slot) -> Result<Matrix, ModelError> {
-        let modules = &self.slots[&slot];
         let matrix = stack(self.backend, self.precision, &self.weights(slot)?)?;
-        let biases =
-            modules.iter().filter_map(Module::bias).map(|name| Ok(self.checkpoint.get(&name)?.read_all()?));
-        match &biases.collect::<Result<Vec<_>, ModelError>>()?[..] {
-            [] => Ok(matrix),
-            biases => Ok(matrix.with_bias(self.backend, &Tensor::cat(biases, 0)?)?),
-        }
+        Ok(match self.biases([slot])? {
+            Some(bias) => matrix.with_bias(self.backend, &bias)?,
+            None => matrix,
+        })
     }
 }

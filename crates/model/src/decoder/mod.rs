@@ -2,10 +2,12 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `layer` | norms and the residual stream, around a mixer and a feed-forward part |
+//! | `layer` | norms around a mixer and a feed-forward part |
+//! | `residual` | the stream that they read and add to |
 //! | `attention` | one mixer |
 //! | `delta` | the other: the gated delta rule |
-//! | `feed_forward` | the gated MLP, or a mixture of experts |
+//! | `feed_forward` | the gated MLP, a mixture of experts, or both |
+//! | `layer_inputs` | Gemma 4's per-layer embeddings |
 //! | `modules`, `pass` | the matrices and norms that those are made of, which apply each row's adapter themselves |
 //! | `load` | from a checkpoint to a decoder |
 
@@ -13,20 +15,25 @@ mod attention;
 mod delta;
 mod feed_forward;
 mod layer;
+mod layer_inputs;
 mod load;
 mod modules;
 mod pass;
+mod residual;
 
 use candle_core::Result;
 use pavio_kernels::{
     Array, Backend, KvStore, Matrix, Precision, Runner, StagedBatch, StateCounts, StateStore, StepLimits,
+    soft_cap,
 };
 
 use crate::{KvCache, ModelConfig};
-use layer::{Layer, Residual};
+use layer::Layer;
+use layer_inputs::LayerInputs;
 use modules::Norm;
 pub use pass::AdapterRows;
 use pass::Pass;
+use residual::Residual;
 
 /// Immutable weights on a device.
 pub struct Decoder {
@@ -35,6 +42,7 @@ pub struct Decoder {
     config: ModelConfig,
     embedding: Matrix,
     embedding_scale: f32,
+    layer_inputs: Option<LayerInputs>,
     /// Not empty.
     layers: Vec<Layer>,
     final_norm: Norm,
@@ -59,11 +67,12 @@ impl Decoder {
         let pass = Pass::of_all_rows(&self.backend, &self.config, batch, adapters);
         let embedded = modules::embed(&pass, &self.embedding)?;
         embedded.scale(self.embedding_scale)?;
+        let inputs = self.layer_inputs.as_ref().map(|inputs| inputs.forward(&pass, &embedded)).transpose()?;
         let mut residual = Residual::new(embedded);
         let (last, layers) = self.layers.split_last().expect("a decoder has a layer");
         for layer in layers {
             let mixed = layer.mix(&pass, &mut residual, cache)?;
-            layer.finish(&pass, &mut residual, &mixed)?;
+            layer.finish(&pass, &mut residual, &mixed, inputs.as_ref())?;
         }
         let mixed = last.mix(&pass, &mut residual, cache)?;
 
@@ -72,11 +81,15 @@ impl Decoder {
             return Ok(None);
         }
         let (pass, mut residual) = (pass.of_logit_rows(adapters), residual.keep_logit_rows(batch)?);
-        last.finish(&pass, &mut residual, &batch.keep_logit_rows(&mixed)?)?;
+        let inputs = inputs.map(|inputs| batch.keep_logit_rows(&inputs)).transpose()?;
+        last.finish(&pass, &mut residual, &batch.keep_logit_rows(&mixed)?, inputs.as_ref())?;
         let normed = residual.normed(&pass, &self.final_norm)?;
         let logits = modules::logits(&pass, self.head.as_ref().unwrap_or(&self.embedding), &normed)?;
         logits.scale(self.config.multipliers.of_logits())?;
-        Ok(Some(logits))
+        match self.config.logit_cap {
+            Some(cap) => soft_cap(&self.backend, logits, cap).map(Some),
+            None => Ok(Some(logits)),
+        }
     }
 
     pub fn backend(&self) -> &Backend {
@@ -90,8 +103,8 @@ impl Decoder {
     /// `states` matter only if it has recurrent layers.
     pub fn new_cache(&self, num_blocks: usize, states: StateCounts) -> Result<KvCache> {
         let (Self { backend, precision, config, .. }, layout) = (self, &self.config.cache);
-        let stores = (0..layout.layers_per_group())
-            .map(|_| KvStore::new(backend, *precision, config.heads, num_blocks));
+        let stores = (0..layout.num_stores())
+            .map(|_| KvStore::shared(backend, *precision, layout.shapes(), num_blocks));
         let states = config
             .delta_heads()
             .map(|heads| StateStore::new(backend, *precision, heads, layout.num_recurrent_layers(), states));

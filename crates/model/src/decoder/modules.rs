@@ -6,7 +6,9 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{Activation, Array, Attention, DType, Matrix, QkNorm, RmsNorm, Updates, gated};
+use pavio_kernels::{
+    Activation, Array, Attention, DType, Heads, Matrix, Projections, QkNorm, RmsNorm, Updates, gated,
+};
 
 use super::pass::Pass;
 use crate::config::{Role, Slot};
@@ -55,9 +57,15 @@ impl Norm {
         Ok(normed)
     }
 
-    /// As [`RmsNorm::add_and_apply`].
-    pub fn add_and_forward(&self, pass: &Pass, sum: &mut Array, delta: Option<&Array>) -> Result<Array> {
-        let normed = self.norm.add_and_apply(sum, delta)?;
+    /// As [`RmsNorm::add_scale_and_apply`].
+    pub fn add_and_forward(
+        &self,
+        pass: &Pass,
+        sum: &mut Array,
+        delta: Option<&Array>,
+        factor: f32,
+    ) -> Result<Array> {
+        let normed = self.norm.add_scale_and_apply(sum, delta, factor)?;
         self.mend(pass, sum, &normed)?;
         Ok(normed)
     }
@@ -67,8 +75,19 @@ impl Norm {
         pass.having(|adapter| adapter.norms.get(&self.slot)).next().is_none().then_some(&self.norm)
     }
 
+    /// Normalises each head in some columns of `x`.
     pub fn apply_in_place(&self, pass: &Pass, x: &Array, columns: Range<usize>) -> Result<()> {
-        normalise_in_place(pass, self.slot, &self.norm, x, columns)
+        let apply = |norm: &RmsNorm, rows: Range<usize>| match rows.is_empty() {
+            true => Ok(()),
+            false => x.rows(rows).and_then(|own| norm.apply_into(&own, columns.clone(), &own)),
+        };
+        let mut next_row = 0;
+        for (rows, own) in pass.having(|adapter| adapter.norms.get(&self.slot)) {
+            apply(&self.norm, next_row..rows.start)?;
+            next_row = rows.end;
+            apply(own, rows)?;
+        }
+        apply(&self.norm, next_row..x.dims().0)
     }
 
     fn mend(&self, pass: &Pass, x: &Array, normed: &Array) -> Result<()> {
@@ -78,53 +97,32 @@ impl Norm {
     }
 }
 
-/// Normalises each head in some columns of `x`: with `base`, or with what a row's adapter has in its place.
-fn normalise_in_place(
-    pass: &Pass,
-    slot: Slot,
-    base: &RmsNorm,
-    x: &Array,
-    columns: Range<usize>,
-) -> Result<()> {
-    let apply = |norm: &RmsNorm, rows: Range<usize>| match rows.is_empty() {
-        true => Ok(()),
-        false => x.rows(rows).and_then(|own| norm.apply_into(&own, columns.clone(), &own)),
-    };
-    let mut next_row = 0;
-    for (rows, own) in pass.having(|adapter| adapter.norms.get(&slot)) {
-        apply(base, next_row..rows.start)?;
-        next_row = rows.end;
-        apply(own, rows)?;
-    }
-    apply(base, next_row..x.dims().0)
-}
-
 /// The norms of each query head and each key head.
+#[derive(Default)]
 pub struct HeadNorms {
-    pub layer: usize,
-    pub norms: QkNorm,
+    pub query: Option<Norm>,
+    pub key: Option<Norm>,
 }
 
 impl HeadNorms {
     /// The attention kernel normalises all rows alike, so this usually gives the norms for it to apply. Where an adapter
     /// has its own, this normalises `qkv` in place instead.
-    pub fn apply_or_defer(&self, pass: &Pass, qkv: &Array, attention: Attention) -> Result<Option<&QkNorm>> {
-        let (query, key) = ((self.layer, Role::QueryNorm), (self.layer, Role::KeyNorm));
-        if pass.having(|adapter| adapter.norms.get(&query).or(adapter.norms.get(&key))).next().is_none() {
-            return Ok(Some(&self.norms));
+    pub fn apply_or_defer(&self, pass: &Pass, qkv: &Array, attention: Attention) -> Result<QkNorm<'_>> {
+        let Heads { num_query, num_kv, dim } = attention.heads;
+        let mut deferred = [None, None];
+        let norms = [(&self.query, 0..num_query), (&self.key, num_query..num_query + num_kv)];
+        for ((norm, heads), deferred) in norms.into_iter().zip(&mut deferred) {
+            let Some(norm) = norm else { continue };
+            *deferred = norm.of_all_rows(pass);
+            if deferred.is_none() {
+                // Gates may lie between the heads.
+                let neighbours = if attention.projections == Projections::GatedQkv { 1 } else { heads.len() };
+                for start in heads.step_by(neighbours).map(|head| attention.first_column(head)) {
+                    norm.apply_in_place(pass, qkv, start..start + neighbours * dim)?;
+                }
+            }
         }
-        let heads = pass.config.heads;
-        let columns = |first: usize, count: usize| {
-            let start = attention.first_column(heads, first);
-            start..start + count * heads.dim
-        };
-        // Gates lie between the queries.
-        let neighbours = if attention.has_gates { 1 } else { heads.num_query };
-        for first in (0..heads.num_query).step_by(neighbours) {
-            normalise_in_place(pass, query, &self.norms.query, qkv, columns(first, neighbours))?;
-        }
-        normalise_in_place(pass, key, &self.norms.key, qkv, columns(heads.num_query, heads.num_kv))?;
-        Ok(None)
+        Ok(QkNorm { query: deferred[0], key: deferred[1] })
     }
 }
 

@@ -118,7 +118,7 @@ impl MemoryPlan {
         let MemoryRequest { is_gpu, free_bytes, precision, .. } = request;
         let (natural_context, weight_bytes) = (config.natural_context, config.weight_bytes(precision));
         let (cache, StepLimits { max_tokens, max_context, .. }) = (&config.cache, widest_limits);
-        let block_bytes = cache.layers_per_group() as u64 * config.heads.block_bytes(precision);
+        let block_bytes = cache.block_bytes(precision);
         let bytes_for = |context: usize| cache.blocks_for(context, max_tokens) as u64 * block_bytes;
 
         let least_default = if request.kv_bytes.is_some() { BLOCK_SIZE } else { MIN_DEFAULT_CONTEXT };
@@ -201,9 +201,9 @@ impl MemoryPlan {
 
 /// A bound on the activations and logits of the largest step.
 pub(crate) fn step_bytes(config: &ModelConfig, limits: StepLimits) -> u64 {
-    let widest_layer =
-        config.layers.iter().map(|layer| layer.row_width(config.hidden_size, config.heads)).max();
-    let row = 4 * config.hidden_size + widest_layer.unwrap_or(0);
+    let widest_layer = config.layers.iter().map(|layer| layer.row_width(config.hidden_size)).max();
+    let layer_inputs = config.layer_inputs.map_or(0, |inputs| 3 * config.num_layers * inputs.width);
+    let row = 4 * config.hidden_size + layer_inputs + widest_layer.unwrap_or(0);
     let logits = limits.max_logit_rows() * config.vocab_size;
     ((limits.max_tokens * row + logits) * size_of::<f32>()) as u64
 }

@@ -240,8 +240,8 @@ impl<'a> FoundModel<'a> {
     fn check_kernels(&self, gpu: &Backend) -> Result<(), LoadError> {
         let formats = self.config.block_formats(self.precision);
         let routing = self.config.mixture.map(|mixture| mixture.routing);
-        let (heads, delta_heads) = (self.config.heads, self.config.delta_heads());
-        let served = Served { precision: self.precision, heads, delta_heads, routing, formats };
+        let (shapes, delta_heads) = (self.config.cache.shapes().into(), self.config.delta_heads());
+        let served = Served { precision: self.precision, shapes, delta_heads, routing, formats };
         let count = before_serving(gpu, &served).map_err(|error| {
             let remedy = "run `pavio gpu-check --small` and report what it prints";
             LoadError::Invalid(format!("{error}. Pavio will not serve from it: {remedy}"))

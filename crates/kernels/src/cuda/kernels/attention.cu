@@ -13,7 +13,11 @@ constexpr u32 WARP_ROWS = 16;
 // Elements after each row in shared memory, which put the 8 rows of a matrix in different banks.
 constexpr u32 PADDING = 8;
 
-// [key | value, WARPS, PAGE, dim + PADDING]. attention.rs gives the size.
+// The most elements of a value that a warp has registers for. A wider head is cut into slices, each with blocks of its
+// own that score all the keys.
+constexpr u32 MAX_VALUES = 256;
+
+// [key | value, WARPS, PAGE, its width + PADDING]. attention.rs gives the size.
 extern __shared__ __align__(16) u8 staging[];
 
 // A lane's share of a warp's rows: parts of row lane / 4, and of the row 8 below it.
@@ -21,15 +25,19 @@ template <class T, u32 DIM>
 struct Rows {
   // Wider queries would not fit in the registers beside the output, and are read through the L1 cache.
   static constexpr bool HOLDS_QUERY = DIM <= 128;
-  static constexpr u32 ROW_BYTES = (DIM + PADDING) * sizeof(T);
-  static constexpr u32 PAGE_BYTES = PAGE * ROW_BYTES;
+  static constexpr u32 VALUES = DIM < MAX_VALUES ? DIM : MAX_VALUES, SLICES = DIM / VALUES;
+  static constexpr u32 KEY_BYTES = (DIM + PADDING) * sizeof(T), VALUE_BYTES = (VALUES + PADDING) * sizeof(T);
+
+  // The block's place among those of its slice, and the slice's first element.
+  static INLINE u32 block_index() { return blockIdx.x / SLICES; }
+  static INLINE u32 first_value() { return blockIdx.x % SLICES * VALUES; }
 
   const T* queries;
   // Offsets in `queries`, which take half the registers of pointers.
   u32 query[2];
   u32 context_len[2];  // The keys up to a row's own.
   u32 held_query[HOLDS_QUERY ? DIM / 16 : 1][4];
-  float output[DIM / 8][4] = {};
+  float output[VALUES / 8][4] = {};
   // Finite, so that rows which saw no key merge with a weight of 0 and not NaN.
   float highest[2] = {-FLT_MAX, -FLT_MAX};
   float total[2] = {};
@@ -44,7 +52,7 @@ struct Rows {
   template <u32 PAGES>
   INLINE void score(float (&scores)[2 * PAGES][4], u32 keys) {
     const u32 lane = threadIdx.x % WARP;
-    keys += (lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16;
+    keys += (lane % 8 + lane / 16 * 8) * KEY_BYTES + lane / 8 % 2 * 16;
 #pragma unroll
     for (u32 step = 0; step < DIM / 16; step++) {
       auto& fragment = held_query[HOLDS_QUERY ? step : 0];
@@ -52,7 +60,7 @@ struct Rows {
 #pragma unroll
       for (u32 page = 0; page < PAGES; page++) {
         u32 k[4];
-        load_matrices(k, keys + page * PAGE_BYTES + step * 32);
+        load_matrices(k, keys + page * PAGE * KEY_BYTES + step * 32);
         multiply_add<T>(scores[2 * page], fragment, k[0], k[1]);
         multiply_add<T>(scores[2 * page + 1], fragment, k[2], k[3]);
       }
@@ -89,7 +97,7 @@ struct Rows {
 #pragma unroll
         for (u32 n = 0; n < 2 * PAGES; n++) total[row] += scores[n][i] = fast_exp2(scores[n][i] * scale - top);
 #pragma unroll
-        for (u32 n = 0; n < DIM / 8; n++) output[n][i] *= decay;
+        for (u32 n = 0; n < VALUES / 8; n++) output[n][i] *= decay;
       }
     }
   }
@@ -97,16 +105,16 @@ struct Rows {
   template <u32 PAGES>
   INLINE void accumulate(const float (&weights)[2 * PAGES][4], u32 values) {
     const u32 lane = threadIdx.x % WARP;
-    values += lane % 16 * ROW_BYTES + lane / 16 * 16;
+    values += lane % 16 * VALUE_BYTES + lane / 16 * 16;
 #pragma unroll
     for (u32 page = 0; page < PAGES; page++) {
       const auto &left = weights[2 * page], &right = weights[2 * page + 1];
       const u32 fragment[4] = {pack<T>(left[0], left[1]), pack<T>(left[2], left[3]), pack<T>(right[0], right[1]),
                                pack<T>(right[2], right[3])};
 #pragma unroll
-      for (u32 step = 0; step < DIM / 16; step++) {
+      for (u32 step = 0; step < VALUES / 16; step++) {
         u32 v[4];
-        load_transposed(v, values + page * PAGE_BYTES + step * 32);
+        load_transposed(v, values + page * PAGE * VALUE_BYTES + step * 32);
         multiply_add<T>(output[2 * step], fragment, v[0], v[1]);
         multiply_add<T>(output[2 * step + 1], fragment, v[2], v[3]);
       }
@@ -114,29 +122,35 @@ struct Rows {
   }
 
   // Slots past the context hold anything, and a weight of 0 does not cancel a NaN, so they arrive as zeros.
+  // These three take WIDTH elements of each token.
+  template <u32 WIDTH>
   static INLINE void fetch_page(u32 to, const u8* page, int num_tokens) {
-    constexpr u32 ROW_CHUNKS = DIM / 8;
+    constexpr u32 ROW_CHUNKS = WIDTH / 8, ROW_BYTES = (WIDTH + PADDING) * sizeof(T);
+    if constexpr (WIDTH < DIM) page += first_value() * sizeof(T);
 #pragma unroll
     for (u32 i = 0; i < PAGE * ROW_CHUNKS / WARP; i++) {
       const u32 chunk = i * WARP + threadIdx.x % WARP, token = chunk / ROW_CHUNKS;
-      copy_async(to + token * ROW_BYTES + chunk % ROW_CHUNKS * 16, page + chunk * 16, int(token) < num_tokens);
+      copy_async(to + token * ROW_BYTES + chunk % ROW_CHUNKS * 16, page + chunk * 16 + token * (DIM - WIDTH) * sizeof(T), int(token) < num_tokens);
     }
   }
 
   // A lane puts 16 bytes and their scale where their 16 floats will go, so it can widen them with no barrier.
+  template <u32 WIDTH>
   static INLINE void fetch_bytes(u32 to, const u8* page, int num_tokens) {
-    constexpr u32 ROW_CHUNKS = DIM / 16;
+    constexpr u32 ROW_CHUNKS = WIDTH / 16, ROW_BYTES = (WIDTH + PADDING) * sizeof(T);
+    const u8* bytes = page + (WIDTH < DIM ? first_value() : 0);
 #pragma unroll
     for (u32 i = 0; i < PAGE * ROW_CHUNKS / WARP; i++) {
       const u32 chunk = i * WARP + threadIdx.x % WARP, token = chunk / ROW_CHUNKS;
       const u32 place = to + token * ROW_BYTES + chunk % ROW_CHUNKS * 32;
-      copy_async(place, page + chunk * 16, int(token) < num_tokens);
+      copy_async(place, bytes + chunk * 16 + token * (DIM - WIDTH), int(token) < num_tokens);
       copy_word_async(place + 16, page + PAGE * DIM + token * sizeof(float), int(token) < num_tokens);
     }
   }
 
+  template <u32 WIDTH>
   static INLINE void widen_bytes(u8* page) {
-    constexpr u32 ROW_CHUNKS = DIM / 16;
+    constexpr u32 ROW_CHUNKS = WIDTH / 16, ROW_BYTES = (WIDTH + PADDING) * sizeof(T);
 #pragma unroll 1
     for (u32 chunk = threadIdx.x % WARP; chunk < PAGE * ROW_CHUNKS; chunk += WARP) {
       uint4* place = reinterpret_cast<uint4*>(page + chunk / ROW_CHUNKS * ROW_BYTES + chunk % ROW_CHUNKS * 32);
@@ -152,6 +166,13 @@ struct Rows {
     }
   }
 
+  // An offset in `staging`, of a page that is WIDTH wide.
+  template <u32 WIDTH>
+  struct Buffer {
+    static constexpr u32 width = WIDTH;
+    u32 offset;
+  };
+
   // Attends to PAGES pages at each of the keys `start`, `start + stride` and so on, up to `end`. The next keys
   // arrive while the values are in use, and the next values while the keys are.
   //
@@ -160,31 +181,33 @@ struct Rows {
   INLINE void attend(const Layer& layer, u32 table, u32 kv_head, u32 start, u32 stride, u32 end, bool is_idle) {
     constexpr bool SHARES_PAGES = PAGES == WARPS;
     const u32 warp = threadIdx.x / WARP;
-    // Offsets in `staging`.
-    const u32 own_keys = warp * PAGE_BYTES, own_values = own_keys + WARPS * PAGE_BYTES;
-    const u32 keys = shared_address(staging) + (SHARES_PAGES ? 0 : own_keys), values = keys + WARPS * PAGE_BYTES;
+    const Buffer<DIM> own_keys = {warp * PAGE * KEY_BYTES};
+    const Buffer<VALUES> own_values = {WARPS * PAGE * KEY_BYTES + warp * PAGE * VALUE_BYTES};
+    const u32 keys = shared_address(staging) + (SHARES_PAGES ? 0 : own_keys.offset);
+    const u32 values = shared_address(staging) + (SHARES_PAGES ? WARPS * PAGE * KEY_BYTES : own_values.offset);
     const u32 own_offset = SHARES_PAGES ? warp * PAGE : 0;
     const bool copies = !SHARES_PAGES || warp < WARPS;
 
     const auto find_page = [&](u32 from) {
       return layer.key_page(from + own_offset < end ? layer.block_of(table, from + own_offset) : 0, kv_head);
     };
-    const auto fetch = [&](u32 to, const u8* page, u32 from) {
+    const auto fetch = [&](auto to, const u8* page, u32 from) {
+      constexpr u32 WIDTH = decltype(to)::width;
       if (copies && from < end) {
-        if (layer.is_int8) fetch_bytes(shared_address(staging) + to, page, int(end - from - own_offset));
-        else fetch_page(shared_address(staging) + to, page, int(end - from - own_offset));
+        if (layer.is_int8) fetch_bytes<WIDTH>(shared_address(staging) + to.offset, page, int(end - from - own_offset));
+        else fetch_page<WIDTH>(shared_address(staging) + to.offset, page, int(end - from - own_offset));
       }
       commit_copies();
     };
-    const auto widen = [&](u32 arrived) {
-      if (copies && layer.is_int8) widen_bytes(staging + arrived);
+    const auto widen = [&](auto arrived) {
+      if (copies && layer.is_int8) widen_bytes<decltype(arrived)::width>(staging + arrived.offset);
     };
     // A lone warp waits only when it must, which keeps two pages in flight. A block waits for the other buffer as
     // it gives one up, which halves its barriers.
-    const auto acquire = [&](u32 buffer) {
+    const auto acquire = [&](auto buffer) {
       if constexpr (!SHARES_PAGES) await_copies<1>(), widen(buffer), __syncwarp();
     };
-    const auto release = [&](u32 other) {
+    const auto release = [&](auto other) {
       if constexpr (SHARES_PAGES) await_copies<0>(), widen(other), __syncthreads();
       else __syncwarp();
     };
@@ -217,22 +240,23 @@ struct Rows {
     for (u32 row = 0; row < 2; row++) total[row] = warp_reduce<4>(total[row], Sum());
   }
 
-  // Writes this lane's part of one of its two rows: the weighted sum of values, then `highest` and `total`.
-  INLINE void write_sums(u32 row, float* sums) const {
+  // Writes this lane's part of one of its two rows: the weighted sum of values, and `highest` and `total`.
+  INLINE void write_sums(u32 row, float* sums, float* weighing) const {
     float2* to = reinterpret_cast<float2*>(sums);
 #pragma unroll
-    for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + threadIdx.x % 4] = {output[n][2 * row], output[n][2 * row + 1]};
-    if (threadIdx.x % 4 == 0) to[DIM / 2] = {highest[row], total[row]};
+    for (u32 n = 0; n < VALUES / 8; n++) to[n * 4 + threadIdx.x % 4] = {output[n][2 * row], output[n][2 * row + 1]};
+    if (threadIdx.x % 4 == 0 && weighing) *reinterpret_cast<float2*>(weighing) = {highest[row], total[row]};
   }
 };
 
-// Grid: (query heads, tiles). A tile's tokens times a group's heads make up to `group` blocks of rows.
+// Grid: (query heads * slices, tiles). A tile's tokens times a group's heads make up to `group` blocks of rows.
 template <class T, u32 DIM>
 INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* members) {
+  using Own = Rows<T, DIM>;
   Tile tile = tiles[blockIdx.y];
-  const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x / group;
+  const u32 group = layer.num_query / layer.num_kv, kv_head = Own::block_index() / group;
   const u32 block_rows = blockDim.x / WARP * WARP_ROWS;
-  const u32 num_rows = tile.num_rows * group, block_row = blockIdx.x % group * block_rows;
+  const u32 num_rows = tile.num_rows * group, block_row = Own::block_index() % group * block_rows;
   if (block_row >= num_rows) return;
   const u32 warp_row = block_row + threadIdx.x / WARP * WARP_ROWS, lane_row = warp_row + threadIdx.x % WARP / 4;
   // Spare rows repeat the last one.
@@ -241,7 +265,7 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
   const auto offset_of = [&](u32 row) { return (token_of(row) * layer.num_query + head_of(row)) * DIM; };
   const auto context_len_of = [&](u32 row) { return layer.rows[token_of(row)].position + 1; };
 
-  Rows<T, DIM> rows;
+  Own rows;
   rows.queries = static_cast<const T*>(layer.queries);
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
@@ -260,22 +284,25 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
     if (row >= num_rows) continue;
     const u32 first_partial = layer.rows[token_of(row)].first_partial;
     if (first_partial == NONE) {
-      u32* to = reinterpret_cast<u32*>(static_cast<T*>(layer.output) + offset_of(row));
-      const float scale = 1 / rows.total[i];
+      u32* to = reinterpret_cast<u32*>(static_cast<T*>(layer.output) + offset_of(row) + Own::first_value());
+      const float scale = layer.inverse_total(head_of(row), rows.highest[i], rows.total[i]);
 #pragma unroll
-      for (u32 n = 0; n < DIM / 8; n++) to[n * 4 + lane] = pack<T>(rows.output[n][2 * i] * scale, rows.output[n][2 * i + 1] * scale);
+      for (u32 n = 0; n < Own::VALUES / 8; n++) to[n * 4 + lane] = pack<T>(rows.output[n][2 * i] * scale, rows.output[n][2 * i + 1] * scale);
     } else {
-      rows.write_sums(i, layer.partial(first_partial + tile.partial, head_of(row)));
+      float* partial = layer.partial(first_partial + tile.partial, head_of(row));
+      rows.write_sums(i, partial + Own::first_value(), Own::first_value() == 0 ? partial + DIM : nullptr);
     }
   }
 }
 
-// Grid: (kv heads * blocks of rows in a split, splits). A context's splits take its pages in turn, four at a time.
+// Grid: (kv heads * blocks of rows in a split * slices, splits). A context's splits take its pages in turn, four at a time.
 template <class T, u32 DIM>
 INLINE void attend_split(const Layer& layer, const Split* splits) {
+  using Own = Rows<T, DIM>;
+  constexpr u32 VALUES = Own::VALUES;
   const Split split = splits[blockIdx.y];
-  const u32 group = layer.num_query / layer.num_kv, kv_head = blockIdx.x % layer.num_kv;
-  const u32 block_row = blockIdx.x / layer.num_kv * WARP_ROWS;
+  const u32 group = layer.num_query / layer.num_kv, kv_head = Own::block_index() % layer.num_kv;
+  const u32 block_row = Own::block_index() / layer.num_kv * WARP_ROWS;
   if (block_row >= split.num_rows * group) return;
   const u32 num_rows = min(split.num_rows * group - block_row, WARP_ROWS);
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -284,7 +311,7 @@ INLINE void attend_split(const Layer& layer, const Split* splits) {
   const auto head_of = [&](u32 row) { return kv_head * group + (block_row + row) % group; };
   const auto offset_of = [&](u32 row) { return ((split.row + token_of(row)) * layer.num_query + head_of(row)) * DIM; };
 
-  Rows<T, DIM> rows;
+  Own rows;
   rows.queries = static_cast<const T*>(layer.queries);
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
@@ -297,37 +324,38 @@ INLINE void attend_split(const Layer& layer, const Split* splits) {
   rows.template attend<1>(layer, split.table, kv_head, start, split.count * WARPS * PAGE,
                           split.context_len, false);
 
-  // The warps' results take exactly the room of the pages, with `highest` and `total` in the padding.
-  auto results = reinterpret_cast<float(*)[WARP_ROWS][DIM + PADDING]>(staging);
+  // The warps' results fit the room of the pages, with `highest` and `total` in the padding.
+  auto results = reinterpret_cast<float(*)[WARP_ROWS][VALUES + PADDING]>(staging);
   __syncthreads();
 #pragma unroll
   for (u32 i = 0; i < 2; i++) {
-    if (lane / 4 + 8 * i < num_rows) rows.write_sums(i, results[warp][lane / 4 + 8 * i]);
+    float* own = results[warp][lane / 4 + 8 * i];
+    if (lane / 4 + 8 * i < num_rows) rows.write_sums(i, own, own + VALUES);
   }
   __syncthreads();
 
   for (u32 row = warp; row < num_rows; row += WARPS) {
     float highest = -FLT_MAX, total = 0, weights[WARPS];
 #pragma unroll
-    for (u32 w = 0; w < WARPS; w++) highest = fmaxf(highest, results[w][row][DIM]);
+    for (u32 w = 0; w < WARPS; w++) highest = fmaxf(highest, results[w][row][VALUES]);
 #pragma unroll
     for (u32 w = 0; w < WARPS; w++) {
-      weights[w] = fast_exp2(results[w][row][DIM] - highest);
-      total += weights[w] * results[w][row][DIM + 1];
+      weights[w] = fast_exp2(results[w][row][VALUES] - highest);
+      total += weights[w] * results[w][row][VALUES + 1];
     }
-    const float scale = split.context_len ? 1 / total : 0;
+    const float scale = split.context_len ? layer.inverse_total(head_of(row), highest, total) : 0;
     T* output = static_cast<T*>(layer.output) + offset_of(row);
     const u32 first_partial = layer.rows[split.row + token_of(row)].first_partial;
     float* partial = first_partial == NONE ? nullptr : layer.partial(first_partial + split.partial, head_of(row));
 #pragma unroll
-    for (u32 column = 0; column < DIM; column += WARP) {
+    for (u32 column = 0; column < VALUES; column += WARP) {
       float sum = 0;
 #pragma unroll
       for (u32 w = 0; w < WARPS; w++) sum += weights[w] * results[w][row][column + lane];
-      if (partial) partial[column + lane] = sum;
-      else output[column + lane] = T(sum * scale);
+      if (partial) partial[Own::first_value() + column + lane] = sum;
+      else output[Own::first_value() + column + lane] = T(sum * scale);
     }
-    if (partial && lane == 0) partial[DIM] = highest, partial[DIM + 1] = total;
+    if (partial && lane == 0 && Own::first_value() == 0) partial[DIM] = highest, partial[DIM + 1] = total;
   }
 }
 
@@ -347,7 +375,8 @@ INLINE void merge_partials(const Layer& layer, const u32* merges) {
     total = total * decay + weight * partial[dim + 1];
     sum = sum * decay + weight * partial[threadIdx.x];
   }
-  static_cast<T*>(layer.output)[(u64(index) * layer.num_query + blockIdx.x) * dim + threadIdx.x] = T(sum / total);
+  static_cast<T*>(layer.output)[(u64(index) * layer.num_query + blockIdx.x) * dim + threadIdx.x] =
+      T(sum * layer.inverse_total(blockIdx.x, highest, total));
 }
 
 #define HEAD_SIZE(T, DIM)                                                                                  \
@@ -362,7 +391,7 @@ INLINE void merge_partials(const Layer& layer, const u32* merges) {
 
 // A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names.
 #define ATTENTION(T)                                                                                       \
-  HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256)                                    \
+  HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256) HEAD_SIZE(T, 512)                  \
   extern "C" __global__ void merge_partials_##T(Layer layer, const u32* merges) { merge_partials<T>(layer, merges); }
 ATTENTION(bf16)
 ATTENTION(f16)

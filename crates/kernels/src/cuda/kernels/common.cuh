@@ -37,7 +37,7 @@ struct Split {
 
 // Mirrors attention.rs.
 struct Layer {
-  u8* cache;      // [blocks, kv heads, key | value, page_bytes]
+  u8* cache;      // This layer's part of block 0: [kv heads, key | value, page_bytes]
   void* queries;  // [rows, query heads, dim], rotated
   void* output;   // [rows, query heads, dim]
   // [partial results, query heads, dim + 2]: a weighted sum of values, then the highest score and the total weight.
@@ -45,6 +45,8 @@ struct Layer {
   const Row* rows;
   // Each sequence's blocks, by page and then by cache group. It points at this layer's group.
   const u32* tables;
+  const float* sinks;  // one for each query head, or null
+  u64 block_bytes;
   u32 num_cache_groups;
   u32 num_query, num_kv, dim;
   float scale;  // times log2(e), so that the softmax is in base 2
@@ -58,7 +60,12 @@ struct Layer {
   INLINE u32 block_of(u32 table, u32 position) const { return tables[table + position / PAGE * num_cache_groups]; }
 
   // The keys of one head in one block. The page of its values follows.
-  INLINE u8* key_page(u32 block, u32 kv_head) const { return cache + (u64(block) * num_kv + kv_head) * 2 * page_bytes; }
+  INLINE u8* key_page(u32 block, u32 kv_head) const { return cache + block * block_bytes + kv_head * 2 * page_bytes; }
+
+  // What a head's weighted sum of values is multiplied by, once it has seen all its keys.
+  INLINE float inverse_total(u32 head, float highest, float total) const {
+    return 1 / (total + (sinks ? exp2f(sinks[head] * float(M_LOG2E) - highest) : 0));
+  }
 
   INLINE float* partial(u32 index, u32 head) const { return partials + (u64(index) * num_query + head) * (dim + 2); }
 
@@ -101,11 +108,13 @@ INLINE float fast_exp2(float x) {
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 // Mirrors pointwise.rs.
-enum Gate : u32 { NO_GATE, SILU, GELU };
+enum Gate : u32 { NO_GATE, SILU, GELU, CLAMPED_SWIGLU };
 
 // GELU is in its tanh form, which is also x times a sigmoid.
 INLINE float apply_gate(Gate gate, float x, float up) {
-  const float z = gate == GELU ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
+  // Unlike fminf, a comparison passes a NaN on.
+  if (gate == CLAMPED_SWIGLU) x = x > 7 ? 7 : x, up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;
+  const float z = x * (gate == GELU ? 1.5957691216f + 0.0713548163f * x * x : gate == CLAMPED_SWIGLU ? 1.702f : 1);
   return __fdividef(x, 1 + __expf(-z)) * up;
 }
 

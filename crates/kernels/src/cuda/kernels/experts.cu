@@ -35,7 +35,7 @@ INLINE void choose(const Choices& choices, const float* logits, u32 row, u32* co
   total = warp_reduce(total, Sum());
   if (lane >= choices.num_chosen) return;
   const u32 pair = row * choices.num_chosen + lane;
-  choices.experts[pair] = own, choices.weights[pair] = share / total;
+  choices.experts[pair] = own, choices.weights[pair] = share / total * (choices.scales ? choices.scales[own] : 1);
   atomicAdd(&counts[own], 1);
 }
 

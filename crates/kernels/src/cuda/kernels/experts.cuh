@@ -13,27 +13,32 @@ struct Choices {
   float* weights;
   u32* order;
   ExpertTile* tiles;
-  const float* logits;
+  const float *logits, *scales;
   u32 num_logits, num_rows, num_experts, num_chosen, is_normalised, tile_rows, num_tiles;
 };
 struct PairInputs {
   Choices choices;
   const void* rows;
-  u32 width, pairs_per_row;
+  u32 width, pairs_per_row, num_outputs;
 
   template <class T>
   INLINE const T* of(u32 pair) const { return static_cast<const T*>(rows) + u64(pair / pairs_per_row) * width; }
+
+  INLINE void choose_bias(Outputs& outputs, u32 expert) const {
+    if (outputs.bias) outputs.bias += expert * num_outputs;
+  }
 };
 
-// As `NextRows`, for a block that takes one tile of pairs.
+// As `NextRows`, for a block that takes one tile of pairs. It gives the outputs the bias of its expert.
 struct TileRows {
   const u32* pairs;
   u32 count, pairs_per_row, first_matrix_row;
 
-  INLINE TileRows(const PairInputs& inputs, const Outputs& outputs) {
+  INLINE TileRows(const PairInputs& inputs, Outputs& outputs) {
     const ExpertTile tile = inputs.choices.tiles[blockIdx.x];
     pairs = inputs.choices.order + tile.first, count = tile.count, pairs_per_row = inputs.pairs_per_row;
     first_matrix_row = tile.expert * outputs.num_outputs * (outputs.gate ? 2 : 1);
+    inputs.choose_bias(outputs, tile.expert);
   }
   INLINE u32 input(u32 index) const { return pairs[index] / pairs_per_row; }
   INLINE u32 output(u32 index) const { return pairs[index]; }
@@ -43,12 +48,13 @@ struct TileRows {
 //
 // Grid: (pairs, blocks of outputs), with a warp for each output.
 template <class T, class Share>
-INLINE void multiply_plainly(const PairInputs& inputs, const Outputs& outputs, Share share) {
+INLINE void multiply_plainly(const PairInputs& inputs, Outputs outputs, Share share) {
   const u32 pair = blockIdx.x, output = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
   if (output >= outputs.num_outputs) return;
   const u32 matrix_row = inputs.choices.experts[pair] * outputs.num_outputs + output;
   const float sum = warp_reduce(share(matrix_row, inputs.of<T>(pair)), Sum());
-  if (threadIdx.x % WARP == 0) outputs.write<T>(pair, output, sum);
+  inputs.choose_bias(outputs, inputs.choices.experts[pair]);
+  if (threadIdx.x % WARP == 0) outputs.write<T>(pair, output, sum + (outputs.bias ? outputs.bias[outputs.first_output + output] : 0));
 }
 
 template <class Weights>

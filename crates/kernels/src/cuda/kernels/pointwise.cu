@@ -3,7 +3,8 @@
 
 // Grid: (rows, parts of a row that are normalised apart). Without a `delta`, `hidden` is only read, and may be `output`.
 template <int N, class Hidden, class T>
-INLINE void add_rms_norm(Hidden* hidden, const T* delta, const float* weight, T* output, u32 width, u32 stride, float eps) {
+INLINE void add_rms_norm(Hidden* hidden, const T* delta, float factor, const float* weight, T* output, u32 width, u32 stride,
+                         float eps) {
   const u64 row = u64(blockIdx.x) * stride + blockIdx.y * width;
   float squares = 0;
   for (u32 column = threadIdx.x * N; column < width; column += blockDim.x * N) {
@@ -11,7 +12,7 @@ INLINE void add_rms_norm(Hidden* hidden, const T* delta, const float* weight, T*
     if (delta) {
       const auto change = load<N>(delta + row + column);
 #pragma unroll
-      for (int i = 0; i < N; i++) x.at[i] += change.at[i];
+      for (int i = 0; i < N; i++) x.at[i] = (x.at[i] + change.at[i]) * factor;
       store(hidden + row + column, x);
     }
 #pragma unroll
@@ -41,13 +42,24 @@ INLINE void gated(const T* gate_up, T* output, u32 width, Gate kind) {
 }
 
 // Grid: (rows, any that covers `width`). The gates of each run of `run_len` columns lie `stride` after the last run's.
+// Without an activation they pass a sigmoid.
 template <class T>
-INLINE void apply_gates(const T* x, const T* gates, T* output, u32 width, u32 source_width, u32 run_len, u32 stride, bool is_silu) {
+INLINE void apply_gates(const T* x, const T* gates, T* output, u32 width, u32 source_width, u32 run_len, u32 stride,
+                        Gate kind, bool is_reversed) {
   const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= width) return;
   const float gate = float(gates[u64(blockIdx.x) * source_width + column / run_len * stride + column % run_len]);
   const u64 at = u64(blockIdx.x) * width + column;
-  output[at] = T(float(x[at]) * sigmoid(gate) * (is_silu ? gate : 1));
+  const float own = float(x[at]);
+  output[at] = T(kind == NO_GATE ? own * sigmoid(gate) : is_reversed ? apply_gate(kind, own, gate) : apply_gate(kind, gate, own));
+}
+
+// Grid: (rows, any).
+extern "C" __global__ void soft_cap_f32(float* logits, u32 width, float cap) {
+  logits += u64(blockIdx.x) * width;
+  for (u32 column = blockIdx.y * blockDim.x + threadIdx.x; column < width; column += gridDim.y * blockDim.x) {
+    if (logits[column] != -INFINITY) logits[column] = cap * tanhf(logits[column] / cap);
+  }
 }
 
 // Mirrors pointwise.rs.
@@ -97,8 +109,8 @@ extern "C" __global__ void set_columns_f32(float* rows, u32 stride, const u32* c
 
 #define NORM(name, Hidden, T)                                                                                  \
   extern "C" __global__ void __launch_bounds__(512)                                                            \
-      name##_##T(Hidden* x, const T* delta, const float* weight, T* output, u32 width, u32 stride, float eps) { \
-    BY_WIDTH(width | stride, add_rms_norm, x, delta, weight, output, width, stride, eps);                      \
+      name##_##T(Hidden* x, const T* delta, float factor, const float* weight, T* output, u32 width, u32 stride, float eps) { \
+    BY_WIDTH(width | stride, add_rms_norm, x, delta, factor, weight, output, width, stride, eps);              \
   }
 #define COPY(name, T, From, To)                                                       \
   extern "C" __global__ void name##_##T(RowCopy copy) {                               \
@@ -111,7 +123,7 @@ extern "C" __global__ void set_columns_f32(float* rows, u32 stride, const u32* c
     BY_WIDTH(width, gated, gate_up, output, width, kind);                                   \
   }                                                                                         \
   extern "C" __global__ void apply_gates_##T(const T* x, const T* gates, T* output, u32 width, u32 source_width, \
-                                             u32 run_len, u32 stride, u32 is_silu) {        \
-    apply_gates(x, gates, output, width, source_width, run_len, stride, is_silu);           \
+                                             u32 run_len, u32 stride, Gate kind, u32 is_reversed) { \
+    apply_gates(x, gates, output, width, source_width, run_len, stride, kind, is_reversed); \
   }
 FOR_EACH_FORMAT(POINTWISE)

@@ -5,9 +5,11 @@
 struct Rotation {
   const float* table;  // [positions, cos | sin], `width` wide
   const float *query_weight, *key_weight;
-  float query_eps, key_eps;
-  u32 width;      // The elements of a head that turn, from the first.
-  u32 has_gates;  // Then as many gates follow each query head.
+  float query_eps, key_eps, value_eps;
+  u32 has_value_norm, width;
+  u32 distance;   // From one element of a pair to the other.
+  u32 num_heads;  // Queries, and then keys and values unless they are an earlier layer's.
+  u32 first_key, first_value, query_stride, input_width;  // Where heads lie in a row.
 };
 
 // [warps, dim]
@@ -17,15 +19,15 @@ INLINE void normalise(float* x, u32 dim, const float* weight, float eps) {
   float squares = 0;
   for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) squares += x[at] * x[at];
   const float scale = rsqrtf(warp_reduce(squares, Sum()) / dim + eps);
-  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) x[at] *= scale * weight[at];
+  for (u32 at = threadIdx.x % WARP; at < dim; at += WARP) x[at] *= scale * (weight ? weight[at] : 1);
   __syncwarp();
 }
 
-INLINE void rotate(float* x, const float* angles, u32 half) {
+INLINE void rotate(float* x, const float* angles, u32 half, u32 distance) {
   for (u32 at = threadIdx.x % WARP; at < half; at += WARP) {
-    const float first = x[at], second = x[half + at], cos = angles[at], sin = angles[half + at];
+    const float first = x[at], second = x[distance + at], cos = angles[at], sin = angles[half + at];
     x[at] = first * cos - second * sin;
-    x[half + at] = second * cos + first * sin;
+    x[distance + at] = second * cos + first * sin;
   }
   __syncwarp();
 }
@@ -46,27 +48,29 @@ INLINE void quantize(u8* to, float* scale, const float* x, u32 dim) {
 
 template <class T>
 INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const T* qkv) {
-  const u32 dim = layer.dim, num_heads = layer.num_query + 2 * layer.num_kv;
+  const u32 dim = layer.dim;
   const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
   const Row row = layer.rows[blockIdx.x];
   const bool is_query = head < layer.num_query, is_value = head >= layer.num_query + layer.num_kv;
-  if (head >= num_heads || (!is_query && row.table == NONE)) return;
+  if (head >= rotation.num_heads || (!is_query && row.table == NONE)) return;
   // Asked for early, so that it arrives while the head is rotated.
   const u32 block = is_query ? 0 : layer.block_of(row.table, row.position);
 
   float* x = heads + threadIdx.x / WARP * dim;
-  const u32 num_gates = rotation.has_gates ? layer.num_query : 0;
-  copy_head(x, qkv + (u64(blockIdx.x) * (num_heads + num_gates) + head + min(head, num_gates)) * dim, dim);
+  const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0), token = row.position % PAGE;
+  const u32 column = is_query ? head * rotation.query_stride : (is_value ? rotation.first_value : rotation.first_key) + kv_head * dim;
+  copy_head(x, qkv + u64(blockIdx.x) * rotation.input_width + column, dim);
   __syncwarp();
   if (!is_value) {
     const float* weight = is_query ? rotation.query_weight : rotation.key_weight;
     if (weight) normalise(x, dim, weight, is_query ? rotation.query_eps : rotation.key_eps);
-    rotate(x, rotation.table + u64(row.position) * rotation.width, rotation.width / 2);
+    rotate(x, rotation.table + u64(row.position) * rotation.width, rotation.width / 2, rotation.distance);
+  } else if (rotation.has_value_norm) {
+    normalise(x, dim, nullptr, rotation.value_eps);
   }
   if (is_query) {
     return copy_head(static_cast<T*>(layer.queries) + (u64(blockIdx.x) * layer.num_query + head) * dim, x, dim);
   }
-  const u32 kv_head = head - layer.num_query - (is_value ? layer.num_kv : 0), token = row.position % PAGE;
   u8* page = layer.key_page(block, kv_head) + (is_value ? layer.page_bytes : 0);
   if (layer.is_int8) quantize(page + token * dim, reinterpret_cast<float*>(page + PAGE * dim) + token, x, dim);
   else copy_head(reinterpret_cast<T*>(page) + token * dim, x, dim);

@@ -47,7 +47,7 @@ INLINE void attend(const Layer& layer) {
     }
   }
   for (u32 at = threadIdx.x; at < dim; at += blockDim.x) {
-    static_cast<T*>(layer.output)[offset + at] = T(context_len ? output[at] / total : 0);
+    static_cast<T*>(layer.output)[offset + at] = T(context_len ? output[at] * layer.inverse_total(blockIdx.y, highest, total) : 0);
   }
 }
 
