@@ -19,7 +19,17 @@ import gguf
 import sentencepiece
 
 ROOT = Path(__file__).resolve().parent.parent
-VOCABULARIES = ["llama-bpe", "qwen2", "starcoder", "refact", "gpt-2", "llama-spm", "phi-3"]
+VOCABULARIES = [
+    "llama-bpe",
+    "qwen2",
+    "qwen35",
+    "starcoder",
+    "refact",
+    "gpt-2",
+    "llama-spm",
+    "phi-3",
+    "gemma-4",
+]
 SEPARATOR = "\n__ggml_vocab_test__\n"
 TEXTS = [
     "the tokenizer reads the texts",

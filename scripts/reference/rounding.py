@@ -65,7 +65,8 @@ def main() -> None:
     logprobs = torch.cat([score(model, case, past_key_values=Int8Cache()) for case in cases])
     print(f"an 8-bit cache: the perplexity of {len(logprobs)} tokens is {(-logprobs.mean()).exp():.3f}")
     # The adapters that each format moves most.
-    for name, kind, dtype in (("fused", "bf16", torch.bfloat16), ("lora", "q8_0", torch.float32)):
+    for name, kind in (("fused", "bf16"), ("lora", "q8_0"), ("gemma4-small", "q8_0")):
+        dtype = torch.bfloat16 if kind == "bf16" else torch.float32
         fixture = read(f"adapters/{name}")
         base = AutoModelForCausalLM.from_pretrained(FIXTURES / fixture["model"], dtype=dtype)
         adapted = PeftModel.from_pretrained(

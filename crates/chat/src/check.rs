@@ -116,7 +116,13 @@ impl Chat {
             let listed = self.files.eos_ids.iter().filter(|(listed, _)| *listed == id).map(|&(_, file)| file);
             let tokenizer = eos_token.and_then(|text| self.vocabulary.id(text)) == Some(id);
             let template = turn_end == Some(&TurnEnd::Token(id));
-            let others = [tokenizer.then_some("the tokenizer"), template.then_some("the template")];
+            let of_format = self.tool_format().map_or(&[][..], |format| format.syntax().stop_tokens);
+            let format = of_format.iter().any(|text| self.vocabulary.id(text) == Some(id));
+            let others = [
+                tokenizer.then_some("the tokenizer"),
+                template.then_some("the template"),
+                format.then_some("the tool format"),
+            ];
             let mut sources: Vec<_> = listed.chain(others.into_iter().flatten()).collect();
             sources.dedup();
             sources

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use crate::TokenId;
+use crate::{TokenId, ToolFormat};
 
 /// A model's tokenizer or template cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -12,6 +12,11 @@ pub enum LoadError {
     File { path: PathBuf, reason: String },
     #[error("the chat template does not work: {0}; pass another with --chat-template FILE")]
     Template(String),
+    #[error(
+        "the tool format {0} does not suit this chat template: harmony goes with a template that writes channels, \
+         and no other format does; remove --tool-format"
+    )]
+    OtherChannels(ToolFormat),
     #[error(
         "the adapter in {} was trained on another model: token {id} is {adapter:?} in its tokenizer, but {base:?} in \
          the base's; serve it on the base that its adapter_config.json names",

@@ -19,12 +19,16 @@ pub enum ToolFormat {
     SmolLm2,
     /// That of Granite 3.
     Granite,
+    /// That of gpt-oss, in which a call is a message of its own.
+    Harmony,
+    Gemma4,
     /// Hermes' syntax under a prompt of our own, for a template that knows no tools.
     Generic,
 }
 
 /// In a syntax's text, stands for a little optional whitespace.
 pub(crate) const GAP: char = '~';
+pub(crate) const QUOTE_MARK: &str = "<|\"|>";
 
 /// Calls read `open call (separator call)* close`, and each
 /// `before_name NAME after_name ARGUMENTS after_arguments`.
@@ -36,7 +40,8 @@ pub(crate) struct Syntax {
     /// The alternatives, the usual one first.
     pub open: &'static [&'static str],
     pub before_name: &'static str,
-    pub after_name: &'static str,
+    /// The alternatives, the usual one first.
+    pub after_name: &'static [&'static str],
     pub arguments: Arguments,
     pub after_arguments: &'static str,
     /// `None` if a reply holds one call at most.
@@ -44,6 +49,8 @@ pub(crate) struct Syntax {
     pub close: &'static str,
     /// Whether the model says that no tool fits with `open close`.
     pub may_be_empty: bool,
+    /// Tokens that end a reply, whatever the configuration lists.
+    pub stop_tokens: &'static [&'static str],
 }
 
 pub(crate) enum Arguments {
@@ -51,6 +58,8 @@ pub(crate) enum Arguments {
     Json,
     /// `before_key KEY after_key VALUE after_value` for each, where a string is bare and any other value is JSON.
     Tagged(Tags),
+    /// Like a JSON object, but keys are bare and sorted, and a string stands unescaped between two [`QUOTE_MARK`]s.
+    Marked,
 }
 
 pub(crate) struct Tags {
@@ -64,17 +73,18 @@ const HERMES: Syntax = Syntax {
     at_start_only: false,
     open: &[""],
     before_name: "<tool_call>\n{\"name\": \"",
-    after_name: "\", \"arguments\": ",
+    after_name: &["\", \"arguments\": "],
     arguments: Arguments::Json,
     after_arguments: "}\n</tool_call>",
     separator: Some("\n"),
     close: "",
     may_be_empty: false,
+    stop_tokens: &[],
 };
 
 const QWEN_XML: Syntax = Syntax {
     before_name: "<tool_call>\n<function=",
-    after_name: ">\n",
+    after_name: &[">\n"],
     arguments: Arguments::Tagged(Tags {
         before_key: "<parameter=",
         after_key: ">\n",
@@ -89,7 +99,7 @@ const LLAMA3: Syntax = Syntax {
     at_start_only: true,
     open: &["{", "{\"type\": \"function\", "],
     before_name: "\"name\": \"",
-    after_name: "\", \"parameters\": ",
+    after_name: &["\", \"parameters\": "],
     after_arguments: "}",
     separator: None,
     ..HERMES
@@ -108,7 +118,7 @@ const MISTRAL: Syntax = Syntax {
 const MISTRAL_ARGS: Syntax = Syntax {
     open: &[""],
     before_name: "[TOOL_CALLS]",
-    after_name: "[ARGS]",
+    after_name: &["[ARGS]"],
     after_arguments: "",
     separator: Some(""),
     close: "",
@@ -129,6 +139,35 @@ const SMOLLM2: Syntax = Syntax {
     separator: Some(", ~"),
     close: "~]</tool_call>",
     may_be_empty: true,
+    ..HERMES
+};
+
+/// The template names the recipient before the channel, and the model mostly names it after.
+const HARMONY: Syntax = Syntax {
+    triggers: &[" to=functions", "<|channel|>commentary to=functions", "<|channel|>analysis to=functions"],
+    open: &[" to=", "<|channel|>commentary to=", "<|channel|>analysis to="],
+    before_name: "functions.",
+    after_name: &[
+        "<|channel|>commentary json<|message|>",
+        "<|channel|>commentary <|constrain|>json<|message|>",
+        " <|constrain|>json<|message|>",
+        " json<|message|>",
+        "<|message|>",
+    ],
+    after_arguments: "",
+    separator: None,
+    stop_tokens: &["<|return|>", "<|call|>"],
+    ..HERMES
+};
+
+const GEMMA4: Syntax = Syntax {
+    triggers: &["<|tool_call>"],
+    before_name: "<|tool_call>call:",
+    after_name: &[""],
+    arguments: Arguments::Marked,
+    after_arguments: "<tool_call|>",
+    separator: Some(""),
+    stop_tokens: &["<|tool_response>"],
     ..HERMES
 };
 
@@ -159,7 +198,7 @@ Answer the user in plain words from the results of the calls made so far. \
 Call a tool again only if something is still missing.";
 
 impl ToolFormat {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Hermes,
         Self::QwenXml,
         Self::Llama3,
@@ -167,6 +206,8 @@ impl ToolFormat {
         Self::MistralArgs,
         Self::SmolLm2,
         Self::Granite,
+        Self::Harmony,
+        Self::Gemma4,
         Self::Generic,
     ];
 
@@ -184,6 +225,8 @@ impl ToolFormat {
             Self::MistralArgs => "mistral-args",
             Self::SmolLm2 => "smollm2",
             Self::Granite => "granite",
+            Self::Harmony => "harmony",
+            Self::Gemma4 => "gemma4",
             Self::Generic => "generic",
         }
     }
@@ -197,6 +240,8 @@ impl ToolFormat {
             Self::MistralArgs => &MISTRAL_ARGS,
             Self::SmolLm2 => &SMOLLM2,
             Self::Granite => &GRANITE,
+            Self::Harmony => &HARMONY,
+            Self::Gemma4 => &GEMMA4,
         }
     }
 
@@ -206,7 +251,7 @@ impl ToolFormat {
         let text = squeeze(text);
         Self::ALL.into_iter().find(|format| {
             let Syntax { open, before_name, after_name, .. } = format.syntax();
-            text.contains(&squeeze(&[open[0], before_name, name, after_name].concat()))
+            text.contains(&squeeze(&[open[0], before_name, name, after_name[0]].concat()))
         })
     }
 
@@ -229,6 +274,11 @@ impl ToolFormat {
 }
 
 impl Syntax {
+    /// Text that holds every marker which a call may have.
+    pub fn markup(&self) -> String {
+        self.write(&[("f", serde_json::json!({"key": "value"}))]) + &self.after_name.concat()
+    }
+
     /// `calls`, each a name and an object of arguments, as the model would write them.
     pub fn write(&self, calls: &[(&str, Value)]) -> String {
         let tight = |text: &str| text.replace(GAP, "");
@@ -236,7 +286,7 @@ impl Syntax {
             .iter()
             .map(|(name, arguments)| {
                 let arguments = self.arguments.write(arguments);
-                [self.before_name, name, self.after_name, &arguments, self.after_arguments].concat()
+                [self.before_name, name, self.after_name[0], &arguments, self.after_arguments].concat()
             })
             .collect();
         let (open, close) = (tight(self.open[0]), tight(self.close));
@@ -247,12 +297,35 @@ impl Syntax {
 
 impl Arguments {
     fn write(&self, arguments: &Value) -> String {
-        let Self::Tagged(tags) = self else { return dumps(arguments) };
+        match self {
+            Self::Json => dumps(arguments),
+            Self::Tagged(tags) => tags.write(arguments),
+            Self::Marked => write_marked(arguments),
+        }
+    }
+}
+
+impl Tags {
+    fn write(&self, arguments: &Value) -> String {
         let write = |(key, value): (&String, &Value)| {
             let value = value.as_str().map_or_else(|| dumps(value), str::to_owned);
-            [tags.before_key, key, tags.after_key, &value, tags.after_value].concat()
+            [self.before_key, key, self.after_key, &value, self.after_value].concat()
         };
         arguments.as_object().into_iter().flatten().map(write).collect()
+    }
+}
+
+pub(crate) fn write_marked(value: &Value) -> String {
+    match value {
+        Value::String(text) => [QUOTE_MARK, text, QUOTE_MARK].concat(),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(write_marked)).join(",")),
+        Value::Object(members) => {
+            let mut members = Vec::from_iter(members);
+            members.sort_by_key(|(key, _)| key.to_lowercase());
+            let members = members.iter().map(|(key, value)| format!("{key}:{}", write_marked(value)));
+            format!("{{{}}}", Vec::from_iter(members).join(","))
+        }
+        scalar => dumps(scalar),
     }
 }
 

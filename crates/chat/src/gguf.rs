@@ -47,7 +47,7 @@ const RULES: [Rules; 9] = [
     Rules { names: &["smaug-bpe"], patterns: &[LLAMA3], whole_words: true, ..PLAIN },
     // Phi-4.
     Rules { names: &["dbrx"], patterns: &[LLAMA3], ..PLAIN },
-    // Phi-4-mini.
+    // Phi-4-mini and gpt-oss.
     Rules { names: &["gpt-4o"], patterns: &[GPT4O], ..PLAIN },
     Rules { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], composes_accents: true, ..PLAIN },
     Rules { names: &["qwen35"], patterns: &[QWEN3_5], composes_accents: true, ..PLAIN },
@@ -139,9 +139,14 @@ impl<'a> Gguf<'a> {
                 let rules = self.rules()?;
                 (self.byte_level(rules)?, rules.adds_bos)
             }
-            "llama" => (self.sentencepiece()?, true),
+            "llama" => {
+                (self.sentencepiece(self.merges_by_score()?.into_iter().map(Vec::from).collect()), true)
+            }
+            "gemma4" => (self.sentencepiece(self.list("merges")?.as_slice().into()), true),
             other => {
-                return Err(format!("its tokenizer is of the kind `{other}`, not gpt2 or llama; {REMEDY}"));
+                return Err(format!(
+                    "its tokenizer is of the kind `{other}`, not gpt2, llama or gemma4; {REMEDY}"
+                ));
             }
         };
         let tokens = || self.tokens.iter().filter(|token| token.kind != Kind::Padding);
@@ -184,10 +189,10 @@ impl<'a> Gguf<'a> {
         }))
     }
 
-    fn sentencepiece(&self) -> Result<Value, String> {
+    fn sentencepiece(&self, merges: Value) -> Value {
         let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-        let mut tokenizer = json!({"model": {"merges": self.merges_by_score()?, "byte_fallback": true}});
+        let mut tokenizer = json!({"model": {"merges": merges, "byte_fallback": true}});
 
         // Mistral's tokenizers put a space only before the whole text, which older converters did not record.
         let is_mistral =
@@ -206,7 +211,7 @@ impl<'a> Gguf<'a> {
             }
         }
         tokenizer["decoder"] = json!({"type": "Sequence", "decoders": decoders});
-        Ok(tokenizer)
+        tokenizer
     }
 
     /// SentencePiece joins the two neighbours that make the piece of the highest score. As merges, that is every way

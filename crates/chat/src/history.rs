@@ -131,6 +131,13 @@ pub(crate) fn one_call_a_message(messages: Vec<Message>) -> Vec<Message> {
     split
 }
 
+/// Moves the words that came with calls to the end of their message's reasoning.
+pub(crate) fn text_as_reasoning(messages: &mut [Message]) {
+    for message in messages.iter_mut().filter(|it| !it.tool_calls.is_empty() && !it.content.is_empty()) {
+        append(message.reasoning.get_or_insert_default(), "\n\n", &std::mem::take(&mut message.content));
+    }
+}
+
 /// Turns each run of results into one user message.
 pub(crate) fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
     let mut rewritten = Vec::with_capacity(messages.len());

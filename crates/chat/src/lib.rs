@@ -19,6 +19,7 @@
 //! | `history` | the rewrites of its messages that this takes |
 //! | `aid` | help with tools for a small model, if its catalog entry asks |
 //! | `format` | one description of each tool-call format |
+//! | `framing` | how each model sets its reasoning apart |
 //! | `validate` | the limits on a request |
 //! | `cancellation` | ends the work on a request whose client has left |
 //! | `overlong` | refuses a huge prompt before it is tokenized whole |
@@ -31,6 +32,7 @@ mod check;
 mod error;
 mod files;
 mod format;
+mod framing;
 mod gguf;
 mod grammar;
 mod guard;
@@ -167,8 +169,8 @@ impl Chat {
         format: Option<ToolFormat>,
     ) -> Result<Self, LoadError> {
         let prompter = Prompter::new(&files, format, &mut vocabulary)?;
-        let reasons = prompter.as_ref().is_some_and(|prompter| prompter.reasons(&vocabulary));
-        let think_tokens = reasons.then(|| Arc::new(ThinkTokens::new(&vocabulary)));
+        let framing = prompter.as_ref().and_then(Prompter::framing);
+        let think_tokens = framing.map(|framing| Arc::new(ThinkTokens::new(framing, &vocabulary)));
         let vocabulary = Arc::new(vocabulary);
         let compiler = Compiler::new(vocabulary.clone());
         Ok(Self {

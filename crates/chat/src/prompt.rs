@@ -8,11 +8,12 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::files::ModelFiles;
+use crate::framing::{Framing, THINK};
 use crate::guard::Guard;
 use crate::history::{
     append, end_repetition, fit_roles, instruct, match_results, one_call_a_message, results_as_user_text,
+    text_as_reasoning,
 };
-use crate::output::{THINK_CLOSE, THINK_OPEN};
 use crate::python::dumps;
 use crate::template::{Abilities, Template};
 use crate::vocabulary::Vocabulary;
@@ -52,6 +53,7 @@ pub(crate) struct Prompter {
     /// The default template, then the one for tools if the model has two.
     templates: Vec<(Template, Abilities)>,
     format: ToolFormat,
+    framing: Option<&'static Framing>,
     guard: Guard,
     turn_end: TurnEnd,
 }
@@ -70,15 +72,25 @@ impl Prompter {
             let abilities = Abilities::of(&template);
             turn_end = TurnEnd::of(&abilities, vocabulary);
             if let TurnEnd::Token(id) = turn_end {
+                vocabulary.set_turn_boundary(id);
+            }
+            if abilities.format == Some(ToolFormat::Harmony) {
+                // What the template writes after a reply also ends the reasoning.
+                let last = vocabulary.id(ToolFormat::Harmony.syntax().stop_tokens[0]);
+                turn_end = last.map_or(TurnEnd::Unmarked, TurnEnd::Token);
+            }
+            if let TurnEnd::Token(id) = turn_end {
                 vocabulary.set_turn_end(id);
             }
             // A fine-tune may add its turns' markers as ordinary tokens, which a message could then forge.
-            let is_marker =
-                |(text, _): &(&str, _)| text.starts_with(['<', '[']) && abilities.sample.contains(text);
+            let is_marker = |(text, _): &(&str, _)| {
+                let shown = if text.contains('|') { source } else { &abilities.sample };
+                text.starts_with(['<', '[']) && shown.contains(text)
+            };
             let markers: Vec<_> = vocabulary
                 .added_tokens()
                 .filter(is_marker)
-                .filter(|(text, _)| ![THINK_OPEN, THINK_CLOSE].contains(text))
+                .filter(|(text, _)| ![THINK.open, THINK.close].contains(text))
                 .map(|(_, id)| id)
                 .collect();
             markers.into_iter().for_each(|id| vocabulary.make_special(id));
@@ -88,11 +100,18 @@ impl Prompter {
         // SmolLM2's template says nothing of tools, but it does name the model.
         let by_name = template.source().contains("assistant named SmolLM").then_some(ToolFormat::SmolLm2);
         let format = format.or(abilities.format).or(by_name).unwrap_or(ToolFormat::Generic);
+        if (format == ToolFormat::Harmony) != (abilities.format == Some(ToolFormat::Harmony)) {
+            return Err(LoadError::OtherChannels(format));
+        }
 
-        vocabulary.add_markup(&format.syntax().write(&[("f", json!({"key": "value"}))]));
-        vocabulary.add_markup(&[THINK_OPEN, THINK_CLOSE].concat());
-        let guard = Guard::new(vocabulary, templates.iter().map(|(template, _)| template.source()));
-        Ok(Some(Self { templates, format, guard, turn_end }))
+        let sources: Vec<_> = templates.iter().map(|(template, _)| template.source()).collect();
+        let framing = Framing::of(&sources, format, vocabulary);
+        for text in format.syntax().stop_tokens {
+            vocabulary.id(text).into_iter().for_each(|id| vocabulary.add_stop_token(id));
+        }
+        vocabulary.add_markup(&(format.syntax().markup() + &framing.unwrap_or(&THINK).markup()));
+        let guard = Guard::new(vocabulary, sources.into_iter());
+        Ok(Some(Self { templates, format, framing, guard, turn_end }))
     }
 
     pub fn format(&self) -> ToolFormat {
@@ -113,11 +132,9 @@ impl Prompter {
         self.templates.iter().find_map(|(_, abilities)| abilities.fault.as_deref())
     }
 
-    /// Whether the model may think before it answers.
-    pub fn reasons(&self, vocabulary: &Vocabulary) -> bool {
-        let mentions = |source: &str| source.contains(THINK_OPEN) || source.contains(THINK_CLOSE);
-        self.templates.iter().any(|(template, _)| mentions(template.source()))
-            || vocabulary.added_tokens().any(|(text, _)| text == THINK_OPEN)
+    /// `None` unless the model may think before it answers.
+    pub fn framing(&self) -> Option<&'static Framing> {
+        self.framing
     }
 
     /// The prompt, with users' text guarded. What the request sets overrides `variables`.
@@ -127,7 +144,7 @@ impl Prompter {
         mut variables: Map<String, Value>,
     ) -> Result<String, RequestError> {
         let tools: Vec<_> =
-            request.offered_tools().iter().map(|tool| self.guard.value(&tool_value(tool))).collect();
+            request.offered_tools().iter().map(|tool| self.guard.value(&self.tool_value(tool))).collect();
         let (template, abilities) =
             &self.templates[if tools.is_empty() { 0 } else { self.templates.len() - 1 }];
         let is_native = !matches!(self.format, ToolFormat::Generic | ToolFormat::SmolLm2);
@@ -159,13 +176,20 @@ impl Prompter {
         if tools_variable.is_none() || !abilities.results {
             messages = results_as_user_text(messages);
         }
+        if abilities.reasoning_key.is_some() && !abilities.text_before_calls {
+            text_as_reasoning(&mut messages);
+        }
         let messages = fit_roles(messages, abilities);
 
-        variables
-            .insert("messages".into(), messages.iter().map(|message| self.message_value(message)).collect());
+        variables.insert(
+            "messages".into(),
+            messages.iter().map(|message| self.message_value(message, abilities)).collect(),
+        );
         variables.insert("add_generation_prompt".into(), true.into());
         if let Some(effort) = request.reasoning_effort {
             variables.insert("enable_thinking".into(), (effort != ReasoningEffort::None).into());
+            let name = effort.template_names().iter().find(|name| abilities.efforts.contains(name));
+            variables.extend(name.map(|&name| ("reasoning_effort".into(), name.into())));
         }
         variables.extend(
             request.template_kwargs.iter().map(|(key, value)| (key.clone(), self.guard.value(value))),
@@ -214,7 +238,7 @@ impl Prompter {
         }
     }
 
-    fn message_value(&self, message: &Message) -> Value {
+    fn message_value(&self, message: &Message, abilities: &Abilities) -> Value {
         let role = match message.role {
             Role::System => "system",
             Role::User => "user",
@@ -225,7 +249,7 @@ impl Prompter {
         // Templates test whether a key is there, so one without a value is left out.
         let optional = [
             ("name", &message.name),
-            ("reasoning_content", &message.reasoning),
+            (abilities.reasoning_key.unwrap_or("reasoning_content"), &message.reasoning),
             ("tool_call_id", &message.tool_call_id),
         ];
         for (key, text) in optional {
@@ -242,17 +266,34 @@ impl Prompter {
         }
         value
     }
+
+    fn tool_value(&self, tool: &Tool) -> Value {
+        let mut function = json!({"name": tool.name});
+        if let Some(description) = &tool.description {
+            function["description"] = description.as_str().into();
+        }
+        if let Some(parameters) = &tool.parameters {
+            function["parameters"] = parameters.clone();
+        }
+        if self.format == ToolFormat::Harmony {
+            fit_to_harmony(&mut function);
+        }
+        json!({"type": "function", "function": function})
+    }
 }
 
-fn tool_value(tool: &Tool) -> Value {
-    let mut function = json!({"name": tool.name});
-    if let Some(description) = &tool.description {
-        function["description"] = description.as_str().into();
+/// Harmony's template joins a description, and the default of a choice, to text, and fails unless they are text.
+fn fit_to_harmony(function: &mut Value) {
+    if function.get("description").is_none() {
+        function["description"] = "".into();
     }
-    if let Some(parameters) = &tool.parameters {
-        function["parameters"] = parameters.clone();
+    let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
+    for property in properties.into_iter().flat_map(Map::values_mut) {
+        let is_choice = property.get("enum").is_some() || property.get("oneOf").is_some();
+        if let Some(default) = property.get_mut("default").filter(|it| is_choice && !it.is_string()) {
+            *default = dumps(default).into();
+        }
     }
-    json!({"type": "function", "function": function})
 }
 
 /// Mistral's templates demand nine letters and digits. Equal ids stay equal.

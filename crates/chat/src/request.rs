@@ -140,6 +140,18 @@ pub enum ReasoningEffort {
 }
 
 impl ReasoningEffort {
+    /// What a template may call this effort, the nearest first.
+    pub(crate) fn template_names(self) -> &'static [&'static str] {
+        match self {
+            Self::None => &["none", "minimal", "low"],
+            Self::Minimal => &["minimal", "low", "medium", "high"],
+            Self::Low => &["low", "medium", "high"],
+            Self::Medium => &["medium", "high"],
+            Self::High => &["high", "xhigh"],
+            Self::Highest => &["xhigh", "high"],
+        }
+    }
+
     pub(crate) fn budget_tokens(self) -> usize {
         match self {
             Self::None => 0,

@@ -23,6 +23,8 @@ pub(crate) struct Vocabulary {
     stop_tokens: Vec<TokenId>,
     /// The stop token that the template writes after a reply.
     turn_end: Option<TokenId>,
+    /// The token that follows a reply in a prompt.
+    turn_boundary: Option<TokenId>,
     /// Whether encoding puts a space before the text, as SentencePiece does.
     adds_space: bool,
 }
@@ -82,8 +84,15 @@ impl Vocabulary {
                 if spells_spaces && !is_special { content.replace('▁', " ") } else { content.clone() }.into();
         }
 
-        let mut vocabulary =
-            Self { tokenizer, bytes, kinds, stop_tokens: Vec::new(), turn_end: None, adds_space: false };
+        let mut vocabulary = Self {
+            tokenizer,
+            bytes,
+            kinds,
+            stop_tokens: Vec::new(),
+            turn_end: None,
+            turn_boundary: None,
+            adds_space: false,
+        };
         let eos_token = files.named_tokens.get("eos_token").and_then(|text| vocabulary.id(text.as_str()?));
         for id in files.eos_ids.iter().map(|&(id, _)| id).chain(eos_token) {
             vocabulary.add_stop_token(id);
@@ -135,6 +144,10 @@ impl Vocabulary {
         self.turn_end = Some(id);
     }
 
+    pub fn set_turn_boundary(&mut self, id: TokenId) {
+        self.turn_boundary = Some(id);
+    }
+
     /// The likeliest of the stop tokens.
     pub fn turn_end(&self) -> Option<TokenId> {
         self.turn_end.or(self.stop_tokens.first().copied())
@@ -142,7 +155,8 @@ impl Vocabulary {
 
     /// The text of the token that ends a turn, if cutting a prompt just before it changes no token.
     pub fn turn_boundary(&self) -> Option<&str> {
-        let token = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&self.turn_end?)?;
+        let token =
+            self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&self.turn_boundary?)?;
         let depends_on_context = token.lstrip
             || token.single_word
             || (token.normalized && self.tokenizer.get_normalizer().is_some());
@@ -159,7 +173,7 @@ impl Vocabulary {
         self.tokenizer.token_to_id(text)
     }
 
-    fn add_stop_token(&mut self, id: TokenId) {
+    pub fn add_stop_token(&mut self, id: TokenId) {
         if (id as usize) < self.len() && !self.stop_tokens.contains(&id) {
             self.stop_tokens.push(id);
             self.make_special(id);

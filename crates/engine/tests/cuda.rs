@@ -173,9 +173,10 @@ fn every_adapter_stays_close_in_16_and_8_bits() {
     for base in bases {
         let own: Vec<_> = adapters.iter().filter(|adapter| adapter.model == *base).collect();
         // By `scripts/reference/rounding.py`, PEFT's own bf16 is off by 0.217 on Phi-3's. Q8_0 alone takes it off by
-        // up to 0.219, and here its activations are bf16 as well.
+        // 1.008 on the small Gemma 4's and by up to 0.219 on the others, and here its activations are bf16 as well.
         let in_bf16 = if base == "families/phi3" { 0.217 } else { 0.15 };
-        for (bound, precision) in [(in_bf16, BF16), (0.02, F16), (0.219 + in_bf16, Q8_0)] {
+        let in_q8_0 = if base == "families/gemma4-small" { 1.008 } else { 0.219 };
+        for (bound, precision) in [(in_bf16, BF16), (0.02, F16), (in_q8_0 + in_bf16, Q8_0)] {
             let model = own[0].start(CARD, precision);
             let requests = own.iter().flat_map(|fixture| {
                 let adapter = Some(model.adapter(fixture));

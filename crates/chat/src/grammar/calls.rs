@@ -9,7 +9,7 @@ use super::crossings::Crossings;
 use super::lark::{Lark, Spacing};
 use super::schema::{self, Schema};
 use super::tagged::{self, ValueKind};
-use super::{Grammar, Job, literal};
+use super::{Grammar, Job, literal, marked};
 use crate::format::{Arguments, GAP, Syntax};
 use crate::{RequestError, Tool, ToolFormat};
 
@@ -41,7 +41,7 @@ impl CallRules<'_> {
         // Bare JSON could begin the answer too, until it has named a tool and its arguments.
         let heads = |open: &'static str| {
             self.tools.iter().map(move |(_, tool)| {
-                [open, syntax.before_name, &tool.name, syntax.after_name.trim_end()].concat()
+                [open, syntax.before_name, &tool.name, syntax.after_name[0].trim_end()].concat()
             })
         };
         syntax.open.iter().copied().flat_map(heads).collect()
@@ -71,13 +71,16 @@ impl CallRules<'_> {
             lark.rule("EMPTY", &terminal(&[syntax.open[0], syntax.close].concat()))?;
             start += " | EMPTY";
         }
+        let after_name = Vec::from_iter(syntax.after_name.iter().map(|text| literal(text))).join(" | ");
         let mut calls = Vec::new();
         for (index, (tool, schema)) in schemas.enumerate() {
             let name = format!("arguments_{index}");
-            calls.push(format!("{} {name}", literal(&[&tool.name, syntax.after_name].concat())));
+            lark.rule(&format!("NAME_{index}"), &format!("{} ({after_name})", literal(&tool.name)))?;
+            calls.push(format!("NAME_{index} {name}"));
             match &syntax.arguments {
                 Arguments::Json => lark.json(&name, schema, tool.strict, Spacing::OneLine)?,
                 Arguments::Tagged(tags) => tagged::write(lark, &name, schema, tool.strict, tags)?,
+                Arguments::Marked => marked::write(lark, &name, schema, tool.strict)?,
             }
         }
         lark.rule("call", &calls.join(" | "))?;
@@ -144,7 +147,7 @@ impl CallGrammar {
             matcher.as_mut().is_none_or(|matcher| !matcher.fits(text))
         });
         let kinds = match syntax.arguments {
-            Arguments::Json => HashMap::new(),
+            Arguments::Json | Arguments::Marked => HashMap::new(),
             Arguments::Tagged(_) => tools()
                 .zip(&values)
                 .map(|(tool, schema)| (tool.name.clone(), tagged::kinds(schema)))

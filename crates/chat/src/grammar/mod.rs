@@ -3,7 +3,8 @@
 //! | module | job |
 //! |---|---|
 //! | `schema` | what of a user's schema is enforced, relaxed or refused |
-//! | `calls`, `tagged` | the grammar of a reply's calls |
+//! | `calls` | the grammar of a reply's calls |
+//! | `tagged`, `marked`, `parts` | that of arguments which are not written as JSON |
 //! | `lark` | one attempt to compile, within limits on work |
 //! | `cost` | what a schema would cost to compile |
 //! | `integers` | integers that llguidance would round |
@@ -17,7 +18,9 @@ mod cost;
 mod crossings;
 mod integers;
 mod lark;
+mod marked;
 mod matcher;
+mod parts;
 mod schema;
 mod tagged;
 mod trie;

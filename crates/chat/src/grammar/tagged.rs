@@ -3,14 +3,13 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::lark::{Lark, Spacing};
-use super::{literal, schema};
+use super::literal;
+use super::parts::{has_only, properties, resolve, standalone};
 use crate::format::Tags;
 use crate::json::long_integer;
-
-const MAX_REFERENCE_HOPS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ValueKind {
@@ -46,7 +45,10 @@ pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
         Some(_) => ValueKind::Text,
         None => ValueKind::Json,
     };
-    properties(root).into_iter().map(|(key, schema, _)| (key.to_owned(), kind(schema))).collect()
+    properties(resolve(root, root))
+        .into_iter()
+        .map(|(key, schema, _)| (key.to_owned(), kind(schema)))
+        .collect()
 }
 
 /// Writes the rule `name`, and those that it uses.
@@ -60,7 +62,7 @@ pub(super) fn write(
     let end = literal(tags.after_value);
     lark.rule(&format!("{name}_text[lazy]"), &format!("/(?s:.*)/ {end}"))?;
     let mut sequence = Vec::new();
-    let properties = properties(root);
+    let properties = properties(resolve(root, root));
     for (index, &(key, schema, is_required)) in properties.iter().enumerate() {
         let value_name = format!("{name}_{index}");
         let value = match strings(schema, root) {
@@ -85,47 +87,6 @@ pub(super) fn write(
         sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
     }
     lark.rule(name, &format!("\"\" {}", sequence.join(" ")))
-}
-
-/// Each property's key, its schema, and whether it is required.
-fn properties(root: &Value) -> Vec<(&str, &Value, bool)> {
-    let object = resolve(root, root);
-    let required = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let mut undeclared: Map<_, _> = required.clone().map(|key| (key.to_owned(), Value::Null)).collect();
-    let mut properties = Vec::new();
-    for (key, schema) in object["properties"].as_object().into_iter().flatten() {
-        let is_required = undeclared.swap_remove(key).is_some();
-        if is_required || !schema::is_impossible(schema) {
-            properties.push((key.as_str(), schema, is_required));
-        }
-    }
-    properties.extend(
-        required.filter(|key| undeclared.contains_key(*key)).map(|key| (key, &Value::Bool(true), true)),
-    );
-    properties
-}
-
-/// Follows references that have nothing beside them but definitions and a type, and choices of one possible option.
-fn resolve<'a>(mut schema: &'a Value, root: &'a Value) -> &'a Value {
-    for _ in 0..MAX_REFERENCE_HOPS {
-        let target = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
-        let target = target.filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"]));
-        match target.or_else(|| only_option(schema)) {
-            Some(target) => schema = target,
-            None => break,
-        }
-    }
-    schema
-}
-
-fn only_option(schema: &Value) -> Option<&Value> {
-    let options = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]))?;
-    let mut possible = options.iter().filter(|option| !schema::is_impossible(option));
-    possible.next().filter(|_| possible.next().is_none())
-}
-
-fn has_only(schema: &Value, keywords: &[&str]) -> bool {
-    schema.as_object().is_some_and(|schema| schema.keys().all(|keyword| keywords.contains(&keyword.as_str())))
 }
 
 fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
@@ -160,21 +121,4 @@ fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
         |choice: &&str| *choice != "null" && !choice.contains('\n') && long_integer(choice).is_none();
     (!choices.is_empty() && choices.iter().all(is_plain))
         .then_some(Strings { choices: Some(choices), nullable })
-}
-
-/// A property's schema as a document of its own, in which its references into `root` still resolve.
-fn standalone(schema: &Value, root: &Value) -> Value {
-    if !schema.to_string().contains("\"$ref\"") {
-        return schema.clone();
-    }
-    let mut document = json!({"allOf": [schema], "$defs": {"root": root}});
-    schema::visit(&mut document, &mut |schema| {
-        schema.shift_remove("$id");
-        if let Some(Value::String(target)) = schema.get_mut("$ref")
-            && (target == "#" || target.starts_with("#/"))
-        {
-            target.insert_str(1, "/$defs/root");
-        }
-    });
-    document
 }

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use serde_json::Value;
 
 use super::Delta;
+use super::marked::MarkedCursor;
 use super::parser::add;
 use super::watch::Watch;
 use crate::format::{Arguments, GAP, Tags};
@@ -16,6 +17,7 @@ enum State {
     BeforeName,
     Name,
     Json(JsonCursor),
+    Marked(MarkedCursor),
     /// Between the tags of arguments.
     BeforeKey,
     Key,
@@ -53,12 +55,19 @@ impl CallReader {
                 }
             }
             (State::Name, style) => {
-                if let Some(name) = self.read_word(c, syntax.after_name) {
+                // Only the brace that opens them tells marked arguments from the name.
+                let ends = if matches!(style, Arguments::Marked) { &["{"] } else { syntax.after_name };
+                if let Some(name) = self.read_word(c, ends) {
                     deltas.push(Delta::CallStart { index: self.num_calls, name: name.clone() });
                     (self.name, self.num_calls, self.num_arguments) = (name, self.num_calls + 1, 0);
                     self.state = match style {
                         Arguments::Json => State::Json(JsonCursor::default()),
                         Arguments::Tagged(_) => State::BeforeKey,
+                        Arguments::Marked => {
+                            let mut cursor = MarkedCursor::default();
+                            arguments = cursor.read(c);
+                            State::Marked(cursor)
+                        }
                     };
                 }
             }
@@ -68,17 +77,22 @@ impl CallReader {
                     self.state = State::BeforeName;
                 }
             }
+            (State::Marked(cursor), _) => {
+                arguments = cursor.read(c);
+                if cursor.has_ended() {
+                    self.state = State::BeforeName;
+                }
+            }
             (_, Arguments::Tagged(tags)) => arguments = self.read_tagged(c, grammar, tags),
-            (_, Arguments::Json) => {}
+            (_, Arguments::Json | Arguments::Marked) => {}
         }
         add(deltas, Delta::CallArguments { index: self.num_calls.saturating_sub(1), text: arguments });
         ControlFlow::Continue(())
     }
 
-    /// The word, once `end` has followed it.
-    fn read_word(&mut self, c: char, end: &str) -> Option<String> {
-        let markers = [end];
-        let (text, end) = self.watch.push(c, &markers);
+    /// The word, once one of `ends` has followed it.
+    fn read_word(&mut self, c: char, ends: &[&str]) -> Option<String> {
+        let (text, end) = self.watch.push(c, ends);
         self.word += &text;
         end.map(|_| std::mem::take(&mut self.word))
     }
@@ -97,7 +111,7 @@ impl CallReader {
                 }
             }
             State::Key => {
-                if let Some(key) = self.read_word(c, tags.after_key) {
+                if let Some(key) = self.read_word(c, &[tags.after_key]) {
                     let kind = grammar.kinds.get(&self.name).and_then(|kinds| kinds.get(&key));
                     let kind = kind.copied().unwrap_or(ValueKind::Text);
                     self.state = State::Value(kind);

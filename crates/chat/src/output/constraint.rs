@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Plan;
 use super::parser::{Parser, Phase};
+use crate::framing::Channel;
 use crate::grammar::{MAX_DIGITS, Matcher};
 use crate::{ConstraintError, TokenId};
 
@@ -20,6 +21,8 @@ pub struct Constraint {
     reasoning_budget: usize,
     /// The tokens that would open the reasoning, less those already written.
     opening: VecDeque<TokenId>,
+    /// The rest of each header that may come here.
+    headers: Vec<VecDeque<TokenId>>,
     /// The tokens that must come next.
     forced: VecDeque<TokenId>,
     /// Whether they close reasoning which has spent its budget.
@@ -32,7 +35,7 @@ pub struct Constraint {
 
 impl Constraint {
     pub(super) fn new(plan: Arc<Plan>, reasoning_budget: usize) -> Self {
-        let closed = plan.reasoning.as_ref().filter(|reasoning| !reasoning.is_open);
+        let closed = plan.reasoning.as_ref().filter(|reasoning| !reasoning.is_open && !plan.has_channels());
         let mut constraint = Self {
             parser: Parser::new(plan.clone()),
             is_bound: plan.answer.is_some() || plan.calls.as_ref().is_some_and(|calls| calls.required),
@@ -40,6 +43,7 @@ impl Constraint {
             calls: None,
             reasoning_budget,
             opening: closed.map(|reasoning| reasoning.tokens.open.clone().into()).unwrap_or_default(),
+            headers: Vec::new(),
             forced: VecDeque::new(),
             is_closing: false,
             after_reasoning: false,
@@ -48,6 +52,7 @@ impl Constraint {
         };
         constraint.start_grammars();
         constraint.check_budget();
+        constraint.offer_headers();
         constraint
     }
 
@@ -62,7 +67,12 @@ impl Constraint {
         let triggers = self.plan.calls.iter().flat_map(|calls| &calls.grammar.triggers);
         let is_written =
             |byte: &u8| tokens.iter().any(|&it| self.plan.vocabulary.reply_bytes(it).contains(byte));
-        !self.is_bound && !triggers.filter_map(|trigger| trigger.as_bytes().last()).any(is_written)
+        let may_begin_call = match self.parser.phase() {
+            Phase::Header => true,
+            _ if self.plan.has_channels() => is_written(&b'>'),
+            _ => triggers.filter_map(|trigger| trigger.as_bytes().last()).any(is_written),
+        };
+        !self.is_bound && !may_begin_call
     }
 
     /// The first of the tokens that must come next, which [`allowed`](Self::allowed) would allow one by one. It consumes
@@ -72,9 +82,16 @@ impl Constraint {
         self.forced.iter().copied().collect()
     }
 
+    fn is_in_grammar(&self) -> bool {
+        self.is_bound && !matches!(self.parser.phase(), Phase::Reasoning | Phase::Header)
+    }
+
     fn find_forced(&mut self) {
-        let is_in_grammar = self.is_bound && self.parser.phase() != Phase::Reasoning;
-        if !self.forced.is_empty() || !is_in_grammar || !self.opening.is_empty() || self.after_reasoning {
+        if !self.forced.is_empty()
+            || !self.is_in_grammar()
+            || !self.opening.is_empty()
+            || self.after_reasoning
+        {
             return;
         }
         if let (Some(matcher), None) | (None, Some(matcher)) = (&mut self.answer, &mut self.calls) {
@@ -101,7 +118,9 @@ impl Constraint {
             return Ok(Some(mask.0));
         }
         let banned = self.banned();
-        if self.is_bound && self.parser.phase() != Phase::Reasoning {
+        if self.parser.phase() == Phase::Header {
+            mask.set(self.headers.iter().filter_map(|rest| rest.front().copied()), true);
+        } else if self.is_in_grammar() {
             for matcher in [&mut self.answer, &mut self.calls].into_iter().flatten() {
                 let allowed = matcher.allowed()?;
                 mask.0.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word |= allowed);
@@ -136,7 +155,8 @@ impl Constraint {
 
     /// Records the token that was drawn. A stop token, which only `ignore_eos` brings here, changes nothing.
     pub fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
-        if self.is_bound && self.plan.vocabulary.stop_tokens().contains(&token) {
+        let is_held = self.is_bound || self.parser.phase() == Phase::Header;
+        if is_held && self.plan.vocabulary.stop_tokens().contains(&token) {
             return Ok(());
         }
         for byte in self.plan.vocabulary.bytes(token) {
@@ -156,9 +176,13 @@ impl Constraint {
         }
         self.parser.push(token);
         let phase = self.parser.phase();
-        self.after_reasoning = before == Phase::Reasoning && phase != Phase::Reasoning && !is_closing;
+        self.after_reasoning = before == Phase::Reasoning && phase == Phase::Content && !is_closing;
 
-        if phase == Phase::Reasoning {
+        if before == Phase::Header {
+            self.accept_in_header(&held, token)?;
+        } else if phase == Phase::Header {
+            self.offer_headers();
+        } else if phase == Phase::Reasoning {
             if before != Phase::Reasoning {
                 self.start_grammars();
             }
@@ -183,6 +207,53 @@ impl Constraint {
             }
         } else if phase == Phase::Calls {
             self.start_call(&held, token)?;
+        }
+        Ok(())
+    }
+
+    /// Lists the headers that the request and the messages so far allow. After the answer, only the end is left.
+    fn offer_headers(&mut self) {
+        let plan = self.plan.clone();
+        let Some(reasoning) = plan.reasoning.as_ref().filter(|_| self.parser.phase() == Phase::Header) else {
+            return;
+        };
+        let may_call = plan.calls.as_ref().is_some_and(|calls| calls.grammar.grammar.is_some());
+        let is_allowed = |channel: Channel| match channel {
+            _ if Some(channel) <= self.parser.channel() => false,
+            Channel::Reasoning => self.reasoning_budget > 0,
+            Channel::Preamble => may_call && !self.is_bound,
+            Channel::Call => may_call,
+            Channel::Answer => !plan.calls.as_ref().is_some_and(|calls| calls.required),
+        };
+        let lead = if self.parser.channel().is_some() { &reasoning.tokens.next_message[..] } else { &[] };
+        let allowed = reasoning.tokens.headers.iter().filter(|(_, channel)| is_allowed(*channel));
+        self.headers = allowed.map(|(header, _)| [lead, header].concat().into()).collect();
+        self.force_common_header();
+    }
+
+    /// Forces the tokens on which all the possible headers agree.
+    fn force_common_header(&mut self) {
+        let Some((first, others)) = self.headers.split_first() else {
+            self.forced = self.plan.vocabulary.turn_end().into_iter().collect();
+            return;
+        };
+        let is_common = |(at, token): &(usize, &TokenId)| others.iter().all(|it| it.get(*at) == Some(token));
+        self.forced = first.iter().enumerate().take_while(is_common).map(|(_, &token)| token).collect();
+    }
+
+    fn accept_in_header(&mut self, held: &str, token: TokenId) -> Result<(), ConstraintError> {
+        self.headers.retain_mut(|rest| rest.pop_front() == Some(token));
+        if self.headers.is_empty() {
+            return Err(ConstraintError::NotAllowed(token));
+        }
+        match self.parser.phase() {
+            Phase::Header => self.force_common_header(),
+            Phase::Content => self.calls = None,
+            Phase::Calls => {
+                self.answer = None;
+                self.start_call(held, token)?;
+            }
+            _ => self.check_budget(),
         }
         Ok(())
     }
@@ -237,7 +308,7 @@ impl Constraint {
         let (plan, parser) = (&self.plan, &self.parser);
         let mut banned = Vec::new();
         let is_reasoning = parser.phase() == Phase::Reasoning;
-        if let Some(reasoning) = plan.reasoning.as_ref().filter(|_| is_reasoning) {
+        if let Some(reasoning) = plan.reasoning.as_ref().filter(|_| parser.awaited_close().is_some()) {
             banned.extend(reasoning.tokens.overruns.after(parser.held()));
         }
         if let Some(calls) = plan.calls.as_ref().filter(|_| parser.awaits_call()) {

@@ -3,6 +3,7 @@
 
 mod calls;
 mod constraint;
+mod marked;
 mod parser;
 mod watch;
 
@@ -11,12 +12,11 @@ use std::sync::Arc;
 pub use constraint::Constraint;
 pub use parser::Parser;
 
+use crate::framing::{self, Channel, Framing};
 use crate::grammar::{CallGrammar, Crossings, Grammar};
 use crate::vocabulary::Vocabulary;
 use crate::{ReasoningEffort, TokenId};
 
-pub(crate) const THINK_OPEN: &str = "<think>";
-pub(crate) const THINK_CLOSE: &str = "</think>";
 /// Reasoning leaves the answer half of the reply's tokens, or this many if that is fewer.
 const ANSWER_TOKENS: usize = 4096;
 
@@ -49,6 +49,16 @@ pub(crate) struct Plan {
     pub calls: Option<Calls>,
 }
 
+impl Plan {
+    fn framing(&self) -> Option<&'static Framing> {
+        Some(self.reasoning.as_ref()?.tokens.framing)
+    }
+
+    fn has_channels(&self) -> bool {
+        self.framing().is_some_and(Framing::has_channels)
+    }
+}
+
 pub(crate) struct Calls {
     pub grammar: Arc<CallGrammar>,
     pub required: bool,
@@ -64,13 +74,14 @@ impl Reasoning {
     /// `None` if the template closed the reasoning, which is how it switches it off.
     pub fn after(prompt: &str, tokens: &Arc<ThinkTokens>) -> Option<Self> {
         let prompt = prompt.trim_end();
-        (!prompt.ends_with(THINK_CLOSE))
-            .then(|| Self { tokens: tokens.clone(), is_open: prompt.ends_with(THINK_OPEN) })
+        let Framing { open, close, .. } = tokens.framing;
+        (!prompt.ends_with(close)).then(|| Self { tokens: tokens.clone(), is_open: prompt.ends_with(open) })
     }
 }
 
 /// The tokens around a model's reasoning.
 pub(crate) struct ThinkTokens {
+    framing: &'static Framing,
     open: Vec<TokenId>,
     /// Forced when the budget is spent.
     close: Vec<TokenId>,
@@ -78,18 +89,28 @@ pub(crate) struct ThinkTokens {
     line_breaks: Vec<TokenId>,
     /// The tokens that would close the reasoning and begin the answer at once, out of a grammar's reach.
     overruns: Crossings,
+    /// These two serve a framing with channels.
+    next_message: Vec<TokenId>,
+    headers: Vec<(Vec<TokenId>, Channel)>,
 }
 
 impl ThinkTokens {
-    pub fn new(vocabulary: &Vocabulary) -> Self {
+    pub fn new(framing: &'static Framing, vocabulary: &Vocabulary) -> Self {
         let is_line_break = |&id: &TokenId| matches!(vocabulary.reply_bytes(id), b"\n" | b"\n\n");
+        let encode = |text: &str| vocabulary.encode_continuation(text).unwrap_or_default();
+        let is_overrun = |text: &[u8]| {
+            // Only a header may follow the end of a message, with no layout between.
+            let written = if framing.has_channels() { text } else { text.trim_ascii_end() };
+            written.len() > framing.close.len()
+        };
         Self {
-            open: vocabulary.encode(THINK_OPEN, false).unwrap_or_default(),
-            close: vocabulary.encode_continuation(&format!("\n{THINK_CLOSE}\n\n")).unwrap_or_default(),
+            framing,
+            open: vocabulary.encode(framing.open, false).unwrap_or_default(),
+            close: encode(framing.usual_close),
             line_breaks: (0..vocabulary.len() as TokenId).filter(is_line_break).collect(),
-            overruns: Crossings::new(&[THINK_CLOSE], vocabulary, |text| {
-                text.trim_ascii_end().len() > THINK_CLOSE.len()
-            }),
+            overruns: Crossings::new(&[framing.close], vocabulary, is_overrun),
+            next_message: encode(framing::NEXT_MESSAGE),
+            headers: framing::headers().map(|(text, channel)| (encode(text), channel)).collect(),
         }
     }
 }

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use super::calls::CallReader;
 use super::watch::Watch;
-use super::{Delta, Plan, THINK_CLOSE, THINK_OPEN};
+use super::{Delta, Plan};
 use crate::TokenId;
+use crate::framing::{self, Channel, HARMONY};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     /// The model may yet open its reasoning.
     Undecided,
+    /// Before a message's text, in a framing with channels.
+    Header,
     Reasoning,
     Content,
     Calls,
@@ -22,6 +25,8 @@ pub(super) enum Phase {
 pub struct Parser {
     plan: Arc<Plan>,
     phase: Phase,
+    /// That of the latest header.
+    channel: Option<Channel>,
     /// The bytes of a character that is not yet whole.
     partial: Vec<u8>,
     /// Whether a leading space is still to be dropped, which SentencePiece puts before the first word.
@@ -46,11 +51,13 @@ impl Parser {
     pub(super) fn new(plan: Arc<Plan>) -> Self {
         let phase = match &plan.reasoning {
             Some(reasoning) if reasoning.is_open => Phase::Reasoning,
+            Some(_) if plan.has_channels() => Phase::Header,
             Some(_) => Phase::Undecided,
             None => Phase::Content,
         };
         Self {
             phase,
+            channel: None,
             partial: Vec::new(),
             drops_space: plan.is_chat && plan.vocabulary.adds_space(),
             marker: Watch::default(),
@@ -117,6 +124,10 @@ impl Parser {
         self.phase
     }
 
+    pub(super) fn channel(&self) -> Option<Channel> {
+        self.channel
+    }
+
     pub(super) fn has_stopped(&self) -> bool {
         self.phase == Phase::Stopped
     }
@@ -138,34 +149,70 @@ impl Parser {
     pub(super) fn awaits_call(&self) -> bool {
         let in_place = |at_start_only: bool| !(at_start_only && self.has_text);
         matches!(self.phase, Phase::Undecided | Phase::Content)
+            && !self.plan.has_channels()
             && self.plan.calls.as_ref().is_some_and(|calls| in_place(calls.grammar.at_start_only))
     }
 
+    /// The marker that would end the reasoning or the message here. A formatted answer ends only with its grammar.
+    pub(super) fn awaited_close(&self) -> Option<&'static str> {
+        let is_free_message =
+            self.phase == Phase::Content && self.plan.has_channels() && self.plan.answer.is_none();
+        Some(self.plan.framing()?.close).filter(|_| self.phase == Phase::Reasoning || is_free_message)
+    }
+
     fn read(&mut self, c: char) {
+        if let Some(close) = self.awaited_close() {
+            return self.read_until(c, close);
+        }
         match self.phase {
             Phase::Undecided => self.read_undecided(c),
-            Phase::Reasoning => {
-                let (text, marker) = self.marker.push(c, &[THINK_CLOSE]);
-                text.chars().for_each(|c| self.text(c));
-                if marker.is_some() {
-                    self.enter(Phase::Content);
-                }
-            }
+            Phase::Header => self.read_header(c),
             Phase::Content => self.read_content(c),
             Phase::Calls => self.read_call(c),
-            Phase::Stopped => {}
+            Phase::Reasoning | Phase::Stopped => {}
+        }
+    }
+
+    fn read_until(&mut self, c: char, close: &str) {
+        let markers = [close];
+        let (text, marker) = self.marker.push(c, &markers);
+        text.chars().for_each(|c| self.text(c));
+        if marker.is_some() && !self.has_stopped() {
+            self.release_stop();
+            self.enter(if close == HARMONY.close { Phase::Header } else { Phase::Content });
         }
     }
 
     fn read_undecided(&mut self, c: char) {
+        let open = self.plan.framing().map_or("", |framing| framing.open);
         let held = self.marker.held();
         if held.is_empty() && c.is_whitespace() {
             self.space.push(c);
-        } else if !THINK_OPEN[held.len()..].starts_with(c) {
+        } else if !open[held.len()..].starts_with(c) {
             self.begin_content();
             self.read(c);
-        } else if self.marker.push(c, &[THINK_OPEN]).1.is_some() {
+        } else if self.marker.push(c, &[open]).1.is_some() {
             self.enter(Phase::Reasoning);
+        }
+    }
+
+    fn read_header(&mut self, c: char) {
+        let (headers, channels): (Vec<_>, Vec<_>) = framing::headers().unzip();
+        let Some(header) = self.marker.push(c, &headers).1 else { return };
+        let channel = headers.iter().position(|&it| it == header).map(|index| channels[index]);
+        let previous = std::mem::replace(&mut self.channel, channel);
+        match channel {
+            Some(Channel::Reasoning) => self.enter(Phase::Reasoning),
+            Some(Channel::Call) => {
+                self.enter(Phase::Calls);
+                header.chars().for_each(|c| self.read(c));
+            }
+            _ => {
+                self.enter(Phase::Content);
+                if previous == Some(Channel::Preamble) {
+                    self.space.push_str("\n\n");
+                }
+            }
         }
     }
 

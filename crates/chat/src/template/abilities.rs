@@ -26,6 +26,12 @@ pub(crate) struct Abilities {
     /// Several calls in one message.
     pub parallel_calls: bool,
     pub results: bool,
+    /// The key from which it shows the reasoning that led to a call.
+    pub reasoning_key: Option<&'static str>,
+    /// A message's text beside its reasoning and its calls, ahead of their results.
+    pub text_before_calls: bool,
+    /// The values of `reasoning_effort` that it takes.
+    pub efforts: Vec<&'static str>,
     /// How it writes calls, or tells the model to.
     pub format: Option<ToolFormat>,
     /// What it writes after an assistant's text.
@@ -70,6 +76,29 @@ impl Abilities {
         let calls = exchange.contains("probe_argument");
         let asked_for = ASKED_FOR.iter().find(|(words, _)| !calls && exchange.contains(words));
 
+        let explained = |key: &str, content: &str| {
+            let mut message = calling(json!([call]));
+            (message[key], message["content"]) = ("probe_reasoning".into(), content.into());
+            render(json!([user, message, result]), tools_variable)
+        };
+        let reasoning_key = ["reasoning_content", "thinking"]
+            .into_iter()
+            .find(|key| explained(key, "").contains("probe_reasoning"));
+        let announced = explained(reasoning_key.unwrap_or("reasoning_content"), "probe_text");
+        let before_result = announced.split("probe_result").next().unwrap_or_default();
+
+        let takes_effort = |effort: &&str| {
+            let variables = [("messages", json!([user])), ("reasoning_effort", json!(effort))];
+            let is_named =
+                ["'", "\""].iter().any(|quote| template.source().contains(&[quote, *effort, quote].concat()));
+            (is_named || matches!(*effort, "low" | "medium" | "high"))
+                && template
+                    .render(variables.into_iter().map(|(key, value)| (key.into(), value)).collect())
+                    .is_ok()
+        };
+        let efforts =
+            ["none", "minimal", "low", "medium", "high", "xhigh"].into_iter().filter(takes_effort).collect();
+
         let turn = render(json!([user, say("assistant", "probe_text"), user]), usual_tools);
         let fault = match try_render(json!([say("user", "probe_text")]), usual_tools) {
             Ok(text) if text.contains("probe_text") => None,
@@ -86,6 +115,9 @@ impl Abilities {
             calls,
             parallel_calls: parallel.matches("probe_argument").count() == 2,
             results: exchange.contains("probe_result"),
+            reasoning_key,
+            text_before_calls: before_result.contains("probe_text"),
+            efforts,
             // Some of Mistral's templates show an id within a call, which the model need not write.
             format: ToolFormat::of_call(&exchange.replace(&format!("[CALL_ID]{CALL_ID}"), ""), FUNCTION)
                 .or(asked_for.map(|(_, format)| *format)),

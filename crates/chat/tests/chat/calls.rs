@@ -36,7 +36,14 @@ fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
         let tags: String = arguments.as_object().unwrap().iter().map(tag).collect();
         format!("<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>")
     };
+    let addressed = |name: &str, arguments: &Value| {
+        format!("<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{}", tojson(arguments))
+    };
     match format {
+        ToolFormat::Harmony => each(&addressed, "<|end|><|start|>assistant"),
+        ToolFormat::Gemma4 => {
+            each(&|name, arguments| format!("<|tool_call>call:{name}{}<tool_call|>", marked(arguments)), "")
+        }
         ToolFormat::Hermes | ToolFormat::Generic => {
             each(&|name, arguments| format!("<tool_call>\n{}\n</tool_call>", object(name, arguments)), "\n")
         }
@@ -53,10 +60,41 @@ fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
     }
 }
 
+fn marked(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("<|\"|>{text}<|\"|>"),
+        Value::Array(items) => format!("[{}]", items.iter().map(marked).collect::<Vec<_>>().join(",")),
+        Value::Object(members) => {
+            let mut members: Vec<_> = members.iter().map(|(key, it)| (key, marked(it))).collect();
+            members.sort();
+            let members: Vec<_> = members.iter().map(|(key, it)| format!("{key}:{it}")).collect();
+            format!("{{{}}}", members.join(","))
+        }
+        _ => tojson(value),
+    }
+}
+
+fn answering(format: ToolFormat, text: &str) -> String {
+    let header = if format == ToolFormat::Harmony { "<|channel|>final<|message|>" } else { "" };
+    format!("{header}{text}")
+}
+
+/// Words that come before calls.
+fn announcing(format: ToolFormat, text: &str) -> String {
+    match format {
+        ToolFormat::Harmony => format!("<|channel|>commentary<|message|>{text}<|end|><|start|>assistant"),
+        _ => format!("{text}\n\n"),
+    }
+}
+
+fn allows_several(format: ToolFormat) -> bool {
+    !matches!(format, ToolFormat::Llama3 | ToolFormat::Harmony)
+}
+
 /// Two calls, or one where the format allows no more.
 fn sample_calls(format: ToolFormat) -> Vec<(&'static str, Value)> {
     let mut calls = vec![("find", json!({"text": TRICKY, "limit": 3})), ("find_all", json!({}))];
-    calls.truncate(if format == ToolFormat::Llama3 { 1 } else { 2 });
+    calls.truncate(if allows_several(format) { 2 } else { 1 });
     calls
 }
 
@@ -78,10 +116,11 @@ fn calls_are_allowed_and_parsed() {
 fn text_may_come_before_a_call_or_instead_of_one() {
     for format in ToolFormat::ALL {
         let text = " Use <tool_calls> or [TOOL] if a < b, or {\"name\": 1}. <tool_ \n";
-        let reply = write(model_for(format), &request(), text).unwrap();
+        let text = if format == ToolFormat::Harmony { text.trim_start() } else { text };
+        let reply = write(model_for(format), &request(), &answering(format, text)).unwrap();
         assert_eq!(reply, Reply { content: text.into(), ..Reply::default() }, "{format}");
         if format != ToolFormat::Llama3 {
-            let text = format!("Let me see.\n\n{}", written(format, &sample_calls(format)));
+            let text = announcing(format, "Let me see.") + &written(format, &sample_calls(format));
             let reply = write(model_for(format), &request(), &text).unwrap();
             assert_eq!((reply.content.as_str(), reply.json_calls()), ("Let me see.", sample_calls(format)));
         }
@@ -121,12 +160,12 @@ fn tool_choice_is_enforced() {
             write(model_for(format), &request, text).is_ok()
         };
         let texts = [
-            "Hello".to_owned(),
+            answering(format, "Hello"),
             written(format, std::slice::from_ref(&find)),
             written(format, std::slice::from_ref(&find_all)),
             written(format, &[find.clone(), find.clone()]),
         ];
-        let several = format != ToolFormat::Llama3;
+        let several = allows_several(format);
         let only_find = |required| ToolChoice::Allowed { names: vec!["find".into()], required };
         let cases = [
             (ToolChoice::None, None, [true, false, false, false]),
@@ -154,11 +193,11 @@ fn tools_and_a_response_format_allow_a_call_or_the_answer() {
         assert_eq!(reply.json_calls(), sample_calls(format), "{format}");
         for answer in [r#"{"name": "find"}"#, r#"{"name": "<tool_call> [TOOL_CALLS]"}"#] {
             assert_eq!(
-                write(chat, &request, answer),
+                write(chat, &request, &answering(format, answer)),
                 Ok(Reply { content: answer.into(), ..Reply::default() })
             );
         }
-        assert!(write(chat, &request, "Hello").is_err());
+        assert!(write(chat, &request, &answering(format, "Hello")).is_err());
     }
 }
 
@@ -239,6 +278,8 @@ fn whatever_the_grammar_allows_parses_to_valid_calls() {
             ToolFormat::Llama3 => "{\"name\":",
             ToolFormat::Mistral | ToolFormat::MistralArgs => "[TOOL_CALLS",
             ToolFormat::Granite => "<|tool_call|",
+            ToolFormat::Harmony => "<|channel|>commentary to=",
+            ToolFormat::Gemma4 => "<|tool_call>",
             _ => "<tool_call",
         };
         let mut num_calls = 0;
@@ -294,6 +335,12 @@ proptest! {
         let (reasoning, content, lead) = match format {
             ToolFormat::Hermes => ("é </thin 🙂", "Olá <tool 🙂", "<think>\né </thin 🙂\n</think>\n\nOlá <tool 🙂\n"),
             ToolFormat::Llama3 => ("", "", " "),
+            ToolFormat::Harmony => (
+                "é <|en 🙂",
+                "Olá <|e 🙂",
+                "<|channel|>analysis<|message|>é <|en 🙂<|end|><|start|>assistant\
+                 <|channel|>commentary<|message|>Olá <|e 🙂<|end|><|start|>assistant",
+            ),
             _ => ("", "Olá <tool 🙂", "Olá <tool 🙂\n"),
         };
         let chat = model_for(format);
@@ -318,4 +365,33 @@ fn granite_may_open_its_calls_in_plain_text() {
     let request = Conversation { tools: vec![tool("f", json!({"type": "object"}))], ..ask("Hi") };
     let text = "<tool_call>[{\"name\": \"f\", \"arguments\": {}}]";
     assert_eq!(write(model_for(ToolFormat::Granite), &request, text).unwrap().json_calls().len(), 1);
+}
+
+#[test]
+fn marked_arguments_nest_and_fall_back_on_json() {
+    let node = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "ação": {"type": "boolean"}}});
+    let properties = json!({
+        "chain": {"$ref": "#/$defs/node"}, "code": {"type": "string", "pattern": "^[A-Z]\"$"}, "empty": {"type": "string"},
+        "free": {"type": "object"}, "list": {"type": "array", "items": {"enum": ["c", null]}, "minItems": 2, "maxItems": 3},
+        "odd": {"type": "object", "properties": {"a b": {"type": "integer"}}},
+    });
+    let schema = json!({"properties": properties, "$defs": {"node": node}});
+    let request = Conversation { tools: vec![tool("f", schema)], ..ask("Hi") };
+    let call = |arguments: &str| {
+        let text = format!("<|tool_call>call:f{{{}}}<tool_call|>", arguments.replace('\'', "<|\"|>"));
+        write(model("marked"), &request, &text)
+    };
+    let reply = call(
+        r#"chain:{ação:true,next:{next:{}}},code:"A\"",empty:'',free:{a:[-1.5,'x\,"'],b:null},list:['c',null],odd:{"a b": 1}"#,
+    );
+    let expected = json!({
+        "chain": {"ação": true, "next": {"next": {}}}, "code": "A\"", "empty": "",
+        "free": {"a": [-1.5, "x\\,\""], "b": null}, "list": ["c", null], "odd": {"a b": 1},
+    });
+    assert_eq!(reply.unwrap().json_calls(), [("f", expected)]);
+    for wrong in
+        ["list:['c']", "list:['c','c','c','c']", "list:['c','d']", ",empty:''", "empty:'',", "code:'a'"]
+    {
+        assert!(call(wrong).is_err(), "{wrong}");
+    }
 }

@@ -3,6 +3,7 @@
 mod aid;
 mod calls;
 mod cases;
+mod channels;
 mod dialects;
 mod exact;
 mod fine_tunes;

@@ -22,7 +22,7 @@ pub static FOLDER: LazyLock<PathBuf> =
 pub static SMOLLM2: LazyLock<Chat> = LazyLock::new(|| Chat::load(&FOLDER, &Options::default()).unwrap());
 
 /// Each fixture template, with the format that it is written in.
-pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 8]> = LazyLock::new(|| {
+pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 10]> = LazyLock::new(|| {
     let templates = [
         ("hermes", ToolFormat::Hermes),
         ("tagged", ToolFormat::QwenXml),
@@ -30,15 +30,35 @@ pub static MODELS: LazyLock<[(&str, ToolFormat, Chat); 8]> = LazyLock::new(|| {
         ("short_ids", ToolFormat::Mistral),
         ("named_calls", ToolFormat::MistralArgs),
         ("asks_for_list", ToolFormat::Granite),
+        ("channels", ToolFormat::Harmony),
+        ("marked", ToolFormat::Gemma4),
         ("alternating", ToolFormat::Generic),
         ("python", ToolFormat::Generic),
     ];
     templates.map(|(name, format)| {
-        let options =
-            Options { template: Some(fixture(&format!("templates/{name}.jinja"))), tool_format: None };
-        (name, format, Chat::load(&FOLDER, &options).unwrap())
+        let template = fixture(&format!("templates/{name}.jinja"));
+        let options = Options { template: Some(template), tool_format: None };
+        let markers = match format {
+            ToolFormat::Harmony => "<|start|> <|end|> <|channel|> <|message|> <|constrain|> <|call|> <|return|>",
+            ToolFormat::Gemma4 => {
+                "<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|\"|>"
+            }
+            _ => return (name, format, Chat::load(&FOLDER, &options).unwrap()),
+        };
+        // Gemma 4's GGUF files do not call its markers special.
+        let tokenizer = tokenizer(|it| add_tokens(it, markers, format == ToolFormat::Harmony));
+        let folder = folder(&[("tokenizer.json", &tokenizer), ("config.json", r#"{"eos_token_id": 2}"#)]);
+        (name, format, Chat::load(folder.path(), &options).unwrap())
     })
 });
+
+fn add_tokens(tokenizer: &mut Value, markers: &str, is_special: bool) {
+    for (id, text) in (49152..).zip(markers.split(' ')) {
+        let mut marker = tokenizer["added_tokens"][0].clone();
+        (marker["id"], marker["content"], marker["special"]) = (id.into(), text.into(), is_special.into());
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(marker);
+    }
+}
 
 pub fn model(template: &str) -> &'static Chat {
     &MODELS.iter().find(|(name, ..)| *name == template).unwrap().2
@@ -188,7 +208,8 @@ pub fn ramble(chat: &Chat, request: &Conversation, start: &str, seed: u64) -> Re
     let mut constraint = output.constraint().expect("a constraint");
     let mut tokens = Vec::new();
     // Bare text ends only at a closing tag, which chance would never write.
-    let closing = chat.encode("\n</parameter>\n", false).unwrap();
+    let is_marked = chat.tool_format() == Some(ToolFormat::Gemma4);
+    let closing = chat.encode(if is_marked { "<|\"|>" } else { "\n</parameter>\n" }, false).unwrap();
     let mut planned = chat.encode(start, false).unwrap();
     let num_given = planned.len();
     for _ in 0..4000 {
