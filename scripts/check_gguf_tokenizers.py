@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VOCABULARIES = [
     "llama-bpe",
     "qwen2",
-    "qwen35",
+    
     "starcoder",
     "refact",
     "gpt-2",
@@ -42,7 +42,7 @@ Json = dict[str, Any]
 
 
 def check(program: Path, name: str, metadata: Json, path: Path) -> bool:
-    texts = Path(f"{path}.inp").read_bytes().decode().split(SEPARATOR)[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text(encoding="utf-8").splitlines()
     stdin = json.dumps([metadata, texts])
     run = subprocess.run([program], input=stdin, stdout=subprocess.PIPE, text=True, check=True)

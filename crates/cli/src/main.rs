@@ -8,6 +8,7 @@ mod check;
 mod config;
 mod gpu_check;
 mod ledger;
+mod models;
 mod output;
 mod serve;
 mod telemetry;
@@ -31,6 +32,8 @@ const FEATURES: &str = if cfg!(feature = "cuda") { "cpu, cuda" } else { "cpu" };
 enum Cli {
     /// Serve a model behind the OpenAI API
     Serve(Box<serve::Args>),
+    /// List the catalog's models, with those that fit and those that are downloaded
+    Models(models::Args),
     /// Run agents against any OpenAI-compatible server
     Agent {
         #[command(subcommand)]
@@ -80,6 +83,7 @@ fn run() -> anyhow::Result<ExitCode> {
     match cli {
         Cli::Serve(args) => serve::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Agent { command, traces } => traces.around("pavio-agent", || agent::run(*command, &config)),
+        Cli::Models(args) => models::run(args).map(|()| ExitCode::SUCCESS),
         Cli::Keys(command) => ledger::keys::run(*command).map(|()| ExitCode::SUCCESS),
         Cli::Audit(command) => ledger::audit::run(*command),
         Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry};
 
-use pavio_kernels::{BLOCK_SIZE, NO_BLOCK};
+use pavio_kernels::{BLOCK_SIZE, BlockMove, NO_BLOCK};
 use pavio_model::{CacheKind, MAX_CACHE_GROUPS};
 
-use crate::block_hash::BlockHash;
+use crate::{
+    block_hash::BlockHash,
+    host_pool::{HostPool, Withdrawn},
+};
 
 pub type BlockId = u32;
 
@@ -56,6 +59,7 @@ pub struct BlockPool {
     num_allocations: u64,
     num_releases: u64,
     to_wipe: Vec<BlockId>,
+    host: HostPool,
 }
 
 impl BlockPool {
@@ -70,7 +74,13 @@ impl BlockPool {
             num_allocations: 0,
             num_releases: 0,
             to_wipe: Vec::new(),
+            host: HostPool::default(),
         }
+    }
+
+    /// Cached blocks are evicted to the host's memory, which holds this many.
+    pub fn offload_to_host(&mut self, num_blocks: usize) {
+        self.host = HostPool::new(num_blocks);
     }
 
     pub fn groups(&self) -> &[CacheKind] {
@@ -104,6 +114,7 @@ impl BlockPool {
             if *offered.get() == [NO_BLOCK; MAX_CACHE_GROUPS] {
                 offered.remove();
             }
+            self.host.offload(id, (hash, group));
         }
         (block.num_holders, block.is_written) = (1, true);
         if block.num_claims > 0 {
@@ -122,7 +133,7 @@ impl BlockPool {
             let offered = self.offered(hash);
             let mut can_resume = true;
             for (group, kind) in self.groups.iter().enumerate() {
-                if offered[group] == NO_BLOCK {
+                if offered[group] == NO_BLOCK && !self.host.has((*hash, group)) {
                     if *kind == CacheKind::Full {
                         return num_cached;
                     }
@@ -141,17 +152,40 @@ impl BlockPool {
         self.cache.get(hash).copied().unwrap_or([NO_BLOCK; MAX_CACHE_GROUPS])
     }
 
-    /// A group's blocks for those hashes, or [`NO_BLOCK`] where the cache has none.
+    /// A group's blocks for those hashes, or [`NO_BLOCK`] where the device has none.
     pub fn cached(&self, group: usize, hashes: &[BlockHash]) -> impl Iterator<Item = BlockId> {
         hashes.iter().map(move |hash| self.offered(hash)[group])
     }
 
     pub fn is_held(&self, id: BlockId) -> bool {
-        self.blocks[id as usize].num_holders > 0
+        id != NO_BLOCK && self.blocks[id as usize].num_holders > 0
     }
 
-    /// Adds a holder to a cached block.
-    pub fn hold(&mut self, id: BlockId) {
+    /// Holds the blocks of each group's hashes, which are all [cached](Self::num_cached). The pool has free blocks for
+    /// those that come back from the host.
+    pub fn hold_cached(&mut self, hashes: &[&[BlockHash]]) -> Vec<Vec<BlockId>> {
+        let of_group = |(group, hashes): (usize, &&[BlockHash])| self.cached(group, hashes).collect();
+        let mut tables: Vec<Vec<_>> = hashes.iter().enumerate().map(of_group).collect();
+        // Making room for one must evict none of the others, from the device or from the host.
+        let mut offloaded = Vec::<(usize, usize, Withdrawn)>::new();
+        for (group, table) in tables.iter().enumerate() {
+            for (index, &id) in table.iter().enumerate() {
+                match self.host.withdraw((hashes[group][index], group)) {
+                    Some(withdrawn) => offloaded.push((group, index, withdrawn)),
+                    None => self.hold(id),
+                }
+            }
+        }
+        for (group, index, withdrawn) in offloaded {
+            let id = self.allocate().expect("the free blocks were counted");
+            self.host.restore(withdrawn, id);
+            self.publish(id, hashes[group][index], group);
+            tables[group][index] = id;
+        }
+        tables
+    }
+
+    fn hold(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.num_holders == 0 {
             self.evictable.remove(&block.rank());
@@ -168,6 +202,7 @@ impl BlockPool {
         let offered = &mut self.cache.entry(hash).or_insert([NO_BLOCK; MAX_CACHE_GROUPS])[group];
         if *offered == NO_BLOCK {
             (*offered, block.content) = (id, Some((hash, group)));
+            self.host.forget((hash, group));
         }
     }
 
@@ -250,6 +285,7 @@ impl BlockPool {
     pub fn clear_cache(&mut self) {
         self.drop_claims(|_| true);
         self.cache.clear();
+        self.host.clear();
         self.blank.extend(std::mem::take(&mut self.evictable).into_values());
         for (id, block) in (0..).zip(&mut self.blocks) {
             (block.content, block.must_wipe) = (None, block.is_written);
@@ -260,6 +296,10 @@ impl BlockPool {
     /// For held blocks that are not in the cache.
     pub fn wipe_on_release(&mut self, ids: &[BlockId]) {
         ids.iter().for_each(|&id| self.blocks[id as usize].must_wipe = true);
+    }
+
+    pub fn take_moves(&mut self) -> Vec<BlockMove> {
+        self.host.take_moves()
     }
 
     /// The blocks that have come free and that the caller must now wipe.

@@ -18,6 +18,7 @@ mod block_hash;
 mod block_pool;
 mod generation;
 mod handle;
+mod host_pool;
 mod model;
 mod options;
 mod queue;

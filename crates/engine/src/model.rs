@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use pavio_kernels::{Array, Runner, StagedBatch, StateChange, StateCounts, StepLimits};
+use pavio_kernels::{Array, BlockMove, Runner, StagedBatch, StateChange, StateCounts, StepLimits};
 use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheLayout, Decoder, KvCache, ModelError};
 
 use crate::{EngineOptions, TokenId};
@@ -40,6 +40,8 @@ pub trait Model: Send {
     /// Overwrites all that these blocks hold.
     fn wipe(&mut self, blocks: &[u32]) -> Result<()>;
 
+    fn move_blocks(&mut self, moves: &[BlockMove]) -> Result<()>;
+
     fn change_state(&mut self, change: StateChange) -> Result<()>;
 
     /// An adapter for which the steps' memory cannot be had is refused here, and not in a step.
@@ -55,7 +57,9 @@ impl CachedDecoder {
     pub fn new(decoder: Decoder, options: &EngineOptions) -> Result<Self> {
         let states =
             StateCounts { num_slots: options.limits.max_sequences, num_snapshots: options.num_snapshots };
-        Ok(Self { cache: decoder.new_cache(options.num_blocks, states)?, decoder })
+        let mut cache = decoder.new_cache(options.num_blocks, states)?;
+        cache.reserve_host_blocks(options.num_host_blocks)?;
+        Ok(Self { cache, decoder })
     }
 }
 
@@ -81,6 +85,10 @@ impl Model for CachedDecoder {
 
     fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
         self.cache.wipe(blocks)
+    }
+
+    fn move_blocks(&mut self, moves: &[BlockMove]) -> Result<()> {
+        self.cache.move_blocks(moves)
     }
 
     fn change_state(&mut self, change: StateChange) -> Result<()> {

@@ -6,6 +6,8 @@ use pavio_kernels::{Backend, StepLimits};
 pub struct EngineOptions {
     /// The KV pool, which holds at least one context.
     pub num_blocks: usize,
+    /// Those in the host's memory, to which a GPU evicts its cached blocks.
+    pub num_host_blocks: usize,
     /// The recurrent states that the prefix cache holds, if the model has any.
     pub num_snapshots: usize,
     pub limits: StepLimits,

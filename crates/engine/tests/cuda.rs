@@ -243,3 +243,26 @@ fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter(
     assert!(error_of(&model.engine, requests) < 0.001);
     assert_eq!(gpu.free_memory().unwrap(), free_bytes);
 }
+
+#[test]
+fn evicted_blocks_come_back_from_the_host_until_they_are_erased() {
+    let _turn = take_turn();
+    let (model, options) = ("tiny-llama", EngineOptions { num_blocks: 8, num_host_blocks: 32, ..OPTIONS });
+    let (engine, cases) = (start(model, CARD, F32, options), cases(model));
+    let case = cases.iter().max_by_key(|case| case.prompt.len()).unwrap();
+    let after_others = || {
+        for token in 1..3 {
+            run_together(
+                &engine,
+                [EngineRequest { prompt: vec![token; 112], max_tokens: 1, ..greedy(case) }],
+            );
+        }
+        run_together(&engine, [greedy(case)]).remove(0)
+    };
+    assert_eq!(after_others().num_cached_tokens, 0);
+    let restored = after_others();
+    assert!(restored.num_cached_tokens >= 32 && restored.num_cached_tokens + 16 >= case.prompt.len());
+    assert!(largest_error(&restored.logprobs, &case.logprobs) < 1e-3);
+    engine.clear_cache();
+    assert_eq!(after_others().num_cached_tokens, 0);
+}

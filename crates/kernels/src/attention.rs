@@ -60,6 +60,23 @@ pub struct QkNorm<'a> {
     pub key: Option<&'a RmsNorm>,
 }
 
+/// A copy between a block on the card and one in the host's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockMove {
+    Offload {
+        block: u32,
+        host_block: u32,
+    },
+    Restore {
+        host_block: u32,
+        block: u32,
+    },
+    /// Overwrites the host's first blocks with zeros.
+    WipeHost {
+        num_blocks: u32,
+    },
+}
+
 /// Keys and values, in blocks. Layers of different cache groups may share one, since a block serves one group at a time.
 pub struct KvStore {
     backend: Backend,
@@ -106,6 +123,26 @@ impl KvStore {
     pub fn plain(cpu: &Backend, dtype: DType, heads: Heads, num_blocks: usize) -> Result<Self> {
         let store = Store::Plain(reference::KvSlots::new(dtype, heads, num_blocks)?);
         Ok(Self { backend: cpu.clone(), shapes: vec![heads], num_blocks, store })
+    }
+
+    /// Gives a store on a GPU room for that many blocks in the host's memory.
+    pub fn reserve_host_blocks(&mut self, num_blocks: usize) -> Result<()> {
+        match &mut self.store {
+            _ if num_blocks == 0 => Ok(()),
+            #[cfg(feature = "cuda")]
+            Store::Cuda(pages) => pages.reserve_host_blocks(num_blocks),
+            _ => bail!("only a GPU offloads blocks to the host"),
+        }
+    }
+
+    /// Queues the moves in order.
+    pub fn move_blocks(&mut self, moves: &[BlockMove]) -> Result<()> {
+        match &mut self.store {
+            _ if moves.is_empty() => Ok(()),
+            #[cfg(feature = "cuda")]
+            Store::Cuda(pages) => moves.iter().try_for_each(|&it| pages.move_block(it)),
+            _ => bail!("only a GPU offloads blocks to the host"),
+        }
     }
 
     /// Overwrites blocks with zeros.

@@ -44,7 +44,7 @@ mod spec;
 mod updates;
 
 pub use array::{Array, Columns};
-pub use attention::{KvStore, QkNorm, Rope};
+pub use attention::{BlockMove, KvStore, QkNorm, Rope};
 pub use backend::Backend;
 pub use batch::{Batch, StagedBatch};
 pub use candle_core::DType;

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{BLOCK_SIZE, Caches, Heads, KvStore, Precision, StateChange, StateStore};
+use pavio_kernels::{BLOCK_SIZE, BlockMove, Caches, Heads, KvStore, Precision, StateChange, StateStore};
 
 /// Each adds a table to every sequence, which a GPU is sent at every step.
 pub const MAX_CACHE_GROUPS: usize = 12;
@@ -216,6 +216,14 @@ impl KvCache {
     /// Overwrites blocks with zeros.
     pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
         self.stores.iter_mut().try_for_each(|store| store.wipe(blocks))
+    }
+
+    pub fn reserve_host_blocks(&mut self, num_blocks: usize) -> Result<()> {
+        self.stores.iter_mut().try_for_each(|store| store.reserve_host_blocks(num_blocks))
+    }
+
+    pub fn move_blocks(&mut self, moves: &[BlockMove]) -> Result<()> {
+        self.stores.iter_mut().try_for_each(|store| store.move_blocks(moves))
     }
 
     pub fn change_state(&mut self, change: StateChange) -> Result<()> {

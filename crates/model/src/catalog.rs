@@ -12,6 +12,8 @@ pub struct CatalogEntry {
     pub name: String,
     pub repository: String,
     memory: ByteSize,
+    cpu_memory: Option<ByteSize>,
+    pub verified: String,
     pub tool_format: Option<String>,
     cpu_quantize: Option<Format>,
     #[serde(default)]
@@ -28,6 +30,15 @@ enum Format {
 }
 
 impl CatalogEntry {
+    /// What it needs under its short name, with room for a useful context.
+    pub fn memory(&self, is_gpu: bool) -> ByteSize {
+        self.cpu_memory.filter(|_| !is_gpu).unwrap_or(self.memory)
+    }
+
+    pub fn fits(&self, is_gpu: bool, free_bytes: u64) -> bool {
+        self.memory(is_gpu).as_u64() <= free_bytes
+    }
+
     /// The number format on a CPU, when the user names none.
     pub fn cpu_quantization(&self) -> Option<Quantization> {
         self.cpu_quantize.map(|format| match format {
@@ -70,7 +81,7 @@ impl Catalog {
         let names = if is_gpu { &self.defaults.gpu } else { &self.defaults.cpu };
         let mut entries = names.iter().filter_map(|name| self.find(name));
         let smallest = entries.next_back().expect("a test reads the catalog");
-        entries.find(|entry| entry.memory.as_u64() <= free_bytes).unwrap_or(smallest)
+        entries.find(|entry| entry.fits(is_gpu, free_bytes)).unwrap_or(smallest)
     }
 }
 
@@ -79,12 +90,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_default_is_the_largest_that_the_device_holds() {
-        let default =
-            |is_gpu, gib: u64| Catalog::built_in().default_for(is_gpu, gib << 30).repository.as_str();
-        assert_eq!(default(false, 64), "HuggingFaceTB/SmolLM3-3B");
-        assert_eq!(default(true, 23), "Qwen/Qwen3-8B");
-        assert_eq!(default(true, 15), "Qwen/Qwen3-4B");
-        assert_eq!(default(true, 2), "HuggingFaceTB/SmolLM2-1.7B-Instruct");
+    fn the_default_is_the_best_that_the_device_holds() {
+        let default = |is_gpu, gib: u64| Catalog::built_in().default_for(is_gpu, gib << 30).name.as_str();
+        assert_eq!(
+            [64, 5, 4, 1].map(|gib| default(false, gib)),
+            ["smollm3-3b", "smollm3-3b", "granite-3.1-1b", "smollm2-360m"]
+        );
+        assert_eq!(
+            [23, 15, 7, 2].map(|gib| default(true, gib)),
+            ["qwen3.5-27b", "qwen3.5-9b", "smollm2-1.7b", "smollm2-360m"]
+        );
     }
 }

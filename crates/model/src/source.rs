@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::{
     AdapterConfig, Catalog, Checkpoint, ModelConfig, ModelError, adapter,
     checkpoint::{self, Gguf, GgufFile, Shard},
-    hub::{Freshness, Snapshot},
+    hub::{self, Freshness, Snapshot},
 };
 
 /// A model's or an adapter's folder, or a GGUF file. A folder from Hugging Face has only the small files at first, so
@@ -66,6 +66,18 @@ impl Source {
             }
         };
         Ok(Self { place, snapshot: Some(snapshot) })
+    }
+
+    /// Whether all the weights of a Hugging Face id, or of `id/file.gguf`, are in the cache. It asks nothing of the hub.
+    pub fn is_downloaded(id: &str) -> bool {
+        match id.splitn(3, '/').collect::<Vec<_>>()[..] {
+            [owner, name, file] => hub::cached_folder(&format!("{owner}/{name}"), Some(file))
+                .is_some_and(|folder| folder.join(file).exists()),
+            _ => hub::cached_folder(id, None).is_some_and(|folder| {
+                checkpoint::file_names(&folder)
+                    .is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
+            }),
+        }
     }
 
     /// A name without its `@revision`, and that. In a path, an `@` is a character like any other.

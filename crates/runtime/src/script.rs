@@ -174,6 +174,10 @@ impl Model for ScriptedModel {
     }
 
     /// It keeps nothing in its blocks.
+    fn move_blocks(&mut self, _: &[pavio_kernels::BlockMove]) -> candle_core::Result<()> {
+        Ok(())
+    }
+
     fn wipe(&mut self, _: &[u32]) -> candle_core::Result<()> {
         Ok(())
     }

@@ -89,6 +89,9 @@ pub struct ModelFlags {
     /// The size of the KV cache, such as 512MiB or 4GiB [default: the free memory on a GPU, at most 2GiB on a CPU]
     #[arg(long, value_name = "SIZE")]
     kv_memory: Option<ByteSize>,
+    /// The host's memory for cached blocks that a GPU evicts; 0 keeps none [default: an eighth of what is free, at most 8GiB]
+    #[arg(long, value_name = "SIZE")]
+    host_cache: Option<ByteSize>,
     /// Tile sizes for the CUDA kernels, as `pavio gpu-check` prints them
     #[arg(long, value_name = "TILES")]
     cuda_tiles: Option<Tiles>,
@@ -129,6 +132,7 @@ impl ModelFlags {
             has_int8_cache: self.kv_dtype == KvDtype::Int8,
             max_context: self.max_context,
             kv_bytes: self.kv_memory.map(|size| size.as_u64()),
+            host_cache_bytes: self.host_cache.map(|size| size.as_u64()),
             chat: pavio_chat::Options { template: self.chat_template.clone(), tool_format: self.tool_format },
             cache_dir: self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("pavio"))),
             report: |label, value| super::report(label, value),

@@ -56,15 +56,14 @@ impl BlockTables {
 
     /// Takes from the cache what a sequence needs of the blocks that [are there](BlockPool::num_cached).
     pub fn resume(cached: &[BlockHash], pool: &mut BlockPool) -> Self {
-        let table = |(group, &kind): (usize, &CacheKind)| {
-            let first_held = kind.first_block(cached.len() * BLOCK_SIZE);
-            let mut ids = vec![NO_BLOCK; first_held];
-            ids.extend(pool.cached(group, &cached[first_held..]));
-            BlockTable { kind, ids, first_held }
+        let kinds = pool.groups().to_vec();
+        let first_held = |kind: CacheKind| kind.first_block(cached.len() * BLOCK_SIZE);
+        let held = pool.hold_cached(&Vec::from_iter(kinds.iter().map(|&kind| &cached[first_held(kind)..])));
+        let table = |(kind, held): (CacheKind, Vec<BlockId>)| {
+            let first_held = first_held(kind);
+            BlockTable { kind, ids: [vec![NO_BLOCK; first_held], held].concat(), first_held }
         };
-        let tables = Self(pool.groups().iter().enumerate().map(table).collect());
-        tables.held().for_each(|id| pool.hold(id));
-        tables
+        Self(kinds.into_iter().zip(held).map(table).collect())
     }
 
     pub fn by_group(&self) -> &[BlockTable] {

@@ -13,7 +13,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use pavio_kernels::{StateChange, StateCounts, StepLimits};
+use pavio_kernels::{BlockMove, StateChange, StateCounts, StepLimits};
 use pavio_model::CacheKind;
 
 use self::recurrence::Cached;
@@ -88,6 +88,11 @@ impl Scheduler {
         assert!(self.pools.blocks.groups().iter().all(|&kind| kind == CacheKind::Full));
         self.pools.states =
             Some(StatePool::new(StateCounts { num_slots: self.limits.max_sequences, num_snapshots }));
+        self
+    }
+
+    pub fn with_host_blocks(mut self, num_blocks: usize) -> Self {
+        self.pools.blocks.offload_to_host(num_blocks);
         self
     }
 
@@ -251,6 +256,11 @@ impl Scheduler {
         self.pools.states.iter_mut().for_each(StatePool::clear_cache);
         let waiting = self.waiting.values_mut().flat_map(BTreeMap::values_mut);
         self.running.iter_mut().chain(waiting).for_each(|sequence| sequence.is_cacheable = false);
+    }
+
+    /// What must be copied between the device and the host, in order, before anything else changes the blocks.
+    pub fn take_block_moves(&mut self) -> Vec<BlockMove> {
+        self.pools.blocks.take_moves()
     }
 
     /// Free blocks that still hold something from before the cache was cleared.

@@ -51,7 +51,8 @@ impl Worker {
     pub fn new(mut model: Box<dyn Model>, options: &EngineOptions, pace: Pace) -> Result<Self> {
         let stats = Stats { num_blocks: options.num_blocks, ..Stats::default() };
         let layout = model.cache_layout();
-        let scheduler = Scheduler::new(options.num_blocks, layout.groups(), options.limits, pace.cheap_rows);
+        let scheduler = Scheduler::new(options.num_blocks, layout.groups(), options.limits, pace.cheap_rows)
+            .with_host_blocks(options.num_host_blocks);
         let has_state = layout.caches().has_state;
         Ok(Self {
             adapters: Vec::new(),
@@ -115,6 +116,7 @@ impl Worker {
 
     /// Makes the changes to the caches' memory that the scheduler has decided on.
     fn update_caches(&mut self) -> Result<()> {
+        self.model.move_blocks(&self.scheduler.take_block_moves())?;
         self.model.wipe(&self.scheduler.take_blocks_to_wipe())?;
         self.scheduler.take_state_changes().into_iter().try_for_each(|change| self.model.change_state(change))
     }

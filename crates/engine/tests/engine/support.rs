@@ -34,6 +34,7 @@ pub fn cases(model: &str) -> Vec<Case> {
 pub const OPTIONS: EngineOptions = EngineOptions {
     num_snapshots: 8,
     num_blocks: 64,
+    num_host_blocks: 0,
     limits: StepLimits { max_tokens: 48, max_sequences: 8, max_context: 128 },
     num_tokens: usize::MAX,
     max_queue: 64,

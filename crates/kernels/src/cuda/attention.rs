@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result};
+use candle_core::{DType, Result, bail};
 use cudarc::driver::DeviceRepr;
 
 use super::{
@@ -10,8 +10,10 @@ use super::{
     batch::CacheBounds,
     gpu::{Address, Gpu, Grid, WARP},
     memory::{Buffer, Purpose},
+    offload::HostBlocks,
     plan::SPLIT_TOKENS,
 };
+use crate::BlockMove;
 use crate::spec::{self, Attention, BLOCK_SIZE, Heads, Norm, Precision};
 
 // As in the kernels.
@@ -75,6 +77,8 @@ pub(crate) struct KvPages {
     /// `[blocks, parts, kv heads, key | value, page]`, so that a head's part of a block is one run of memory.
     /// It starts unset: no kernel reads a slot past a context.
     cache: Buffer,
+    /// Dropped after `cache`, which waits for the copies that use it.
+    host: Option<HostBlocks>,
 }
 
 /// A page of keys and one of values for each warp.
@@ -122,7 +126,24 @@ impl KvPages {
                 gpu.allow_shared_bytes(name, dtype, staging_bytes(dim, dtype))?;
             }
         }
-        Ok(Self { precision, num_blocks, block_bytes, cache: Buffer::new(gpu, num_blocks * block_bytes)? })
+        Ok(Self {
+            precision,
+            num_blocks,
+            block_bytes,
+            cache: Buffer::new(gpu, num_blocks * block_bytes)?,
+            host: None,
+        })
+    }
+
+    pub fn reserve_host_blocks(&mut self, num_blocks: usize) -> Result<()> {
+        self.cache.gpu.synchronize()?;
+        self.host = Some(HostBlocks::new(&self.cache, self.block_bytes, num_blocks)?);
+        Ok(())
+    }
+
+    pub fn move_block(&mut self, change: BlockMove) -> Result<()> {
+        let Some(host) = &mut self.host else { bail!("the cache has no blocks in the host's memory") };
+        host.apply(change, &self.cache)
     }
 
     pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {

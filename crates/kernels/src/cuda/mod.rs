@@ -27,6 +27,7 @@ mod gpu;
 mod low_rank;
 mod matrix;
 mod memory;
+mod offload;
 mod plan;
 mod pointwise;
 mod product;

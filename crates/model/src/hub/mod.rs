@@ -50,6 +50,22 @@ pub enum Freshness {
     Newest,
 }
 
+/// The folder of the commit that would be served with no request, if there is one.
+pub fn cached_folder(id: &str, file: Option<&str>) -> Option<PathBuf> {
+    let cache = Cache::of(id);
+    Some(cache.snapshot(&known_commit(&cache, DEFAULT_BRANCH, file)?))
+}
+
+fn pin_of(revision: &str, file: Option<&str>) -> String {
+    file.map_or(revision.to_owned(), |file| format!("{revision}:{file}"))
+}
+
+/// The pinned commit, or else one whose weights another program has downloaded.
+fn known_commit(cache: &Cache, revision: &str, file: Option<&str>) -> Option<String> {
+    let downloaded = || cache.reference(revision).filter(|it| cache.has_weights(it, file));
+    cache.pinned(&pin_of(revision, file)).or_else(downloaded)
+}
+
 /// One commit of a repository, in the cache.
 pub struct Snapshot {
     id: String,
@@ -78,13 +94,10 @@ impl Snapshot {
                 return Err(Failure::BadRevision);
             }
             let (cache, client) = (Cache::of(id), Client::new(id)?);
-            let pin = file.map_or(revision.to_owned(), |file| format!("{revision}:{file}"));
+            let pin = pin_of(revision, file);
             let known = match freshness {
                 _ if cache::is_commit(revision) => Some(revision.to_lowercase()),
-                Freshness::Pinned => {
-                    let downloaded = || cache.reference(revision).filter(|it| cache.has_weights(it, file));
-                    cache.pinned(&pin).or_else(downloaded)
-                }
+                Freshness::Pinned => known_commit(&cache, revision, file),
                 Freshness::Newest => None,
             };
             let (commit, newest_names) = match known {

@@ -21,6 +21,11 @@ const MAX_ADAPTER_BYTES: u64 = 2 << 30;
 /// They get no more than one part in this many of what the KV cache could have.
 const ADAPTER_SHARE: u64 = 5;
 
+/// By default, the blocks that a GPU evicts take one part in this many of the host's free memory, up to these bytes and
+/// twice the card's own pool.
+const HOST_CACHE_SHARE: u64 = 8;
+const MAX_HOST_CACHE_BYTES: u64 = 8 << 30;
+
 /// What stays free on a GPU for the driver, and for the kernels that cuBLAS loads as it meets new shapes.
 pub(crate) const SPARE_BYTES: u64 = 256 << 20;
 
@@ -191,6 +196,14 @@ impl MemoryPlan {
             states,
             adapter_bytes,
         })
+    }
+
+    /// The blocks in the host's memory that a GPU offloads to, given the bytes that the user asked for.
+    pub fn num_host_blocks(&self, wanted_bytes: Option<u64>) -> usize {
+        let usual =
+            (self.request.host_bytes / HOST_CACHE_SHARE).min(MAX_HOST_CACHE_BYTES).min(2 * self.kv_bytes);
+        let bytes = if self.request.is_gpu { wanted_bytes.unwrap_or(usual) } else { 0 };
+        (bytes / (self.kv_bytes / self.num_blocks as u64)).min(u32::MAX.into()) as usize
     }
 
     /// There is a slot for each of the limits' sequences, if the model has recurrent layers.

@@ -230,6 +230,7 @@ impl<'a> FoundModel<'a> {
     pub fn engine_options(&self, plan: &MemoryPlan, max_queue: usize) -> EngineOptions {
         EngineOptions {
             num_blocks: plan.num_blocks,
+            num_host_blocks: plan.num_host_blocks(self.settings.host_cache_bytes),
             num_snapshots: plan.states().num_snapshots,
             limits: plan.limits,
             num_tokens: self.chat.vocab_size(),

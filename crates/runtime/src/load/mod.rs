@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::thread;
 
+use bytesize::ByteSize;
 use pavio_chat::{Chat, Level};
 use pavio_engine::{Engine, Pace};
 use pavio_kernels::Backend;
@@ -141,6 +142,11 @@ impl Loader<'_> {
         });
         let (engine, plan) = started?;
         self.settings.report("memory", plan);
+        if let num_blocks @ 1.. = plan.num_host_blocks(self.settings.host_cache_bytes) {
+            let size = ByteSize(num_blocks as u64 * model.config.cache.block_bytes(model.precision));
+            self.settings
+                .report("host cache", format_args!("{size}, for the cached blocks that the card evicts"));
+        }
         self.settings.report("context", model.describe_context(&plan));
         base.checkpoint.check_unchanged()?;
         let model = ServedModel::new(model.chat.into(), fingerprint?, precision);

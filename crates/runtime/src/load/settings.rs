@@ -69,6 +69,8 @@ pub struct Settings {
     pub has_int8_cache: bool,
     pub max_context: Option<usize>,
     pub kv_bytes: Option<u64>,
+    /// The host's memory for the cached blocks that a GPU evicts.
+    pub host_cache_bytes: Option<u64>,
     /// They hold for the base and for every adapter.
     pub chat: pavio_chat::Options,
     /// For quantized weights and files' digests. `None` keeps neither.
@@ -90,6 +92,7 @@ impl Default for Settings {
             has_int8_cache: false,
             max_context: None,
             kv_bytes: None,
+            host_cache_bytes: None,
             chat: pavio_chat::Options::default(),
             cache_dir: None,
             report: |_, _| (),

@@ -113,9 +113,11 @@ proptest! {
         spare_tokens in 0..70_usize,
         actions in prop::collection::vec(action(), 0..150),
         ends_by_clearing: bool,
+        num_host_blocks in prop_oneof![Just(0), 1..40_usize],
         num_snapshots in prop::option::weighted(0.6, 0..6_usize),
     ) {
-        let mut world = World::with_groups(&groups, blocks_per_group * groups.len(), max_sequences + spare_tokens, max_sequences);
+        let mut world = World::with_groups(&groups, blocks_per_group * groups.len(), max_sequences + spare_tokens, max_sequences)
+            .with_host_blocks(num_host_blocks);
         if let Some(num_snapshots) = num_snapshots.filter(|_| groups.iter().all(|&kind| kind == CacheKind::Full)) {
             world = world.with_states(num_snapshots);
         }
@@ -125,6 +127,7 @@ proptest! {
         }
         world.drain();
         prop_assert!(!ends_by_clearing || world.slots.is_empty(), "keys and values outlast a cleared cache");
+        prop_assert!(!ends_by_clearing || world.host_slots.is_empty(), "the host's blocks outlast a cleared cache");
         prop_assert!(!ends_by_clearing || world.states.is_empty(), "a state outlasts a cleared cache");
     }
 }
@@ -228,4 +231,18 @@ fn running_out_of_blocks_preempts_the_youngest() {
     world.step(Step::default());
     assert_eq!((world.scheduler.num_preemptions(), world.scheduler.waiting().next()), (1, Some(youngest)));
     world.drain();
+}
+
+#[test]
+fn an_evicted_prefix_comes_back_from_the_host_for_as_long_as_that_holds_it() {
+    let next_turn_cost = |num_host_blocks, has_states: bool| {
+        let world = World::new(8, 256, 8).with_host_blocks(num_host_blocks);
+        let mut world = if has_states { world.with_states(64) } else { world };
+        world.cost(ask(1, 97, 0));
+        (0..4).for_each(|index| _ = world.cost(ask(100 + index, 64, 0)));
+        world.cost(ask(1, 97, 0))
+    };
+    // The card ends with 8 of the 22 blocks. The prompt's last are the first to leave the host.
+    assert_eq!([0, 8, 12, 14].map(|num_blocks| next_turn_cost(num_blocks, false)), [97, 97, 33, 1]);
+    assert_eq!(next_turn_cost(14, true), 1);
 }

@@ -48,6 +48,8 @@ pub struct World {
     pub scheduler: Scheduler,
     /// Each with the cache group that wrote it.
     pub slots: HashMap<usize, (usize, u64)>,
+    /// The same for the blocks in the host's memory.
+    pub host_slots: HashMap<usize, (usize, u64)>,
     pub states: States,
     pub live: BTreeMap<SequenceId, Live>,
     /// The sequences whose tokens are read after the next step is planned.
@@ -89,6 +91,7 @@ impl World {
                 ..Scheduler::new(num_blocks, groups, limits, CHEAP_ROWS)
             },
             slots: HashMap::new(),
+            host_slots: HashMap::new(),
             states: States::default(),
             live: BTreeMap::new(),
             unread: Vec::new(),
@@ -99,6 +102,29 @@ impl World {
 
     pub fn with_states(self, num_snapshots: usize) -> Self {
         Self { scheduler: self.scheduler.with_states(num_snapshots), ..self }
+    }
+
+    pub fn with_host_blocks(self, num_blocks: usize) -> Self {
+        Self { scheduler: self.scheduler.with_host_blocks(num_blocks), ..self }
+    }
+
+    fn move_blocks(&mut self) {
+        let slots = |from: u32, to: u32| {
+            (0..BLOCK_SIZE).map(move |at| (from as usize * BLOCK_SIZE + at, to as usize * BLOCK_SIZE + at))
+        };
+        for change in self.scheduler.take_block_moves() {
+            match change {
+                BlockMove::Offload { block, host_block } => {
+                    self.host_slots.extend(slots(block, host_block).map(|(from, to)| (to, self.slots[&from])))
+                }
+                BlockMove::Restore { host_block, block } => {
+                    self.slots.extend(slots(host_block, block).map(|(from, to)| (to, self.host_slots[&from])))
+                }
+                BlockMove::WipeHost { num_blocks } => {
+                    self.host_slots.retain(|slot, _| slot / BLOCK_SIZE >= num_blocks as usize)
+                }
+            }
+        }
     }
 
     pub fn add(&mut self, mut ask: Ask) -> SequenceId {
@@ -121,6 +147,7 @@ impl World {
 
     /// Wipes what is due, and checks the books.
     pub fn settle(&mut self) {
+        self.move_blocks();
         self.states.change(self.scheduler.take_state_changes());
         let wiped = self.scheduler.take_blocks_to_wipe();
         self.slots.retain(|slot, _| !wiped.contains(&((slot / BLOCK_SIZE) as BlockId)));
@@ -161,6 +188,7 @@ impl World {
             tokens.map(|token| Guess { token, chance: step.chance }).collect()
         });
         let planned: Vec<_> = planned.iter().map(|it| it.id).collect();
+        self.move_blocks();
         self.states.change(self.scheduler.take_state_changes());
         let planned: Vec<_> = planned.into_iter().map(|id| self.scheduler.sequence(id)).collect();
 
