@@ -22,7 +22,6 @@ ROOT = Path(__file__).resolve().parent.parent
 VOCABULARIES = [
     "llama-bpe",
     "qwen2",
-    
     "starcoder",
     "refact",
     "gpt-2",

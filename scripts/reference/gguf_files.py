@@ -69,15 +69,14 @@ TABLE_FORMATS = {
 }
 
 
-def convert(folder: Path, path: Path, file_type: str) -> None:
+def convert(folder: Path, path: Path, file_type: str, has_draft_head: bool = False) -> None:
     # Gemma's converter counts the tokens here.
     tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     converter = conversion.get_model_class(
         json.loads((folder / "config.json").read_text())["architectures"][0]
     )
-    # No fixture has a draft head.
-    converter.no_mtp = True
+    converter.no_mtp = not has_draft_head
     converter.set_vocab = converter._set_vocab_none
     converter(folder, gguf.LlamaFileType[file_type], path, model_name=path.stem).write()
 

@@ -61,6 +61,8 @@ pub struct Generation {
     forced: Option<VecDeque<TokenId>>,
     /// Made when the choice first runs, so that a long queue holds no indexes.
     drafter: Option<Drafter>,
+    /// Those of the model's draft head, until the next token.
+    head_guesses: Vec<Guess>,
     /// False once the cache has been cleared, which must leave nothing of this request behind.
     may_enter_history: bool,
 }
@@ -90,6 +92,7 @@ impl Generation {
             num_generated: 0,
             forced: None,
             drafter: None,
+            head_guesses: Vec::new(),
             may_enter_history: true,
         }
     }
@@ -152,7 +155,22 @@ impl Generation {
         if !self.forced().is_empty() {
             return self.forced().iter().take(most).map(|&token| Guess { token, chance: 1.0 }).collect();
         }
-        self.drafter().map(|drafter| drafter.guesses(history).take(most).collect()).unwrap_or_default()
+        let mut guesses: Vec<_> =
+            self.drafter().map(|drafter| drafter.guesses(history).collect()).unwrap_or_default();
+        let promise = |guesses: &[Guess]| guesses.iter().map(|guess| guess.chance).sum::<f32>();
+        if promise(&self.head_guesses) > promise(&guesses) {
+            guesses.clone_from(&self.head_guesses);
+        }
+        guesses.truncate(most);
+        guesses
+    }
+
+    pub fn wants_guesses(&self) -> bool {
+        self.request.speculates && self.room() > 1
+    }
+
+    pub fn take_guesses(&mut self, of_draft_head: Vec<Guess>) {
+        self.head_guesses = of_draft_head;
     }
 
     fn drafter(&mut self) -> Option<&mut Drafter> {
@@ -258,6 +276,7 @@ impl Generation {
         if let Some(drafter) = self.drafter() {
             drafter.push(id, was_forced);
         }
+        self.head_guesses.clear();
         self.num_generated += 1;
         self.adjustments().count(id);
         self.send(Event::Token { choice: self.index, id, logprobs });

@@ -30,7 +30,7 @@ mod stats;
 mod worker;
 
 pub use handle::Engine;
-pub use model::{Member, Model};
+pub use model::{DraftHead, Member, Model};
 pub use options::{EngineOptions, Pace};
 pub use pavio_kernels::BLOCK_SIZE;
 pub use pavio_model::Adapter;

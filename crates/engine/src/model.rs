@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
-use pavio_kernels::{Array, BlockMove, Runner, StagedBatch, StateChange, StateCounts, StepLimits};
-use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheLayout, Decoder, KvCache, ModelError};
+use pavio_kernels::{
+    Array, Batch, BlockMove, Draw, Query, Runner, Sampled, Scored, StagedBatch, StateChange, StateCounts,
+    StepLimits,
+};
+use pavio_model::{Adapter, AdapterRows, AdapterWeights, CacheLayout, Decoder, Hidden, KvCache, ModelError};
 
 use crate::{EngineOptions, TokenId};
 
@@ -37,6 +40,10 @@ pub trait Model: Send {
     /// As [`Decoder::forward`]. `members` are in the order of the batch.
     fn forward(&mut self, batch: &StagedBatch, members: &[Member]) -> Result<Option<Array>>;
 
+    fn draft_head(&mut self) -> Option<&mut dyn DraftHead> {
+        None
+    }
+
     /// Overwrites all that these blocks hold.
     fn wipe(&mut self, blocks: &[u32]) -> Result<()>;
 
@@ -48,9 +55,25 @@ pub trait Model: Send {
     fn load_adapter(&mut self, weights: AdapterWeights, runner: &mut Runner) -> Result<Adapter, ModelError>;
 }
 
+/// A model's own source of guesses.
+pub trait DraftHead {
+    /// The time of one guess, as a share of a step's.
+    fn cost(&self) -> f32;
+
+    /// As [`Decoder::draft`]. It gives each logit row's likeliest token below `num_tokens`, with its probability.
+    fn guess(
+        &mut self,
+        batch: &Batch,
+        hidden: &Hidden,
+        num_tokens: usize,
+    ) -> Result<Vec<Option<(TokenId, f32)>>>;
+}
+
 pub(crate) struct CachedDecoder {
     decoder: Decoder,
     cache: KvCache,
+    /// With the cost of a guess.
+    draft_runner: Option<(Runner, f32)>,
 }
 
 impl CachedDecoder {
@@ -59,7 +82,8 @@ impl CachedDecoder {
             StateCounts { num_slots: options.limits.max_sequences, num_snapshots: options.num_snapshots };
         let mut cache = decoder.new_cache(options.num_blocks, states)?;
         cache.reserve_host_blocks(options.num_host_blocks)?;
-        Ok(Self { cache, decoder })
+        let runner = decoder.warm_up_draft_head(options.limits.max_context, &mut cache)?;
+        Ok(Self { cache, draft_runner: runner.zip(decoder.draft_cost()), decoder })
     }
 }
 
@@ -83,6 +107,10 @@ impl Model for CachedDecoder {
         self.decoder.forward(batch, &adapted.collect::<Vec<_>>(), &mut self.cache)
     }
 
+    fn draft_head(&mut self) -> Option<&mut dyn DraftHead> {
+        self.draft_runner.is_some().then_some(self)
+    }
+
     fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
         self.cache.wipe(blocks)
     }
@@ -104,5 +132,29 @@ impl Model for CachedDecoder {
             runner.rehearse(&batch, &mut |batch| self.decoder.forward(batch, &adapted, &mut self.cache))?;
         }
         Ok(adapter)
+    }
+}
+
+impl DraftHead for CachedDecoder {
+    fn cost(&self) -> f32 {
+        self.draft_runner.as_ref().map_or(f32::INFINITY, |(_, cost)| *cost)
+    }
+
+    fn guess(
+        &mut self,
+        batch: &Batch,
+        hidden: &Hidden,
+        num_tokens: usize,
+    ) -> Result<Vec<Option<(TokenId, f32)>>> {
+        let Some((runner, _)) = &mut self.draft_runner else { return Ok(Vec::new()) };
+        let Some(logits) = self.decoder.draft(runner, batch, hidden, &mut self.cache)? else {
+            return Ok(Vec::new());
+        };
+        let rows = 0..batch.num_logit_rows();
+        let query = |row| Query { row, scored: Scored::Drawn(row), num_top: 0, num_tokens };
+        let (draws, queries): (Vec<_>, Vec<_>) = rows.map(|row| (Draw::greedy(row), query(row))).unzip();
+        runner.sample(&logits, num_tokens, &draws, &queries)?;
+        let Sampled { tokens, logprobs } = runner.sampled()?;
+        Ok(tokens.into_iter().zip(logprobs).map(|(token, it)| Some((token?, it.logprob.exp()))).collect())
     }
 }

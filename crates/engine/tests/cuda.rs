@@ -11,10 +11,12 @@ mod support;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::DType;
-use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
-use pavio_engine::{ChoiceRules, Engine, EngineRequest, SamplingParams, TokenConstraint, TokenId};
+use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_draft_heads, assert_family};
+use pavio_engine::{
+    ChoiceRules, Engine, EngineOptions, EngineRequest, SamplingParams, TokenConstraint, TokenId,
+};
 use pavio_kernels::{Backend, DeviceChoice, Precision, Quantization, check::hold_memory};
-use support::{Case, OPTIONS, cases, greedy, run_together, scoring, start};
+use support::{Case, OPTIONS, cases, greedy, largest_error, run_together, scoring, start};
 
 const CARD: DeviceChoice = DeviceChoice::Cuda(0);
 const BF16: Precision = Precision { dtype: DType::BF16, ..EXACT };
@@ -248,7 +250,7 @@ fn a_card_with_no_memory_left_serves_every_request_and_refuses_the_next_adapter(
 fn evicted_blocks_come_back_from_the_host_until_they_are_erased() {
     let _turn = take_turn();
     let (model, options) = ("tiny-llama", EngineOptions { num_blocks: 8, num_host_blocks: 32, ..OPTIONS });
-    let (engine, cases) = (start(model, CARD, F32, options), cases(model));
+    let (engine, cases) = (start(model, CARD, EXACT, options), cases(model));
     let case = cases.iter().max_by_key(|case| case.prompt.len()).unwrap();
     let after_others = || {
         for token in 1..3 {
@@ -265,4 +267,10 @@ fn evicted_blocks_come_back_from_the_host_until_they_are_erased() {
     assert!(largest_error(&restored.logprobs, &case.logprobs) < 1e-3);
     engine.clear_cache();
     assert_eq!(after_others().num_cached_tokens, 0);
+}
+
+#[test]
+fn a_draft_head_foresees_what_it_has_learnt_and_changes_no_output() {
+    let _turn = take_turn();
+    assert_draft_heads(CARD);
 }

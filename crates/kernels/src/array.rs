@@ -56,7 +56,17 @@ impl Array {
         Tensor::zeros(num_bytes, DType::U8, &Device::Cpu).map(Self::from)
     }
 
-    pub(crate) fn copy_from(&self, source: &Self) -> Result<()> {
+    /// The columns of both, in one array.
+    pub fn beside(&self, other: &Self) -> Result<Self> {
+        match &self.0 {
+            Place::Host(tensor) => Tensor::cat(&[tensor, other.on_host()?], 1).map(Self::from),
+            #[cfg(feature = "cuda")]
+            Place::Card(array) => cuda::side_by_side(array, other.on_card()?).map(Self::from),
+        }
+    }
+
+    /// Takes the numbers of an array of the same shape and type.
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
         match &self.0 {
             Place::Host(tensor) => tensor.slice_set(source.on_host()?, 0, 0),
             #[cfg(feature = "cuda")]

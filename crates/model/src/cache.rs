@@ -8,7 +8,9 @@
 use std::ops::Range;
 
 use candle_core::Result;
-use pavio_kernels::{BLOCK_SIZE, BlockMove, Caches, Heads, KvStore, Precision, StateChange, StateStore};
+use pavio_kernels::{
+    Array, BLOCK_SIZE, BlockMove, Caches, Heads, KvStore, Precision, StateChange, StateStore,
+};
 
 /// Each adds a table to every sequence, which a GPU is sent at every step.
 pub const MAX_CACHE_GROUPS: usize = 12;
@@ -206,11 +208,30 @@ impl CacheLayout {
 pub struct KvCache {
     pub(crate) stores: Vec<KvStore>,
     states: Option<StateStore>,
+    hidden_states: Option<HiddenStates>,
+}
+
+/// The activations that a draft head carries from one pass to the next. Their addresses never change.
+pub(crate) struct HiddenStates {
+    /// Of every row of the decoder's last step.
+    pub of_step: Array,
+    /// Of the logit rows of the head's last pass.
+    pub of_guesses: Array,
+    /// Those of either that the head's next pass reads.
+    pub given: Array,
 }
 
 impl KvCache {
-    pub(crate) fn new(stores: Vec<KvStore>, states: Option<StateStore>) -> Self {
-        Self { stores, states }
+    pub(crate) fn new(
+        stores: Vec<KvStore>,
+        states: Option<StateStore>,
+        hidden_states: Option<HiddenStates>,
+    ) -> Self {
+        Self { stores, states, hidden_states }
+    }
+
+    pub(crate) fn hidden_states(&self) -> Result<&HiddenStates> {
+        self.hidden_states.as_ref().ok_or_else(|| candle_core::Error::msg("the model has no draft head"))
     }
 
     /// Overwrites blocks with zeros.

@@ -36,7 +36,7 @@ pub use cache::{CacheKind, CacheLayout, KvCache, MAX_CACHE_GROUPS};
 pub use catalog::{Catalog, CatalogEntry};
 pub use checkpoint::Checkpoint;
 pub use config::ModelConfig;
-pub use decoder::{AdapterRows, Decoder};
+pub use decoder::{AdapterRows, DRAFT_LIMITS, Decoder, Hidden};
 pub use error::ModelError;
 pub use hub::Freshness;
 pub use plan::{MemoryPlan, MemoryRequest, PlanError};

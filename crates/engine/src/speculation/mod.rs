@@ -1,4 +1,4 @@
-//! Speculation with no draft model: what followed the same tokens earlier will probably follow again.
+//! Guesses that need no draft head: what followed the same tokens earlier will probably follow again.
 //!
 //! A guess never changes an output, since it only counts if it is the token that is drawn. Each guess is scored
 //! against that token whether or not a step checked it, so backing off and recovering cost no rows.

@@ -1,5 +1,6 @@
 //! The engine thread: it takes messages between steps, and owns the scheduler and the device.
 
+mod drafting;
 mod step;
 
 use std::{
@@ -16,7 +17,7 @@ use pavio_kernels::Runner;
 use pavio_model::{Adapter, AdapterWeights, ModelError};
 use tokio::sync::watch;
 
-use self::step::Prediction;
+use self::{drafting::Trail, step::Prediction};
 use crate::{
     EngineOptions, Model, Pace, Stats,
     generation::Generation,
@@ -39,7 +40,10 @@ pub struct Worker {
     scheduler: Scheduler,
     generations: HashMap<SequenceId, Generation>,
     history: History,
-    overlaps: bool,
+    options: EngineOptions,
+    pace: Pace,
+    /// Those of the step that is running, if the model has a draft head.
+    trails: Vec<Trail>,
     /// The last step's draws, in order, if their tokens have not been read yet.
     unread: Vec<Prediction>,
     num_sequences: u64,
@@ -60,7 +64,10 @@ impl Worker {
             scheduler: if has_state { scheduler.with_states(options.num_snapshots) } else { scheduler },
             generations: HashMap::new(),
             history: History::default(),
-            overlaps: pace.overlaps,
+            options: *options,
+            // A draft head needs a step's tokens before the next step.
+            pace: Pace { overlaps: pace.overlaps && model.draft_head().is_none(), ..pace },
+            trails: Vec::new(),
             unread: Vec::new(),
             num_sequences: 0,
             published: Arc::new(Mutex::new(stats.clone())),
@@ -110,6 +117,7 @@ impl Worker {
             }
             self.update_caches()?;
             self.step()?;
+            self.run_draft_head()?;
             self.update_caches()?;
         }
     }

@@ -11,7 +11,7 @@ use std::{collections::HashMap, ops::Range, time::Duration};
 use candle_core::Result;
 use pavio_kernels::{Array, Batch, MAX_TOP_LOGPROBS, Query, Sampled, Scored};
 
-use super::Worker;
+use super::{Trail, Worker};
 use crate::{Member, TokenId, generation::Generation, scheduler::SequenceId, speculation::MIN_CHANCE};
 
 /// The most tokens that a sequence gains between two steps, so that a long forced text stalls no one.
@@ -93,6 +93,10 @@ impl Worker {
     }
 
     fn execute(&mut self, batch: &Batch, members: Vec<Rows>) -> Result<Option<Array>> {
+        if self.model.draft_head().is_some() {
+            self.trails =
+                members.iter().map(|it| Trail::of(self.scheduler.sequence(it.id), it.rows.start)).collect();
+        }
         let member = |Rows { id, rows, logit_rows }| {
             let (sequence, request) = (self.scheduler.sequence(id), self.generations[&id].request());
             Member {
@@ -192,7 +196,7 @@ impl Worker {
     /// The next step replaces the logits, so nothing may need them after the first round. It can hold no draft
     /// either, and would be wasted on a sequence that is sure to end.
     fn should_overlap(&mut self, predictions: &[Prediction]) -> bool {
-        if !self.overlaps {
+        if !self.pace.overlaps {
             return false;
         }
         let (mut is_possible, mut num_promised) = (true, 0.0);
@@ -285,8 +289,11 @@ impl Worker {
 
     fn settle(&mut self, Prediction { id, draft, tokens, .. }: &Prediction) {
         self.stats.num_generated_tokens += tokens.len() as u64;
-        self.stats.num_accepted_draft_tokens +=
-            draft.iter().zip(tokens).take_while(|(a, b)| a == b).count() as u64;
+        let num_foreseen = draft.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        self.stats.num_accepted_draft_tokens += num_foreseen as u64;
+        if let Some(trail) = self.trails.iter_mut().find(|trail| trail.id == *id) {
+            trail.extend(tokens, num_foreseen);
+        }
         if !tokens.is_empty() {
             self.scheduler.extend(*id, tokens);
         }

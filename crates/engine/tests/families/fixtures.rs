@@ -75,6 +75,7 @@ impl Fixture {
         };
         let checkpoint = source.checkpoint().unwrap();
         let config = config.unwrap().fitted_to(&checkpoint).unwrap();
+        let config = config.with_draft_head(&checkpoint).unwrap_or(config);
         let backend = Backend::open(device, Some(1)).unwrap();
         let (is_gpu, max_context) = (backend.is_gpu(), Some(OPTIONS.limits.max_context));
         let request = MemoryRequest {
@@ -206,5 +207,38 @@ pub fn assert_blocks(device: DeviceChoice, bound: f32) {
     for fixture in packed.into_iter().chain(["gguf/blocks-tables", "gguf/blocks-mxfp4"].map(Fixture::read)) {
         let error = fixture.mean_error(&fixture.start(device, EXACT).engine, None);
         assert!(error < bound, "{}: logprobs are off by {error} on average", fixture.name);
+    }
+}
+
+/// Each head has learnt its cases' replies, by `scripts/reference/draft_heads.py`.
+pub fn assert_draft_heads(device: DeviceChoice) {
+    let fixtures = Fixture::all_in("drafts");
+    assert_eq!(fixtures.len(), 3);
+    for fixture in fixtures {
+        let Model { engine, config, .. } = fixture.start(device, EXACT);
+        assert!(config.has_draft_head(), "{}", fixture.name);
+        let share_foreseen = |requests: Vec<(&Case, EngineRequest)>| {
+            let (before, (cases, requests)): (_, (Vec<_>, Vec<_>)) =
+                (engine.stats(), requests.into_iter().unzip());
+            let replies = run_together(&engine, requests);
+            for (case, reply) in cases.iter().zip(&replies) {
+                assert_eq!(reply.tokens, case.tokens, "{}", fixture.name);
+                assert!(largest_error(&reply.logprobs, &case.logprobs) < BOUND, "{}", fixture.name);
+            }
+            let after = engine.stats();
+            let num_accepted = after.num_accepted_draft_tokens - before.num_accepted_draft_tokens;
+            (num_accepted as f32 / (after.num_generated_tokens - before.num_generated_tokens) as f32, replies)
+        };
+        // Three guesses a step would foresee 3 tokens of 4. A head stops at the end of a sequence's last block.
+        let (together, _) = share_foreseen(fixture.cases.iter().map(|case| (case, greedy(case))).collect());
+        assert!(together > 0.6, "{}: {together}", fixture.name);
+
+        // A prompt that was only scored leaves the head's keys and values, and no reply to recall.
+        engine.clear_cache();
+        let case = &fixture.cases[1];
+        run_together(&engine, [EngineRequest { max_tokens: 0, ..greedy(case) }]);
+        let (resumed, replies) = share_foreseen(vec![(case, greedy(case))]);
+        assert!(replies[0].num_cached_tokens > 0 && resumed > 0.6, "{}: {resumed}", fixture.name);
+        println!("{}: {together} and {resumed} of the tokens were foreseen", fixture.name);
     }
 }

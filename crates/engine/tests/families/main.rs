@@ -5,7 +5,7 @@ mod fixtures;
 #[path = "../engine/support.rs"]
 mod support;
 
-use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_family};
+use fixtures::{EXACT, Fixture, assert_adapters, assert_blocks, assert_draft_heads, assert_family};
 use pavio_engine::EngineRequest;
 use pavio_kernels::{DeviceChoice::Cpu, Precision, Quantization};
 use support::{greedy, largest_error, run_together};
@@ -71,4 +71,9 @@ fn other_weights_reuse_no_keys_but_the_same_weights_loaded_again_do() {
         reply.num_cached_tokens
     });
     assert_eq!(cached, [0, 0, 32]);
+}
+
+#[test]
+fn a_draft_head_foresees_what_it_has_learnt_and_changes_no_output() {
+    assert_draft_heads(Cpu);
 }

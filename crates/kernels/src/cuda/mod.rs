@@ -49,7 +49,7 @@ pub(crate) use matrix::DeviceMatrix;
 pub(crate) use plan::{AdaptedRows, HostBatch};
 pub(crate) use pointwise::{
     add_rms_norm, add_to_columns, apply_gates, convert, forbid_from, gate_into, multiply_add, scale,
-    set_columns, soft_cap,
+    set_columns, side_by_side, soft_cap,
 };
 pub(crate) use runner::Runner;
 

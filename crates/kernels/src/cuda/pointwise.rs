@@ -204,6 +204,16 @@ pub(crate) fn convert(source: &CardArray, dtype: DType) -> Result<CardArray> {
     Ok(output)
 }
 
+pub(crate) fn side_by_side(left: &CardArray, right: &CardArray) -> Result<CardArray> {
+    right.operand((left.num_rows, right.width), left.dtype)?;
+    let both = left.sibling(left.num_rows, left.width + right.width, left.dtype)?;
+    for (part, columns) in [(left, 0..left.width), (right, left.width..both.width)] {
+        // SAFETY: there are no indices.
+        unsafe { copy_rows(left.gpu(), part.view(), 0, UNCHANGED, both.view().columns(columns)?) }?;
+    }
+    Ok(both)
+}
+
 pub(crate) fn scale(array: &CardArray, factor: f32) -> Result<()> {
     change_in_place(array.gpu(), array.view(), Terms { factor, ..UNCHANGED })
 }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Checkpoint, ModelConfig, ModelError,
     checkpoint::{Encoding, Shard, Stored, is_finite, text_name, uncompiled},
-    config::{Module, Role, Slot},
+    config::{DRAFT_HEAD, Module, Role, Slot},
 };
 
 /// The weight becomes `(W + b a) * scale`. All are `f32` on the CPU.
@@ -178,7 +178,7 @@ impl<'a> Reader<'a> {
         let (mut unread, mut prefix, mut notes) = (BTreeMap::new(), "model.".to_owned(), Vec::new());
         for (name, tensor) in uncompiled(Shard::read(&path, Cursor::new(bytes), file_len)?.tensors)? {
             let bare = name.strip_prefix("base_model.model.").unwrap_or(&name);
-            let Some(ours) = text_name(bare) else {
+            let Some(ours) = text_name(bare).filter(|name| !name.starts_with(DRAFT_HEAD)) else {
                 notes = vec!["its tensors for images are left out, since only text is served".to_owned()];
                 continue;
             };

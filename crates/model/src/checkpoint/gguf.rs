@@ -13,7 +13,7 @@ use super::{
     gguf_file::{GgufFile, unsupported},
     stored::Stored,
 };
-use crate::{ModelError, fingerprint::ModelFile};
+use crate::{ModelError, config::DRAFT_HEAD, fingerprint::ModelFile};
 
 const OUTER_NAMES: [(&str, &str); 6] = [
     ("token_embd", "model.embed_tokens"),
@@ -64,6 +64,13 @@ const PARAMETER_NAMES: [(&str, &str); 6] = [
     ("ffn_down_exps.scale", "router.per_expert_scale"),
     ("ssm_a", "linear_attn.A_log"),
     ("ssm_dt.bias", "linear_attn.dt_bias"),
+];
+/// What a draft head has beside its layer.
+const DRAFT_NAMES: [(&str, &str); 4] = [
+    ("nextn.enorm.weight", "mtp.pre_fc_norm_embedding.weight"),
+    ("nextn.hnorm.weight", "mtp.pre_fc_norm_hidden.weight"),
+    ("nextn.eh_proj.weight", "mtp.fc.weight"),
+    ("nextn.shared_head_norm.weight", "mtp.norm.weight"),
 ];
 /// Some files hold two matrices in one. The key gives the rows of the second.
 const JOINED: [(&str, [&str; 2], &str); 2] = [
@@ -168,10 +175,7 @@ impl Gguf {
 
     pub fn checkpoint(&self) -> Checkpoint {
         // These are settings, which `ModelConfig` has read.
-        let weights = self
-            .tensors
-            .iter()
-            .filter(|(name, _)| !name.starts_with("rope_f") && !self.is_of_draft_head(name));
+        let weights = self.tensors.iter().filter(|(name, _)| !name.starts_with("rope_f"));
         let tensors = weights.flat_map(|(name, tensor)| {
             self.halves(name, tensor).unwrap_or_else(|| vec![(name.clone(), tensor.clone())])
         });
@@ -191,9 +195,12 @@ impl Gguf {
         }
     }
 
-    fn is_of_draft_head(&self, name: &str) -> bool {
-        let layers = self.num_layers().unwrap_or(0)..self.get("block_count").as_u64().unwrap_or(0);
-        in_layer(name).is_some_and(|(layer, _)| layers.contains(&layer))
+    fn layer_name(&self, layer: u64) -> String {
+        let num_blocks = self.get("block_count").as_u64().unwrap_or(0);
+        match self.num_layers().and_then(|num_layers| layer.checked_sub(num_layers)) {
+            Some(index) if layer < num_blocks => format!("{DRAFT_HEAD}layers.{index}"),
+            _ => format!("model.layers.{layer}"),
+        }
     }
 
     fn halves(&self, name: &str, tensor: &Stored) -> Option<Vec<(String, Stored)>> {
@@ -210,8 +217,14 @@ impl Gguf {
             let (module, parameter) = name.rsplit_once('.')?;
             return Some(format!("{}.{parameter}", look_up(&OUTER_NAMES, module)?));
         };
+        let layer = self.layer_name(layer);
+        if own_name.starts_with("nextn.") {
+            return Some(
+                look_up(&DRAFT_NAMES, own_name).map_or(format!("{layer}.{own_name}"), str::to_owned),
+            );
+        }
         if let Some(parameter) = look_up(&PARAMETER_NAMES, own_name) {
-            return Some(format!("model.layers.{layer}.{parameter}"));
+            return Some(format!("{layer}.{parameter}"));
         }
         let (module, parameter) = own_name.rsplit_once('.')?;
         let module = match (self.architecture(), module) {
@@ -223,7 +236,7 @@ impl Gguf {
             _ if module.ends_with("_exps") => &format!("mlp.{module}"),
             _ => look_up(&LAYER_NAMES, module)?,
         };
-        Some(format!("model.layers.{layer}.{module}.{parameter}"))
+        Some(format!("{layer}.{module}.{parameter}"))
     }
 
     /// For these architectures llama.cpp rotates neighbouring elements, so its converter interleaves the two halves of

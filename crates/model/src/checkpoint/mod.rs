@@ -20,7 +20,11 @@ use std::{
 };
 
 use crate::{
-    ModelConfig, ModelError, config::Module, error::read_json, fingerprint::ModelFile, packing::Packing,
+    ModelConfig, ModelError,
+    config::{DRAFT_HEAD, Module},
+    error::read_json,
+    fingerprint::ModelFile,
+    packing::Packing,
     progress::progress_bar,
 };
 pub(crate) use {
@@ -34,7 +38,7 @@ pub(crate) use {
 const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-const UNSERVED: [&str; 8] = [
+const UNSERVED: [&str; 7] = [
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",
@@ -42,7 +46,6 @@ const UNSERVED: [&str; 8] = [
     "embed_vision.",
     "audio_tower.",
     "embed_audio.",
-    "mtp.",
 ];
 /// In the order in which they are replaced.
 const GRANITE_NAMES: [(&str, &str); 3] =
@@ -76,12 +79,15 @@ pub(crate) fn uncompiled<T>(
     Ok(renamed)
 }
 
-/// A tensor's name in a text model, or `None` if it serves only images, sound or a draft head. transformers has nested the text part of a
+/// A tensor's name in a text model, or `None` if it serves only images or sound. transformers has nested the text part of a
 /// multimodal model in two ways. Granite's mixture of experts gets the names of Qwen's.
 pub(crate) fn text_name(name: &str) -> Option<String> {
     let bare = name.strip_prefix("model.").unwrap_or(name);
     if UNSERVED.iter().any(|part| bare.starts_with(part)) {
         return None;
+    }
+    if bare.starts_with(DRAFT_HEAD) {
+        return Some(bare.to_owned());
     }
     let name = bare.strip_prefix("language_model.").unwrap_or(name);
     let lacks_prefix =
@@ -160,6 +166,7 @@ impl Checkpoint {
         };
         let is_redundant = |name: &str| {
             name == HEAD
+                || name.starts_with(DRAFT_HEAD)
                 || name.ends_with("rotary_emb.inv_freq")
                 || is_empty_bias(name)
                 || config.is_overshadowed(name)

@@ -37,6 +37,35 @@ impl ModelConfig {
         self.modules().iter().filter(|it| it.is_matrix()).map(|it| self.matrix_bytes(it, precision)).sum()
     }
 
+    /// The weights that a step of one token reads: of the experts only those that it chooses, and of the tables only
+    /// the head.
+    pub fn active_bytes(&self, precision: Precision) -> u64 {
+        self.bytes_read(precision, |module| !module.is_of_draft_head())
+    }
+
+    /// What one guess of the draft head reads, as a share of what a step does.
+    pub fn draft_cost(&self, precision: Precision) -> Option<f32> {
+        let of_guess = || self.bytes_read(precision, |module| module.is_of_draft_head() || module.is_table());
+        self.has_draft_head().then(|| of_guess() as f32 / self.active_bytes(precision) as f32)
+    }
+
+    fn bytes_read(&self, precision: Precision, takes_part: impl Fn(&Module) -> bool) -> u64 {
+        let num_chosen = self.mixture.map_or(0, |mixture| mixture.routing.num_chosen);
+        let is_read = |module: &&Module| match module.slot.1 {
+            Role::Embedding => self.has_tied_embeddings,
+            Role::LayerEmbedding => false,
+            Role::ExpertGateUp(expert) | Role::ExpertDown(expert) => expert < num_chosen,
+            _ => module.is_matrix(),
+        };
+        let modules = self.modules();
+        modules
+            .iter()
+            .filter(is_read)
+            .filter(|it| takes_part(it))
+            .map(|it| self.matrix_bytes(it, precision))
+            .sum()
+    }
+
     pub(crate) fn matrix_bytes(&self, module: &Module, precision: Precision) -> u64 {
         let num_weights = module.shape.iter().product::<usize>();
         match self.held_format(module, precision) {

@@ -11,12 +11,7 @@ impl ModelConfig {
         let hidden = self.hidden_size;
         let mut modules = vec![outer("model.embed_tokens", Role::Embedding, vec![self.vocab_size, hidden])];
         for (index, layer) in self.layers.iter().enumerate() {
-            for LayerModule { name, role, shape, has_bias } in self.modules_of(layer) {
-                let (name, slot) = (format!("model.layers.{index}.{name}"), (index, role));
-                let above = modules.last().filter(|last| last.slot == slot);
-                let first_output = above.map_or(0, |above| above.first_output + above.shape[0]);
-                modules.push(Module { name, slot, first_output, shape, has_bias });
-            }
+            modules.extend(self.placed(&format!("model.layers.{index}"), index, layer));
         }
         if let Some(inputs) = self.layer_inputs {
             let all = self.num_layers * inputs.width;
@@ -28,6 +23,27 @@ impl ModelConfig {
         }
         modules.push(outer("model.norm", Role::FinalNorm, vec![hidden]));
         modules.extend((!self.has_tied_embeddings).then(|| self.head()));
+        if let Some(layer) = &self.draft_layer {
+            modules.extend([
+                outer("mtp.pre_fc_norm_embedding", Role::DraftEmbeddingNorm, vec![hidden]),
+                outer("mtp.pre_fc_norm_hidden", Role::DraftHiddenNorm, vec![hidden]),
+                outer("mtp.fc", Role::DraftProjection, vec![hidden, 2 * hidden]),
+                outer("mtp.norm", Role::DraftNorm, vec![hidden]),
+            ]);
+            modules.extend(self.placed("mtp.layers.0", self.num_layers, layer));
+        }
+        modules
+    }
+
+    /// The modules of a layer that has this name and this index.
+    fn placed(&self, prefix: &str, index: usize, layer: &LayerConfig) -> Vec<Module> {
+        let mut modules = Vec::<Module>::new();
+        for LayerModule { name, role, shape, has_bias } in self.modules_of(layer) {
+            let (name, slot) = (format!("{prefix}.{name}"), (index, role));
+            let above = modules.last().filter(|last| last.slot == slot);
+            let first_output = above.map_or(0, |above| above.first_output + above.shape[0]);
+            modules.push(Module { name, slot, first_output, shape, has_bias });
+        }
         modules
     }
 

@@ -28,7 +28,7 @@ pub(crate) use gemma4::LayerInputsConfig;
 use gemma4::WrittenGemma4;
 pub(crate) use layer::{AttentionConfig, FeedForwardConfig, LayerConfig, MixerConfig};
 use layers::LayerReader;
-pub(crate) use module::{Module, Role, Slot};
+pub(crate) use module::{DRAFT_HEAD, Module, Role, Slot};
 use multipliers::Multipliers;
 use rope::RopeConfig;
 use text::{refuse_unimplemented, text_model};
@@ -92,6 +92,8 @@ pub struct ModelConfig {
     pub(crate) norm_eps: f32,
     pub(crate) has_tied_embeddings: bool,
     pub(crate) layers: Vec<LayerConfig>,
+    /// That of the draft head, if it is used. It is counted after the others.
+    pub(crate) draft_layer: Option<LayerConfig>,
     pub(crate) ropes: Vec<RopeConfig>,
     has_qkv_bias: bool,
     has_output_bias: bool,
@@ -159,6 +161,7 @@ impl ModelConfig {
             norm_eps: written.rms_norm_eps * multipliers.of_norm_eps(),
             has_tied_embeddings: written.tie_word_embeddings == Some(true),
             layers,
+            draft_layer: None,
             ropes,
             has_qkv_bias,
             has_output_bias,
@@ -179,6 +182,28 @@ impl ModelConfig {
                 .push("lm_head differs from the embedding, so it is used despite tie_word_embeddings".into());
         }
         Ok(self)
+    }
+
+    /// The same model with the draft head that its weights have. `None` if they have none, or only a part of one.
+    pub fn with_draft_head(&self, checkpoint: &Checkpoint) -> Option<Self> {
+        let layer = *self
+            .layers
+            .iter()
+            .rfind(|it| it.attention().is_some())
+            .filter(|_| self.delta_heads().is_some())?;
+        let caches: Vec<_> = self.layers.iter().chain([&layer]).map(LayerConfig::cache).collect();
+        let config =
+            Self { draft_layer: Some(layer), cache: CacheLayout::new(&caches).ok()?, ..self.clone() };
+        checkpoint.mismatches(&config).is_empty().then_some(config)
+    }
+
+    pub fn has_draft_head(&self) -> bool {
+        self.draft_layer.is_some()
+    }
+
+    /// One of the model's, or the draft head's after them.
+    pub(crate) fn layer(&self, index: usize) -> &LayerConfig {
+        self.layers.get(index).or(self.draft_layer.as_ref()).expect("the layer exists")
     }
 
     /// Those of the layers that have the gated delta rule, if any do.

@@ -2,6 +2,9 @@
 
 use pavio_kernels::{BlockFormat, Precision, Quantization};
 
+/// How the names of a draft head's tensors begin.
+pub const DRAFT_HEAD: &str = "mtp.";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Embedding,
@@ -41,6 +44,11 @@ pub enum Role {
     LayerScalar,
     FinalNorm,
     Head,
+    /// These four are a draft head's, around its layer.
+    DraftEmbeddingNorm,
+    DraftHiddenNorm,
+    DraftProjection,
+    DraftNorm,
 }
 
 /// One matrix or norm of the decoder: its layer (0 outside the layers) and its role.
@@ -70,12 +78,18 @@ impl Module {
 
     /// Whether an adapter may change it.
     pub fn is_adaptable(&self) -> bool {
-        !self.is_parameter() && !matches!(self.slot.1, Role::Convolution | Role::LayerEmbedding)
+        !self.is_parameter()
+            && !self.is_of_draft_head()
+            && !matches!(self.slot.1, Role::Convolution | Role::LayerEmbedding)
     }
 
     /// Whether it has a row for each token.
     pub fn is_table(&self) -> bool {
         matches!(self.slot.1, Role::Embedding | Role::LayerEmbedding | Role::Head)
+    }
+
+    pub fn is_of_draft_head(&self) -> bool {
+        self.name.starts_with(DRAFT_HEAD)
     }
 
     pub fn is_expert(&self) -> bool {

@@ -14,6 +14,7 @@ use super::{
     Decoder,
     attention::SelfAttention,
     delta::GatedDelta,
+    draft_head::DraftHead,
     feed_forward::{Branches, FeedForward, Mlp, RoutedExperts},
     layer::{Layer, Mixer, Norms},
     layer_inputs::{LayerInput, LayerInputs},
@@ -59,6 +60,7 @@ impl Decoder {
             layers: (0..config.num_layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?,
             final_norm: loader.norm((0, Role::FinalNorm))?,
             head: (!config.has_tied_embeddings).then(|| loader.matrix((0, Role::Head))).transpose()?,
+            draft_head: config.has_draft_head().then(|| loader.draft_head(plan)).transpose()?,
             step_bytes: crate::plan::step_bytes(&config, plan.limits),
             config: config.clone(),
         })
@@ -117,6 +119,17 @@ impl Loader<'_> {
         })
     }
 
+    fn draft_head(&self, plan: &MemoryPlan) -> Result<DraftHead, ModelError> {
+        Ok(DraftHead {
+            embedding_norm: self.norm((0, Role::DraftEmbeddingNorm))?,
+            hidden_norm: self.norm((0, Role::DraftHiddenNorm))?,
+            projection: self.matrix((0, Role::DraftProjection))?,
+            layer: self.layer(self.config.num_layers)?,
+            norm: self.norm((0, Role::DraftNorm))?,
+            max_step_rows: plan.widest_limits.max_tokens,
+        })
+    }
+
     /// Loads what a slot holds, if the model has it.
     fn optional<T>(
         &self,
@@ -142,7 +155,7 @@ impl Loader<'_> {
         Ok(LayerInput {
             layer,
             gate: self.linear((layer, Role::LayerInputGate))?,
-            activation: self.config.layers[layer].feed_forward.activation(),
+            activation: self.config.layer(layer).feed_forward.activation(),
             output: self.linear((layer, Role::LayerInputOutput))?,
             norm: self.norm((layer, Role::LayerInputNorm))?,
         })
@@ -150,7 +163,7 @@ impl Loader<'_> {
 
     fn mixer(&self, layer: usize) -> Result<Mixer, ModelError> {
         let place = self.config.cache.place(layer);
-        Ok(match self.config.layers[layer].mixer {
+        Ok(match self.config.layer(layer).mixer {
             MixerConfig::Attention(AttentionConfig { heads, projections, window, rope, scale }) => {
                 let value_eps = self.config.kind.is_gemma4.then_some(self.config.norm_eps);
                 let sinks = self.optional((layer, Role::Sinks), Self::floats)?;
@@ -193,7 +206,7 @@ impl Loader<'_> {
     }
 
     fn feed_forward(&self, layer: usize) -> Result<FeedForward, ModelError> {
-        Ok(match self.config.layers[layer].feed_forward {
+        Ok(match self.config.layer(layer).feed_forward {
             FeedForwardConfig::Dense { activation, .. } => {
                 FeedForward::Dense(self.mlp(layer, activation)?.into())
             }

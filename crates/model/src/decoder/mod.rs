@@ -8,11 +8,13 @@
 //! | `delta` | the other: the gated delta rule |
 //! | `feed_forward` | the gated MLP, a mixture of experts, or both |
 //! | `layer_inputs` | Gemma 4's per-layer embeddings |
+//! | `draft_head` | the layer that guesses the tokens after the next |
 //! | `modules`, `pass` | the matrices and norms that those are made of, which apply each row's adapter themselves |
 //! | `load` | from a checkpoint to a decoder |
 
 mod attention;
 mod delta;
+mod draft_head;
 mod feed_forward;
 mod layer;
 mod layer_inputs;
@@ -28,6 +30,8 @@ use pavio_kernels::{
 };
 
 use crate::{KvCache, ModelConfig};
+use draft_head::DraftHead;
+pub use draft_head::{DRAFT_LIMITS, Hidden};
 use layer::Layer;
 use layer_inputs::LayerInputs;
 use modules::Norm;
@@ -48,6 +52,7 @@ pub struct Decoder {
     final_norm: Norm,
     /// `None` if it is the embedding.
     head: Option<Matrix>,
+    draft_head: Option<DraftHead>,
     /// The memory that the largest step takes on a CPU, where it is free between steps.
     step_bytes: u64,
 }
@@ -76,6 +81,14 @@ impl Decoder {
         }
         let mixed = last.mix(&pass, &mut residual, cache)?;
 
+        if self.draft_head.is_some() {
+            last.finish(&pass, &mut residual, &mixed, inputs.as_ref())?;
+            let normed = residual.normed(&pass, &self.final_norm)?;
+            cache.hidden_states()?.of_step.rows(0..normed.dims().0)?.copy_from(&normed)?;
+            let logits = || self.logits(&pass.of_logit_rows(adapters), &batch.keep_logit_rows(&normed)?);
+            return batch.wants_logits().then(logits).transpose();
+        }
+
         // Past the last keys and values, only the rows that give logits matter.
         if !batch.wants_logits() {
             return Ok(None);
@@ -83,13 +96,21 @@ impl Decoder {
         let (pass, mut residual) = (pass.of_logit_rows(adapters), residual.keep_logit_rows(batch)?);
         let inputs = inputs.map(|inputs| batch.keep_logit_rows(&inputs)).transpose()?;
         last.finish(&pass, &mut residual, &batch.keep_logit_rows(&mixed)?, inputs.as_ref())?;
-        let normed = residual.normed(&pass, &self.final_norm)?;
-        let logits = modules::logits(&pass, self.head.as_ref().unwrap_or(&self.embedding), &normed)?;
+        self.logits(&pass, &residual.normed(&pass, &self.final_norm)?).map(Some)
+    }
+
+    fn logits(&self, pass: &Pass, normed: &Array) -> Result<Array> {
+        let logits = modules::logits(pass, self.head.as_ref().unwrap_or(&self.embedding), normed)?;
         logits.scale(self.config.multipliers.of_logits())?;
         match self.config.logit_cap {
-            Some(cap) => soft_cap(&self.backend, logits, cap).map(Some),
-            None => Ok(Some(logits)),
+            Some(cap) => soft_cap(&self.backend, logits, cap),
+            None => Ok(logits),
         }
+    }
+
+    /// See [`ModelConfig::draft_cost`].
+    pub fn draft_cost(&self) -> Option<f32> {
+        self.config.draft_cost(self.precision)
     }
 
     pub fn backend(&self) -> &Backend {
@@ -108,7 +129,8 @@ impl Decoder {
         let states = config
             .delta_heads()
             .map(|heads| StateStore::new(backend, *precision, heads, layout.num_recurrent_layers(), states));
-        Ok(KvCache::new(stores.collect::<Result<_>>()?, states.transpose()?))
+        let hidden_states = self.draft_head.as_ref().map(|head| self.new_hidden_states(head));
+        Ok(KvCache::new(stores.collect::<Result<_>>()?, states.transpose()?, hidden_states.transpose()?))
     }
 
     /// A runner for this decoder and that cache, which on a GPU holds all the memory and graphs that its steps need.
@@ -121,7 +143,8 @@ impl Decoder {
     /// The memory that is free for a KV cache and adapters once a runner has warmed up.
     pub fn measure_free_memory(&self, limits: StepLimits) -> Result<u64> {
         let mut cache = self.new_cache(1, StateCounts::default())?;
-        let _runner = self.warm_up(limits, &mut cache)?;
+        let _runners =
+            (self.warm_up(limits, &mut cache)?, self.warm_up_draft_head(limits.max_context, &mut cache)?);
         self.backend.free_memory().map_err(candle_core::Error::wrap)
     }
 }

@@ -168,6 +168,18 @@ impl<'a> FoundModel<'a> {
         Ok(checkpoint)
     }
 
+    /// Uses the draft head that the weights may have, unless the model would not fit with it.
+    pub fn add_draft_head(&mut self, checkpoint: &Checkpoint, capacity: Capacity) {
+        let Some(with_head) = self.config.with_draft_head(checkpoint) else { return };
+        let without = std::mem::replace(&mut self.config, with_head);
+        if self.plan(capacity).is_ok() {
+            self.settings.report("drafts", "from the model's own draft head, and from earlier text");
+        } else {
+            self.settings.report("note", "the model's draft head is left out, since there is no room for it");
+            self.config = without;
+        }
+    }
+
     /// Takes the quantized weights from the disk cache. Without one, they are converted as they load.
     pub fn quantized(&self, checkpoint: Checkpoint) -> Result<Checkpoint, LoadError> {
         let settings = self.settings;

@@ -124,6 +124,9 @@ impl Loader<'_> {
         precision: String,
     ) -> Result<Started, LoadError> {
         let checkpoint = model.checkpoint()?;
+        if self.lineup.speculates {
+            model.add_draft_head(&checkpoint, self.capacity);
+        }
         let base = model.adapter_base(model.quantized(checkpoint)?);
         model.config.notes.iter().for_each(|note| self.settings.report("note", note));
         self.report_chat(&model.chat, model.config.vocab_size);

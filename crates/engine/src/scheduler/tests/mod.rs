@@ -244,5 +244,5 @@ fn an_evicted_prefix_comes_back_from_the_host_for_as_long_as_that_holds_it() {
     };
     // The card ends with 8 of the 22 blocks. The prompt's last are the first to leave the host.
     assert_eq!([0, 8, 12, 14].map(|num_blocks| next_turn_cost(num_blocks, false)), [97, 97, 33, 1]);
-    assert_eq!(next_turn_cost(14, true), 1);
+    assert_eq!(next_turn_cost(14, true), 17, "a snapshot lies some tokens before the end of the prompt");
 }
