@@ -3,8 +3,8 @@
 usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N]
 
 FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, experts,
-experts_agents, speculation and growth; the default is all. It prints Markdown, and exits with 1 if a goal is
-missed. growth needs matplotlib, and draws docs/growth.svg.
+experts_agents, hybrid, hybrid_agents, speculation and growth; the default is all. It prints Markdown, and
+exits with 1 if a goal is missed. growth needs matplotlib, and draws docs/growth.svg.
 
 Build first: cargo build --release --workspace --bin pavio --example limits
 """
@@ -27,6 +27,7 @@ Figures = dict[str, float]
 
 SMALL = "smollm2-360M-q8_0.gguf"
 MIXTURE = "granite-3.1-1b-q8_0.gguf"
+HYBRID = "qwen3.5-0.8b-shape-q8_0.gguf"
 CONTEXTS = [512, 2000, 4000, 8000]
 STREAMS = [1, 2, 4, 8, 16, 32, 64]
 # llama-server's options that bear on agent traffic. Pavio is compared with the fastest.
@@ -150,21 +151,38 @@ def large(bench: Bench) -> None:
         bench.row("peak resident memory, GB", ours["GB"], theirs["GB"], 1.0, is_cost=True)
 
 
-def experts(bench: Bench) -> None:
+def rates(bench: Bench, file: str, title: str) -> None:
     def measure(server: Server) -> Figures:
         return {workload: speed(server, workload) for workload in ("prefill", "decode", "concurrent")}
 
-    ours, theirs = bench.alternate([bench.plain(MIXTURE), bench.llama(MIXTURE, 8, 768)], measure)
-    heading("Granite 3.1 1B-A400M, Q8_0")
+    ours, theirs = bench.alternate([bench.plain(file), bench.llama(file, 8, 768)], measure)
+    heading(title)
     bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 2.5)
     bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.3)
     bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 2.0)
 
 
-def experts_agents(bench: Bench) -> None:
-    ours, theirs = bench.alternate(agent_starts(bench, MIXTURE), partial(converse, workload="agents"))
-    heading("Granite 3.1 1B-A400M, Q8_0")
+def turns(bench: Bench, file: str, title: str) -> None:
+    ours, theirs = bench.alternate(agent_starts(bench, file), partial(converse, workload="agents"))
+    heading(title)
     bench.row("8 agents, 4 turns each, turns/s", ours["agents"], theirs["agents"], 8.0)
+    bench.row("tokens written in a turn", ours["output_tokens"], theirs["output_tokens"], None)
+
+
+def experts(bench: Bench) -> None:
+    rates(bench, MIXTURE, "Granite 3.1 1B-A400M, Q8_0")
+
+
+def experts_agents(bench: Bench) -> None:
+    turns(bench, MIXTURE, "Granite 3.1 1B-A400M, Q8_0")
+
+
+def hybrid(bench: Bench) -> None:
+    rates(bench, HYBRID, "Qwen3.5 0.8B's shape, random weights, Q8_0")
+
+
+def hybrid_agents(bench: Bench) -> None:
+    turns(bench, HYBRID, "Qwen3.5 0.8B's shape, random weights, Q8_0")
 
 
 def speculation(bench: Bench) -> None:
@@ -176,15 +194,15 @@ def speculation(bench: Bench) -> None:
             pairs = [(measure(on), measure(off)) for _ in range(count)]
             return sorted(pairs, key=lambda pair: pair[0] / pair[1])[count // 2]
 
-        def turns(num_agents: int) -> Callable[[Server], float]:
+        def turn_rate(num_agents: int) -> Callable[[Server], float]:
             return lambda server: server.bench("agents", streams=num_agents)["turns_per_second"]
 
         heading("speculation", "on", "off")
         sampled = median_pair(31, partial(speed, workload="decode", input_tokens=32))
         bench.row("sampled text, where nothing repeats, tokens/s", *sampled, 0.97)
         counts = on.get("/health")
-        bench.row("1 agent, turns/s", *median_pair(bench.rounds, turns(1)), None)
-        bench.row("8 agents, turns/s", *median_pair(bench.rounds, turns(8)), None)
+        bench.row("1 agent, turns/s", *median_pair(bench.rounds, turn_rate(1)), None)
+        bench.row("8 agents, turns/s", *median_pair(bench.rounds, turn_rate(8)), None)
     print(
         "\nOf {num_generated_tokens} sampled tokens, {num_accepted_draft_tokens} were guessed.".format(
             **counts
@@ -231,9 +249,8 @@ def growth(bench: Bench) -> None:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part for part in (small, agents, large, experts, experts_agents, speculation, growth)
-    }
+    every = (small, agents, large, experts, experts_agents, hybrid, hybrid_agents, speculation, growth)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

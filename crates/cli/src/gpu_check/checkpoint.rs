@@ -1,16 +1,15 @@
 //! Writes a Llama of random weights and adapters for it, as transformers and PEFT would save them.
 
 use std::{
-    borrow::Cow,
     fs,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
 use pavio_kernels::check::Shape;
-use rand::{Rng, SeedableRng, rngs::StdRng};
-use safetensors::{Dtype, View};
 use serde_json::{Map, Value, json};
+
+use super::noise::Noise;
 
 /// The only token without text. It ends a reply.
 pub const END: u32 = 0;
@@ -19,42 +18,6 @@ pub const NUM_ADAPTERS: usize = 8;
 const RANK: usize = 16;
 /// How much an adapter adds to each product, beside the base's 1. It moves logprobs far past any tolerance.
 const ADAPTER_STRENGTH: f32 = 0.25;
-/// A tensor repeats this many numbers, which is quick to write. It is prime, so that rows still differ.
-const PERIOD: usize = 262_139;
-
-/// Even noise in bf16, made only when it is written.
-struct Noise {
-    shape: Vec<usize>,
-    mean: f32,
-    deviation: f32,
-    seed: u64,
-}
-
-impl View for Noise {
-    fn dtype(&self) -> Dtype {
-        Dtype::BF16
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        let (mut rng, len) = (StdRng::seed_from_u64(self.seed), self.data_len() / 2);
-        let reach = self.deviation * 3.0_f32.sqrt();
-        let mut number =
-            || (((self.mean + rng.random_range(-reach..reach)).to_bits() >> 16) as u16).to_le_bytes();
-        let period: Vec<u8> = (0..len.min(PERIOD)).flat_map(|_| number()).collect();
-        let mut bytes = period.repeat(len.div_ceil(PERIOD));
-        bytes.truncate(self.data_len());
-        bytes.into()
-    }
-
-    fn data_len(&self) -> usize {
-        2 * self.shape.iter().product::<usize>()
-    }
-}
-
 /// The text of a token is a space and its id. A model of this shape that is there already is kept.
 pub fn write(folder: &Path, shape: Shape) -> Result<()> {
     let (config, config_path) = (config(shape).to_string(), folder.join("config.json"));
@@ -104,7 +67,7 @@ fn config(Shape { num_layers, vocabulary, width, mlp_width, heads }: Shape) -> V
     })
 }
 
-fn write_tokenizer(folder: &Path, vocabulary: usize) -> Result<()> {
+pub fn write_tokenizer(folder: &Path, vocabulary: usize) -> Result<()> {
     let text = |id: u32| if id == END { "<end>".to_owned() } else { format!("Ġ{id}") };
     let tokens: Map<_, _> = (0..vocabulary as u32).map(|id| (text(id), id.into())).collect();
     let bytes =
@@ -137,27 +100,16 @@ fn projections(shape: Shape) -> impl Iterator<Item = (String, [usize; 2])> {
         .flat_map(move |at| layer.map(|(name, shape)| (format!("model.layers.{at}.{name}"), shape)))
 }
 
-/// A matrix that multiplies the size of its inputs by `gain`.
-fn matrix([num_outputs, num_inputs]: [usize; 2], gain: f32, seed: u64) -> Noise {
-    Noise {
-        shape: vec![num_outputs, num_inputs],
-        mean: 0.0,
-        deviation: gain / (num_inputs as f32).sqrt(),
-        seed,
-    }
-}
-
 fn write_weights(folder: &Path, shape: Shape) -> Result<()> {
     let tables =
         ["model.embed_tokens", "lm_head"].map(|name| (name.to_owned(), [shape.vocabulary, shape.width]));
     let matrices = projections(shape).chain(tables).zip(0..);
-    let matrices = matrices.map(|((name, shape), seed)| (name, matrix(shape, 1.0, seed)));
+    let matrices = matrices.map(|((name, shape), seed)| (name, Noise::matrix(shape, 1.0, seed)));
     let norms = (0..shape.num_layers)
         .flat_map(|at| ["input", "post_attention"].map(|name| format!("model.layers.{at}.{name}_layernorm")))
         .chain(["model.norm".to_owned()]);
     let norms = norms.zip(0..);
-    let norms =
-        norms.map(|(name, seed)| (name, Noise { shape: vec![shape.width], mean: 1.0, deviation: 0.1, seed }));
+    let norms = norms.map(|(name, seed)| (name, Noise::around(1.0, 0.1, &[shape.width], seed)));
     let tensors = matrices.chain(norms).map(|(name, noise)| (format!("{name}.weight"), noise));
     Ok(safetensors::serialize_to_file(tensors, None, &folder.join("model.safetensors"))?)
 }
@@ -171,8 +123,8 @@ fn write_adapter(folder: &Path, shape: Shape, index: usize) -> Result<()> {
     fs::write(folder.join("adapter_config.json"), config.to_string())?;
     let seeds = ((index as u64 + 1) << 32..).step_by(2);
     let tensors = projections(shape).zip(seeds).flat_map(|((name, [num_outputs, num_inputs]), seed)| {
-        let a = matrix([RANK, num_inputs], 1.0, seed);
-        let b = matrix([num_outputs, RANK], ADAPTER_STRENGTH, seed + 1);
+        let a = Noise::matrix([RANK, num_inputs], 1.0, seed);
+        let b = Noise::matrix([num_outputs, RANK], ADAPTER_STRENGTH, seed + 1);
         [("A", a), ("B", b)]
             .map(|(factor, noise)| (format!("base_model.model.{name}.lora_{factor}.weight"), noise))
     });
@@ -180,6 +132,6 @@ fn write_adapter(folder: &Path, shape: Shape, index: usize) -> Result<()> {
 }
 
 /// A prompt that no cache has seen.
-pub fn random_prompt(shape: Shape, len: usize) -> Vec<u32> {
-    (0..len).map(|_| rand::random_range(END + 1..shape.vocabulary as u32)).collect()
+pub fn random_prompt(vocabulary: usize, len: usize) -> Vec<u32> {
+    (0..len).map(|_| rand::random_range(END + 1..vocabulary as u32)).collect()
 }

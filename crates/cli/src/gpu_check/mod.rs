@@ -6,6 +6,8 @@
 mod agreement;
 mod bench;
 mod checkpoint;
+mod hybrid;
+mod noise;
 mod report;
 mod server;
 mod size;
@@ -53,8 +55,10 @@ enum Part {
     Kernels,
     /// Served models against the CPU, with the largest error as a share of what is allowed
     Output,
-    /// What one step asks of the card, and what it reads as a multiple of the bf16 weights and of its cache
+    /// What one step asks of the card, and what it reads as a multiple of its stored, active weights and of its cache
     Steps,
+    /// The shapes of Qwen3.5 27B and 35B-A3B in 4 bits
+    Hybrids,
     /// The start, prefill, 1 to 128 streams, logprobs and a long context
     Decode,
     /// A shared prompt, a turn after a long history, and speculation
@@ -119,6 +123,7 @@ async fn run_parts(bench: &Bench, parts: &[Part]) -> Result<()> {
             Part::Kernels => check_kernels(bench).await,
             Part::Output => agreement::check(bench).await?,
             Part::Steps => steps::count(bench)?,
+            Part::Hybrids => speed::hybrids::measure(bench).await?,
             Part::Decode => speed::decode::measure(stage.get()?).await?,
             Part::Agents => speed::agents::measure(stage.get()?).await?,
             Part::Adapters => speed::adapters::measure(stage.get()?).await?,

@@ -2,15 +2,16 @@
 
 use anyhow::Result;
 use pavio_kernels::{
-    BLOCK_SIZE, DType, Quantization,
+    DType, Quantization,
     check::{Shape, Workload},
 };
 use pavio_runtime::{Quantize, Settings, steps::StepCounter};
 
 use super::{
     Bench, checkpoint,
+    hybrid::{HYBRIDS, Scale},
     report::{Entry, STEP_COLUMNS, STEP_WIDTH, Step},
-    size::{FULL, SMALL, Size, Weights, cache_bytes, step_bytes},
+    size::{FULL, SMALL, Size},
 };
 
 struct Case {
@@ -62,16 +63,43 @@ pub fn count(bench: &Bench) -> Result<()> {
         let mut counter =
             StepCounter::load(&bench.gpu, &folder.to_string_lossy(), &adapters, num_blocks, &settings)?;
         for case in cases {
-            bench.report.add(Entry::Step(case.count(&mut counter, shape)?));
+            bench.report.add(Entry::Step(case.count(&mut counter)?));
+        }
+    }
+    count_hybrids(bench)
+}
+
+fn count_hybrids(bench: &Bench) -> Result<()> {
+    let Size { stream_len, long_context, .. } = FULL;
+    for hybrid in HYBRIDS {
+        let folder = bench.folder.join(format!("narrow-{}", hybrid.name));
+        hybrid.write(&folder, if bench.is_small { Scale::Tiny } else { Scale::Narrow })?;
+        let workloads = [
+            ("prefill", Workload::prefill(stream_len, 0)),
+            ("1 stream", Workload::decode(1, stream_len)),
+            (&format!("8 agents at {long_context}"), Workload::decode(8, long_context)),
+        ];
+        let (settings, num_blocks) =
+            (Settings { tiles: bench.tiles, ..Settings::default() }, workloads[2].1.num_blocks());
+        let mut counter =
+            StepCounter::load(&bench.gpu, &folder.to_string_lossy(), &[], num_blocks, &settings)?;
+        for (name, workload) in workloads {
+            let case = Case {
+                name: format!("{}, {name}", hybrid.name),
+                workload,
+                num_adapters: 0,
+                has_logprobs: false,
+            };
+            bench.report.add(Entry::Step(case.count(&mut counter)?));
         }
     }
     Ok(())
 }
 
 impl Case {
-    fn count(&self, counter: &mut StepCounter, shape: Shape) -> Result<Step> {
+    fn count(&self, counter: &mut StepCounter) -> Result<Step> {
         let activity = counter.count(self.workload, self.num_adapters, self.has_logprobs)?;
-        let held_cache = shape.num_layers * cache_bytes(shape, self.workload.num_blocks() * BLOCK_SIZE);
+        let [active_weights, held_cache] = counter.least_bytes(self.workload.num_blocks());
         Ok(Step {
             name: self.name.clone(),
             launches: activity.kernel_launches + activity.graph_launches,
@@ -80,7 +108,7 @@ impl Case {
             allocations: activity.allocations,
             uploaded_bytes: activity.uploaded_bytes,
             downloaded_bytes: activity.downloaded_bytes,
-            weights_read: activity.weight_bytes as f64 / step_bytes(shape, Weights::Bf16, 0),
+            weights_read: activity.weight_bytes as f64 / active_weights as f64,
             cache_read: activity.cache_bytes as f64 / held_cache as f64,
             attention_pieces: activity.attention_pieces,
         })

@@ -32,6 +32,11 @@ impl ModelConfig {
         self.modules().iter().map(|module| module.shape.iter().product::<usize>() as u64).sum()
     }
 
+    /// The name and the shape of each tensor that a checkpoint must have, biases aside.
+    pub fn tensor_shapes(&self) -> Vec<(String, Vec<usize>)> {
+        self.modules().into_iter().map(|module| (module.weight(), module.shape)).collect()
+    }
+
     /// The memory that the loaded weights take, but for the few bytes of norms and biases.
     pub fn weight_bytes(&self, precision: Precision) -> u64 {
         self.modules().iter().filter(|it| it.is_matrix()).map(|it| self.matrix_bytes(it, precision)).sum()

@@ -5,6 +5,7 @@ mod checkpoint;
 mod config;
 mod gguf;
 mod plan;
+mod shapes;
 
 use std::{
     collections::HashMap,

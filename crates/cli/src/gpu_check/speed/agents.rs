@@ -47,9 +47,9 @@ fn time_turn_on_card(stage: &Stage) -> Result<()> {
 
 async fn time_turn(stage: &Stage<'_>, server: &Server) -> Result<()> {
     let Size { turn_len, history_len, .. } = *stage.size;
-    let history = random_prompt(stage.shape, history_len);
+    let history = random_prompt(stage.shape.vocabulary, history_len);
     let seconds = median(async || {
-        let prompt = [history.clone(), random_prompt(stage.shape, turn_len)].concat();
+        let prompt = [history.clone(), random_prompt(stage.shape.vocabulary, turn_len)].concat();
         let timing = server.stream(&json!({"prompt": prompt}), 1).await?;
         Ok((timing.first_token - timing.sent).as_secs_f64())
     })
@@ -61,9 +61,9 @@ async fn time_turn(stage: &Stage<'_>, server: &Server) -> Result<()> {
 async fn share_prompt(stage: &Stage<'_>, server: &Server) -> Result<()> {
     let Size { num_streams, stream_len, long_context, .. } = *stage.size;
     let short = stage.plain_rate(server, num_streams).await?;
-    let shared = random_prompt(stage.shape, long_context);
+    let shared = random_prompt(stage.shape.vocabulary, long_context);
     let request = |_| {
-        let prompt = [shared.clone(), random_prompt(stage.shape, stream_len)].concat();
+        let prompt = [shared.clone(), random_prompt(stage.shape.vocabulary, stream_len)].concat();
         json!({"prompt": prompt})
     };
     let rate = stage.rate(server, &Vec::from_iter((0..num_streams).map(request))).await?;

@@ -3,6 +3,7 @@
 pub mod adapters;
 pub mod agents;
 pub mod decode;
+pub mod hybrids;
 pub mod quantized;
 pub mod tiles;
 
@@ -60,6 +61,11 @@ impl<'a> Stage<'a> {
                 shape.num_layers, size.shape.num_layers
             ));
         }
+        Self::without_model(bench, shape)
+    }
+
+    fn without_model(bench: &'a Bench, shape: Shape) -> Result<Self> {
+        let size = bench.size();
         let bandwidth = measure_copy_bandwidth(&bench.gpu, size.copy_bytes)?;
         bench.report.speed(Speed::new("ceiling: a copy on the card", bandwidth / 1e9, "GB/s"));
         Ok(Self { bench, size, shape, bandwidth, _held: hold_memory(&bench.gpu, size.memory_bytes)? })
@@ -78,7 +84,7 @@ impl<'a> Stage<'a> {
     fn requests(&self, count: usize, prompt_len: usize, fields: impl Fn(usize) -> Value) -> Vec<Value> {
         let request = |index| {
             let mut body = fields(index);
-            body["prompt"] = json!(random_prompt(self.shape, prompt_len));
+            body["prompt"] = json!(random_prompt(self.shape.vocabulary, prompt_len));
             body
         };
         (0..count).map(request).collect()
