@@ -1,6 +1,6 @@
 """Measures Pavio beside llama-server, on the same GGUF files and threads, in turns, on an idle machine.
 
-usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N]
+usage: python3 scripts/bench_llama_cpp.py FOLDER [PART ...] [--rounds N] [--threads N] [--avx2]
 
 FOLDER is the one that scripts/llama-cpp-setup filled. The parts are small, agents, large, experts,
 experts_agents, hybrid, hybrid_agents, speculation and growth; the default is all. It prints Markdown, and
@@ -10,6 +10,7 @@ Build first: cargo build --release --workspace --bin pavio --example limits
 """
 
 import argparse
+import os
 import re
 import statistics
 import sys
@@ -32,7 +33,12 @@ CONTEXTS = [512, 2000, 4000, 8000]
 STREAMS = [1, 2, 4, 8, 16, 32, 64]
 # llama-server's options that bear on agent traffic. Pavio is compared with the fastest.
 NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "8")
-AGENT_SETUPS = [(), ("--kv-unified",), NGRAMS, ("--kv-unified", *NGRAMS)]
+AGENT_SETUPS = {
+    "plain": (),
+    "unified": ("--kv-unified",),
+    "ngrams": NGRAMS,
+    "both": ("--kv-unified", *NGRAMS),
+}
 # The small file's keys and values, in 16 bits: 32 layers of 5 heads of 64.
 SMALL_KV_BYTES_PER_TOKEN = 32 * 5 * 64 * 2 * 2
 
@@ -42,6 +48,8 @@ class Bench:
     folder: Path
     rounds: int
     threads: int
+    is_avx2: bool
+    agent_setup: str | None
     all_met: bool = True
 
     def pavio(self, file: str, *flags: str) -> Start:
@@ -55,7 +63,8 @@ class Bench:
     def llama(self, file: str, seats: int, context: int, *flags: str) -> Start:
         """It touches its whole cache, so it gets no more than the workload needs. It reads the file and does
         not map it, or the weights that it repacks would count twice as resident."""
-        program, model = self.folder / "llama.cpp/build/bin/llama-server", self.folder / "gguf" / file
+        name = "llama-server-avx2" if self.is_avx2 else "llama.cpp/build/bin/llama-server"
+        program, model = self.folder / name, self.folder / "gguf" / file
         sizes = ["--threads", self.threads, "--parallel", seats, "--ctx-size", seats * context]
         return partial(serving, program, "--model", model, "--load-mode", "none", *sizes, *flags)
 
@@ -93,9 +102,9 @@ def small(bench: Bench) -> None:
 
     ours, theirs = bench.alternate([bench.plain(SMALL), bench.llama(SMALL, 8, 768)], measure)
     heading("SmolLM2-360M, Q8_0")
-    bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 1.5)
-    bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.0)
-    bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 1.5)
+    bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 2.0)
+    bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.9)
+    bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 2.5)
     # A step reads the whole file but for its tokenizer, and on average the keys and values of 544 tokens.
     step_bytes = (bench.folder / "gguf" / SMALL).stat().st_size + 544 * SMALL_KV_BYTES_PER_TOKEN
     heading("memory bandwidth", "decode", "reading alone")
@@ -115,7 +124,8 @@ def agent_starts(bench: Bench, file: str) -> list[Start]:
         print(f"llama-server {' '.join(flags)}: {rate:.3f} turns/s", flush=True)
         return rate
 
-    return [bench.pavio(file), bench.llama(file, 8, 2048, *max(AGENT_SETUPS, key=trial))]
+    flags = AGENT_SETUPS[bench.agent_setup] if bench.agent_setup else max(AGENT_SETUPS.values(), key=trial)
+    return [bench.pavio(file), bench.llama(file, 8, 2048, *flags)]
 
 
 def agents(bench: Bench) -> None:
@@ -123,7 +133,7 @@ def agents(bench: Bench) -> None:
     ours, theirs = bench.alternate(starts, partial(converse, workload="agents"))
     warm = replace(bench, rounds=1).alternate(starts, partial(converse, workload="agents-warm"))
     heading("8 agents, 4 turns each")
-    bench.row("a new system prompt, turns/s", ours["agents"], theirs["agents"], 3.0)
+    bench.row("a new system prompt, turns/s", ours["agents"], theirs["agents"], 5.0)
     bench.row("one that both have cached, in one round", warm[0]["agents-warm"], warm[1]["agents-warm"], None)
     bench.row("tokens read in a turn", ours["input_tokens"], theirs["input_tokens"], None)
     bench.row("tokens written in a turn", ours["output_tokens"], theirs["output_tokens"], None)
@@ -157,7 +167,9 @@ def rates(bench: Bench, file: str, title: str) -> None:
 
     ours, theirs = bench.alternate([bench.plain(file), bench.llama(file, 8, 768)], measure)
     heading(title)
-    bench.row("prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 2.5)
+    bench.row(
+        "prefill, 512 tokens, tokens/s", ours["prefill"], theirs["prefill"], 2.0 if bench.is_avx2 else 2.5
+    )
     bench.row("decode at 512, sampled, tokens/s", ours["decode"], theirs["decode"], 1.3)
     bench.row("decode, 8 streams, tokens/s", ours["concurrent"], theirs["concurrent"], 2.0)
 
@@ -165,7 +177,9 @@ def rates(bench: Bench, file: str, title: str) -> None:
 def turns(bench: Bench, file: str, title: str) -> None:
     ours, theirs = bench.alternate(agent_starts(bench, file), partial(converse, workload="agents"))
     heading(title)
-    bench.row("8 agents, 4 turns each, turns/s", ours["agents"], theirs["agents"], 8.0)
+    bench.row(
+        "8 agents, 4 turns each, turns/s", ours["agents"], theirs["agents"], 5.0 if bench.is_avx2 else 8.0
+    )
     bench.row("tokens written in a turn", ours["output_tokens"], theirs["output_tokens"], None)
 
 
@@ -258,11 +272,15 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, help="for both servers; by default as many as Pavio takes")
+    parser.add_argument("--avx2", action="store_true", help="hold both servers to AVX2")
+    parser.add_argument("--agent-setup", choices=AGENT_SETUPS, help="llama-server's, in place of trying each")
     args = parser.parse_args()
+    if args.avx2:
+        os.environ["PAVIO_CPU_ISA"] = "avx2"
     threads = args.threads or int(
         re.findall(r"(\d+) thread", run_json(RELEASE / "examples/limits")["cpu"])[0]
     )
-    bench = Bench(args.folder, args.rounds, threads)
+    bench = Bench(args.folder, args.rounds, threads, args.avx2, args.agent_setup)
     for name in parts if "all" in args.parts else args.parts:
         parts[name](bench)
     sys.exit(not bench.all_met)

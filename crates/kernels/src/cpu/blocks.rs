@@ -347,51 +347,89 @@ impl<S: Simd> Weights<S> {
         }
     }
 
-    /// Adds this block's products to the sums of `ROWS` rows.
+    /// Adds this block's products to the sums of `ROWS` rows, for `WIDTH` panels at a time.
     ///
     /// # Safety
     /// As for [`Simd`]; both pointers have that many.
     #[inline(always)]
-    unsafe fn add<F: Format, const ROWS: usize>(
+    unsafe fn add<F: Format, const ROWS: usize, const WIDTH: usize>(
         &self,
         inputs: *const Inputs,
         totals: *mut [f32; GROUP_OUTPUTS],
     ) {
         // SAFETY: as the caller promises.
         unsafe {
-            for group in 0..F::GROUPS {
-                let mut dots = [[S::splat_int(0); PANELS]; ROWS];
-                for row in 0..ROWS {
-                    if F::ZERO != 0 && !is_signed::<F>(S::VNNI) {
-                        dots[row] = [S::splat_int((*inputs.add(row)).starts[group]); PANELS];
-                    }
-                }
-                for quad in group * QUADS / F::GROUPS..(group + 1) * QUADS / F::GROUPS {
+            for first_panel in (0..PANELS).step_by(WIDTH) {
+                for group in 0..F::GROUPS {
+                    let dots = self.dots::<F, ROWS, WIDTH>(first_panel, group, inputs);
                     for row in 0..ROWS {
-                        let x = S::splat_int(*inputs.add(row).cast::<i32>().add(quad));
-                        for panel in 0..PANELS {
-                            dots[row][panel] = if is_signed::<F>(S::VNNI) {
-                                S::dot_signed_bytes(self.values[panel][quad], x, dots[row][panel])
-                            } else {
-                                S::dot_bytes(self.values[panel][quad], x, dots[row][panel])
-                            };
+                        let inputs = &*inputs.add(row);
+                        for panel in first_panel..first_panel + WIDTH {
+                            let at = totals.add(row).cast::<f32>().add(panel * LANES);
+                            let dot =
+                                S::mul(S::to_floats(dots[row][panel - first_panel]), S::splat(inputs.scale));
+                            let mut total = S::mul_add(dot, self.scales[0][group][panel], S::load(at));
+                            if F::HAS_SHIFT {
+                                total = S::mul_add(
+                                    S::splat(inputs.sums[group]),
+                                    self.scales[1][group][panel],
+                                    total,
+                                );
+                            }
+                            S::store(at, total);
                         }
-                    }
-                }
-                for row in 0..ROWS {
-                    let inputs = &*inputs.add(row);
-                    for panel in 0..PANELS {
-                        let at = totals.add(row).cast::<f32>().add(panel * LANES);
-                        let dot = S::mul(S::to_floats(dots[row][panel]), S::splat(inputs.scale));
-                        let mut total = S::mul_add(dot, self.scales[0][group][panel], S::load(at));
-                        if F::HAS_SHIFT {
-                            total =
-                                S::mul_add(S::splat(inputs.sums[group]), self.scales[1][group][panel], total);
-                        }
-                        S::store(at, total);
                     }
                 }
             }
+        }
+    }
+
+    /// The exact products of one group of the block's values.
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add).
+    #[inline(always)]
+    unsafe fn dots<F: Format, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        first_panel: usize,
+        group: usize,
+        inputs: *const Inputs,
+    ) -> [[S::Ints; WIDTH]; ROWS] {
+        let (num_quads, sums_pairs) = (QUADS / F::GROUPS, S::PAIRS && F::TABLE.is_none() && F::BITS < 7);
+        // A pair of products is below 2^(BITS + 8), and this many of them fit in 15 bits.
+        let run = if sums_pairs { num_quads.min(1 << (7 - F::BITS)) } else { num_quads };
+        // SAFETY: as the caller promises.
+        unsafe {
+            let mut dots = [[S::splat_int(0); WIDTH]; ROWS];
+            for row in 0..ROWS {
+                if F::ZERO != 0 && !is_signed::<F>(S::VNNI) {
+                    dots[row] = [S::splat_int((*inputs.add(row)).starts[group]); WIDTH];
+                }
+            }
+            for part in 0..num_quads / run {
+                let mut pairs = [[S::splat_int(0); WIDTH]; ROWS];
+                for quad in group * num_quads + part * run..group * num_quads + (part + 1) * run {
+                    for row in 0..ROWS {
+                        let x = S::splat_int(*inputs.add(row).cast::<i32>().add(quad));
+                        for panel in 0..WIDTH {
+                            let values = self.values[first_panel + panel][quad];
+                            if sums_pairs {
+                                pairs[row][panel] = S::dot_pairs(values, x, pairs[row][panel]);
+                            } else if is_signed::<F>(S::VNNI) {
+                                dots[row][panel] = S::dot_signed_bytes(values, x, dots[row][panel]);
+                            } else {
+                                dots[row][panel] = S::dot_bytes(values, x, dots[row][panel]);
+                            }
+                        }
+                    }
+                }
+                for row in 0..if sums_pairs { ROWS } else { 0 } {
+                    for panel in 0..WIDTH {
+                        dots[row][panel] = S::add_halves(pairs[row][panel], dots[row][panel]);
+                    }
+                }
+            }
+            dots
         }
     }
 }
@@ -436,11 +474,16 @@ impl<F: Format> Kernel for Product<'_, F> {
                     let mut row = 0;
                     // Enough sums at once to hide each instruction's latency.
                     while S::WIDE && S::VNNI && row + 4 <= num_rows {
-                        weights.add::<F, 4>(inputs.add(row), totals.add(row));
+                        weights.add::<F, 4, PANELS>(inputs.add(row), totals.add(row));
                         row += 4;
                     }
+                    // With half the registers the weights lie in memory, so rows share each read of them.
+                    while S::PAIRS && row + 3 <= num_rows {
+                        weights.add::<F, 3, 1>(inputs.add(row), totals.add(row));
+                        row += 3;
+                    }
                     for row in row..num_rows {
-                        weights.add::<F, 1>(inputs.add(row), totals.add(row));
+                        weights.add::<F, 1, PANELS>(inputs.add(row), totals.add(row));
                     }
                 }
                 for row in 0..num_rows {
@@ -469,7 +512,8 @@ impl<F: Format> Kernel for OneRow<'_, F> {
         unsafe {
             for (block, inputs) in inputs.iter().enumerate() {
                 for (group, totals) in groups.iter().zip(&mut totals) {
-                    Weights::<S>::load::<F>(self.0.weights_of(*group), block).add::<F, 1>(inputs, totals);
+                    Weights::<S>::load::<F>(self.0.weights_of(*group), block)
+                        .add::<F, 1, PANELS>(inputs, totals);
                 }
             }
             for (group, totals) in groups.iter().zip(&totals) {

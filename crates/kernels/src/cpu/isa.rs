@@ -37,8 +37,11 @@ impl Isa {
         found
     }
 
+    /// `PAVIO_CPU_ISA=avx2` holds it to AVX2, so that one machine can show how others run.
     pub fn best() -> Self {
-        Self::available()[0]
+        let available = Self::available();
+        let is_held = std::env::var("PAVIO_CPU_ISA").is_ok_and(|name| name.eq_ignore_ascii_case("avx2"));
+        if is_held && available.contains(&Self::Avx2) { Self::Avx2 } else { available[0] }
     }
 
     /// Whether the inputs of a `bf16` matrix are rounded to `bf16` too, as they are on a GPU.

@@ -17,6 +17,8 @@ pub trait Simd {
     const WIDE: bool;
     /// Whether [`dot_bytes`](Self::dot_bytes) takes any unsigned byte, and not only those below 128.
     const VNNI: bool = false;
+    /// Whether it has [`dot_pairs`](Self::dot_pairs), which then saves half of [`dot_bytes`](Self::dot_bytes)' work.
+    const PAIRS: bool = false;
     /// Whether [`f32::mul_add`] is one instruction.
     const FUSED: bool = true;
     /// 16 `f32`.
@@ -50,6 +52,16 @@ pub trait Simd {
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
     /// [`dot_bytes`](Self::dot_bytes) with both signed. No byte of `b` is -128.
     unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
+    /// [`dot_bytes`](Self::dot_bytes) for each half of a word, in 16 bits. The sums must not overflow.
+    #[inline(always)]
+    unsafe fn dot_pairs(_a: Self::Ints, _b: Self::Ints, _c: Self::Ints) -> Self::Ints {
+        unreachable!("this instruction set has no sums of 16 bits")
+    }
+    /// The sum of each word's signed halves, plus `c`.
+    #[inline(always)]
+    unsafe fn add_halves(_pairs: Self::Ints, _c: Self::Ints) -> Self::Ints {
+        unreachable!("this instruction set has no sums of 16 bits")
+    }
     /// The dot product of each word's two `bf16`, plus `c`. Only a kernel of [`Dots::Bf16`] has it.
     #[inline(always)]
     unsafe fn dot_bf16(_a: Self::Ints, _b: Self::Ints, _c: Self::Floats) -> Self::Floats {

@@ -163,6 +163,7 @@ macro_rules! halves {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const VNNI: bool = VNNI;
     const WIDE: bool = false;
+    const PAIRS: bool = !VNNI;
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
 
@@ -252,6 +253,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
         let signed = halves!(half => _mm256_sign_epi8(b[half], a[half]));
         Self::dot_bytes(halves!(half => _mm256_abs_epi8(a[half])), signed, c)
+    }
+    #[inline(always)]
+    unsafe fn dot_pairs(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
+        halves!(half => _mm256_add_epi16(_mm256_maddubs_epi16(a[half], b[half]), c[half]))
+    }
+    #[inline(always)]
+    unsafe fn add_halves(pairs: Self::Ints, c: Self::Ints) -> Self::Ints {
+        halves!(half => _mm256_add_epi32(_mm256_madd_epi16(pairs[half], _mm256_set1_epi16(1)), c[half]))
     }
     #[inline(always)]
     unsafe fn to_floats(x: Self::Ints) -> Self::Floats {
