@@ -23,6 +23,11 @@ from transformers import AutoTokenizer
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "crates/chat/tests/fixtures"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What these formats' templates would drop or misplace, so that Pavio must hand it to them otherwise: a second
+# call, words beside calls, and reasoning under another key.
+REWRITTEN = {"harmony": ["parallel calls", "reasoned call"], "gemma4": ["parallel calls"]}
+# The tests give these templates' markers tokens of their own, which the tokenizer here lacks.
+UNRECORDED = ["channels", "marked"]
 
 Json = dict[str, Any]
 
@@ -112,7 +117,8 @@ def check(program: Path, tokenizer: Any, template: Path) -> bool:
             faults.append(f"{name}: rendered {got['rendered']!r}, not {want!r}")
         if got["prompt"] == want and got["tokens"] == tokenizer.encode(want or "", add_special_tokens=False):
             continue
-        if holds_all(want, variables) or not holds_all(got["prompt"], variables):
+        is_whole = holds_all(want, variables) and name not in REWRITTEN.get(ours["format"], [])
+        if is_whole or not holds_all(got["prompt"], variables):
             faults.append(f"{name}: served {got['prompt']!r}, where transformers gives {want!r}")
         completed += 1
     verdict = "DIFFERS" if faults else f"{len(cases)} renderings identical, {completed} completed when served"
@@ -127,7 +133,7 @@ def record(tokenizer: Any) -> None:
     for template in sorted((FIXTURES / "templates").glob("*.jinja")):
         for name, variables in cases.items():
             text = reference(tokenizer, template, variables)
-            if holds_all(text, variables):
+            if holds_all(text, variables) and template.stem not in UNRECORDED:
                 tokens = len(tokenizer.encode(text, add_special_tokens=False))
                 expected.append({"template": template.stem, "case": name, "text": text, "num_tokens": tokens})
     lines = [json.dumps(line, ensure_ascii=False) for line in [cases, *expected]]

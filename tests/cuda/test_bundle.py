@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 # As many as docs/cuda.md lists.
-GOALS = 14
+GOALS = 17
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def results(tmp_path_factory):
     with tarfile.open(os.environ["PAVIO_BUNDLE"]) as archive:
         archive.extractall(folder, filter="data")
     (temporary := folder / "tmp").mkdir()
-    parts = ["results", "decode", "agents", "quantized", "transformers", "tiles"]
+    parts = ["results", "hybrids", "decode", "agents", "quantized", "transformers", "tiles"]
     run = subprocess.run(
         [folder / "pavio-gpu-bundle/run", "--small", *parts],
         cwd=folder,
@@ -45,7 +45,7 @@ def test_every_part_passes_and_every_goal_is_reported(results):
 
 def test_no_step_allocates_or_reads_anything_twice(results):
     steps = {step["name"]: step for step in entries(results, "step")}
-    assert len(steps) == 10 and {step["allocations"] for step in steps.values()} == {0}
+    assert len(steps) == 16 and {step["allocations"] for step in steps.values()} == {0}
     for name, step in steps.items():
         if "stream" in name or "agents" in name:
             # The graph, the draws, and for logprobs one more.

@@ -6,9 +6,15 @@ use pavio_chat::{Chat, Conversation, Delta, Message, Options, Output, Role, Toke
 use pavio_model::Source;
 use serde_json::json;
 
+const CHANNELS: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../chat/tests/fixtures/templates/channels.jinja");
+
 static CHATS: LazyLock<[Chat; ToolFormat::ALL.len()]> = LazyLock::new(|| {
     let source = Source::find("smollm2-135m").unwrap();
-    let load = |format| Chat::load(source.folder(), &Options { template: None, tool_format: Some(format) });
+    let load = |format| {
+        let template = (format == ToolFormat::Harmony).then(|| CHANNELS.into());
+        Chat::load(source.folder(), &Options { template, tool_format: Some(format) })
+    };
     ToolFormat::ALL.map(|format| load(format).unwrap())
 });
 

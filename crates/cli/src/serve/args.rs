@@ -77,7 +77,7 @@ pub struct ModelFlags {
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     dtype: Dtype,
     /// Convert the weights as they load: q8_0 takes about a half of their memory, and q4_k a third [default: none, but
-    /// for a catalog name that lists a format for the CPU]
+    /// q8_0 for a model in FP8, and what a catalog name lists for the CPU]
     #[arg(long, value_enum, ignore_case = true)]
     quantize: Option<QuantizeFlag>,
     /// How the KV cache is held: auto is --dtype, and int8 (GPU only) holds nearly twice the tokens

@@ -108,3 +108,21 @@ fn impossible_mixtures_and_multipliers_are_refused() {
     assert_refused(read(json!({"num_local_experts": 1_u64 << 40})), &["up to 1024"]);
     assert_refused(read(json!({"residual_multiplier": 0})), &["residual_multiplier", "not above 0"]);
 }
+
+#[test]
+fn packings_that_blocks_cannot_hold_are_refused_with_their_cause() {
+    let groups =
+        |weights| json!({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}});
+    for (settings, cause) in [
+        (json!({"quant_method": "gptq", "bits": 8, "group_size": 128}), "gptq to 8 bits"),
+        (json!({"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": true}), "desc_act"),
+        (json!({"quant_method": "awq", "bits": 4, "group_size": 16}), "groups of 16"),
+        (json!({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"}), "gemv layout"),
+        (groups(json!({"type": "float", "num_bits": 4})), "floats of 4 bits"),
+        (groups(json!({"type": "int", "num_bits": 4, "group_size": 128, "actorder": "group"})), "reordered"),
+        (json!({"load_in_4bit": true}), "bitsandbytes"),
+    ] {
+        let folder = model("tiny-llama", json!({"quantization_config": settings}));
+        assert_refused(ModelConfig::read(folder.path()), &[cause, "GGUF"]);
+    }
+}
