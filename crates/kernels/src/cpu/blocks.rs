@@ -21,9 +21,10 @@ use half::f16;
 use memmap2::MmapMut;
 
 use super::{
-    Cpu, Shared, filled,
+    Cpu,
+    byte_inputs::{BAND_ROWS, Inputs, Rounding, quantize_inputs},
     matrix::{Operands, Outputs, pack_groups},
-    simd::{self, Dots, Kernel, LANES, Simd},
+    simd::{Dots, Kernel, LANES, Simd},
 };
 use crate::spec::{
     BlockFormat, Segment,
@@ -35,8 +36,6 @@ const GROUP_OUTPUTS: usize = PANELS * LANES;
 /// The words of a block's values.
 const QUADS: usize = BLOCK / 4;
 const VECTOR_BYTES: usize = 4 * LANES;
-/// The rows whose sums stay in the first-level cache.
-const BAND_ROWS: usize = 64;
 /// How far ahead of its reads the weights are requested, in bytes.
 const LOOKAHEAD: usize = 4096;
 
@@ -91,22 +90,12 @@ impl<F: Format> Layout<F> {
     }
 }
 
-/// Only VNNI can multiply all 256 unsigned bytes. Elsewhere levels of eight bits are multiplied signed.
-const fn is_signed<F: Format>(has_vnni: bool) -> bool {
-    F::ZERO == 128 && !has_vnni
-}
-
-/// What four values are changed by as they are stored.
-const fn flip<F: Format>(has_vnni: bool) -> u32 {
-    if F::TABLE.is_none() && is_signed::<F>(has_vnni) { 0x8080_8080 } else { 0 }
-}
-
 /// The format's table, as the bytes that are multiplied.
-const fn byte_table<F: Format>(has_vnni: bool) -> Option<[u8; 16]> {
+const fn byte_table<F: Format>() -> Option<[u8; 16]> {
     let Some(levels) = F::TABLE else { return None };
-    let (zero, mut bytes, mut at) = (if is_signed::<F>(has_vnni) { 0 } else { F::ZERO }, [0; 16], 0);
+    let (mut bytes, mut at) = ([0; 16], 0);
     while at < bytes.len() {
-        bytes[at] = (levels[at] as i32 + zero) as u8;
+        bytes[at] = (levels[at] as i32 + F::ZERO) as u8;
         at += 1;
     }
     Some(bytes)
@@ -115,7 +104,6 @@ const fn byte_table<F: Format>(has_vnni: bool) -> Option<[u8; 16]> {
 /// Groups of outputs end to end, the last of each matrix padded with zeros.
 pub struct BlockPanels {
     format: BlockFormat,
-    has_vnni: bool,
     num_outputs: usize,
     num_inputs: usize,
     memory: MmapMut,
@@ -123,24 +111,24 @@ pub struct BlockPanels {
 
 impl BlockPanels {
     pub fn pack(cpu: &Cpu, format: BlockFormat, segments: &[Segment]) -> Result<Self> {
-        let (num_inputs, has_vnni) = (segments[0].num_columns, cpu.isa.has_vnni());
+        let num_inputs = segments[0].num_columns;
         let row_bytes = num_inputs / format.block_size() * format.type_size();
         let memory = with_format!(format, F => {
             let group_bytes = Layout::<F>::group_bytes(num_inputs);
             pack_groups(cpu, segments, GROUP_OUTPUTS, group_bytes, &|segment, rows, memory| {
                 for (output, row) in segment.blocks(rows)?.chunks(row_bytes).enumerate() {
-                    pack_row::<F>(memory, output, row.chunks(format.type_size()), has_vnni);
+                    pack_row::<F>(memory, output, row.chunks(format.type_size()));
                 }
                 Ok(())
             })
         })?;
-        Ok(Self { format, has_vnni, num_outputs: segments[0].num_rows(), num_inputs, memory })
+        Ok(Self { format, num_outputs: segments[0].num_rows(), num_inputs, memory })
     }
 
     pub fn unpack(&self, output: usize, weights: &mut [f32]) {
         with_format!(self.format, F => {
             let memory = &self.memory[output / GROUP_OUTPUTS * Layout::<F>::group_bytes(self.num_inputs)..];
-            unpack_row::<F>(memory, output % GROUP_OUTPUTS, weights, self.has_vnni);
+            unpack_row::<F>(memory, output % GROUP_OUTPUTS, weights);
         });
     }
 
@@ -155,11 +143,13 @@ impl BlockPanels {
     /// # Safety
     /// As for [`multiply`](Self::multiply), and `F` is the matrices' format.
     unsafe fn multiply_as<'a, F: Format>(&self, cpu: &Cpu, all: impl Iterator<Item = Operands<'a>>) {
-        let zero = if is_signed::<F>(self.has_vnni) { 0 } else { F::ZERO };
+        // Only levels that are stored around 128 fill a whole byte.
+        let bounds_pairs = F::ZERO == 128 && cpu.isa.sums_pairs_in_16_bits();
+        let rounding = Rounding { zero: F::ZERO, num_groups: F::GROUPS, bounds_pairs };
         let num_groups = self.num_outputs.div_ceil(GROUP_OUTPUTS);
         let (mut of_one_row, mut of_several) = (Vec::new(), Vec::new());
         for Operands { matrix, x, outputs } in all {
-            let inputs = quantize_inputs(cpu, x, self.num_inputs, zero, F::GROUPS);
+            let inputs = quantize_inputs(cpu, x, self.num_inputs, rounding);
             let first_group = matrix * num_groups;
             let product = Product::<F> { matrix: self, first_group, inputs, outputs, format: PhantomData };
             match x.len() == self.num_inputs {
@@ -179,8 +169,7 @@ fn word(memory: &[u8], at: usize) -> u32 {
     bytemuck::pod_read_unaligned(&memory[at..][..4])
 }
 
-fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::Chunks<u8>, has_vnni: bool) {
-    let flip = flip::<F>(has_vnni);
+fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::Chunks<u8>) {
     for (stretch, bytes) in stretches.enumerate() {
         for index in 0..F::STRETCH {
             let (block, plain) = (stretch * F::STRETCH + index, F::read(bytes, index));
@@ -192,7 +181,7 @@ fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::
                 }
             }
             for quad in 0..QUADS {
-                let values = word(&plain.values, 4 * quad) ^ flip;
+                let values = word(&plain.values, 4 * quad);
                 Layout::<F>::planes(block, quad, output, |at, from, to, mask| {
                     let bits = word(memory, at) | (values & mask) >> to << from;
                     memory[at..][..4].copy_from_slice(&bits.to_ne_bytes());
@@ -202,11 +191,10 @@ fn pack_row<F: Format>(memory: &mut [u8], output: usize, stretches: std::slice::
     }
 }
 
-fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32], has_vnni: bool) {
-    let flip = flip::<F>(has_vnni);
+fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32]) {
     for (index, weights) in weights.chunks_mut(4).enumerate() {
         let (block, quad) = (index / QUADS, index % QUADS);
-        let mut values = 0;
+        let mut values = 0_u32;
         Layout::<F>::planes(block, quad, output, |at, from, to, mask| {
             values |= word(memory, at) >> from << to & mask
         });
@@ -217,77 +205,9 @@ fn unpack_row<F: Format>(memory: &[u8], output: usize, weights: &mut [f32], has_
             scale.to_f32() * if F::STRETCH > 1 { f32::from(memory[at] as i8) } else { 1.0 }
         };
         let (scale, shift) = (F::UNIT * scale(0), if F::HAS_SHIFT { scale(1) } else { 0.0 });
-        for (weight, value) in weights.iter_mut().zip((values ^ flip).to_ne_bytes()) {
+        for (weight, value) in weights.iter_mut().zip(values.to_ne_bytes()) {
             *weight = scale * F::level(value) as f32 + shift;
         }
-    }
-}
-
-/// One block of a row of activations.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Inputs {
-    values: [i8; BLOCK],
-    scale: f32,
-    /// What each group's dot product starts from, to take the weights' zero out of it.
-    starts: [i32; 2],
-    /// Each group's sum, which the weights' shift multiplies.
-    sums: [f32; 2],
-}
-
-/// Gives bands of rows, each by block and then by row.
-fn quantize_inputs(cpu: &Cpu, x: &[f32], num_inputs: usize, zero: i32, num_groups: usize) -> Vec<Inputs> {
-    const TASK_ROWS: usize = 16;
-    struct Quantize<'a> {
-        x: &'a [[f32; BLOCK]],
-        num_blocks: usize,
-        zero: i32,
-        num_groups: usize,
-        inputs: Shared<Inputs>,
-    }
-
-    impl Kernel for Quantize<'_> {
-        #[inline(always)]
-        unsafe fn run<S: Simd>(&self, task: usize) {
-            // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-            const ROUNDER: f32 = 12_582_912.0;
-            let Self { x, num_blocks, zero, num_groups, .. } = *self;
-            let num_rows = x.len() / num_blocks;
-            for row in task * TASK_ROWS..num_rows.min((task + 1) * TASK_ROWS) {
-                let first_row = row / BAND_ROWS * BAND_ROWS;
-                let band_rows = BAND_ROWS.min(num_rows - first_row);
-                for (block, floats) in x[row * num_blocks..][..num_blocks].iter().enumerate() {
-                    // Magnitudes are ordered as their bits are, and a NaN's are the highest, so it is passed on.
-                    let largest =
-                        f32::from_bits(floats.iter().fold(0, |most, x| most.max(x.abs().to_bits())));
-                    let scale = largest / 127.0;
-                    let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
-                    let (mut values, mut halves) = ([0; BLOCK], [0; 2]);
-                    for half in 0..2 {
-                        for at in half * LANES..(half + 1) * LANES {
-                            let rounded = simd::mul_add::<S>(floats[at], inverse, ROUNDER).to_bits();
-                            values[at] = rounded as i8;
-                            halves[half] += rounded.wrapping_sub(ROUNDER.to_bits()) as i32;
-                        }
-                    }
-                    if num_groups == 1 {
-                        halves[0] += halves[1];
-                    }
-                    let (starts, sums) =
-                        (halves.map(|sum| -zero * sum), halves.map(|sum| scale * sum as f32));
-                    let at = first_row * num_blocks + block * band_rows + row - first_row;
-                    // SAFETY: there are as many blocks out as in, and tasks divide the rows.
-                    unsafe { self.inputs.0.add(at).write(Inputs { values, scale, starts, sums }) };
-                }
-            }
-        }
-    }
-
-    let (num_tasks, x) = ((x.len() / num_inputs).div_ceil(TASK_ROWS), x.as_chunks().0);
-    let num_blocks = num_inputs / BLOCK;
-    // SAFETY: the tasks cover the rows.
-    unsafe {
-        filled(x.len(), |inputs| cpu.run(num_tasks, &Quantize { x, num_blocks, zero, num_groups, inputs }))
     }
 }
 
@@ -325,7 +245,7 @@ impl<S: Simd> Weights<S> {
                             *values = S::merge_bits(*values, S::load_words(memory.add(at)), from, to, mask)
                         },
                     );
-                    if let Some(table) = const { byte_table::<F>(S::VNNI) } {
+                    if let Some(table) = const { byte_table::<F>() } {
                         *values = S::look_up(table, *values);
                     }
                 }
@@ -402,7 +322,7 @@ impl<S: Simd> Weights<S> {
         unsafe {
             let mut dots = [[S::splat_int(0); WIDTH]; ROWS];
             for row in 0..ROWS {
-                if F::ZERO != 0 && !is_signed::<F>(S::VNNI) {
+                if F::ZERO != 0 {
                     dots[row] = [S::splat_int((*inputs.add(row)).starts[group]); WIDTH];
                 }
             }
@@ -415,8 +335,6 @@ impl<S: Simd> Weights<S> {
                             let values = self.values[first_panel + panel][quad];
                             if sums_pairs {
                                 pairs[row][panel] = S::dot_pairs(values, x, pairs[row][panel]);
-                            } else if is_signed::<F>(S::VNNI) {
-                                dots[row][panel] = S::dot_signed_bytes(values, x, dots[row][panel]);
                             } else {
                                 dots[row][panel] = S::dot_bytes(values, x, dots[row][panel]);
                             }

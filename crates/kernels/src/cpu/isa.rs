@@ -49,9 +49,9 @@ impl Isa {
         self == Self::Avx512Bf16
     }
 
-    /// [`Simd::VNNI`](super::simd::Simd::VNNI), as a kernel of [`Dots::Bytes`] sees it.
-    pub(super) fn has_vnni(self) -> bool {
-        matches!(self, Self::Avx512Bf16 | Self::Avx512Vnni | Self::Avx2Vnni)
+    /// Whether two products of bytes are added in 16 bits, which the inputs of 8-bit weights must leave room for.
+    pub fn sums_pairs_in_16_bits(self) -> bool {
+        matches!(self, Self::Avx512 | Self::Avx2)
     }
 
     /// # Safety

@@ -5,6 +5,7 @@
 
 mod attention;
 mod blocks;
+mod byte_inputs;
 mod ceiling;
 mod delta;
 mod experts;

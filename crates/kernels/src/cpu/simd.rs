@@ -15,7 +15,7 @@ pub const LANES: usize = 16;
 pub trait Simd {
     /// Whether a vector is one register, of which there are 32.
     const WIDE: bool;
-    /// Whether [`dot_bytes`](Self::dot_bytes) takes any unsigned byte, and not only those below 128.
+    /// Whether [`dot_bytes`](Self::dot_bytes) is one instruction.
     const VNNI: bool = false;
     /// Whether it has [`dot_pairs`](Self::dot_pairs), which then saves half of [`dot_bytes`](Self::dot_bytes)' work.
     const PAIRS: bool = false;
@@ -48,10 +48,9 @@ pub trait Simd {
     unsafe fn merge_bits(low: Self::Ints, x: Self::Ints, from: u32, to: u32, mask: u32) -> Self::Ints;
     /// Replaces each byte, which is below 16, by that entry of `table`.
     unsafe fn look_up(table: [u8; 16], x: Self::Ints) -> Self::Ints;
-    /// The dot product of each word's unsigned bytes in `a` with its signed ones in `b`, plus `c`.
+    /// The dot product of each word's unsigned bytes in `a` with its signed ones in `b`, plus `c`. Without
+    /// [`VNNI`](Self::VNNI), the two products of each half of a word must add up within 16 bits.
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
-    /// [`dot_bytes`](Self::dot_bytes) with both signed. No byte of `b` is -128.
-    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints;
     /// [`dot_bytes`](Self::dot_bytes) for each half of a word, in 16 bits. The sums must not overflow.
     #[inline(always)]
     unsafe fn dot_pairs(_a: Self::Ints, _b: Self::Ints, _c: Self::Ints) -> Self::Ints {
@@ -172,14 +171,8 @@ impl Simd for Portable {
     }
     #[inline(always)]
     unsafe fn dot_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
-        Self::dot_signed_bytes(a, b, c)
-    }
-    #[inline(always)]
-    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
-        let byte = |word: i32, at: u32| word << at >> 24;
-        from_fn(|lane| {
-            [0, 8, 16, 24].iter().fold(c[lane], |sum, &at| sum + byte(a[lane], at) * byte(b[lane], at))
-        })
+        let product = |lane: usize, at: u32| (a[lane] >> at & 0xff) * (b[lane] << (24 - at) >> 24);
+        from_fn(|lane| [0, 8, 16, 24].iter().fold(c[lane], |sum, &at| sum + product(lane, at)))
     }
     #[inline(always)]
     unsafe fn to_floats(x: Self::Ints) -> Self::Floats {

@@ -123,11 +123,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
     }
     #[inline(always)]
-    unsafe fn dot_signed_bytes(a: __m512i, b: __m512i, c: __m512i) -> __m512i {
-        let signed = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
-        Self::dot_bytes(_mm512_abs_epi8(a), signed, c)
-    }
-    #[inline(always)]
     unsafe fn dot_bf16(a: __m512i, b: __m512i, c: __m512) -> __m512 {
         let [a, b] = std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([a, b]);
         _mm512_dpbf16_ps(c, a, b)
@@ -248,11 +243,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let pairs = _mm256_maddubs_epi16(a[half], b[half]);
             _mm256_add_epi32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)), c[half])
         })
-    }
-    #[inline(always)]
-    unsafe fn dot_signed_bytes(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {
-        let signed = halves!(half => _mm256_sign_epi8(b[half], a[half]));
-        Self::dot_bytes(halves!(half => _mm256_abs_epi8(a[half])), signed, c)
     }
     #[inline(always)]
     unsafe fn dot_pairs(a: Self::Ints, b: Self::Ints, c: Self::Ints) -> Self::Ints {

@@ -56,11 +56,18 @@ impl Format {
         match self {
             Self::Floats(DType::BF16) if isa.rounds_to_bf16() => self.round(x),
             Self::Floats(_) => x.clone(),
-            Self::Blocks(_) => {
+            Self::Blocks(format) => {
+                let fills_bytes =
+                    matches!(format, BlockFormat::Q8_0 | BlockFormat::IQ4_NL | BlockFormat::IQ4_XS);
+                let bounds_pairs = fills_bytes && isa.sums_pairs_in_16_bits();
                 let rounded = values(x)
                     .chunks(32)
                     .flat_map(|block| {
-                        let scale = block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0;
+                        let pairs = block.chunks(2).filter(|_| bounds_pairs);
+                        let steps = pairs
+                            .map(|pair| (pair[0] + pair[1]) / 128.0)
+                            .chain(block.iter().map(|x| x / 127.0));
+                        let scale = steps.fold(0.0, |most, step| step.abs().max(most));
                         block.iter().map(move |&x| {
                             (f64::from(x) * f64::from(1.0 / scale)).round_ties_even() as f32 * scale
                         })
