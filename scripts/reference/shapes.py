@@ -2,7 +2,7 @@
 
 usage: python scripts/reference/shapes.py   (needs torch and transformers)
 
-Those files hold the settings of the published config.json files, without their vision towers. The counts
+Those files hold the text settings of the published config.json files, as public code quotes them. The counts
 leave out biases, and take a tied head once.
 """
 

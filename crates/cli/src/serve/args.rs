@@ -11,8 +11,8 @@ use pavio_runtime::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Settings};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: smollm3-3b on a
-    /// CPU, qwen3-8b on a GPU that holds it]
+    /// A catalog name, a Hugging Face id, a model's or an adapter's folder, or a GGUF file [default: the best
+    /// that fits, as `pavio models` shows]
     model: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
