@@ -112,7 +112,7 @@ def server():
         MODEL,
         *("--name", MODEL, "--name", "gpt-4o-mini"),
         *("--dtype", "f32", "--quantize", "none", "--max-context", 4096),
-        *("--embedding-model", EMBEDDING_MODEL),
+        *("--embedding-model", EMBEDDING_MODEL, "--embedding-name", "text-embedding-*"),
     ) as server:
         yield server
 

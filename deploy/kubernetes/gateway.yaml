@@ -35,7 +35,7 @@ spec:
         - {group: inference.networking.k8s.io, kind: InferencePool, name: pavio}
       # No limit: some gateways would cut a reply after 15 s.
       timeouts: {request: 0s}
-    # These do not wait for the engine, so they go to any replica.
+    # These go to any replica. Of them only /v1/messages waits for the engine, and the picker has not been tried with it.
     - matches:
         - path: {type: PathPrefix, value: /v1}
         - path: {type: PathPrefix, value: /admin}

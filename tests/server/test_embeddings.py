@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import os
 import struct
 from pathlib import Path
@@ -50,6 +51,21 @@ def test_langchain_reads_them_once_told_to_send_text(server):
         base_url=server.base_url, api_key="unused", check_embedding_ctx_length=False, model=MODEL
     )
     assert model.embed_documents(TEXTS[:2]) == close_to(REFERENCE["vectors"][:2])
+
+
+def test_token_ids_of_openais_tokenizer_are_read_as_their_text(server):
+    """LangChain sends these by default. tiktoken's cookbook gives the ids."""
+    ids, name = [83, 1609, 5963, 374, 2294, 0], "text-embedding-3-small"
+    expected = close_to(vectors(embed(server, "tiktoken is great!")))
+    assert vectors(embed(server, [ids], model=name)) == vectors(embed(server, ids, model=name)) == expected
+    chat = server.http.post("/v1/chat/completions", json={"model": name, "messages": []})
+    assert "only makes embeddings" in error(chat, 400)["message"]
+
+
+def test_fewer_dimensions_are_the_first_ones_normalised_again(server):
+    start = REFERENCE["vectors"][0][:64]
+    expected = [x / math.hypot(*start) for x in start]
+    assert vectors(embed(server, TEXTS[0], dimensions=64)) == close_to([expected], 1e-4)
 
 
 def test_a_text_past_the_models_length_is_refused(server):

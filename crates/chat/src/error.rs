@@ -1,6 +1,5 @@
 //! What can go wrong while loading a model's text files, preparing a request and constraining its output.
 
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use crate::{TokenId, ToolFormat};
@@ -39,6 +38,16 @@ pub struct RequestError {
     pub param: String,
     pub code: &'static str,
     pub message: String,
+    /// For a prompt that is too long, so that a dialect can say it in its own words.
+    pub overflow: Option<Overflow>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overflow {
+    pub max_context: usize,
+    pub num_tokens: usize,
+    /// If not, there are more.
+    pub is_whole: bool,
 }
 
 impl RequestError {
@@ -46,16 +55,18 @@ impl RequestError {
     pub const MEMORY_FULL: &str = "memory_full";
 
     pub fn new(code: &'static str, param: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { param: param.into(), code, message: message.into() }
+        Self { param: param.into(), code, message: message.into(), overflow: None }
     }
 
     /// Agent frameworks match these words to decide that they should shorten the history.
-    pub fn too_long(param: &str, max_context: usize, num_tokens: impl Display) -> Self {
+    pub fn too_long(param: &str, overflow: Overflow) -> Self {
+        let Overflow { max_context, num_tokens, is_whole } = overflow;
+        let bound = if is_whole { "" } else { "at least " };
         let message = format!(
             "This model's maximum context length is {max_context} tokens, the reply included, but the prompt has \
-             {num_tokens} tokens. Shorten it. The server's start-up summary says what bounds its context."
+             {bound}{num_tokens} tokens. Shorten it. The server's start-up summary says what bounds its context."
         );
-        Self::new("context_length_exceeded", param, message)
+        Self { overflow: Some(overflow), ..Self::new("context_length_exceeded", param, message) }
     }
 
     pub fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {

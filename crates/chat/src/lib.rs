@@ -57,10 +57,12 @@ use sha2::{Digest, Sha256};
 
 pub use cancellation::Cancellation;
 pub use check::{Finding, Level};
-pub use error::{ConstraintError, LoadError, RequestError};
+pub use error::{ConstraintError, LoadError, Overflow, RequestError};
 pub use format::ToolFormat;
 pub use output::{Constraint, Delta, Output, Parser, StopCheck};
-pub use request::{Conversation, Message, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall, ToolChoice};
+pub use request::{
+    Conversation, Message, ReasoningEffort, ResponseFormat, Role, TextGrammar, Tool, ToolCall, ToolChoice,
+};
 pub use sampling::SamplingDefaults;
 pub use template::Template;
 pub use validate::{MAX_PROMPT_BYTES, MAX_SCHEMA_VALUES, MAX_TOOLS};
@@ -68,7 +70,7 @@ pub use validate::{MAX_PROMPT_BYTES, MAX_SCHEMA_VALUES, MAX_TOOLS};
 use files::ModelFiles;
 use gguf::Gguf;
 use grammar::{CallRules, Compiler};
-use output::{Calls, Plan, Reasoning, ThinkTokens};
+use output::{Calls, Plan, Reasoning, Start, ThinkTokens};
 use prompt::{Prompter, TurnEnd};
 use token_cache::TokenCache;
 use vocabulary::Vocabulary;
@@ -297,9 +299,11 @@ impl Chat {
             self.compiler.answer(&request.response_format, &request.cache_scope, &request.cancellation)?
         };
         let reasoning = self.think_tokens.as_ref().and_then(|tokens| Reasoning::after(&text, tokens));
-        let plan =
-            Plan { vocabulary: self.vocabulary.clone(), is_chat: true, stop, reasoning, answer, calls };
-        Ok(Prepared { prompt, output: Output::new(plan, request.reasoning_effort) })
+        // Once an answer has begun, it is too late to think.
+        let reasoning = reasoning.filter(|reasoning| reasoning.is_open || !request.continues_last);
+        let start = if request.continues_last { Start::WithinTurn } else { Start::Turn };
+        let plan = Plan { vocabulary: self.vocabulary.clone(), start, stop, reasoning, answer, calls };
+        Ok(Prepared { prompt, output: Output::new(plan, request.reasoning_budget()) })
     }
 
     /// Tokenizes only the turns that the request's scope has not sent before.
@@ -339,13 +343,13 @@ impl Chat {
     ) -> Result<Output, RequestError> {
         let plan = Plan {
             vocabulary: self.vocabulary.clone(),
-            is_chat: false,
+            start: Start::Raw,
             stop: validate::stop_strings(stop)?,
             reasoning: None,
             answer: self.compiler.answer(format, cache_scope, cancellation)?,
             calls: None,
         };
-        Ok(Output::new(plan, None))
+        Ok(Output::new(plan, 0))
     }
 
     fn calls(&self, request: &Conversation, format: ToolFormat) -> Result<Option<Calls>, RequestError> {

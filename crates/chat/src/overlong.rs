@@ -1,7 +1,7 @@
 //! Refuses a prompt that is far past the context without tokenizing all of it. A tokenizer takes hundreds of bytes of
 //! memory for each byte of text that it is given at once.
 
-use crate::{RequestError, TokenId};
+use crate::{Overflow, RequestError, TokenId};
 
 /// A prompt with no more than this left to read is read to its end, so that its refusal has the exact count.
 const PIECE_BYTES: usize = 64 << 10;
@@ -21,7 +21,7 @@ pub(crate) fn refuse(
         let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
         (text, num_tokens) = (rest, num_tokens + encode(piece)?.len().saturating_sub(TOKENS_PER_CUT));
         if num_tokens > max_context {
-            return Err(RequestError::too_long(param, max_context, format_args!("at least {num_tokens}")));
+            return Err(RequestError::too_long(param, Overflow { max_context, num_tokens, is_whole: false }));
         }
     }
     Ok(())

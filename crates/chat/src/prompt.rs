@@ -27,6 +27,9 @@ pub(crate) static MARKER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"<[|｜][^\s<>]+[|｜]>|<(start|end)_of_turn>|</?s>").expect("a valid pattern")
 });
 
+/// Marks where a message that is to be continued ends, wherever the template puts it.
+const CUT: &str = "PavioCutsThePromptHere";
+
 /// What a template writes after an assistant's reply.
 #[derive(PartialEq, Eq)]
 pub(crate) enum TurnEnd {
@@ -179,13 +182,16 @@ impl Prompter {
         if abilities.reasoning_key.is_some() && !abilities.text_before_calls {
             text_as_reasoning(&mut messages);
         }
-        let messages = fit_roles(messages, abilities);
+        let mut messages = fit_roles(messages, abilities);
+        if let Some(last) = messages.last_mut().filter(|_| request.continues_last) {
+            last.content.push_str(CUT);
+        }
 
         variables.insert(
             "messages".into(),
             messages.iter().map(|message| self.message_value(message, abilities)).collect(),
         );
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("add_generation_prompt".into(), (!request.continues_last).into());
         if let Some(effort) = request.reasoning_effort {
             variables.insert("enable_thinking".into(), (effort != ReasoningEffort::None).into());
             let name = effort.template_names().iter().find(|name| abilities.efforts.contains(name));
@@ -194,7 +200,13 @@ impl Prompter {
         variables.extend(
             request.template_kwargs.iter().map(|(key, value)| (key.clone(), self.guard.value(value))),
         );
-        template.render(variables)
+        let mut text = template.render(variables)?;
+        if request.continues_last {
+            let hidden =
+                || RequestError::invalid("messages", "this model's template cannot continue a reply");
+            text.truncate(text.rfind(CUT).ok_or_else(hidden)?);
+        }
+        Ok(text)
     }
 
     /// Tokenizes what `render` gave, or some turns of it. As in transformers, the template alone decides whether there is a BOS.

@@ -8,6 +8,8 @@ use crate::Cancellation;
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// Whether the reply is the rest of the last message, which is an assistant's text.
+    pub continues_last: bool,
     pub tools: Vec<Tool>,
     pub tool_choice: ToolChoice,
     /// `None` allows several calls in one reply.
@@ -15,6 +17,8 @@ pub struct Conversation {
     pub response_format: ResponseFormat,
     /// Ignored by a model that does not reason.
     pub reasoning_effort: Option<ReasoningEffort>,
+    /// The most tokens of reasoning, in place of the effort's.
+    pub reasoning_budget: Option<usize>,
     /// More variables for the template, such as `enable_thinking`.
     pub template_kwargs: Map<String, Value>,
     /// Strings that end the answer. They do not apply inside reasoning or a call.
@@ -27,6 +31,11 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    pub(crate) fn reasoning_budget(&self) -> usize {
+        self.reasoning_budget
+            .unwrap_or(self.reasoning_effort.unwrap_or(ReasoningEffort::Medium).budget_tokens())
+    }
+
     /// The tools that the prompt lists. A model that sees tools which it may not call writes broken calls in place of
     /// an answer.
     pub(crate) fn offered_tools(&self) -> &[Tool] {
@@ -83,6 +92,8 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Refuse a schema keyword that cannot be enforced, where the default is to relax it.
     pub strict: bool,
+    /// For a function of one string: what that must match. The prompt does not show it.
+    pub text_pattern: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -125,6 +136,16 @@ pub enum ResponseFormat {
         schema: Value,
         strict: bool,
     },
+    Grammar(TextGrammar),
+}
+
+/// What a whole text must follow.
+#[derive(Clone, Debug)]
+pub enum TextGrammar {
+    Regex(String),
+    Choice(Vec<String>),
+    Lark(String),
+    Gbnf(String),
 }
 
 /// How long a reasoning model may think. Parses from the API's names.
@@ -150,6 +171,12 @@ impl ReasoningEffort {
             Self::High => &["high", "xhigh"],
             Self::Highest => &["xhigh", "high"],
         }
+    }
+
+    /// The least that allows so many tokens.
+    pub fn for_budget(num_tokens: usize) -> Self {
+        let efforts = [Self::None, Self::Minimal, Self::Low, Self::Medium, Self::High];
+        efforts.into_iter().find(|effort| effort.budget_tokens() >= num_tokens).unwrap_or(Self::Highest)
     }
 
     pub(crate) fn budget_tokens(self) -> usize {

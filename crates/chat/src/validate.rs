@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use crate::json::{Scanned, count_values};
-use crate::{Conversation, Message, RequestError, ResponseFormat, ToolChoice};
+use crate::{Conversation, Message, RequestError, ResponseFormat, Role, ToolChoice};
 
 /// About a million tokens.
 pub const MAX_PROMPT_BYTES: usize = 4 << 20;
@@ -28,7 +28,9 @@ pub(crate) fn request(request: &Conversation) -> Result<(), RequestError> {
         return Err(RequestError::new("empty_array", "messages", "send at least one message"));
     }
     at_most(messages.len(), MAX_MESSAGES, "messages", "messages")?;
-    let descriptions = request.tools.iter().flat_map(|tool| &tool.description).map(String::len);
+    let descriptions =
+        request.tools.iter().flat_map(|tool| tool.description.iter().chain(&tool.text_pattern));
+    let descriptions = descriptions.map(String::len);
     prompt_size(messages.iter().map(text_bytes).chain(descriptions).sum(), "messages")?;
     let calls = messages.iter().flat_map(|message| &message.tool_calls);
     let num_values = calls.map(|call| count_arguments(&call.arguments)).sum();
@@ -41,7 +43,21 @@ pub(crate) fn request(request: &Conversation) -> Result<(), RequestError> {
         return Err(RequestError::invalid("chat_template_kwargs", message));
     }
     response_format(&request.response_format)?;
+    continuation(request)?;
     tools(request)
+}
+
+fn continuation(request: &Conversation) -> Result<(), RequestError> {
+    let is_text_reply = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    let fault = match request.response_format {
+        _ if !request.continues_last => return Ok(()),
+        _ if !request.messages.last().is_some_and(is_text_reply) => {
+            "only an assistant's text can be continued; end with that, with a user's message, or with the calls' results"
+        }
+        ResponseFormat::Text => return Ok(()),
+        _ => "a reply in a format cannot be continued; leave out the format, or the assistant's last message",
+    };
+    Err(RequestError::invalid("messages", fault))
 }
 
 fn text_bytes(message: &Message) -> usize {

@@ -60,11 +60,9 @@ fn parse(output: &Output, tokens: &[TokenId]) -> [String; 3] {
     joined
 }
 
-/// A Chat Completions body, through its checks, its template and its grammars.
-pub fn request(bytes: &[u8]) {
-    let Ok(Ok(mut request)) = serde_json::from_slice(bytes).map(pavio_server::read_conversation) else {
-        return;
-    };
+/// A body for `route`, through its converter, its checks, its template and its grammars.
+pub fn request(route: &str, bytes: &[u8]) {
+    let Some(mut request) = pavio_server::read_body(route, bytes) else { return };
     request.max_context = Some(4096);
     let _ = CHATS[bytes.len() % CHATS.len()].prepare(&request);
 }

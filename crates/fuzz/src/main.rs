@@ -16,7 +16,9 @@ use pavio_model::Source;
 
 static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PAVIO_FUZZ_TARGET").as_deref() {
     Ok("reply") => |bytes| chat::reply(&String::from_utf8_lossy(bytes)),
-    Ok("request") => chat::request,
+    Ok("request") => |bytes| chat::request("/v1/chat/completions", bytes),
+    Ok("responses") => |bytes| chat::request("/v1/responses", bytes),
+    Ok("messages") => |bytes| chat::request("/v1/messages", bytes),
     Ok("agent") => |bytes| agent::run(&String::from_utf8_lossy(bytes)),
     Ok("calculate") => |bytes| agent::calculate(&String::from_utf8_lossy(bytes)),
     Ok("ledger") => |bytes| ledger(&String::from_utf8_lossy(bytes)),

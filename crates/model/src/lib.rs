@@ -14,7 +14,7 @@
 //! | `fingerprint` | naming a model by its bytes |
 //! | `decoder` | the list of layers, and the forward pass of every family |
 //! | `adapter` | PEFT adapters: reading them, and what they change in a pass |
-//! | `embedding` | the BERT encoder behind /v1/embeddings |
+//! | `encoder` | BERT and RoBERTa, for embeddings and for reranking |
 
 mod adapter;
 mod cache;
@@ -22,7 +22,7 @@ mod catalog;
 mod checkpoint;
 mod config;
 mod decoder;
-pub mod embedding;
+pub mod encoder;
 mod error;
 mod fingerprint;
 mod hub;

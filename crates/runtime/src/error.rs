@@ -27,7 +27,7 @@ pub enum LoadError {
     #[error(transparent)]
     Device(#[from] candle_core::Error),
     #[error(transparent)]
-    Embedding(#[from] pavio_model::embedding::EmbeddingError),
+    Encoder(#[from] pavio_model::encoder::EncoderError),
 }
 
 /// Says what was being loaded.

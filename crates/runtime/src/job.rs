@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pavio_chat::{Cancellation, Conversation, Output, RequestError, ResponseFormat};
+use pavio_chat::{Cancellation, Conversation, Output, Overflow, RequestError, ResponseFormat};
 use pavio_engine::{SamplingParams, TokenId};
 
 use crate::{Runtime, Sampling, ServedModel};
@@ -159,7 +159,9 @@ impl Tokenizer<'_> {
         let asked = self.job.max_tokens.unwrap_or(default_max_tokens);
         // The engine checks this too, but only once the budget has been asked and other prompts queued.
         if tokens.len() + asked.min(1) > self.max_context {
-            return Err(RequestError::too_long(self.job.input.param(), self.max_context, tokens.len()));
+            let overflow =
+                Overflow { max_context: self.max_context, num_tokens: tokens.len(), is_whole: true };
+            return Err(RequestError::too_long(self.job.input.param(), overflow));
         }
         let max_tokens = asked.min(self.max_context - tokens.len());
         let seed = self.job.sampling.seed.unwrap_or_else(rand::random);

@@ -32,14 +32,14 @@ pub use error::{JobError, LoadError};
 pub use generation::{Answer, Answers, EchoedPrompt, Event, Generation, Piece, ScoredToken, Token};
 pub use job::{Input, Job, MAX_LOGPROBS, Prompt, TokenizedJob};
 pub use load::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Report, Settings};
-pub use models::{Embedding, Models, ServedModel};
+pub use models::{Models, ServedEncoder, ServedModel};
 use pavio_engine::Engine;
 pub use pavio_engine::{BLOCK_SIZE, SamplingParams, Stats, SubmitError, TokenId};
-pub use pavio_model::embedding::{Embedder, EmbeddingError, Encoded};
+pub use pavio_model::encoder::{Batch, Embedder, Encoded, EncoderError, Reranker};
 pub use sampling::{Sampling, Tuning};
 pub use shares::{Pool, Portion, Workers};
 
-/// A running model, with its adapters and the embedding model beside it.
+/// A running model, with its adapters and the encoders beside it.
 pub struct Runtime {
     pub models: Models,
     engine: Engine,

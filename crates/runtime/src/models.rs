@@ -6,14 +6,29 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use pavio_chat::{Chat, Conversation};
 use pavio_engine::Adapter;
-use pavio_model::embedding::Embedder;
+use pavio_model::encoder::{Embedder, Reranker};
+use wildmatch::WildMatch;
 
-/// The model that makes embeddings.
-pub struct Embedding {
+/// Of a name that a pattern matches. Every chunk of a stream repeats it.
+const MAX_NAME_BYTES: usize = 256;
+
+/// A model that makes embeddings, or that reranks.
+pub struct ServedEncoder<T> {
     /// A repository id or a folder. It also answers to its last component.
     pub name: String,
-    pub embedder: Embedder,
+    pub aliases: Vec<String>,
+    pub encoder: T,
     pub fingerprint: String,
+}
+
+impl<T> ServedEncoder<T> {
+    fn listed_names(&self) -> impl Iterator<Item = &str> {
+        [&self.name].into_iter().chain(&self.aliases).map(String::as_str)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.listed_names().chain(Path::new(&self.name).file_name().and_then(|last| last.to_str()))
+    }
 }
 
 /// All that a name decides about a request for text. A request resolves its name once, and keeps this to its end.
@@ -82,7 +97,8 @@ pub struct Models {
     base: Arc<ServedModel>,
     adapters: RwLock<Adapters>,
     given: Vec<Given>,
-    pub embedding: Option<Arc<Embedding>>,
+    pub embedding: Option<Arc<ServedEncoder<Embedder>>>,
+    pub reranking: Option<Arc<ServedEncoder<Reranker>>>,
 }
 
 impl Models {
@@ -90,7 +106,8 @@ impl Models {
         default_name: String,
         base_names: Vec<String>,
         base: ServedModel,
-        embedding: Option<Embedding>,
+        embedding: Option<ServedEncoder<Embedder>>,
+        reranking: Option<ServedEncoder<Reranker>>,
     ) -> Self {
         Self {
             default_name,
@@ -99,6 +116,7 @@ impl Models {
             adapters: RwLock::default(),
             given: Vec::new(),
             embedding: embedding.map(Arc::new),
+            reranking: reranking.map(Arc::new),
         }
     }
 
@@ -147,37 +165,66 @@ impl Models {
         self.base_names.iter().any(|own| own == name)
     }
 
+    /// `name` if a model has it, and else the longest of the command line's patterns that matches it. Records, keys
+    /// and metrics go by this, as the rest of a matched name is the client's own text.
+    pub fn served_name<'a>(&'a self, name: &'a str) -> &'a str {
+        if name.len() > MAX_NAME_BYTES || self.adapters().contains_key(name) {
+            return name;
+        }
+        let of_adapters = self.given.iter().flat_map(|given| &given.names);
+        let own = self
+            .base_names
+            .iter()
+            .chain(of_adapters)
+            .map(String::as_str)
+            .chain(self.encoder_names().into_iter().flatten());
+        let matches =
+            own.filter(|own| *own == name || own.contains('*') && WildMatch::new(own).matches(name));
+        matches.max_by_key(|own| (*own == name, own.len())).unwrap_or(name)
+    }
+
     pub fn text(&self, name: &str) -> Option<Arc<ServedModel>> {
+        let name = self.served_name(name);
         if self.is_base(name) { Some(self.base.clone()) } else { self.adapters().get(name).cloned() }
     }
 
     /// As `/v1/models` lists them.
     pub fn names(&self) -> Vec<String> {
-        let embedding = self.embedding_names().take(1).map(str::to_owned);
-        self.base_names.iter().chain(self.adapters().keys()).cloned().chain(embedding).collect()
+        let embedding = self.embedding.iter().flat_map(|it| it.listed_names());
+        let encoders =
+            embedding.chain(self.reranking.iter().flat_map(|it| it.listed_names())).map(str::to_owned);
+        self.base_names.iter().chain(self.adapters().keys()).cloned().chain(encoders).collect()
     }
 
-    /// Its whole name, then its last component.
-    fn embedding_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.embedding.iter().map(|embedding| embedding.name.as_str());
-        names
-            .flat_map(|name| [Some(name), Path::new(name).file_name().and_then(|last| last.to_str())])
-            .flatten()
+    /// Those of the embedding model, and those of the reranker.
+    fn encoder_names(&self) -> [Vec<&str>; 2] {
+        [
+            self.embedding.iter().flat_map(|it| it.names()).collect(),
+            self.reranking.iter().flat_map(|it| it.names()).collect(),
+        ]
     }
 
-    pub fn is_embedding(&self, name: &str) -> bool {
-        self.embedding_names().any(|own| own == name)
+    /// All the names of the encoder that has this one.
+    pub fn encoder(&self, name: &str) -> Option<Vec<&str>> {
+        let name = self.served_name(name);
+        self.encoder_names().into_iter().find(|names| names.contains(&name))
+    }
+
+    pub fn is_reranker(&self, name: &str) -> bool {
+        self.encoder_names()[1].contains(&name)
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.text(name).is_some() || self.is_embedding(name)
+        self.text(name).is_some() || self.encoder(name).is_some()
     }
 
     /// `name`, then the other names of its model, then for an adapter those of the base.
     pub fn aliases(&self, name: &str) -> Vec<String> {
         let mut aliases = vec![name.to_owned()];
-        if self.is_embedding(name) {
-            aliases.extend(self.embedding_names().map(str::to_owned));
+        let name = self.served_name(name);
+        aliases.push(name.to_owned());
+        if let Some(names) = self.encoder(name) {
+            aliases.extend(names.into_iter().map(str::to_owned));
             return aliases;
         }
         let adapters = self.adapters();

@@ -23,6 +23,8 @@ pub struct Sampling {
     /// The choices for each prompt, at least 1.
     pub n: usize,
     pub ignore_eos: bool,
+    /// Beside the model's own.
+    pub stop_tokens: Vec<u32>,
 }
 
 impl Default for Sampling {
@@ -35,6 +37,7 @@ impl Default for Sampling {
             seed: None,
             n: 1,
             ignore_eos: false,
+            stop_tokens: Vec::new(),
         }
     }
 }

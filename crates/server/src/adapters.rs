@@ -149,7 +149,7 @@ fn check_name(app: &App, name: &str) -> Result<(), ApiError> {
             "a name has up to {MAX_ADAPTER_NAME_BYTES} bytes: a letter or digit, then those or - _ . : / @"
         )
     } else if app.runtime.models.has(name) {
-        "the base or the embedding model has this name; choose another".to_owned()
+        "the base or an encoder has this name; choose another".to_owned()
     } else if app.runtime.models.adapters().len() >= MAX_ADAPTERS {
         format!("{MAX_ADAPTERS} adapters are loaded, which is the limit; unload one")
     } else {

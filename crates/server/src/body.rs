@@ -166,10 +166,12 @@ impl Body {
         self.fields.get(field)
     }
 
-    pub fn set_default(&mut self, field: &str, value: &str) {
-        if self.get(field).is_none() {
-            self.fields[field] = value.into();
-        }
+    pub fn get_mut(&mut self, field: &str) -> Option<&mut Value> {
+        self.fields.get_mut(field)
+    }
+
+    pub fn set(&mut self, field: &str, value: Value) {
+        self.fields[field] = value;
     }
 
     /// Reads the fields that `T` knows, and ignores the others.
@@ -211,6 +213,12 @@ pub fn read_at<'a, T: Deserialize<'a>>(param: &str, value: &'a Value) -> Result<
             None => ApiError::invalid(param, reason),
         }
     })
+}
+
+/// The list that lies at `param`, without a copy.
+pub fn list_at<'a>(param: &str, list: Option<&'a Value>) -> Result<&'a [Value], ApiError> {
+    let list = list.ok_or_else(|| ApiError::missing(param))?;
+    list.as_array().map(Vec::as_slice).ok_or_else(|| ApiError::invalid(param, "expected a list"))
 }
 
 fn in_json_terms(rust_type: &str) -> &str {

@@ -6,29 +6,26 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use pavio_api::ErrorResponse;
-use pavio_chat::RequestError;
+use pavio_chat::{Overflow, RequestError};
 use pavio_runtime::{JobError, SubmitError};
 
 /// A message may quote the request, so it goes to the client and never to the log.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     pub code: &'static str,
     pub param: Option<String>,
     pub message: String,
+    pub overflow: Option<Overflow>,
     /// In seconds.
     retry_after: Option<u64>,
 }
 
-/// Goes with an error's response, for the audit record.
-#[derive(Clone, Copy)]
-pub struct ErrorCode(pub &'static str);
-
-const INSUFFICIENT_QUOTA: &str = "insufficient_quota";
+pub const INSUFFICIENT_QUOTA: &str = "insufficient_quota";
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into(), retry_after: None }
+        Self { status, code, param: None, message: message.into(), overflow: None, retry_after: None }
     }
 
     /// A refusal that waiting mends.
@@ -73,9 +70,11 @@ impl ApiError {
     fn from_engine(error: SubmitError, prompt_param: &str) -> Self {
         let message = error.to_string();
         match error {
-            SubmitError::PromptTooLong { prompt_tokens, max_context } => {
-                pavio_chat::RequestError::too_long(prompt_param, max_context, prompt_tokens).into()
-            }
+            SubmitError::PromptTooLong { prompt_tokens, max_context } => RequestError::too_long(
+                prompt_param,
+                Overflow { max_context, num_tokens: prompt_tokens, is_whole: true },
+            )
+            .into(),
             SubmitError::EmptyPrompt | SubmitError::UnknownPromptToken { .. } => {
                 Self::bad_request("invalid_value", prompt_param, message)
             }
@@ -109,7 +108,7 @@ impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
         match error.code {
             RequestError::MEMORY_FULL => Self::retry_later(error.code, 1, error.message),
-            code => Self::bad_request(code, error.param, error.message),
+            code => Self { overflow: error.overflow, ..Self::bad_request(code, error.param, error.message) },
         }
     }
 }
@@ -161,7 +160,8 @@ impl IntoResponse for ApiError {
             }
             None => None,
         };
-        let (status, code) = (self.status, Extension(ErrorCode(self.code)));
-        (status, HeaderMap::from_iter(header), code, Json(self.into_body())).into_response()
+        // The gate finds it there, for the audit record and for a client that expects another shape.
+        let itself = Extension(self.clone());
+        (self.status, HeaderMap::from_iter(header), itself, Json(self.into_body())).into_response()
     }
 }

@@ -4,7 +4,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `listen` | connections |
+//! | `listen` | connections, and TLS |
 //! | `routes` | the table of routes, and those that generate no text |
 //! | `dialects` | each API that does: its request to a job, and events to its reply |
 //! | `body`, `sse`, `error` | reading a request, and writing a stream or a failure |
@@ -34,7 +34,7 @@ use pavio_ledger::Ledger;
 use pavio_runtime::Runtime;
 
 pub use crate::governance::{Policy, Prices};
-pub use crate::listen::Listener;
+pub use crate::listen::{Certificate, Listener};
 
 /// A server that has joined the ledger. The ledger's writer runs on the async runtime that started it.
 pub struct Server(Arc<app::App>);
@@ -59,9 +59,13 @@ impl Server {
     }
 
     /// Once `stop` has ended, it closes the port, and returns when the last reply has.
-    pub async fn serve(&self, Listener { socket, limits }: Listener, stop: impl Future<Output = ()>) {
+    pub async fn serve(
+        &self,
+        Listener { socket, limits, certificate }: Listener,
+        stop: impl Future<Output = ()>,
+    ) {
         let routes = routes::all(self.0.clone(), limits.num_connections as usize);
-        listen::serve(socket, routes, limits, stop).await;
+        listen::serve(socket, certificate, routes, limits, stop).await;
     }
 
     /// Waits until the device fails, and gives the cause.
@@ -83,4 +87,12 @@ impl Server {
 /// A Chat Completions request as the server reads it.
 pub fn read_conversation(request: pavio_api::ChatRequest) -> Result<pavio_chat::Conversation, String> {
     dialects::conversation::convert(request).map_err(|error| error.message)
+}
+
+/// The conversation in a body for `route`, unless the server would refuse it.
+pub fn read_body(route: &str, bytes: &[u8]) -> Option<pavio_chat::Conversation> {
+    match dialects::read_alone(route, body::Body::parse(bytes).ok()?).ok()?.job.input {
+        pavio_runtime::Input::Chat(conversation) => Some(conversation),
+        pavio_runtime::Input::Raw { .. } => None,
+    }
 }

@@ -18,11 +18,13 @@ pub const MAX_INPUT_ITEMS: usize = 16_384;
 pub const MAX_CHOICES: usize = 128;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 pub const MAX_LOGIT_BIASES: usize = 1024;
+pub const MAX_STOP_TOKENS: usize = 256;
 /// In a body.
 pub const MAX_TOKEN_IDS: usize = 1 << 20;
-pub const MAX_EMBEDDING_INPUTS: usize = 2048;
-/// Of one text to embed. Encoders read a few thousand tokens at most.
-pub const MAX_EMBEDDING_INPUT_BYTES: usize = 128 << 10;
+/// Texts to embed, or documents to rerank.
+pub const MAX_ENCODER_INPUTS: usize = 2048;
+/// Of one of those. Encoders read a few thousand tokens at most.
+pub const MAX_ENCODER_INPUT_BYTES: usize = 128 << 10;
 /// Of the header that names an agent's run.
 pub const MAX_RUN_ID_BYTES: usize = 64;
 /// Of one request, with those of the stored responses that it builds on.

@@ -32,10 +32,20 @@ pub trait Framing: Send + 'static {
     fn write(&mut self, event: Event) -> Vec<Frame>;
 
     fn close(self, outcome: Result<Usage, ApiError>) -> Vec<Frame>;
+
+    /// Keeps a proxy from timing out during a long prefill.
+    fn keep_alive() -> Frame {
+        Frame::DEFAULT_KEEP_ALIVE
+    }
+
+    /// The end of a stream whose record could not be written. OpenAI's clients raise on any frame that has `error`.
+    fn unrecorded(error: ApiError, _request_id: &str) -> Vec<Frame> {
+        done(Err::<Option<()>, _>(error))
+    }
 }
 
 /// The response's body owns the generation, so a client that leaves cancels it.
-pub fn respond(generation: Metered, mut framing: impl Framing) -> Response {
+pub fn respond<F: Framing>(generation: Metered, mut framing: F) -> Response {
     generation.call.begin_stream();
     let is_large = generation.is_large;
     let opening = aside(is_large, || framing.open());
@@ -43,7 +53,7 @@ pub fn respond(generation: Metered, mut framing: impl Framing) -> Response {
         let (mut generation, mut framing) = state?;
         let (mut frames, outcome) = match generation.next().await {
             Ok(Some(event)) if !generation.is_over() => {
-                let is_echo = matches!(event.piece, Piece::Started(Some(_)));
+                let is_echo = matches!(event.piece, Piece::Started { echo: Some(_), .. });
                 return Some((
                     aside(is_large && is_echo, || framing.write(event)),
                     Some((generation, framing)),
@@ -56,13 +66,11 @@ pub fn respond(generation: Metered, mut framing: impl Framing) -> Response {
         let (call, error) = (generation.call.clone(), outcome.as_ref().err().map(|error| error.code));
         drop(generation);
         frames.extend(aside(is_large, || framing.close(outcome)));
-        // In every dialect, OpenAI's clients raise on a frame that has `error`.
         let recorded = call.settle(StatusCode::OK.as_u16(), error).await;
-        Some((recorded.map_or_else(|error| done(Err::<Option<()>, _>(error)), |()| frames), None))
+        Some((recorded.map_or_else(|error| F::unrecorded(error, call.id()), |()| frames), None))
     });
     let frames = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
-    // Comments keep a proxy from timing out during a long prefill.
-    (HEADERS, Sse::new(frames).keep_alive(KeepAlive::default())).into_response()
+    (HEADERS, Sse::new(frames).keep_alive(KeepAlive::new().event(F::keep_alive()))).into_response()
 }
 
 /// Lets other streams go on while a frame of megabytes is written.

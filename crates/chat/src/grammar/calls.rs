@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::crossings::Crossings;
 use super::lark::{Lark, Spacing};
@@ -26,8 +26,11 @@ pub(crate) struct CallRules<'a> {
 
 impl CallRules<'_> {
     pub(super) fn cache_key(&self) -> String {
-        let tools: Vec<_> =
-            self.tools.iter().map(|(_, tool)| (&tool.name, &tool.parameters, tool.strict)).collect();
+        let tools: Vec<_> = self
+            .tools
+            .iter()
+            .map(|(_, tool)| (&tool.name, &tool.parameters, tool.strict, &tool.text_pattern))
+            .collect();
         let rules = (self.format.to_string(), tools, self.required, self.parallel, self.beside_answer);
         serde_json::to_string(&rules).expect("they are plain data")
     }
@@ -79,7 +82,7 @@ impl CallRules<'_> {
             calls.push(format!("NAME_{index} {name}"));
             match &syntax.arguments {
                 Arguments::Json => lark.json(&name, schema, tool.strict, Spacing::OneLine)?,
-                Arguments::Tagged(tags) => tagged::write(lark, &name, schema, tool.strict, tags)?,
+                Arguments::Tagged(tags) => tagged::write(lark, &name, schema, tool, tags)?,
                 Arguments::Marked => marked::write(lark, &name, schema, tool.strict)?,
             }
         }
@@ -180,8 +183,17 @@ fn arguments_schema(index: usize, tool: &Tool, syntax: &Syntax) -> Result<Schema
     root.insert("type".into(), "object".into());
     root.shift_remove("nullable");
 
-    let schema = Schema::new(value, tool.strict, param)?;
+    // A tagged syntax holds its bare strings to the pattern itself.
     let is_tagged = matches!(syntax.arguments, Arguments::Tagged(_));
+    if let Some(pattern) = tool.text_pattern.as_ref().filter(|_| !is_tagged) {
+        for property in
+            root.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut)
+        {
+            property["pattern"] = format!("^(?:{pattern})$").into();
+        }
+    }
+
+    let schema = Schema::new(value, tool.strict, param)?;
     match tagged::unenforceable(schema.whole()).filter(|_| is_tagged && tool.strict) {
         Some(keyword) => Err(schema.cannot_enforce(keyword)),
         None => Ok(schema),

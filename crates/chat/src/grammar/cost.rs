@@ -132,7 +132,7 @@ impl<'a> Shape<'a> {
     }
 }
 
-fn pattern_size(pattern: &str) -> usize {
+pub(super) fn pattern_size(pattern: &str) -> usize {
     let folded = if IGNORES_CASE.is_match(pattern) { pattern.matches(['[', '\\']).count() } else { 0 };
     let classes = folded + pattern.matches(r"\p").count() + pattern.matches(r"\P").count();
     PATTERN + PATTERN_BYTE * pattern.len() + UNICODE_CLASS * classes

@@ -9,7 +9,7 @@ use llguidance::toktrie::InferenceCapabilities;
 use llguidance::{Logger, ParserFactory};
 use serde_json::{Value, json};
 
-use super::cost::Budget;
+use super::cost::{Budget, pattern_size};
 use super::integers::ExactIntegers;
 use super::matcher::{Grammar, ScopeMemory};
 use super::schema::{MAX_PROPERTIES, visit};
@@ -45,6 +45,14 @@ impl Lark {
     pub fn rule(&mut self, name: &str, body: &str) -> Result<(), String> {
         self.budget.spend(TEXT_COST * body.len())?;
         self.text.extend([name, ": ", body, "\n"]);
+        Ok(())
+    }
+
+    /// Adds rules that hold a request's own patterns.
+    pub fn given(&mut self, rules: &str) -> Result<(), String> {
+        self.budget.spend(pattern_size(rules))?;
+        self.needs_search = true;
+        self.text.extend([rules, "\n"]);
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 //! | `schema` | what of a user's schema is enforced, relaxed or refused |
 //! | `calls` | the grammar of a reply's calls |
 //! | `tagged`, `marked`, `parts` | that of arguments which are not written as JSON |
+//! | `text` | grammars that a request gives as text |
 //! | `lark` | one attempt to compile, within limits on work |
 //! | `cost` | what a schema would cost to compile |
 //! | `integers` | integers that llguidance would round |
@@ -23,6 +24,7 @@ mod matcher;
 mod parts;
 mod schema;
 mod tagged;
+mod text;
 mod trie;
 
 use std::collections::HashMap;
@@ -43,7 +45,7 @@ use schema::Schema;
 pub(crate) use tagged::ValueKind;
 
 use crate::vocabulary::Vocabulary;
-use crate::{Cancellation, RequestError, ResponseFormat, validate};
+use crate::{Cancellation, RequestError, ResponseFormat, TextGrammar, validate};
 
 /// No further attempt at a request's grammar starts after this long.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
@@ -80,6 +82,7 @@ impl Compiler {
         validate::response_format(format)?;
         let (value, strict, spacing) = match format {
             ResponseFormat::Text => return Ok(None),
+            ResponseFormat::Grammar(grammar) => return self.text(grammar, scope, cancellation).map(Some),
             ResponseFormat::JsonObject => (&json!({"type": "object"}), false, Spacing::Free),
             ResponseFormat::JsonSchema { schema, strict } => (schema, *strict, Spacing::OneLine),
         };
@@ -94,6 +97,20 @@ impl Compiler {
         let key = format!("{strict} {} {value}", spacing == Spacing::Free);
         let make = || self.job("response_format", scope, cancellation, compile);
         self.answers.get_or_insert(scope, &key, make).map(Some)
+    }
+
+    fn text(
+        &self,
+        grammar: &TextGrammar,
+        scope: &[u8],
+        cancellation: &Cancellation,
+    ) -> Result<Arc<Grammar>, RequestError> {
+        const PARAM: &str = "structured_outputs";
+        let invalid = |reason| RequestError::invalid(PARAM, format!("the grammar cannot be used: {reason}"));
+        let rules = grammar.to_lark().map_err(invalid)?;
+        let compile = |job: &Job| job.compile(|lark| lark.given(&rules)).map_err(invalid);
+        self.answers
+            .get_or_insert(scope, &format!("lark {rules}"), || self.job(PARAM, scope, cancellation, compile))
     }
 
     pub fn calls(

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::lark::{Lark, Spacing};
 use super::literal;
 use super::parts::{has_only, properties, resolve, standalone};
+use super::text::terminal;
+use crate::Tool;
 use crate::format::Tags;
 use crate::json::long_integer;
 
@@ -56,11 +58,18 @@ pub(super) fn write(
     lark: &mut Lark,
     name: &str,
     root: &Value,
-    strict: bool,
+    tool: &Tool,
     tags: &Tags,
 ) -> Result<(), String> {
     let end = literal(tags.after_value);
-    lark.rule(&format!("{name}_text[lazy]"), &format!("/(?s:.*)/ {end}"))?;
+    match &tool.text_pattern {
+        None => lark.rule(&format!("{name}_text[lazy]"), &format!("/(?s:.*)/ {end}"))?,
+        Some(pattern) => {
+            // The parser ends a value at the first closing tag, whether or not the pattern is done.
+            let closed = terminal(&format!("(?s:.*){}(?s:.*)", regex::escape(tags.after_value.trim())));
+            lark.given(&format!("{name}_text[lazy]: ({} & ~{closed}) {end}", terminal(pattern)))?
+        }
+    }
     let mut sequence = Vec::new();
     let properties = properties(resolve(root, root));
     for (index, &(key, schema, is_required)) in properties.iter().enumerate() {
@@ -75,7 +84,7 @@ pub(super) fn write(
                 value_name
             }
             None => {
-                lark.json(&value_name, &standalone(schema, root), strict, Spacing::OneLine)?;
+                lark.json(&value_name, &standalone(schema, root), tool.strict, Spacing::OneLine)?;
                 format!("{value_name} {end}")
             }
         };

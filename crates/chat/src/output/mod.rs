@@ -12,10 +12,10 @@ use std::sync::Arc;
 pub use constraint::Constraint;
 pub use parser::Parser;
 
+use crate::TokenId;
 use crate::framing::{self, Channel, Framing};
 use crate::grammar::{CallGrammar, Crossings, Grammar};
 use crate::vocabulary::Vocabulary;
-use crate::{ReasoningEffort, TokenId};
 
 /// Reasoning leaves the answer half of the reply's tokens, or this many if that is fewer.
 const ANSWER_TOKENS: usize = 4096;
@@ -40,13 +40,21 @@ pub enum Delta {
 /// What a request's reply may hold.
 pub(crate) struct Plan {
     pub vocabulary: Arc<Vocabulary>,
-    /// Whether the reply is a turn of its own, not the rest of a raw prompt.
-    pub is_chat: bool,
+    pub start: Start,
     pub stop: Vec<String>,
     pub reasoning: Option<Reasoning>,
     /// `None` for free text.
     pub answer: Option<Arc<Grammar>>,
     pub calls: Option<Calls>,
+}
+
+/// Where a reply begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    Turn,
+    WithinTurn,
+    /// After a prompt that no template wrote.
+    Raw,
 }
 
 impl Plan {
@@ -67,7 +75,7 @@ pub(crate) struct Calls {
 pub(crate) struct Reasoning {
     tokens: Arc<ThinkTokens>,
     /// Whether the template opened it. If not, the model may.
-    is_open: bool,
+    pub is_open: bool,
 }
 
 impl Reasoning {
@@ -123,11 +131,8 @@ pub struct Output {
 }
 
 impl Output {
-    pub(crate) fn new(plan: Plan, effort: Option<ReasoningEffort>) -> Self {
-        Self {
-            plan: Arc::new(plan),
-            reasoning_budget: effort.unwrap_or(ReasoningEffort::Medium).budget_tokens(),
-        }
+    pub(crate) fn new(plan: Plan, reasoning_budget: usize) -> Self {
+        Self { plan: Arc::new(plan), reasoning_budget }
     }
 
     /// Shortens the reasoning so that an answer fits in a reply of `max_tokens`, such as what the context leaves.
@@ -161,6 +166,6 @@ pub struct StopCheck(Parser);
 impl StopCheck {
     pub fn stops_after(&mut self, token: TokenId) -> bool {
         self.0.push(token);
-        self.0.has_stopped()
+        self.0.stop_string().is_some()
     }
 }

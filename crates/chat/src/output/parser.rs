@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::calls::CallReader;
 use super::watch::Watch;
-use super::{Delta, Plan};
+use super::{Delta, Plan, Start};
 use crate::TokenId;
 use crate::framing::{self, Channel, HARMONY};
 
@@ -34,6 +34,7 @@ pub struct Parser {
     /// Watches for the marker that ends the phase.
     marker: Watch,
     stop: Watch,
+    stop_string: Option<String>,
     /// Whitespace that is sent only if text follows it, since beside a marker it is layout.
     space: String,
     /// Whether the phase has had more than whitespace.
@@ -59,9 +60,10 @@ impl Parser {
             phase,
             channel: None,
             partial: Vec::new(),
-            drops_space: plan.is_chat && plan.vocabulary.adds_space(),
+            drops_space: plan.start == Start::Turn && plan.vocabulary.adds_space(),
             marker: Watch::default(),
             stop: Watch::default(),
+            stop_string: None,
             space: String::new(),
             has_text: false,
             after_marker: phase == Phase::Reasoning,
@@ -76,7 +78,7 @@ impl Parser {
     /// Reads a token. Special tokens, the stop token among them, yield no text.
     pub fn push(&mut self, token: TokenId) -> Vec<Delta> {
         let vocabulary = &self.plan.vocabulary;
-        if self.plan.is_chat || !vocabulary.is_special(token) {
+        if self.plan.start != Start::Raw || !vocabulary.is_special(token) {
             self.partial.extend_from_slice(vocabulary.reply_bytes(token));
         }
         let was_reasoning = self.phase == Phase::Reasoning;
@@ -128,8 +130,9 @@ impl Parser {
         self.channel
     }
 
-    pub(super) fn has_stopped(&self) -> bool {
-        self.phase == Phase::Stopped
+    /// The one that has ended the answer.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop_string.as_deref()
     }
 
     pub(super) fn has_declined(&self) -> bool {
@@ -177,7 +180,7 @@ impl Parser {
         let markers = [close];
         let (text, marker) = self.marker.push(c, &markers);
         text.chars().for_each(|c| self.text(c));
-        if marker.is_some() && !self.has_stopped() {
+        if marker.is_some() && self.stop_string.is_none() {
             self.release_stop();
             self.enter(if close == HARMONY.close { Phase::Header } else { Phase::Content });
         }
@@ -282,8 +285,8 @@ impl Parser {
             Phase::Content => {
                 let (text, stop) = self.stop.push(c, &self.plan.stop);
                 add(&mut self.deltas, Delta::Content(text));
-                if stop.is_some() {
-                    self.phase = Phase::Stopped;
+                if let Some(stop) = stop {
+                    (self.phase, self.stop_string) = (Phase::Stopped, Some(stop.to_owned()));
                 }
             }
             _ => {}

@@ -22,7 +22,7 @@ fn tojson(value: &Value) -> String {
 }
 
 /// Calls as each family's own template writes them.
-fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
+pub fn written(format: ToolFormat, calls: &[(&str, Value)]) -> String {
     let each = |write: &dyn Fn(&str, &Value) -> String, separator: &str| {
         calls.iter().map(|(name, arguments)| write(name, arguments)).collect::<Vec<_>>().join(separator)
     };

@@ -47,6 +47,6 @@ fn tool(function: &Value) -> Tool {
         name: text(&function["name"]).unwrap_or_default(),
         description: text(&function["description"]),
         parameters: function.get("parameters").cloned(),
-        strict: false,
+        ..Tool::default()
     }
 }

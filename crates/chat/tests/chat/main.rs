@@ -9,6 +9,7 @@ mod exact;
 mod fine_tunes;
 mod forced;
 mod gguf;
+mod grammars;
 mod loading;
 mod model;
 mod prompts;

@@ -20,7 +20,7 @@ pub struct Args {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
-    /// A name that requests may give as `model`; repeat it for more [default: MODEL]
+    /// A name that requests may give as `model`, where * stands for any text; repeat it for more [default: MODEL]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Vec<String>,
     /// Also serve a PEFT adapter, a folder or a Hugging Face id[@REVISION], as the model NAME; repeat it for more
@@ -34,9 +34,15 @@ pub struct Args {
     /// Do not guess tokens from the prompt and earlier replies; this changes only speed
     #[arg(long)]
     no_speculation: bool,
-    /// A BERT model for /v1/embeddings, as a Hugging Face id[@REVISION] or a folder
+    /// A BERT or RoBERTa model for /v1/embeddings, as a Hugging Face id[@REVISION] or a folder
     #[arg(long, value_name = "MODEL")]
     embedding_model: Option<String>,
+    /// A name that answers only embeddings, such as text-embedding-3-small, where * stands for any text; repeat it for more
+    #[arg(long, value_name = "NAME", requires = "embedding_model", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    embedding_name: Vec<String>,
+    /// A cross-encoder for /v1/rerank, as a Hugging Face id[@REVISION] or a folder
+    #[arg(long, value_name = "MODEL")]
+    rerank_model: Option<String>,
     /// Answer from a JSON file of replies in place of MODEL's weights, to test clients
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
@@ -51,6 +57,8 @@ impl Args {
             adapters: self.lora.iter().cloned().map(|NamedAdapter { name, place }| (name, place)).collect(),
             takes_adapters,
             embedding_model: self.embedding_model.clone(),
+            embedding_names: self.embedding_name.clone(),
+            rerank_model: self.rerank_model.clone(),
             script: self.script.clone(),
             max_queue: self.max_queue,
             speculates: !self.no_speculation,

@@ -8,11 +8,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pavio_runtime::Runtime;
-use pavio_server::Server;
+use pavio_server::{Certificate, Server};
 use serde_json::json;
 use tokio::runtime::Builder;
 
@@ -27,6 +28,12 @@ pub struct Args {
     /// The folder from which the admin routes may load adapters while serving
     #[arg(long, value_name = "DIR")]
     lora_dir: Option<PathBuf>,
+    /// Speak HTTPS with this PEM file of certificates, the server's first. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The PEM file of the certificate's private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// How long running requests may go on after SIGTERM or Ctrl-C. A second signal ends them at once
     #[arg(long, value_name = "TIME", default_value = "8s", value_parser = duration)]
     drain: Duration,
@@ -39,13 +46,16 @@ pub struct Args {
     governance: governance::Governance,
 }
 
-pub fn run(Args { model, lora_dir, drain, traces, governance, .. }: Args) -> Result<()> {
-    traces.around("pavio", || serve(model, lora_dir, drain, governance))
+pub fn run(Args { model, lora_dir, tls_cert, tls_key, drain, traces, governance, .. }: Args) -> Result<()> {
+    let certificate = tls_cert.zip(tls_key).map(|(chain, key)| Certificate::load(chain, key));
+    let certificate = certificate.transpose().map_err(anyhow::Error::msg)?;
+    traces.around("pavio", || serve(model, lora_dir, certificate, drain, governance))
 }
 
 fn serve(
     args: args::Args,
     lora_dir: Option<PathBuf>,
+    certificate: Option<Arc<Certificate>>,
     drain: Duration,
     governance: governance::Governance,
 ) -> Result<()> {
@@ -66,7 +76,17 @@ fn serve(
 
     let url = local_url(address);
     let server = writer.block_on(Server::start(runtime, lora_dir, policy, ledger, &url))?;
-    signals::until_stopped(listener, server, &writer, drain, || {
+    let has_tls = certificate.is_some();
+    signals::until_stopped(listener, certificate, server, &writer, drain, || {
+        if has_tls {
+            report(
+                "TLS",
+                format_args!(
+                    "other machines use https://NAME:{}, with the certificate's name",
+                    address.port()
+                ),
+            );
+        }
         match has_keys {
             true => report("keys", "every request needs one"),
             false => {

@@ -1,10 +1,11 @@
 //! Serving until a signal, and stopping without losing a record.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::FutureExt;
-use pavio_server::{Listener, Server};
+use pavio_server::{Certificate, Listener, Server};
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
@@ -17,6 +18,7 @@ const FAILURE_NOTICE: Duration = Duration::from_secs(1);
 /// `on_ready` is called once signals are caught.
 pub fn until_stopped(
     listener: std::net::TcpListener,
+    certificate: Option<Arc<Certificate>>,
     server: Server,
     writer: &Runtime,
     drain: Duration,
@@ -27,7 +29,8 @@ pub fn until_stopped(
     let requests = Runtime::new()?;
     let served: Result<()> = requests.block_on(async {
         let mut next_signal = stop_signals()?;
-        let listener = Listener::new(listener).context("cannot listen, or raise the limit on open files")?;
+        let listener = Listener::new(listener, certificate)
+            .context("cannot listen, or raise the limit on open files")?;
         on_ready()?;
         let (close, closed) = oneshot::channel();
         let serving = server.serve(listener, async { _ = closed.await });

@@ -19,7 +19,7 @@ pub struct Answer {
 impl Answer {
     pub fn add(&mut self, piece: Piece) {
         match piece {
-            Piece::Started(prompt) => self.prompt = prompt,
+            Piece::Started { echo, .. } => self.prompt = echo,
             Piece::Reasoning(text) => self.reasoning.push_str(&text),
             Piece::Text { text, tokens } => {
                 self.text.push_str(&text);
@@ -27,7 +27,7 @@ impl Answer {
             }
             Piece::CallStart { id, name, .. } => self.calls.push(ToolCall::new(id, name, "")),
             Piece::CallArguments { index, text } => self.calls[index].function.arguments.push_str(&text),
-            Piece::Finished(reason) => self.finish_reason = Some(reason),
+            Piece::Finished { reason, .. } => self.finish_reason = Some(reason),
         }
     }
 }

@@ -13,6 +13,8 @@ use super::{Piece, ScoredToken};
 
 pub struct ChoiceReader {
     parser: Parser,
+    /// The job's own, which are no part of the text.
+    stop_tokens: Vec<TokenId>,
     /// Set if its grammar could go no further.
     pub is_cut_off: Arc<AtomicBool>,
     unsent: Unsent,
@@ -21,9 +23,10 @@ pub struct ChoiceReader {
 }
 
 impl ChoiceReader {
-    pub fn new(parser: Parser) -> Self {
+    pub fn new(parser: Parser, stop_tokens: Vec<TokenId>) -> Self {
         Self {
             parser,
+            stop_tokens,
             is_cut_off: Arc::default(),
             unsent: Unsent::default(),
             num_tokens: 0,
@@ -33,6 +36,9 @@ impl ChoiceReader {
 
     pub fn push(&mut self, chat: &Chat, id: TokenId, logprobs: Option<engine::Logprobs>) -> Vec<Piece> {
         self.num_tokens += 1;
+        if self.stop_tokens.contains(&id) {
+            return Vec::new();
+        }
         if let Some(logprobs) = logprobs {
             self.unsent.push(ScoredToken::new(chat, id, logprobs));
         }
@@ -56,7 +62,7 @@ impl ChoiceReader {
         } else {
             FinishReason::Stop
         };
-        pieces.push(Piece::Finished(reason));
+        pieces.push(Piece::Finished { reason, stop_string: self.parser.stop_string().map(str::to_owned) });
         pieces
     }
 

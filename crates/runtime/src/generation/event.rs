@@ -14,8 +14,12 @@ pub struct Event {
 
 /// A choice gives `Started` first and `Finished` last.
 pub enum Piece {
-    /// The prompt has been read. It is given if the job asked for it.
-    Started(Option<Arc<EchoedPrompt>>),
+    /// The prompt has been read. `echo` gives it, if the job asked for it.
+    Started {
+        echo: Option<Arc<EchoedPrompt>>,
+        num_tokens: usize,
+        num_cached_tokens: usize,
+    },
     Reasoning(String),
     /// The text is empty only if the tokens have none.
     Text {
@@ -31,7 +35,10 @@ pub enum Piece {
         index: usize,
         text: String,
     },
-    Finished(FinishReason),
+    Finished {
+        reason: FinishReason,
+        stop_string: Option<String>,
+    },
 }
 
 pub struct EchoedPrompt {

@@ -110,7 +110,8 @@ impl Generation {
                     self.num_prompt_tokens += prompt.num_tokens;
                     self.num_cached_tokens += num_cached_tokens;
                 }
-                (choice, vec![Piece::Started(prompt.echoed.clone())])
+                let (echo, num_tokens) = (prompt.echoed.clone(), prompt.num_tokens);
+                (choice, vec![Piece::Started { echo, num_tokens, num_cached_tokens }])
             }
             engine::Event::Token { choice, id, logprobs } => {
                 self.first_token_at.get_or_insert_with(Instant::now);

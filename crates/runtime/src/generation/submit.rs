@@ -16,6 +16,7 @@ impl Runtime {
     pub fn generate(&self, tokenized: TokenizedJob) -> Result<Generation, JobError> {
         let TokenizedJob { job, model, params, prompts, scope } = tokenized;
         let (lane, stop_tokens) = (self.pacing.lane(&scope), model.chat.stop_tokens());
+        let model_stop_tokens = if job.sampling.ignore_eos { &[] } else { stop_tokens };
         let rules = |output: &Output, reader: &ChoiceReader| {
             let (stop_token, is_cut_off) = (stop_tokens.first().copied(), reader.is_cut_off.clone());
             let paced =
@@ -31,7 +32,8 @@ impl Runtime {
             prompts.into_iter().enumerate()
         {
             output.fit_reasoning(max_tokens);
-            let readers: Vec<_> = (0..job.sampling.n).map(|_| ChoiceReader::new(output.parser())).collect();
+            let reader = |_| ChoiceReader::new(output.parser(), job.sampling.stop_tokens.clone());
+            let readers: Vec<_> = (0..job.sampling.n).map(reader).collect();
             let num_tokens = tokens.len();
             let request = EngineRequest {
                 outline: outline(&job.input, &tokens, stop_tokens),
@@ -39,7 +41,7 @@ impl Runtime {
                 choices: readers.iter().map(|reader| rules(&output, reader)).collect(),
                 sampling: SamplingParams { seed, ..params.clone() },
                 max_tokens,
-                stop_tokens: if job.sampling.ignore_eos { Vec::new() } else { stop_tokens.to_vec() },
+                stop_tokens: [model_stop_tokens, &job.sampling.stop_tokens].concat(),
                 logprobs: job.logprobs,
                 prompt_logprobs: echo.as_ref().is_some_and(|echo| !echo.tokens.is_empty()),
                 cache_scope: scope.clone().into(),

@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use pavio_chat::{Chat, Level};
 use pavio_engine::{Engine, Pace};
 use pavio_kernels::Backend;
-use pavio_model::embedding::Embedder;
+use pavio_model::encoder::{Embedder, EncoderError, Reranker};
 use pavio_model::{Catalog, Source};
 
 pub(crate) use self::adapter::{AdapterBase, FoundAdapter, ReadAdapter};
@@ -20,7 +20,7 @@ pub(crate) use self::base::{AdapterRoom, Capacity, FoundModel};
 pub use self::settings::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Report, Settings};
 use crate::error::Within;
 use crate::script::{self, Script, ScriptedModel};
-use crate::{Embedding, LoadError, Models, Runtime, ServedModel};
+use crate::{LoadError, Models, Runtime, ServedEncoder, ServedModel};
 
 /// An adapter with its names, of which it has at least one.
 type Named<T> = (Vec<String>, T);
@@ -63,8 +63,16 @@ impl Runtime {
             adapters.push((vec![name.clone()], adapter));
         }
         refuse_doubled_names(&base_names, &adapters, lineup)?;
-        let embedding = lineup.embedding_model.as_deref().map(|name| load_embedding(name, settings));
+        let embedding = lineup
+            .embedding_model
+            .as_deref()
+            .map(|name| load_encoder("embeddings", name, &lineup.embedding_names, settings, Embedder::load));
         let embedding = embedding.transpose().within("--embedding-model")?;
+        let reranking = lineup
+            .rerank_model
+            .as_deref()
+            .map(|name| load_encoder("reranking", name, &[], settings, Reranker::load));
+        let reranking = reranking.transpose().within("--rerank-model")?;
 
         let loader = Loader { backend, capacity, lineup, settings };
         let Started { engine, model, adapter_base, adapters } = match &lineup.script {
@@ -73,7 +81,7 @@ impl Runtime {
             None => loader.start_weights(model, adapters, precision)?,
         };
         let engine = if lineup.speculates { engine } else { engine.without_speculation() };
-        let mut models = Models::new(default_name, base_names, model, embedding);
+        let mut models = Models::new(default_name, base_names, model, embedding, reranking);
         for (names, adapter) in adapters {
             let served =
                 adapter.attach(&engine, models.base()).within(format_args!("the adapter {}", names[0]))?;
@@ -88,9 +96,11 @@ fn refuse_doubled_names(
     adapters: &[Named<FoundAdapter>],
     lineup: &Lineup,
 ) -> Result<(), LoadError> {
-    let embedding_name = lineup.embedding_model.as_deref().map(|name| Source::split_revision(name).0);
-    let mut taken: BTreeSet<_> = base_names.iter().map(String::as_str).chain(embedding_name).collect();
-    match adapters.iter().flat_map(|(names, _)| names).find(|name| !taken.insert(name)) {
+    let encoders =
+        lineup.embedding_model.iter().chain(&lineup.rerank_model).map(|name| Source::split_revision(name).0);
+    let mut taken: BTreeSet<_> = base_names.iter().map(String::as_str).chain(encoders).collect();
+    let mut others = adapters.iter().flat_map(|(names, _)| names).chain(&lineup.embedding_names);
+    match others.find(|name| !taken.insert(name)) {
         Some(name) => Err(LoadError::Invalid(format!(
             "two models would have the name {name}; give each its own with --name or --lora"
         ))),
@@ -98,14 +108,20 @@ fn refuse_doubled_names(
     }
 }
 
-fn load_embedding(typed: &str, settings: &Settings) -> Result<Embedding, LoadError> {
+fn load_encoder<T>(
+    label: &'static str,
+    typed: &str,
+    aliases: &[String],
+    settings: &Settings,
+    load: fn(&Path, Option<usize>) -> Result<T, EncoderError>,
+) -> Result<ServedEncoder<T>, LoadError> {
     let source = settings.find(typed, None)?;
     let checkpoint = source.checkpoint()?;
-    let embedder = Embedder::load(source.folder())?;
+    let encoder = load(source.folder(), settings.threads)?;
     let fingerprint = checkpoint.fingerprint(&settings.fingerprint_memo())?;
     let (name, _) = Source::split_revision(typed);
-    settings.report("embeddings", name);
-    Ok(Embedding { name: name.to_owned(), embedder, fingerprint })
+    settings.report(label, name);
+    Ok(ServedEncoder { name: name.to_owned(), aliases: aliases.to_vec(), encoder, fingerprint })
 }
 
 struct Loader<'a> {

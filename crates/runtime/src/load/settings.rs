@@ -24,6 +24,9 @@ pub struct Lineup {
     /// Whether more are loaded while it runs, so that a GPU must keep memory for them.
     pub takes_adapters: bool,
     pub embedding_model: Option<String>,
+    /// More names for it.
+    pub embedding_names: Vec<String>,
+    pub rerank_model: Option<String>,
     /// A file of replies, which stands in for the model's weights.
     pub script: Option<PathBuf>,
     pub max_queue: usize,
@@ -38,6 +41,8 @@ impl Default for Lineup {
             adapters: Vec::new(),
             takes_adapters: false,
             embedding_model: None,
+            embedding_names: Vec::new(),
+            rerank_model: None,
             script: None,
             max_queue: DEFAULT_MAX_QUEUE,
             speculates: true,

@@ -31,7 +31,7 @@ pub struct App {
     /// For parsing, templating, tokenizing and compiling grammars.
     pub text_workers: Workers,
     /// Apart from the others, so that a bulk job of embeddings does not hold up chats.
-    pub embedding_workers: Workers,
+    pub encoder_workers: Workers,
     /// One, so that adapters are loaded and unloaded in turn, and memory holds one file at a time.
     pub adapter_workers: Workers,
 }
@@ -50,7 +50,7 @@ impl App {
             memory: Memory::default(),
             text_workers: Workers(pavio_runtime::Workers::for_each_key((num_cores / 2).clamp(2, 8))),
             // One batch already runs on every core.
-            embedding_workers: Workers(pavio_runtime::Workers::single()),
+            encoder_workers: Workers(pavio_runtime::Workers::single()),
             adapter_workers: Workers(pavio_runtime::Workers::single()),
         }
     }

@@ -7,11 +7,11 @@ use crate::body::Body;
 use crate::error::ApiError;
 
 pub const TEXT_ONLY: &str = "this server reads and writes only text, not images, audio or files";
-pub const FUNCTIONS_ONLY: &str =
-    "this server has no hosted or custom tools; offer only tools of type `function`";
+pub const FUNCTIONS_ONLY: &str = "this route takes only tools of type `function`";
 
 pub fn convert(request: api::ChatRequest) -> Result<chat::Conversation, ApiError> {
     Ok(chat::Conversation {
+        continues_last: request.extra.get("continue_final_message").is_some_and(|it| *it == true),
         messages: request.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
         tools: request.tools.into_iter().enumerate().map(tool).collect::<Result<_, _>>()?,
         tool_choice: tool_choice(request.tool_choice)?,
@@ -26,9 +26,6 @@ pub fn convert(request: api::ChatRequest) -> Result<chat::Conversation, ApiError
 
 fn message((index, message): (usize, api::Message)) -> Result<chat::Message, ApiError> {
     let param = format!("messages[{index}]");
-    if message.extra.get("function_call").is_some_and(|call| !call.is_null()) {
-        return Err(ApiError::unsupported(format!("{param}.function_call"), "use `tool_calls`"));
-    }
     // OpenRouter and vLLM name it so, and clients send back what they were given.
     let other_reasoning = message.extra.get("reasoning").and_then(|text| text.as_str()).map(str::to_owned);
     let call = |call: api::ToolCall| chat::ToolCall {
@@ -80,7 +77,7 @@ fn tool((index, tool): (usize, api::Tool)) -> Result<chat::Tool, ApiError> {
     tool.function.map(function).ok_or_else(|| ApiError::missing(format!("tools[{index}].function")))
 }
 
-pub fn unsupported_tool(tool_param: &str, kind: &str) -> ApiError {
+fn unsupported_tool(tool_param: &str, kind: &str) -> ApiError {
     ApiError::unsupported(format!("{tool_param}.type"), format!("it is `{kind:.40}`, but {FUNCTIONS_ONLY}"))
 }
 
@@ -90,6 +87,7 @@ pub fn function(function: api::Function) -> chat::Tool {
         description: function.description,
         parameters: function.parameters,
         strict: function.strict.unwrap_or(false),
+        text_pattern: None,
     }
 }
 

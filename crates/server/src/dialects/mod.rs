@@ -1,11 +1,16 @@
 //! The APIs that generate text. Each is a folder with two conversions: `request` makes its request a job, and `reply`
 //! makes the job's events its reply. All that lies between is the same for every dialect.
 //!
-//! `conversation` and `sampling` read the fields that several have in common.
+//! `conversation`, `sampling`, `guided` and `hosted` read the fields that several have in common. `counting` serves the
+//! routes that only count tokens.
 
 mod chat;
 mod completions;
 pub mod conversation;
+pub mod counting;
+mod guided;
+pub mod hosted;
+pub mod messages;
 pub mod responses;
 pub mod sampling;
 
@@ -26,14 +31,24 @@ use crate::error::ApiError;
 use crate::governance::{Call, Metered, Order};
 use crate::sse::{self, Framing};
 
-pub const DIALECTS: [Listing; 3] = [
+pub const DIALECTS: [Listing; 4] = [
     Listing::of::<chat::Chat>(),
     Listing::of::<completions::Completions>(),
     Listing::of::<responses::Responses>(),
+    Listing::of::<messages::Messages>(),
 ];
 
 pub fn at(route: &str) -> Option<&'static Listing> {
     DIALECTS.iter().find(|dialect| dialect.route == route)
+}
+
+/// A body as its route reads it, with no server and nothing stored, for a fuzzer.
+pub fn read_alone(route: &str, body: Body) -> Result<Order, ApiError> {
+    match route {
+        messages::ROUTE => messages::request::read(&body).map(|(order, _)| order),
+        responses::Responses::ROUTE => responses::read_alone(&body),
+        _ => chat::request::read(body).map(|(order, _)| order),
+    }
 }
 
 /// Whose request a body is, which decides the stored responses that it may build on.
@@ -115,7 +130,19 @@ async fn respond<D: Dialect>(
     call: Call,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (order, options) = D::read(&app, &call, Sender::Client, body).await?;
+    let (mut order, options) = D::read(&app, &call, Sender::Client, body).await?;
+    let omitted_tools = std::mem::take(&mut order.omitted_tools);
+    let mut response = answer::<D>(&app, &call, order, options).await?;
+    omitted_tools.report(response.headers_mut());
+    Ok(response)
+}
+
+async fn answer<D: Dialect>(
+    app: &App,
+    call: &Call,
+    order: Order,
+    options: D::Options,
+) -> Result<Response, ApiError> {
     let identity =
         Identity { id: call.id().to_owned(), created: unix_time(), model: order.job.model.clone() };
     let mut generation = call.generate(order).await.map_err(|error| D::rename_param(&options, error))?;

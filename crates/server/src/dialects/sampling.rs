@@ -7,18 +7,7 @@ use serde::Deserialize;
 
 use crate::body::{Body, within};
 use crate::error::ApiError;
-use crate::limits::{MAX_CHOICES, MAX_LOGIT_BIASES};
-
-/// Other servers' extensions that change what a reply may be, so that ignoring them would mislead.
-const REFUSED: &[(&str, &str)] = &[
-    ("guided_json", "use response_format with a JSON Schema"),
-    ("guided_regex", "use response_format with a JSON Schema that has a pattern"),
-    ("guided_choice", "use response_format with a JSON Schema that has an enum"),
-    ("guided_grammar", "use response_format with a JSON Schema"),
-    ("structured_outputs", "use response_format with a JSON Schema"),
-    ("stop_token_ids", "use stop with the tokens' text"),
-    ("use_beam_search", "this server only samples"),
-];
+use crate::limits::{MAX_CHOICES, MAX_LOGIT_BIASES, MAX_STOP_TOKENS};
 
 #[derive(Deserialize)]
 struct Fields {
@@ -35,11 +24,19 @@ struct Fields {
     n: Option<usize>,
     #[serde(default)]
     ignore_eos: bool,
+    #[serde(default)]
+    stop_token_ids: Vec<u32>,
 }
 
 pub fn read(body: &Body) -> Result<Sampling, ApiError> {
-    body.refuse(REFUSED)?;
+    body.refuse(&[("use_beam_search", "this server only samples")])?;
     let fields: Fields = body.read()?;
+    if fields.stop_token_ids.len() > MAX_STOP_TOKENS {
+        return Err(ApiError::invalid(
+            "stop_token_ids",
+            format!("it may have {MAX_STOP_TOKENS} entries at most"),
+        ));
+    }
     let check = |param, value: Option<f32>, range| value.map(|it| within(param, it, range)).transpose();
     // vLLM's clients turn it off with -1.
     let top_k = |count| within("top_k", count, -1..=i32::MAX.into()).map(|count: i64| count.max(0) as usize);
@@ -57,6 +54,7 @@ pub fn read(body: &Body) -> Result<Sampling, ApiError> {
         seed: fields.seed.map(i64::cast_unsigned),
         n: within("n", fields.n.unwrap_or(1), 1..=MAX_CHOICES)?,
         ignore_eos: fields.ignore_eos,
+        stop_tokens: fields.stop_token_ids,
     })
 }
 

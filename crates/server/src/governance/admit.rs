@@ -99,8 +99,9 @@ async fn identify(
             } else {
                 "this server does not know the key"
             };
-            let message =
-                format!("{fault}; send one from `pavio keys create` as `Authorization: Bearer KEY`");
+            let message = format!(
+                "{fault}; send one from `pavio keys create` as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            );
             Err(unauthorized("invalid_api_key", message))
         }
     }

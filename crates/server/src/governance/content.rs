@@ -6,9 +6,13 @@ use serde_json::Value;
 
 use super::Call;
 use super::call::Shared;
+use crate::dialects::messages;
 use crate::error::ApiError;
 
-const SUBJECT_FIELDS: [&str; 2] = ["user", "safety_identifier"];
+const SUBJECT_FIELDS: &[&str] = &["user", "safety_identifier"];
+const MESSAGES_SUBJECT_FIELDS: &[&str] = &["metadata.user_id"];
+/// Claude Code's subject is JSON that changes with each conversation. These of its fields stay.
+const LASTING_FIELDS: [&str; 2] = ["account_uuid", "device_id"];
 /// The fields that may hold token ids, which spell out text that no pattern can see.
 const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
 
@@ -16,8 +20,9 @@ impl Call {
     /// Blocking, as redaction reads the whole body.
     pub fn note_body(&self, body: &Value) -> Result<(), ApiError> {
         // Content is not logged under a subject that is refused, as no erasure could find it.
-        for field in SUBJECT_FIELDS {
-            let subject = match &body[field] {
+        let is_messages = self.with(|notes| notes.record.route.contains(messages::ROUTE));
+        for field in if is_messages { MESSAGES_SUBJECT_FIELDS } else { SUBJECT_FIELDS } {
+            let subject = match field.split('.').fold(body, |value, key| &value[key]) {
                 Value::Null => continue,
                 Value::String(text) if text.is_empty() => continue,
                 Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
@@ -25,6 +30,10 @@ impl Call {
                 _ => return Err(ApiError::invalid(field, "expected a string")),
             };
             self.note_subjects(&Subjects::one(&subject).map_err(|error| ApiError::invalid(field, error))?);
+            let parts = json::parse(&subject).ok().filter(|_| is_messages).unwrap_or_default();
+            for part in LASTING_FIELDS.iter().filter_map(|field| Subjects::one(parts[field].as_str()?).ok()) {
+                self.note_subjects(&part);
+            }
         }
         let logged = self.for_log(body);
         self.with(|notes| notes.body = logged);

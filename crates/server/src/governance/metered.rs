@@ -8,6 +8,7 @@ use pavio_runtime::{Event, Generation, Job, Portion, SamplingParams, ServedModel
 use serde_json::json;
 
 use super::{Call, Transcript, parameters};
+use crate::dialects::hosted::Omitted;
 use crate::error::ApiError;
 
 /// A request that keeps more than this has a reply that takes too long to write among the streams.
@@ -22,11 +23,12 @@ pub struct Order {
     pub num_kept_bytes: usize,
     /// They replace those of the job's prompts, to repeat a run.
     pub seeds: Vec<u64>,
+    pub omitted_tools: Omitted,
 }
 
 impl Order {
     pub fn new(job: Job, body_memory: Arc<Portion>) -> Self {
-        Self { job, body_memory, num_kept_bytes: 0, seeds: Vec::new() }
+        Self { job, body_memory, num_kept_bytes: 0, seeds: Vec::new(), omitted_tools: Omitted::default() }
     }
 }
 
@@ -49,7 +51,7 @@ impl Call {
     /// Checks a job and queues it. Whatever is wrong with a request shows here, before a stream's status is sent.
     pub async fn generate(
         &self,
-        Order { job, body_memory, num_kept_bytes, seeds }: Order,
+        Order { job, body_memory, num_kept_bytes, seeds, .. }: Order,
     ) -> Result<Metered, ApiError> {
         let (app, model) = (&self.0.app, self.resolve(&job.model)?);
         let dialect_memory = app.memory.kept.take_now(self.scope(), num_kept_bytes)?;

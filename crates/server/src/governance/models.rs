@@ -27,10 +27,11 @@ impl Call {
     pub fn resolve(&self, name: &str) -> Result<Arc<ServedModel>, ApiError> {
         match self.models().text(name) {
             Some(model) => self.allow(name, fingerprints(&model)).map(|()| model),
-            None if self.models().is_embedding(name) => {
-                let others = self.model_names().into_iter().filter(|name| !self.models().is_embedding(name));
-                let remedy =
-                    format!("it only makes embeddings; for text use {}", Vec::from_iter(others).join(", "));
+            None if self.models().encoder(name).is_some() => {
+                let others =
+                    self.model_names().into_iter().filter(|name| self.models().encoder(name).is_none());
+                let task = if self.models().is_reranker(name) { "reranks" } else { "makes embeddings" };
+                let remedy = format!("it only {task}; for text use {}", Vec::from_iter(others).join(", "));
                 Err(ApiError::unsupported("model", remedy))
             }
             None => Err(self.unknown_model(name)),
@@ -39,6 +40,7 @@ impl Call {
 
     /// Puts a model that is served here on record, and refuses it if the key may not use it.
     pub fn allow(&self, name: &str, fingerprints: Fingerprints) -> Result<(), ApiError> {
+        let name = self.models().served_name(name);
         self.note(|record| {
             record.model = Some(name.to_owned());
             record.fingerprints = Some(fingerprints);
@@ -51,8 +53,9 @@ impl Call {
     }
 
     pub fn may_use(&self, name: &str) -> bool {
-        let is_same =
-            |own: &String| own == name || self.models().is_embedding(own) && self.models().is_embedding(name);
+        let name = self.models().served_name(name);
+        let of_encoder = self.models().encoder(name).unwrap_or_default();
+        let is_same = |own: &String| own == name || of_encoder.contains(&own.as_str());
         self.key().models.is_empty() || self.key().models.iter().any(is_same)
     }
 

@@ -29,6 +29,7 @@ pub fn of(tokenized: &TokenizedJob) -> Map<String, Value> {
         "logprobs": job.logprobs,
         "num_logit_biases": count(params.logit_bias.len()),
         "num_stop_strings": count(stop.len()),
+        "num_stop_tokens": count(job.sampling.stop_tokens.len()),
         "num_tools": with_tools.map(|chat| chat.tools.len()),
         "tool_choice": with_tools.map(|chat| match chat.tool_choice {
             ToolChoice::None => "none",
@@ -39,6 +40,7 @@ pub fn of(tokenized: &TokenizedJob) -> Map<String, Value> {
             ResponseFormat::Text => None,
             ResponseFormat::JsonObject => Some("json_object"),
             ResponseFormat::JsonSchema { .. } => Some("json_schema"),
+            ResponseFormat::Grammar(_) => Some("grammar"),
         },
     }) else {
         unreachable!("it is written as an object")

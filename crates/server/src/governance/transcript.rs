@@ -39,7 +39,7 @@ pub struct Difference {
 impl Transcript {
     pub fn add(&mut self, piece: &Piece) {
         match piece {
-            Piece::Started(_) => {}
+            Piece::Started { .. } => {}
             Piece::Reasoning(text) => self.reasoning.push_str(text),
             Piece::Text { text, .. } => self.text.push_str(text),
             Piece::CallStart { id, name, .. } => self.tool_calls.push(ToolCall {
@@ -48,7 +48,7 @@ impl Transcript {
                 arguments: String::new(),
             }),
             Piece::CallArguments { index, text } => self.tool_calls[*index].arguments.push_str(text),
-            Piece::Finished(reason) => self.finish_reason = Some(reason.clone()),
+            Piece::Finished { reason, .. } => self.finish_reason = Some(reason.clone()),
         }
     }
 

@@ -12,7 +12,7 @@ use std::{
 use axum::Router;
 use futures::FutureExt;
 use hyper::{
-    Request,
+    Request, StatusCode,
     body::{Body, Frame, Incoming, SizeHint},
     header::{CONNECTION, HeaderValue},
     server::conn::http1,
@@ -30,7 +30,10 @@ use tokio::{
     time::Sleep,
 };
 
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+
 use super::seats::{Seat, Wait};
+use crate::error::ApiError;
 
 /// Of a request's line and headers together. Every open connection may hold as much.
 const MAX_HEAD_BYTES: usize = 32 << 10;
@@ -47,6 +50,7 @@ pub struct Patience {
 /// Once `is_stopping`, it ends after the reply that is under way.
 pub async fn serve(
     stream: TcpStream,
+    acceptor: Option<TlsAcceptor>,
     seat: Seat,
     routes: Router,
     patience: Patience,
@@ -54,9 +58,79 @@ pub async fn serve(
 ) {
     // A socket that cannot be tuned still works.
     let _ = tune(&stream, patience.stall);
-    let (seat, routes) = (Arc::new(seat), TowerToHyperService::new(routes));
+    let seat = Arc::new(seat);
+    let socket = Socket { stream, seat: seat.clone(), stall: None, patience: patience.stall };
+    let Some(acceptor) = acceptor else {
+        return speak_http(socket, Transport::Plain, seat, routes, patience, is_stopping).await;
+    };
+    let wait = seat.wait();
+    let opened = tokio::select! {
+        opened = tokio::time::timeout(patience.head, open(socket, acceptor)) => opened,
+        () = seat.evicted() => return,
+        _ = is_stopping.wait_for(|&it| it) => return,
+    };
+    drop(wait);
+    match opened {
+        Ok(Ok(Opened::Secure(socket))) => {
+            speak_http(socket, Transport::Tls, seat, routes, patience, is_stopping).await
+        }
+        Ok(Ok(Opened::Local(socket))) => {
+            speak_http(socket, Transport::Plain, seat, routes, patience, is_stopping).await
+        }
+        Ok(Ok(Opened::Exposed(socket))) => {
+            let refusal = async || {
+                ApiError::new(
+                    StatusCode::BAD_REQUEST,
+                    "https_required",
+                    "this server speaks TLS; use https://",
+                )
+            };
+            speak_http(socket, Transport::Plain, seat, Router::new().fallback(refusal), patience, is_stopping)
+                .await
+        }
+        Ok(Err(_)) | Err(_) => {}
+    }
+}
+
+/// How a request arrived. Each has it as an extension.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Plain,
+    Tls,
+}
+
+/// A connection to a server that has a certificate.
+enum Opened {
+    Secure(Box<TlsStream<Socket>>),
+    /// Plain, from this machine. Its commands and probes know the server by no name that a certificate has.
+    Local(Socket),
+    /// Plain, from elsewhere.
+    Exposed(Socket),
+}
+
+async fn open(socket: Socket, acceptor: TlsAcceptor) -> io::Result<Opened> {
+    const HANDSHAKE: u8 = 22;
+    let mut first = [0];
+    socket.stream.peek(&mut first).await?;
+    Ok(match first {
+        [HANDSHAKE] => Opened::Secure(acceptor.accept(socket).await?.into()),
+        _ if socket.stream.peer_addr()?.ip() == socket.stream.local_addr()?.ip() => Opened::Local(socket),
+        _ => Opened::Exposed(socket),
+    })
+}
+
+async fn speak_http(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    transport: Transport,
+    seat: Arc<Seat>,
+    routes: Router,
+    patience: Patience,
+    mut is_stopping: watch::Receiver<bool>,
+) {
+    let routes = TowerToHyperService::new(routes);
     let idle = Arc::new(Mutex::new(Some(seat.wait())));
-    let service = service_fn(|request: Request<Incoming>| {
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(transport);
         let busy = Busy::new(seat.clone(), idle.clone());
         let request =
             request.map(|body| Guarded { guard: (!body.is_end_stream()).then(|| seat.wait()), body });
@@ -70,7 +144,6 @@ pub async fn serve(
             Ok::<_, Infallible>(reply.map(|body| Guarded { body, guard: Some(busy) }))
         }
     });
-    let socket = Socket { stream, seat: seat.clone(), stall: None, patience: patience.stall };
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(patience.head).max_header_size(MAX_HEAD_BYTES);
     let mut connection =

@@ -2,14 +2,16 @@
 
 mod connection;
 mod seats;
+mod tls;
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::Router;
 use socket2::SockRef;
 use tokio::{net::TcpListener, sync::watch};
 
 use self::{connection::Patience, seats::Seats};
+pub use self::{connection::Transport, tls::Certificate};
 
 const MAX_CONNECTIONS: u64 = 8192;
 /// For the ledger, the weights, adapters that are loaded later, and the runtime.
@@ -21,14 +23,15 @@ const BACKLOG: i32 = 4096;
 pub struct Listener {
     pub(crate) socket: TcpListener,
     pub(crate) limits: Limits,
+    pub(crate) certificate: Option<Arc<Certificate>>,
 }
 
 impl Listener {
     /// Its connections will run on the runtime that calls this.
-    pub fn new(bound: std::net::TcpListener) -> io::Result<Self> {
+    pub fn new(bound: std::net::TcpListener, certificate: Option<Arc<Certificate>>) -> io::Result<Self> {
         bound.set_nonblocking(true)?;
         SockRef::from(&bound).listen(BACKLOG)?;
-        Ok(Self { socket: TcpListener::from_std(bound)?, limits: Limits::of_this_process()? })
+        Ok(Self { socket: TcpListener::from_std(bound)?, limits: Limits::of_this_process()?, certificate })
     }
 }
 
@@ -52,8 +55,16 @@ impl Limits {
 }
 
 /// Once `stop` has ended, it closes the port, and returns when the last reply has.
-pub async fn serve(listener: TcpListener, routes: Router, limits: Limits, stop: impl Future<Output = ()>) {
+pub async fn serve(
+    listener: TcpListener,
+    certificate: Option<Arc<Certificate>>,
+    routes: Router,
+    limits: Limits,
+    stop: impl Future<Output = ()>,
+) {
     let (seats, is_stopping) = (Seats::new(limits.num_connections), watch::Sender::new(false));
+    let acceptor = certificate.clone().map(Certificate::acceptor);
+    let following = certificate.map(|certificate| tokio::spawn(certificate.follow()));
     let accepting = async {
         loop {
             match listener.accept().await {
@@ -61,6 +72,7 @@ pub async fn serve(listener: TcpListener, routes: Router, limits: Limits, stop: 
                     let (seat, routes) = (seats.take(client.ip()).await, routes.clone());
                     tokio::spawn(connection::serve(
                         stream,
+                        acceptor.clone(),
                         seat,
                         routes,
                         limits.patience,
@@ -82,6 +94,7 @@ pub async fn serve(listener: TcpListener, routes: Router, limits: Limits, stop: 
         () = stop => {}
     }
     drop(listener);
+    following.inspect(|task| task.abort());
     is_stopping.send_replace(true);
     seats.all_free().await;
 }
@@ -134,7 +147,13 @@ mod tests {
             .route("/endless", get(endless));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, routes, Limits { num_connections, patience }, std::future::pending()));
+        tokio::spawn(serve(
+            listener,
+            None,
+            routes,
+            Limits { num_connections, patience },
+            std::future::pending(),
+        ));
         (address, given_up)
     }
 

@@ -6,16 +6,15 @@ use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use pavio_chat::Cancellation;
-use pavio_ledger::Fingerprints;
-use pavio_runtime::{Embedder, Embedding, EmbeddingError, Encoded};
+use pavio_runtime::{Embedder, Encoded, ServedEncoder};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::encoding;
 use crate::app::App;
-use crate::body::{self, Body, read_at};
+use crate::body::{self, Body, list_at, read_at, within};
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::{MAX_EMBEDDING_INPUT_BYTES, MAX_EMBEDDING_INPUTS};
 
 /// About what a number of a vector takes, as a float and then as text.
 const BYTES_PER_DIMENSION: usize = 20;
@@ -64,24 +63,17 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
     let model = model(&app, &call, &request)?;
     let inputs = app.text_workers.run_for(call.scope(), {
         let model = model.clone();
-        move |cancellation| encode(&model.embedder, &body, cancellation)
+        move |cancellation| encode(&model.encoder, &body, cancellation)
     });
     let inputs = inputs.await?;
-    let lengths: Vec<_> = inputs.iter().map(|input| input.num_tokens() as u64).collect();
-    let num_tokens: u64 = lengths.iter().sum();
-    let num_bytes = size_of::<u32>() * num_tokens as usize
-        + BYTES_PER_DIMENSION * model.embedder.dimensions() * inputs.len();
+    let num_tokens = encoding::num_tokens(&inputs);
+    let num_bytes = BYTES_PER_DIMENSION * model.encoder.dimensions() * inputs.len();
     let memory = app.memory.kept.take_now(call.scope(), num_bytes)?;
-    call.reserve(&request.model, num_tokens, Vec::new(), false).await?;
+    let embed = move |batch: &_| model.encoder.embed(batch, request.dimensions);
+    let vectors = encoding::run(&app, &call, &request.model, inputs, embed).await?;
 
-    // One batch at a time, so that other keys take turns with a large one, and a client that leaves stops it.
-    let mut data = Vec::with_capacity(inputs.len());
-    for batch in Embedder::batches(inputs) {
-        let model = model.clone();
-        let work =
-            move |_: &_| model.embedder.embed(&batch).map_err(|error| ApiError::internal(error.to_string()));
-        for (index, vector) in app.embedding_workers.run_for(call.scope(), work).await? {
-            call.note(|record| record.tokens.input += lengths[index]);
+    let write = move |_: &_| {
+        let item = |(index, vector): (usize, Vec<f32>)| {
             let embedding = match request.encoding_format {
                 Encoding::Float => Vector::Floats(vector),
                 Encoding::Base64 => {
@@ -89,66 +81,55 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
                     Vector::Base64(BASE64_STANDARD.encode(bytes))
                 }
             };
-            data.push(Item { index, embedding });
-        }
-    }
-    data.sort_by_key(|item| item.index);
-    let usage = json!({"prompt_tokens": num_tokens, "total_tokens": num_tokens});
-    let reply = Reply { data, model: request.model, usage };
-    app.text_workers.run_for(call.scope(), move |_| Ok(body::reply(&reply, memory))).await
+            Item { index, embedding }
+        };
+        let data = vectors.into_iter().enumerate().map(item).collect();
+        let usage = json!({"prompt_tokens": num_tokens, "total_tokens": num_tokens});
+        Ok(body::reply(&Reply { data, model: request.model, usage }, memory))
+    };
+    app.text_workers.run_for(call.scope(), write).await
 }
 
-/// The server's `--name`s reach the embedding model too, so that one of them can be a hosted embedding model's.
-fn model(app: &App, call: &Call, request: &EmbeddingRequest) -> Result<Arc<Embedding>, ApiError> {
+/// The server's `--name`s reach the embedding model too.
+fn model(
+    app: &App,
+    call: &Call,
+    request: &EmbeddingRequest,
+) -> Result<Arc<ServedEncoder<Embedder>>, ApiError> {
     let Some(model) = app.runtime.models.embedding.clone() else {
         let message = "this server has no embedding model; restart it with --embedding-model MODEL";
         return Err(ApiError::not_found("model_not_found", message).with_param("model"));
     };
-    if !app.runtime.models.has(&request.model) {
+    if !app.runtime.models.has(&request.model) || app.runtime.models.is_reranker(&request.model) {
         return Err(call.unknown_model(&request.model));
     }
-    let (weights, precision) = (model.fingerprint.clone(), "f32".to_owned());
-    call.allow(&request.model, Fingerprints { weights, precision, ..Fingerprints::default() })?;
-    let embedder = &model.embedder;
-    if request.dimensions.is_some_and(|dimensions| dimensions != embedder.dimensions()) {
-        let reason = format!("this model's vectors have {} dimensions; leave it out", embedder.dimensions());
-        return Err(ApiError::unsupported("dimensions", reason));
-    }
+    encoding::allow(call, &request.model, &model)?;
+    let embedder = &model.encoder;
+    within("dimensions", request.dimensions.unwrap_or(1), 1..=embedder.dimensions())?;
     Ok(model)
 }
 
 fn encode(embedder: &Embedder, body: &Body, cancellation: &Cancellation) -> Result<Vec<Encoded>, ApiError> {
     let input = body.get("input").ok_or_else(|| ApiError::missing("input"))?;
-    // Clients make these ids with OpenAI's tokenizer. Read with this model's, they would give vectors of nonsense.
-    if input[0].is_number() || input[0].is_array() {
-        let reason = "send text, not token ids; in LangChain, set check_embedding_ctx_length=False";
-        return Err(ApiError::unsupported("input", reason));
-    }
-    let texts: Vec<&str> = input.as_str().map_or_else(|| read_at("input", input), |text| Ok(vec![text]))?;
-    if !(1..=MAX_EMBEDDING_INPUTS).contains(&texts.len()) {
-        let reason = format!("expected from 1 to {MAX_EMBEDDING_INPUTS} texts, got {}", texts.len());
-        return Err(ApiError::invalid("input", reason));
-    }
-    let one = |(index, text): (usize, &str)| {
-        let param = if input.is_string() { "input".to_owned() } else { format!("input[{index}]") };
+    let is_one = input.is_string() || input[0].is_number();
+    let texts = if is_one { std::slice::from_ref(input) } else { list_at("input", Some(input))? };
+    encoding::check_count("input", texts.len())?;
+    let one = |(index, text): (usize, &Value)| {
+        let param = if is_one { "input".to_owned() } else { format!("input[{index}]") };
         cancellation.check()?;
+        let text = if text.is_array() { decode(&param, text)? } else { read_at(&param, text)? };
         if text.is_empty() {
             return Err(ApiError::invalid(param, "the text is empty"));
         }
-        if text.len() > MAX_EMBEDDING_INPUT_BYTES {
-            let message = format!(
-                "the text has {} bytes, but the embedding model reads {} tokens; split it",
-                text.len(),
-                embedder.max_tokens()
-            );
-            return Err(ApiError::bad_request("context_length_exceeded", param, message));
-        }
-        embedder.encode(text).map_err(|error| match error {
-            EmbeddingError::TooLong { .. } => {
-                ApiError::bad_request("context_length_exceeded", param, error.to_string())
-            }
-            _ => ApiError::invalid(param, error),
-        })
+        encoding::tokenize(&param, &text, |text| embedder.encode(text))
     };
-    texts.into_iter().enumerate().map(one).collect()
+    texts.iter().enumerate().map(one).collect()
+}
+
+/// Clients make these ids with the tokenizer of OpenAI's embedding models. They may cut a text inside a character.
+fn decode(param: &str, ids: &Value) -> Result<String, ApiError> {
+    let bytes = tiktoken_rs::cl100k_base_singleton().decode_bytes(&read_at::<Vec<u32>>(param, ids)?);
+    let bytes = bytes
+        .map_err(|_| ApiError::invalid(param, "token ids must be those of cl100k_base; or send text"))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -15,7 +15,8 @@ use opentelemetry::{Context, global};
 
 use super::browser;
 use crate::app::App;
-use crate::error::ErrorCode;
+use crate::dialects::messages;
+use crate::error::ApiError;
 use crate::governance::{Arrival, Call, Purpose, RUN_HEADER};
 use crate::{body, dialects};
 
@@ -28,6 +29,7 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
     let route = parts.extensions.get::<MatchedPath>().map_or("(unknown)", MatchedPath::as_str);
     let method = METHODS.into_iter().find(|method| parts.method == *method).unwrap_or("(other)");
     let id_prefix = dialects::at(route).map_or("req_", |dialect| dialect.id_prefix);
+    let is_anthropics = route.starts_with(messages::ROUTE) || messages::is_from_its_client(&parts.headers);
     let call = Call::begin(app.clone(), id_prefix, format!("{method} {route}"), parent_span(&parts.headers));
     parts.extensions.insert(call.clone());
 
@@ -41,13 +43,21 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
         }
     };
     // A stream settles its own call.
-    let error = response.extensions().get().map(|&ErrorCode(code)| code);
+    let error = response.extensions().get().map(|error: &ApiError| error.code);
     if !call.is_streaming()
         && let Err(failure) = call.settle(response.status().as_u16(), error).await
     {
         response = failure.into_response();
     }
-    response.headers_mut().insert("x-request-id", HeaderValue::from_str(call.id()).expect("an id is ASCII"));
+    let id = HeaderValue::from_str(call.id()).expect("an id is ASCII");
+    if is_anthropics {
+        if let Some(error) = response.extensions().get() {
+            *response.body_mut() = messages::error::body(error, call.id()).to_string().into();
+            response.headers_mut().remove(header::CONTENT_LENGTH);
+        }
+        response.headers_mut().insert("request-id", id.clone());
+    }
+    response.headers_mut().insert("x-request-id", id);
     response
 }
 
@@ -63,10 +73,10 @@ async fn run(call: &Call, handling: impl Future<Output = Response>) -> Response 
 }
 
 fn arrival(request: &Parts, allow_any_host: bool) -> Arrival<'_> {
-    let credentials = request.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let secret = match credentials.and_then(|value| value.split_once(' ')) {
+    let header = |name: &str| request.headers.get(name).and_then(|value| value.to_str().ok());
+    let secret = match header(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' ')) {
         Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => secret.trim(),
-        _ => "",
+        _ => header("x-api-key").unwrap_or_default(),
     };
     let purpose = match request.method {
         _ if request.uri.path().starts_with("/admin") => Purpose::Admin,

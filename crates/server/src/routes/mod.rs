@@ -4,11 +4,13 @@ mod admin;
 mod browser;
 mod console;
 mod embeddings;
+mod encoding;
 mod gate;
 mod health;
 mod metrics;
 mod models;
 mod open_requests;
+mod rerank;
 mod tokenize;
 
 use std::sync::Arc;
@@ -18,7 +20,7 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 
 use crate::app::App;
-use crate::dialects::{DIALECTS, responses};
+use crate::dialects::{DIALECTS, messages, responses};
 use crate::error::ApiError;
 use open_requests::OpenRequests;
 
@@ -26,7 +28,10 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
     let dialects = DIALECTS.iter().fold(Router::new(), |router, it| router.route(it.route, (it.handler)()));
     let governed = dialects
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/responses/{id}/input_items", get(responses::input_items))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/v1/embeddings", post(embeddings::create))
+        .route("/v1/rerank", post(rerank::create))
         .route("/v1/models", get(models::list))
         // A repository id holds a slash.
         .route("/v1/models/{*id}", get(models::retrieve))
@@ -48,8 +53,8 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {method} {:.200}; the base URL ends in /v1, under which this server has \
-         /chat/completions, /completions, /responses, /embeddings and /models",
+        "there is no route {method} {:.200}; under /v1 this server has /chat/completions, /completions, /responses, \
+         /messages, /embeddings, /rerank and /models. The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's",
         uri.path()
     );
     ApiError::not_found("unknown_url", message)

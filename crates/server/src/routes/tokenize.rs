@@ -11,10 +11,9 @@ use serde_json::json;
 
 use crate::app::App;
 use crate::body::{self, Body};
-use crate::dialects::conversation;
+use crate::dialects::{conversation, counting};
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::MAX_COUNTED_TOKENS;
 
 /// As text in a list.
 const BYTES_PER_TOKEN_ID: usize = 7;
@@ -41,38 +40,30 @@ struct Tokenize<'a> {
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
 pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -> Result<Response, ApiError> {
     let (model, max_context) = (model(&call, &body)?, app.runtime.max_context());
-    let limit = max_context.max(MAX_COUNTED_TOKENS);
     let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
     let work = move |cancellation: &Cancellation| {
-        body.set_default("model", "");
+        body.set("model", "".into());
         let request: Tokenize = body.read()?;
         let tokens = match (request.prompt, body.get("messages")) {
             (Some(prompt), None) => {
-                model.chat.encode_within(prompt, request.add_special_tokens.unwrap_or(true), limit)
+                counting::text(&app, &model, prompt, request.add_special_tokens.unwrap_or(true))?
             }
-            (None, Some(_)) => {
-                let mut conversation = conversation::convert(body.read()?)?;
-                (conversation.cache_scope, conversation.max_context) = (key.clone().into(), Some(limit));
-                conversation.cancellation = cancellation.clone();
-                model.apply_tool_aid(&mut conversation);
-                model.chat.prepare(&conversation).map(|prepared| prepared.prompt)
-            }
+            (None, Some(_)) => counting::conversation(
+                &app,
+                &call,
+                &model,
+                conversation::convert(body.read()?)?,
+                cancellation,
+            )?,
             _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
         };
-        let tokens = tokens.map_err(|error| match error.code {
-            "context_length_exceeded" => ApiError::invalid(
-                error.param,
-                format!("this route counts up to {limit} tokens and 4 MiB; send less"),
-            ),
-            _ => error.into(),
-        })?;
-        let memory = app.memory.kept.take_now(&key, BYTES_PER_TOKEN_ID * tokens.len())?;
+        let memory = app.memory.kept.take_now(call.scope(), BYTES_PER_TOKEN_ID * tokens.len())?;
         Ok(body::reply(
             &json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens}),
             memory,
         ))
     };
-    workers.run_for(call.scope(), work).await
+    workers.run_for(&key, work).await
 }
 
 #[derive(Deserialize)]

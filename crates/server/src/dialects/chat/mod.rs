@@ -1,7 +1,8 @@
 //! `POST /v1/chat/completions`
 
+mod functions;
 mod reply;
-mod request;
+pub(super) mod request;
 
 use self::reply::Writer;
 use self::request::Options;

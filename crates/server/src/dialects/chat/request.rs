@@ -1,11 +1,14 @@
 //! Converts a Chat Completions request to a job.
 
 use pavio_api::ChatRequest;
+use pavio_chat::Conversation;
 use pavio_runtime::{Input, Job};
 use serde_json::Value;
 
+use super::functions;
 use crate::body::{Body, within};
 use crate::dialects::conversation::{self, FUNCTIONS_ONLY, TEXT_ONLY};
+use crate::dialects::guided;
 use crate::dialects::sampling::{self, token_limit};
 use crate::error::ApiError;
 use crate::governance::Order;
@@ -15,9 +18,6 @@ const REFUSED: &[(&str, &str)] = &[
     ("audio", TEXT_ONLY),
     ("web_search_options", FUNCTIONS_ONLY),
     ("moderation", "this server does not moderate"),
-    ("functions", "use `tools`"),
-    ("function_call", "use `tool_choice`"),
-    ("continue_final_message", "use /v1/completions to continue a text"),
 ];
 
 /// What the reply needs to know of its request.
@@ -25,14 +25,18 @@ pub struct Options {
     pub stream: bool,
     pub include_usage: bool,
     pub has_logprobs: bool,
+    /// Whether a call goes in `function_call`.
+    pub has_functions: bool,
 }
 
-pub fn read(body: Body) -> Result<(Order, Options), ApiError> {
+pub fn read(mut body: Body) -> Result<(Order, Options), ApiError> {
+    let has_functions = functions::rewrite(&mut body)?;
     let request: ChatRequest = body.read()?;
     let options = Options {
         stream: request.stream.unwrap_or(false),
         include_usage: request.stream_options.as_ref().is_some_and(|options| options.include_usage),
         has_logprobs: request.logprobs.unwrap_or(false),
+        has_functions,
     };
     Ok((Order::new(job(&body, request)?, body.memory), options))
 }
@@ -55,6 +59,11 @@ fn job(body: &Body, request: ChatRequest) -> Result<Job, ApiError> {
         max_tokens: token_limit("max_completion_tokens", request.max_completion_tokens)?
             .or(token_limit("max_tokens", request.max_tokens)?),
         logprobs: logprobs.then_some(top_logprobs),
-        input: Input::Chat(conversation::convert(request)?),
+        input: Input::Chat(chat(body, request)?),
     })
+}
+
+fn chat(body: &Body, request: ChatRequest) -> Result<Conversation, ApiError> {
+    let conversation = conversation::convert(request)?;
+    Ok(Conversation { response_format: guided::format(body, conversation.response_format)?, ..conversation })
 }

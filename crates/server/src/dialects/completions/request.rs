@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::body::{Body, read_at, within};
-use crate::dialects::{conversation, sampling};
+use crate::dialects::{conversation, guided, sampling};
 use crate::error::ApiError;
 use crate::governance::Order;
 use crate::limits::{MAX_CHOICES, MAX_TOP_LOGPROBS};
@@ -61,7 +61,7 @@ fn job(body: &Body, request: CompletionRequest) -> Result<Job, ApiError> {
         Some(Value::String(text)) => vec![text.clone()],
         Some(list) => read_at("stop", list)?,
     };
-    let format = conversation::response_format(request.response_format)?;
+    let format = guided::format(body, conversation::response_format(request.response_format)?)?;
     Ok(Job {
         model: request.model,
         input: Input::Raw { prompts, stop, format, echo: request.echo },

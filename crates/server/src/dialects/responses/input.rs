@@ -1,13 +1,13 @@
 //! Converts the items of a Responses request to a conversation.
 
 use pavio_api as api;
-use pavio_chat::json::count_values;
+use pavio_chat::json::{self, count_values};
 use pavio_chat::{Message, Role, ToolCall};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::store::{self, ResponseStore};
-use super::tools::qualified_name;
+use super::tools::{self, qualified_name};
 use crate::body::read_at;
 use crate::dialects::conversation;
 use crate::error::ApiError;
@@ -69,6 +69,12 @@ struct CallItem {
 }
 
 #[derive(Deserialize)]
+struct CustomCall {
+    name: String,
+    input: String,
+}
+
+#[derive(Deserialize)]
 struct CallOutputItem {
     call_id: String,
     output: Option<api::Content>,
@@ -100,11 +106,11 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
                     _ => messages.push(Message::new(role, content)),
                 }
             }
-            "function_call" => {
-                let CallItem { call_id, namespace } = read_at(&param, item)?;
-                let api::FunctionCall { name, arguments, .. } = read_at(&param, item)?;
-                let call =
-                    ToolCall { id: call_id, name: qualified_name(namespace.as_deref(), &name), arguments };
+            // Their tools are offered from the start, as is all that a provider's own search found.
+            "additional_tools" => {}
+            "tool_search_call" | "tool_search_output" if item["call_id"].is_null() => {}
+            kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
+                let call = call(&param, kind, item)?;
                 match open_reply(messages) {
                     Some(reply) => reply.tool_calls.push(call),
                     None => {
@@ -112,10 +118,15 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
                     }
                 }
             }
-            "function_call_output" => {
-                let item: CallOutputItem = read_at(&param, item)?;
-                let result = Message::new(Role::Tool, text("output", item.output)?);
-                messages.push(Message { tool_call_id: Some(item.call_id), ..result });
+            kind @ ("function_call_output" | "custom_tool_call_output" | "tool_search_output") => {
+                let CallOutputItem { call_id, output } = read_at(&param, item)?;
+                let result = match kind {
+                    "tool_search_output" => {
+                        tools::describe_found(&format!("{param}.tools"), item.get("tools"))?
+                    }
+                    _ => text("output", output)?,
+                };
+                messages.push(Message { tool_call_id: Some(call_id), ..Message::new(Role::Tool, result) });
             }
             "reasoning" => {
                 // Another provider's reasoning is encrypted, and has no content to read.
@@ -127,14 +138,27 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
             }
             kind => {
                 let reason = format!(
-                    "it is `{kind:.40}`, but this server reads only message, function_call, function_call_output, \
-                     reasoning and item_reference"
+                    "it is `{kind:.40}`, but this server reads only messages, reasoning, references, and the items of \
+                     functions, custom tools and tool search"
                 );
                 return Err(ApiError::unsupported(format!("{param}.type"), reason));
             }
         }
     }
     Ok(())
+}
+
+fn call(param: &str, kind: &str, item: &Value) -> Result<ToolCall, ApiError> {
+    let CallItem { call_id, namespace } = read_at(param, item)?;
+    let (name, arguments) = match kind {
+        "tool_search_call" => (tools::SEARCH.into(), json::to_string(&item["arguments"])),
+        "custom_tool_call" => {
+            let CustomCall { name, input } = read_at(param, item)?;
+            (name, json!({tools::INPUT: input}).to_string())
+        }
+        _ => read_at(param, item).map(|api::FunctionCall { name, arguments, .. }| (name, arguments))?,
+    };
+    Ok(ToolCall { id: call_id, name: qualified_name(namespace.as_deref(), &name), arguments })
 }
 
 fn open_reply(messages: &mut [Message]) -> Option<&mut Message> {

@@ -1,8 +1,9 @@
-//! `POST /v1/responses`, and `GET` and `DELETE /v1/responses/{id}`
+//! `POST /v1/responses`, and the routes that read and delete a stored response.
 //!
 //! `request` uses `input` and `tools`, which read what they are named after, and `store`, which reads earlier turns.
 
 mod input;
+mod listing;
 mod reply;
 mod request;
 mod store;
@@ -11,12 +12,14 @@ mod tools;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, RawQuery, State};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, RawQuery, State};
 use axum::response::Response;
-use pavio_ledger::StoredResponse;
+use pavio_ledger::{Lookup, StoredResponse};
+use pavio_runtime::Portion;
 use serde_json::{Value, json};
 
+use self::listing::Page;
 use self::reply::Writer;
 use self::request::Options;
 use self::store::ResponseStore;
@@ -54,6 +57,10 @@ impl Dialect for Responses {
     }
 }
 
+pub(super) fn read_alone(body: &Body) -> Result<Order, ApiError> {
+    request::read(&ResponseStore::default(), body).map(|(order, _)| order)
+}
+
 type Id = Result<Path<String>, PathRejection>;
 
 pub async fn retrieve(
@@ -66,22 +73,46 @@ pub async fn retrieve(
         return Err(ApiError::unsupported("stream", "a stored response can only be read whole"));
     }
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    let text = find(&app, &call, &id).await?.response;
+    let text = find(&app, &call, &id, false).await?.0.response;
     let memory = app.memory.kept.take_now(call.scope(), text.len())?;
     Ok(body::reply_text(text, memory))
 }
 
 pub async fn delete(State(app): State<Arc<App>>, call: Call, id: Id) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    let public_id = find(&app, &call, &id).await?.id;
+    let public_id = find(&app, &call, &id, false).await?.0.id;
     app.governance.recorder.delete_response(&public_id).await?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 
-async fn find(app: &App, call: &Call, id: &str) -> Result<StoredResponse, ApiError> {
-    let _memory = store::memory_to_recall(app, call).await;
-    let stored = call.stored_response(store::lookup(Sender::Client, call, id)).await?;
-    stored.ok_or_else(|| {
-        ApiError::not_found("response_not_found", store::not_found(id)).with_param("response_id")
-    })
+pub async fn input_items(
+    State(app): State<Arc<App>>,
+    call: Call,
+    id: Id,
+    page: Result<Query<Page>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
+    let Query(page) = page.map_err(|error| ApiError::invalid("query", error))?;
+    let (stored, recalled) = find(&app, &call, &id, true).await?;
+    let memory = app.memory.kept.take_now(call.scope(), stored.input.len())?;
+    let write = move |_: &_| {
+        let _recalled = recalled;
+        Ok(body::reply(&page.of(store::input_items(&stored)?)?, memory))
+    };
+    app.text_workers.run_for(call.scope(), write).await
+}
+
+/// With the memory that reading it may take.
+async fn find(
+    app: &App,
+    call: &Call,
+    id: &str,
+    with_input: bool,
+) -> Result<(StoredResponse, Portion), ApiError> {
+    let memory = store::memory_to_recall(app, call).await;
+    let stored =
+        call.stored_response(Lookup { with_input, ..store::lookup(Sender::Client, call, id) }).await?;
+    let not_found =
+        || ApiError::not_found("response_not_found", store::not_found(id)).with_param("response_id");
+    Ok((stored.ok_or_else(not_found)?, memory))
 }

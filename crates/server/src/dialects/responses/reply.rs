@@ -1,12 +1,14 @@
 //! Builds a response from a generation's pieces, and the events that tell a stream's reader of each step.
 
 use pavio_api::{FinishReason, TokenLogprob, Usage};
+use pavio_chat::json;
 use pavio_runtime::{Event, Piece};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::request::Options;
 use super::store::{Slot, item_id};
+use super::tools::{self, Origin, ToolKind};
 use crate::app::unix_time;
 use crate::dialects::{Identity, Reply};
 use crate::error::ApiError;
@@ -16,7 +18,7 @@ use crate::sse::{self, Frame, Framing};
 enum Kind {
     Reasoning,
     Message,
-    Call { call_id: String, name: String, namespace: Option<String> },
+    Call { call_id: String, tool: Origin },
 }
 
 /// The output item that is being written.
@@ -39,16 +41,34 @@ impl Item {
         }
     }
 
+    /// A call that was cut off has none.
+    fn arguments(&self) -> Value {
+        json::parse(&self.text).unwrap_or_else(|_| json!({}))
+    }
+
+    /// A custom tool's.
+    fn input(&self) -> String {
+        self.arguments()[tools::INPUT].as_str().unwrap_or_default().to_owned()
+    }
+
     fn to_json(&self, status: &str, part: Option<Value>) -> Value {
         let content = Vec::from_iter(part);
         let mut item = match &self.kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
             Kind::Message => json!({"type": "message", "role": "assistant", "content": content}),
-            Kind::Call { call_id, name, .. } => {
-                json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
-            }
+            Kind::Call { call_id, tool: Origin { kind, name, .. } } => match kind {
+                ToolKind::Function => {
+                    json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
+                }
+                ToolKind::Custom => {
+                    json!({"type": "custom_tool_call", "call_id": call_id, "name": name, "input": self.input()})
+                }
+                ToolKind::Search => json!({
+                    "type": "tool_search_call", "call_id": call_id, "execution": "client", "arguments": self.arguments(),
+                }),
+            },
         };
-        if let Kind::Call { namespace: Some(namespace), .. } = &self.kind {
+        if let Kind::Call { tool: Origin { namespace: Some(namespace), .. }, .. } = &self.kind {
             item["namespace"] = json!(namespace);
         }
         merge(item, json!({"id": self.id, "status": status}))
@@ -96,7 +116,9 @@ impl Output {
         let prefix = match kind {
             Kind::Reasoning => "rs",
             Kind::Message => "msg",
-            Kind::Call { .. } => "fc",
+            Kind::Call { tool: Origin { kind: ToolKind::Function, .. }, .. } => "fc",
+            Kind::Call { tool: Origin { kind: ToolKind::Custom, .. }, .. } => "ctc",
+            Kind::Call { .. } => "tsc",
         };
         let index = self.done.len();
         let item = Item {
@@ -132,9 +154,11 @@ impl Output {
             Kind::Message => {
                 self.emit_in(&item, "output_text.delta", || json!({"delta": text, "logprobs": logprobs}))
             }
-            Kind::Call { .. } => {
+            Kind::Call { tool: Origin { kind: ToolKind::Function, .. }, .. } => {
                 self.emit_in(&item, "function_call_arguments.delta", || json!({"delta": text}))
             }
+            // The others are sent once their arguments are whole.
+            Kind::Call { .. } => {}
         }
         item.text.push_str(text);
         item.logprobs.extend(logprobs);
@@ -149,7 +173,12 @@ impl Output {
             Kind::Message => {
                 self.emit_in(&item, "output_text.done", || json!({"text": text, "logprobs": logprobs}))
             }
-            Kind::Call { name, .. } => {
+            Kind::Call { tool: Origin { kind: ToolKind::Search, .. }, .. } => {}
+            Kind::Call { tool: Origin { kind: ToolKind::Custom, .. }, .. } => {
+                self.emit_in(&item, "custom_tool_call_input.delta", || json!({"delta": item.input()}));
+                self.emit_in(&item, "custom_tool_call_input.done", || json!({"input": item.input()}));
+            }
+            Kind::Call { tool: Origin { name, .. }, .. } => {
                 self.emit_in(
                     &item,
                     "function_call_arguments.done",
@@ -201,7 +230,7 @@ impl Writer {
     fn add(&mut self, piece: Piece) {
         let output = &mut self.output;
         match piece {
-            Piece::Started(_) => {}
+            Piece::Started { .. } => {}
             Piece::Reasoning(text) => {
                 output.continue_or_begin(Kind::Reasoning);
                 output.append(&text, Vec::new());
@@ -212,12 +241,12 @@ impl Writer {
             }
             Piece::CallStart { id, name, .. } => {
                 let origin = self.options.functions.iter().find(|origin| origin.qualified_name() == name);
-                let (name, namespace) =
-                    origin.map_or((name, None), |o| (o.name.clone(), o.namespace.clone()));
-                output.begin(Kind::Call { call_id: id, name, namespace });
+                let unlisted =
+                    || Origin { param: String::new(), kind: ToolKind::Function, namespace: None, name };
+                output.begin(Kind::Call { call_id: id, tool: origin.cloned().unwrap_or_else(unlisted) });
             }
             Piece::CallArguments { text, .. } => output.append(&text, Vec::new()),
-            Piece::Finished(reason) => {
+            Piece::Finished { reason, .. } => {
                 self.is_cut_off = reason == FinishReason::Length;
                 // Agent loops ask again until they get a message or a call, so an empty answer is still a message.
                 if !self.is_cut_off

@@ -1,6 +1,5 @@
 //! Converts a Responses request to a job.
 
-use pavio_api as api;
 use pavio_chat::json::{self, count_values};
 use pavio_chat::{Conversation, Message, ResponseFormat, Role};
 use pavio_runtime::{Input, Job, SamplingParams};
@@ -9,10 +8,10 @@ use serde_json::{Map, Value, json};
 
 use super::input;
 use super::store::{self, ResponseStore};
-use super::tools::{self, Origin};
-use crate::body::{Body, read_at, within};
-use crate::dialects::conversation;
+use super::tools::{self, Origin, Toolbox};
+use crate::body::{Body, list_at, read_at, within};
 use crate::dialects::sampling::{self, token_limit};
+use crate::dialects::{conversation, guided};
 use crate::error::ApiError;
 use crate::governance::Order;
 use crate::governance::parameters::decimal;
@@ -38,7 +37,6 @@ struct ResponseRequest {
     model: String,
     instructions: Option<String>,
     previous_response_id: Option<String>,
-    tool_choice: Option<api::ToolChoice>,
     parallel_tool_calls: Option<bool>,
     #[serde(default)]
     text: Text,
@@ -96,27 +94,27 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Order, Options), ApiE
     let top_logprobs = within("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
     let has_logprobs =
         top_logprobs > 0 || request.include.iter().any(|name| name == "message.output_text.logprobs");
-    let (messages, items) = history(store, body, &request)?;
-    let offered = body.get("tools").map_or(Ok(&[][..]), |tools| tools::list("tools", Some(tools)))?;
-    let (tools, functions) = tools::flatten(offered)?;
+    let History { messages, items, text } = history(store, body, &request)?;
+    let offered = body.get("tools").map_or(Ok(&[][..]), |tools| list_at("tools", Some(tools)))?;
+    let toolbox = Toolbox::read(offered, &items)?;
+    let tool_choice = toolbox.choice(body.get("tool_choice"))?;
+    let Toolbox { tools, origins: functions, omitted: omitted_tools, .. } = toolbox;
     let repeated = repeated(body, &request, offered);
     // The items are kept as text to store, and as messages.
-    let num_kept_bytes = 2 * items.len()
+    let num_kept_bytes = 2 * text.len()
         + BYTES_PER_VALUE * count_values(&repeated)
         + BYTES_PER_BYTE * repeated.to_string().len();
-    let input_to_store = request.store.unwrap_or(true).then_some(items);
+    let input_to_store = request.store.unwrap_or(true).then_some(text);
     let options = Options { stream: request.stream, input_to_store, functions, repeated };
 
     let reasoning_effort = request.reasoning.effort.map(|effort| effort.parse()).transpose();
+    let own_format = request.text.format.as_ref().map(format).transpose()?.unwrap_or_default();
     let chat = Conversation {
         messages,
         tools,
-        tool_choice: tools::qualify_choice(
-            conversation::tool_choice(request.tool_choice)?,
-            &options.functions,
-        ),
+        tool_choice,
         parallel_tool_calls: request.parallel_tool_calls,
-        response_format: request.text.format.as_ref().map(format).transpose()?.unwrap_or_default(),
+        response_format: guided::format(body, own_format)?,
         reasoning_effort: reasoning_effort
             .map_err(|error| ApiError::from(error).with_param("reasoning.effort"))?,
         template_kwargs: request.chat_template_kwargs,
@@ -129,15 +127,18 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Order, Options), ApiE
         max_tokens: token_limit("max_output_tokens", request.max_output_tokens)?,
         logprobs: has_logprobs.then_some(top_logprobs),
     };
-    Ok((Order { num_kept_bytes, ..Order::new(job, body.memory.clone()) }, options))
+    Ok((Order { num_kept_bytes, omitted_tools, ..Order::new(job, body.memory.clone()) }, options))
 }
 
-/// The conversation, and its items as JSON text. Instructions are no item: they hold for one response only.
-fn history(
-    store: &ResponseStore,
-    body: &Body,
-    request: &ResponseRequest,
-) -> Result<(Vec<Message>, String), ApiError> {
+struct History {
+    messages: Vec<Message>,
+    /// Instructions are no item: they hold for one response only.
+    items: Vec<Value>,
+    /// The items as JSON.
+    text: String,
+}
+
+fn history(store: &ResponseStore, body: &Body, request: &ResponseRequest) -> Result<History, ApiError> {
     let mut items = match &request.previous_response_id {
         Some(id) => store.conversation(id)?.ok_or_else(|| {
             ApiError::bad_request("previous_response_not_found", "previous_response_id", store::not_found(id))
@@ -152,16 +153,16 @@ fn history(
     input::append(&mut messages, &new_items)?;
 
     items.extend(new_items);
-    let items = Value::Array(items);
-    let (num_values, items) = (count_values(&items), json::to_string(&items));
-    if items.len() > MAX_BODY_BYTES || num_values > MAX_JSON_VALUES {
+    let num_values: usize = items.iter().map(count_values).sum();
+    let text = format!("[{}]", Vec::from_iter(items.iter().map(json::to_string)).join(","));
+    if text.len() > MAX_BODY_BYTES || num_values >= MAX_JSON_VALUES {
         let message = format!(
             "with its earlier turns the input passes {} MiB or {MAX_JSON_VALUES} JSON values; start anew",
             MAX_BODY_BYTES >> 20
         );
         return Err(ApiError::bad_request("context_length_exceeded", "input", message));
     }
-    Ok((messages, items))
+    Ok(History { messages, items, text })
 }
 
 fn format(format: &Value) -> Result<ResponseFormat, ApiError> {

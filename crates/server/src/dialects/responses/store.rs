@@ -70,7 +70,7 @@ impl ResponseStore {
     /// All items up to the end of this response.
     pub fn conversation(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
         let Some((_, stored)) = self.previous.as_ref().filter(|(own, _)| own == id) else { return Ok(None) };
-        let Ok(Value::Array(mut items)) = json::parse(&stored.input) else { return Err(damaged()) };
+        let mut items = input_items(stored)?;
         items.extend(output_items(stored)?.iter().map(|item| serde_json::json!(item)));
         Ok(Some(items))
     }
@@ -97,6 +97,13 @@ struct Part {
     #[serde(rename = "type")]
     kind: String,
     text: String,
+}
+
+pub fn input_items(stored: &StoredResponse) -> Result<Vec<Value>, ApiError> {
+    match json::parse(&stored.input) {
+        Ok(Value::Array(items)) => Ok(items),
+        _ => Err(damaged()),
+    }
 }
 
 fn output_items(stored: &StoredResponse) -> Result<Vec<OutputItem>, ApiError> {
