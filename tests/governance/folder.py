@@ -63,6 +63,10 @@ class Folder:
         with closing(sqlite3.connect(self.path / "ledger/ledger.db")) as database:
             database.executescript(script)
 
+    def count(self, table):
+        with closing(sqlite3.connect(self.path / "ledger/ledger.db")) as database:
+            return database.execute(f"SELECT COUNT(*) FROM {table}").fetchone()[0]
+
     def rehash(self):
         """Makes the chain whole again after a change, by the recipe in docs/audit-trail.md."""
         with closing(sqlite3.connect(self.path / "ledger/ledger.db")) as database, database:

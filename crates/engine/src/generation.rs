@@ -32,6 +32,7 @@ pub struct Common {
     pub prompt_logprobs: bool,
     pub adapter: Option<Arc<Adapter>>,
     pub scope: BlockHash,
+    pub is_background: bool,
     /// What the request's blocks and earlier outputs are found by: its scope and its weights.
     pub root: BlockHash,
     /// Ids from here on only pad the vocabulary.
@@ -51,7 +52,7 @@ pub struct Generation {
     choice: ChoiceRules,
     events: UnboundedSender<Event>,
     /// The request's place in the queue, which is free once all its choices have been scheduled.
-    queue_place: Option<Arc<Place>>,
+    queue_place: Option<Arc<Option<Place>>>,
     num_cached_tokens: usize,
     prompt_logprobs: Vec<Logprobs>,
     num_generated: usize,
@@ -73,7 +74,7 @@ impl Generation {
         index: usize,
         choice: ChoiceRules,
         events: UnboundedSender<Event>,
-        queue_place: Arc<Place>,
+        queue_place: Arc<Option<Place>>,
     ) -> Self {
         // Only the first choice scores the prompt, so that the others find it in the cache.
         let request = match request.prompt_logprobs && index > 0 {

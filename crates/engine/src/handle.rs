@@ -17,6 +17,7 @@ use crate::{
     generation::{Common, Generation},
     model::{CachedDecoder, Model},
     queue::Queue,
+    scheduler::background,
     worker::{Message, Worker},
 };
 
@@ -31,6 +32,7 @@ pub struct Engine {
     stats: Arc<Mutex<Stats>>,
     options: EngineOptions,
     vocab_size: usize,
+    background_capacity: usize,
     speculates: bool,
 }
 
@@ -75,6 +77,7 @@ impl Engine {
             stats,
             options,
             vocab_size,
+            background_capacity: background::max_rows(pace.cheap_rows).min(options.limits.max_sequences),
             speculates: true,
         })
     }
@@ -98,8 +101,9 @@ impl Engine {
         let vocab_size = request.adapter.as_deref().map_or(self.vocab_size, Adapter::vocab_size);
         self.check(&request, vocab_size)?;
         let scope = BlockHash::root(&request.cache_scope);
-        let place = self.places.enter(scope, request.choices.len());
-        let place = Arc::new(place.ok_or(SubmitError::QueueFull { max_queue: self.options.max_queue })?);
+        let full = SubmitError::QueueFull { max_queue: self.options.max_queue };
+        let enter = || self.places.enter(scope, request.choices.len()).ok_or(full);
+        let place = Arc::new((!request.is_background).then(enter).transpose()?);
         let common = Arc::new(Common {
             max_tokens: request.max_tokens.min(self.max_context() - request.prompt.len()),
             prompt: request.prompt,
@@ -109,6 +113,7 @@ impl Engine {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
             scope,
+            is_background: request.is_background,
             root: request.adapter.as_ref().map_or(scope, |adapter| scope.adapted(adapter.hash())),
             adapter: request.adapter,
             num_tokens: request.num_tokens.unwrap_or(self.options.num_tokens).min(vocab_size),
@@ -120,6 +125,11 @@ impl Engine {
         });
         self.queue.send(Message::Request(generations.collect())).map_err(|_| SubmitError::Stopped)?;
         Ok(receiver)
+    }
+
+    /// How many background requests keep the engine busy.
+    pub fn background_capacity(&self) -> usize {
+        self.background_capacity
     }
 
     fn check(&self, request: &EngineRequest, vocab_size: usize) -> Result<(), SubmitError> {

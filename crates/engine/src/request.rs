@@ -112,6 +112,8 @@ pub struct EngineRequest {
     pub prompt_logprobs: bool,
     /// Who asks. Cached blocks and earlier outputs serve only the same scope, and scopes share the engine equally.
     pub cache_scope: Vec<u8>,
+    /// Whether it runs only on what the others leave. It takes no place in the queue, so its caller must bound it.
+    pub is_background: bool,
     /// From this engine's [`load_adapter`](crate::Engine::load_adapter). `None` is the base model.
     pub adapter: Option<Arc<Adapter>>,
     /// The size of the adapter's own tokenizer, in place of [`EngineOptions::num_tokens`](crate::EngineOptions).

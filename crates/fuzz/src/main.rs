@@ -19,6 +19,7 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PAVIO
     Ok("request") => |bytes| chat::request("/v1/chat/completions", bytes),
     Ok("responses") => |bytes| chat::request("/v1/responses", bytes),
     Ok("messages") => |bytes| chat::request("/v1/messages", bytes),
+    Ok("batch") => batch,
     Ok("agent") => |bytes| agent::run(&String::from_utf8_lossy(bytes)),
     Ok("calculate") => |bytes| agent::calculate(&String::from_utf8_lossy(bytes)),
     Ok("ledger") => |bytes| ledger(&String::from_utf8_lossy(bytes)),
@@ -27,6 +28,13 @@ static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("PAVIO
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| TARGET(bytes));
+
+/// A file's parts are the file, however its bytes arrive.
+fn batch(file: &[u8]) {
+    let whole = pavio_server::read_batch_file(file, file.len().max(1));
+    assert_eq!(whole, pavio_server::read_batch_file(file, 1 + file.len() % 7));
+    assert!(whole.is_none_or(|parts| parts.iter().flat_map(|(bytes, _)| bytes).eq(file)));
+}
 
 /// Redaction, and what operators type.
 fn ledger(text: &str) {

@@ -46,7 +46,7 @@ pub(crate) async fn grant(
     connection: &mut Connection,
     quote: &Quote,
 ) -> Result<Result<Grant, Shortfall>, Error> {
-    let key = keys::by_name(connection, &quote.key).await?;
+    let key = keys::by_name(&mut *connection, &quote.key).await?;
     let wanted = quote.max_tokens.iter().copied().max().unwrap_or(0);
     let Some(budget) = key.settings.budget else {
         return Ok(Ok(Grant { max_tokens: wanted, amount: Decimal::ZERO }));

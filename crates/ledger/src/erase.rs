@@ -12,7 +12,7 @@ use serde_json::json;
 use sqlx::AssertSqlSafe;
 
 use crate::database::{Connection, answered, begin_write, let_writers_in, list, now};
-use crate::{Checkpoint, Entry, Erasure, Error, Ledger, Subjects, shares, without_secrets};
+use crate::{Checkpoint, Entry, Erasure, Error, Ledger, Subjects, objects, shares, without_secrets};
 
 /// About how much one transaction overwrites. Requests wait for no more than that.
 const CHUNK_BYTES: i64 = 2 << 20;
@@ -79,19 +79,36 @@ impl Scope {
 }
 
 impl Ledger {
-    /// Removes the responses whose time is up, and frees the space of all emptied rows.
+    /// Removes the responses, files and batches whose time is up, and frees the space of all emptied rows.
     pub async fn sweep(&self) -> Result<(), Error> {
+        let objects = self.objects_due().await?;
+        for id in &objects {
+            self.purge_object(id).await?;
+        }
         let select = sqlx::query_as(
             "SELECT seq, size FROM sealed JOIN responses USING (id)
              WHERE sealed.key_name IN (SELECT key_name FROM shares) AND expires <= $1 ORDER BY seq",
         );
         let expired: Vec<(i64, i64)> = select.bind(now()).fetch_all(&self.readers.for_scan()).await?;
-        if !expired.is_empty() {
+        if !expired.is_empty() || !objects.is_empty() {
             let room = self.make_room();
             self.empty(Rows::Responses, &expired, room.is_some()).await?;
             self.scrub().await?;
         }
         self.reclaim().await
+    }
+
+    /// Removes a file or a batch that is no longer visible, a little at a time.
+    pub(crate) async fn purge_object(&self, id: &str) -> Result<(), Error> {
+        let room = self.make_room();
+        self.empty(Rows::Responses, &self.rows_of_object(id).await?, room.is_some()).await?;
+        answered(async {
+            let mut connection = self.connect().await?;
+            let mut transaction = begin_write(&mut connection).await?;
+            objects::forget(&mut transaction, id).await?;
+            Ok(transaction.commit().await?)
+        })
+        .await
     }
 
     pub async fn erase(&self, erasure: &Erasure, actor: &str, files: &AgentFiles) -> Result<Receipt, Error> {

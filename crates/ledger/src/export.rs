@@ -129,7 +129,11 @@ fn response_line(stored: &StoredResponse, format: Format) -> Result<Vec<u8>, Err
 
 /// A line of JSON Lines, which stays one line for a reader that splits on every line break of Unicode.
 pub fn json_line(value: &impl Serialize) -> String {
-    let mut line = serde_json::to_string(value).expect("it is plain data");
+    as_one_line(serde_json::to_string(value).expect("it is plain data"))
+}
+
+/// As [`json_line`], for compact JSON that is text already.
+pub fn as_one_line(mut line: String) -> String {
     for (line_break, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
         if line.contains(line_break) {
             line = line.replace(line_break, escape);

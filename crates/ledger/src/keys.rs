@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use sqlx::Row as _;
 
 use crate::chain::Chain;
-use crate::database::{Connection, Row, answered, begin_write, now, timestamp};
+use crate::database::{Row, answered, begin_write, now, timestamp};
 use crate::money::{check_amount, stored_amount};
 use crate::{Entry, Error, Ledger, LogContent};
 
@@ -109,8 +109,11 @@ pub(crate) fn month(time: Timestamp) -> String {
     time.strftime("%Y-%m").to_string()
 }
 
-pub(crate) async fn by_name(connection: &mut Connection, name: &str) -> Result<Key, Error> {
-    let row = sqlx::query("SELECT * FROM keys WHERE name = $1").bind(name).fetch_optional(connection).await?;
+pub(crate) async fn by_name(
+    database: impl sqlx::Executor<'_, Database = sqlx::Any>,
+    name: &str,
+) -> Result<Key, Error> {
+    let row = sqlx::query("SELECT * FROM keys WHERE name = $1").bind(name).fetch_optional(database).await?;
     Key::read(&row.ok_or_else(|| Error::UnknownKey(name.to_owned()))?)
 }
 
@@ -168,7 +171,7 @@ impl Ledger {
         answered(async {
             let mut connection = self.connect().await?;
             let mut transaction = begin_write(&mut connection).await?;
-            let key = by_name(&mut transaction, name).await?;
+            let key = by_name(&mut *transaction, name).await?;
             if key.revoked.is_some() {
                 return Err(Error::Invalid(format!(
                     "the key `{name}` was revoked, which is final; make another"
@@ -180,7 +183,7 @@ impl Ledger {
             update.bind(json!(settings).to_string()).bind(name).execute(&mut *transaction).await?;
             let entry = Entry::event("key_updated", actor, json!({"name": name, "settings": settings}));
             Chain::append_one(&mut transaction, &entry).await?;
-            let key = by_name(&mut transaction, name).await?;
+            let key = by_name(&mut *transaction, name).await?;
             transaction.commit().await?;
             Ok(key)
         })
@@ -201,7 +204,7 @@ impl Ledger {
                 )
                 .await?;
             }
-            let key = by_name(&mut transaction, name).await?;
+            let key = by_name(&mut *transaction, name).await?;
             transaction.commit().await?;
             Ok(key)
         })
@@ -211,6 +214,10 @@ impl Ledger {
     pub async fn keys(&self) -> Result<Vec<Key>, Error> {
         let rows = sqlx::query("SELECT * FROM keys ORDER BY name").fetch_all(&self.readers).await?;
         rows.iter().map(Key::read).collect()
+    }
+
+    pub async fn key(&self, name: &str) -> Result<Key, Error> {
+        by_name(&self.readers, name).await
     }
 
     /// Revoked keys count, so that revoking the last one does not open the server to all.

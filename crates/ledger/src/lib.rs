@@ -1,4 +1,4 @@
-//! Internal to Pavio: keys, budgets, the audit trail and stored responses, in one database that any number of
+//! Internal to Pavio: keys, budgets, the audit trail and what clients store, in one database that any number of
 //! servers and commands share.
 //!
 //! A module uses only those above it.
@@ -9,12 +9,13 @@
 //! | `database` | connections and migrations: all that is particular to SQLite or PostgreSQL |
 //! | `handle` | an open [`Ledger`] |
 //! | `seal` | encryption under a secret in the client's id |
-//! | `day`, `money`, `subjects`, `erasure`, `response`, `record` | what it holds, as plain data |
+//! | `day`, `money`, `subjects`, `erasure`, `response`, `change`, `record` | what it holds, as plain data |
 //! | `chain`, `checkpoint` | how records are linked, and signed |
 //! | `keys`, `adapters` | who may ask, and the adapters that servers load at their next start |
 //! | `running`, `servers` | which servers run and what they have admitted, and the notices of erasures |
 //! | `budget`, `usage` | what keys may spend, and have spent |
 //! | `trail`, `shares`, `responses`, `export` | reading the trail, and stored responses with each key's share of their space |
+//! | `conversations`, `objects`, `batches` | conversations, files and batches, which are stored as responses are |
 //! | `erase`, `redact` | personal data |
 //! | `verify`, `transfer` | proving the trail, and moving it from one database to the other |
 //! | `recorder` | a server's one writer, which commits in groups |
@@ -22,9 +23,12 @@
 //! Queries outside `database` keep to the SQL that SQLite and PostgreSQL share.
 
 mod adapters;
+mod batches;
 mod budget;
 mod chain;
+mod change;
 mod checkpoint;
+mod conversations;
 mod database;
 mod day;
 mod erase;
@@ -36,6 +40,7 @@ mod folder;
 mod handle;
 mod keys;
 mod money;
+mod objects;
 mod place;
 mod record;
 mod recorder;
@@ -54,23 +59,26 @@ mod usage;
 mod verify;
 
 pub use adapters::{AdapterChange, AdapterVersion};
+pub use batches::{Progress, Unfinished};
 pub use budget::{Quote, Shortfall};
+pub use change::{Change, ConversationEdit, Edit, Ending, LineResult, NewObject, ObjectKind};
 pub use checkpoint::Checkpoint;
 pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Receipt};
 pub use erasure::{Erasure, Notice};
 pub use error::Error;
-pub use export::{Format, json_line};
+pub use export::{Format, as_one_line, json_line};
 pub use handle::{DEFAULT_RESPONSE_STORAGE, Ledger};
 pub use jiff::Timestamp;
 pub use keys::{Key, KeySettings};
 pub use money::{amount, check_price};
+pub use objects::{Object, Owner};
 pub use place::{Place, PostgresUrl};
 pub use record::{Entry, Fingerprints, LogContent, Outcome, Record, RequestRecord, Timings, Tokens};
 pub use recorder::{Pending, Recorder};
 pub use redact::{Pattern, Redactor};
-pub use response::{SealedResponse, StoredResponse};
-pub use responses::Lookup;
+pub use response::{Part, SealedResponse, StoredResponse};
+pub use responses::{LIFETIME, Lookup};
 pub use rust_decimal::Decimal;
 pub use seal::{Salt, Secret, without_secrets};
 pub use servers::RunningServer;

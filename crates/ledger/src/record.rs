@@ -8,7 +8,7 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Notice, SealedResponse, Subjects};
+use crate::{Change, Error, Notice, Subjects};
 
 /// How much of a request's text the trail keeps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,8 +42,8 @@ pub struct Entry {
     pub subjects: Subjects,
     /// JSON text.
     pub content: Option<String>,
-    /// Stored in the same commit.
-    pub response: Option<Box<SealedResponse>>,
+    /// Made in the same commit.
+    pub changes: Vec<Change>,
     /// Whether a request with this id may have been noted as running.
     pub is_admitted: bool,
     /// Whether it is an operator's, whose work must go on when the disk is full.
@@ -77,17 +77,17 @@ impl Entry {
             run: None,
             subjects,
             content: None,
-            response: None,
+            changes: Vec::new(),
             is_admitted: false,
             is_urgent: false,
         }
     }
 
     pub(crate) fn is_erasable(&self) -> bool {
-        !self.subjects.is_empty() || self.content.is_some() || self.response.is_some()
+        !self.subjects.is_empty() || self.content.is_some() || !self.changes.is_empty()
     }
 
-    /// Drops the subjects, the content and the response if one of these erasures covers them.
+    /// Drops the subjects, the content and the changes if one of these erasures covers them.
     pub(crate) fn obey(&mut self, notices: &[Notice]) {
         let elapsed_ms = match &self.details {
             Details::Request(request) => request.timings.total_ms,
@@ -98,12 +98,18 @@ impl Entry {
             self.subjects = Subjects::default();
             self.drop_content();
         }
-        // A response is as old as the oldest turn that it copies.
-        self.response.take_if(|it| notices.iter().any(|notice| notice.covers(&it.subjects, it.time)));
+        self.changes.retain(|change| !change.is_covered(notices));
+    }
+
+    /// For a batch's line whose result is not kept. It runs again, and only that run is paid for.
+    pub(crate) fn waive_cost(&mut self) {
+        if let Details::Request(request) = &mut self.details {
+            request.cost = Decimal::ZERO;
+        }
     }
 
     pub(crate) fn drop_content(&mut self) {
-        (self.content, self.response) = (None, None);
+        self.content = None;
         if let Details::Request(request) = &mut self.details {
             request.log_content = LogContent::None;
         }

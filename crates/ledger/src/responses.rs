@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
-use sqlx::Row as _;
+use sqlx::{Any, AssertSqlSafe, Executor, Row as _};
 
-use crate::database::{Connection, now, timestamp};
+use crate::database::{Connection, RESPONSE_IS_HELD, now, timestamp};
 use crate::seal::Secret;
 use crate::{Day, Error, Filter, Ledger, SealedResponse, StoredResponse, Subjects, shares};
 
 /// From when it is stored, as in the hosted API.
-const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+pub const LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Which stored response to read, and how much of it.
 #[derive(Clone, Copy)]
@@ -31,14 +31,25 @@ pub(crate) async fn insert(
     stored: &SealedResponse,
     limit: u64,
 ) -> Result<bool, Error> {
-    let expires = stored.readable.is_none().then(|| now() + LIFETIME.as_millis() as i64);
     let size = (stored.input.len() + stored.response.len()) as i64;
-    let has_dropped = expires.is_some() && shares::take(connection, &stored.key, size, limit).await?;
+    let (share, expires, has_dropped) = match stored {
+        SealedResponse { is_of_object: true, .. } => {
+            let share = shares::of_objects(&stored.key);
+            shares::add(connection, &share, size).await?;
+            (share, Some(i64::MAX), false)
+        }
+        SealedResponse { readable: Some(_), .. } => (stored.key.clone(), None, false),
+        _ => {
+            let has_dropped = shares::take(connection, &stored.key, size, limit).await?;
+            (stored.key.clone(), Some(now() + LIFETIME.as_millis() as i64), has_dropped)
+        }
+    };
+    let (parent, place) = stored.parent.as_ref().map(|(parent, place)| (parent, *place)).unzip();
 
     let (input, response) = stored.readable.as_ref().map(|(input, response)| (input, response)).unzip();
     sqlx::query(
-        "INSERT INTO responses (id, key_name, time, subjects, input, response, salt)
-         VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        "INSERT INTO responses (id, key_name, time, subjects, input, response, salt, parent, place)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
     )
     .bind(&stored.id)
     .bind(&stored.key)
@@ -47,6 +58,8 @@ pub(crate) async fn insert(
     .bind(input)
     .bind(response)
     .bind(&stored.salt[..])
+    .bind(parent)
+    .bind(place)
     .execute(&mut *connection)
     .await?;
 
@@ -54,7 +67,7 @@ pub(crate) async fn insert(
         "INSERT INTO sealed (id, key_name, expires, size, response, input) VALUES ($1, $2, $3, $4, $5, $6)",
     )
     .bind(&stored.id)
-    .bind(&stored.key)
+    .bind(share)
     .bind(expires)
     .bind(size)
     .bind(&stored.response[..])
@@ -64,12 +77,20 @@ pub(crate) async fn insert(
     Ok(has_dropped)
 }
 
+/// Empties the row that has this id, and the few that have it as their parent.
 pub(crate) async fn delete(connection: &mut Connection, id: &str) -> Result<(), Error> {
-    let select = sqlx::query_scalar("SELECT seq FROM responses WHERE id = $1").bind(id);
-    match select.fetch_optional(&mut *connection).await? {
-        Some(seq) => shares::discard(connection, &[seq]).await,
-        None => Ok(()),
-    }
+    let select = format!("SELECT seq FROM responses WHERE (id = $1 OR parent = $1) AND {RESPONSE_IS_HELD}");
+    let seqs: Vec<i64> =
+        sqlx::query_scalar(AssertSqlSafe(select)).bind(id).fetch_all(&mut *connection).await?;
+    if seqs.is_empty() { Ok(()) } else { shares::discard(connection, &seqs).await }
+}
+
+/// The subjects of the erasures that are under way. These have not emptied every row yet, and whatever read one would
+/// copy it.
+pub(crate) async fn being_erased(database: impl Executor<'_, Database = Any>) -> Result<Vec<String>, Error> {
+    Ok(sqlx::query_scalar("SELECT subject FROM notices WHERE subject IS NOT NULL")
+        .fetch_all(database)
+        .await?)
 }
 
 /// The time, the subjects, the input and the response.
@@ -85,13 +106,8 @@ impl Ledger {
         };
         let Some((time, subjects, input, response)) = found else { return Ok(None) };
         let (time, subjects) = (timestamp(time)?, Subjects::from_stored(subjects));
-        // An erasure that is under way has not emptied the row yet, and a new turn would copy it.
-        if !subjects.is_empty() {
-            let select = sqlx::query_scalar("SELECT subject FROM notices WHERE subject IS NOT NULL");
-            let erased: Vec<String> = select.fetch_all(&self.readers).await?;
-            if erased.iter().any(|subject| subjects.contains(subject)) {
-                return Ok(None);
-            }
+        if !subjects.is_empty() && subjects.contains_any(&being_erased(&self.readers).await?) {
+            return Ok(None);
         }
         let (id, key) = (id.to_owned(), lookup.key.to_owned());
         Ok(Some(StoredResponse { id, key, time, subjects, input, response }))
@@ -101,7 +117,8 @@ impl Ledger {
         let select = sqlx::query_as::<_, (i64, Option<String>, Vec<u8>, Option<Vec<u8>>, Vec<u8>)>(
             "SELECT time, subjects, salt, CASE WHEN $3 = 1 THEN sealed.input END, sealed.response
              FROM responses JOIN sealed USING (id)
-             WHERE id = $1 AND responses.key_name = $2 AND salt IS NOT NULL AND (expires IS NULL OR expires > $4)",
+             WHERE id = $1 AND responses.key_name = $2 AND salt IS NOT NULL
+                 AND (expires IS NULL OR expires > $4)",
         );
         let select = select.bind(lookup.id).bind(lookup.key).bind(i64::from(lookup.with_input)).bind(now());
         let row = select.fetch_optional(&self.readers).await?;

@@ -24,13 +24,36 @@ static WITH_SECRET: LazyLock<Regex> = LazyLock::new(|| {
 
 pub type Salt = [u8; 16];
 
+/// What sealing adds to a text: the nonce and the tag.
+pub(crate) const OVERHEAD_BYTES: usize = NONCE_LEN + 16;
+
 /// It cannot be printed or serialized, so that it reaches no log by mistake.
 #[derive(Clone)]
 pub struct Secret(String);
 
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Secret")
+    }
+}
+
 impl Secret {
     pub fn random() -> Self {
         Self(Alphanumeric.sample_string(&mut rand::rng(), SECRET_CHARS))
+    }
+
+    /// The same for all who know `source`, and another for each `purpose`.
+    pub fn derive(purpose: &str, source: &[u8]) -> Self {
+        Self(hex::encode(mac(purpose.as_bytes()).chain_update(source).finalize().into_bytes()))
+    }
+
+    /// Seals another secret, that of `id`.
+    pub(crate) fn wrap(&self, id: &str, other: &Self) -> Vec<u8> {
+        self.seal(&Salt::default(), id, other.0.as_bytes())
+    }
+
+    pub(crate) fn unwrap(&self, id: &str, wrapped: Vec<u8>) -> Option<Self> {
+        String::from_utf8(self.open(&Salt::default(), id, wrapped)?).ok().map(Self)
     }
 
     /// The id for the client. `public_id` ends in 32 hex digits.

@@ -6,8 +6,13 @@ use sqlx::AssertSqlSafe;
 use crate::database::{Connection, RESPONSE_IS_HELD, list};
 use crate::{Error, Ledger};
 
+/// The name of the share that a key's files and batches count towards. No key can have it.
+pub(crate) fn of_objects(key: &str) -> String {
+    format!("(files) {key}")
+}
+
 /// Counts `size` more bytes for a key, and gives all that it then holds.
-async fn add(connection: &mut Connection, key: &str, size: i64) -> Result<i64, Error> {
+pub(crate) async fn add(connection: &mut Connection, key: &str, size: i64) -> Result<i64, Error> {
     let upsert = sqlx::query_scalar(
         "INSERT INTO shares (key_name, size) VALUES ($1, $2)
          ON CONFLICT (key_name) DO UPDATE SET size = shares.size + $2 RETURNING size",
@@ -74,5 +79,12 @@ impl Ledger {
     pub fn with_response_storage(mut self, limit: u64) -> Self {
         self.response_storage = limit;
         self
+    }
+
+    /// In bytes.
+    pub async fn room_for_files(&self, key: &str) -> Result<u64, Error> {
+        let select = sqlx::query_scalar("SELECT size FROM shares WHERE key_name = $1").bind(of_objects(key));
+        let taken: i64 = select.fetch_optional(&self.readers).await?.unwrap_or(0);
+        Ok(self.response_storage.saturating_sub(taken as u64))
     }
 }

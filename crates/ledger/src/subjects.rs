@@ -31,6 +31,10 @@ impl Subjects {
         self.iter().any(|own| own == subject)
     }
 
+    pub(crate) fn contains_any(&self, subjects: &[String]) -> bool {
+        subjects.iter().any(|subject| self.contains(subject))
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         self.0.split('\n').filter(|subject| !subject.is_empty())
     }

@@ -12,12 +12,15 @@ use crate::{Error, Ledger, Place};
 const ROWS_PER_INSERT: usize = 200;
 
 /// Each table's name, order, and columns with their types. What concerns only running servers is left behind.
-const TABLES: [(&str, &str, &str); 8] = [
+const TABLES: [(&str, &str, &str); 11] = [
     ("records", "seq", "seq:int time:int kind id key_name run details commitment:bytes hash:bytes"),
     ("personal", "seq", "seq:int salt:bytes subjects content"),
-    ("responses", "seq", "id key_name time:int subjects input response salt:bytes"),
+    ("responses", "seq", "id key_name time:int subjects input response salt:bytes parent place:int"),
     ("sealed", "id", "id key_name expires:int size:int response:bytes input:bytes"),
     ("shares", "key_name", "key_name size:int"),
+    ("objects", "seq", "id kind key_name created:int expires:int details secret:bytes"),
+    ("batches", "id", "id completed:int failed:int cancelled:int ended:int ending"),
+    ("answered_lines", "batch", "batch place:int"),
     ("adapters", "name", "name replaces path fingerprint"),
     ("keys", "name", "name hash:bytes settings created:int revoked:int currency spent month month_spent"),
     (

@@ -54,6 +54,8 @@ pub struct TokenizedJob {
     /// As the job and the model's own settings have decided them.
     pub params: SamplingParams,
     pub prompts: Vec<TokenizedPrompt>,
+    /// Whether it runs only on what other jobs leave.
+    pub is_background: bool,
     pub(crate) scope: String,
 }
 
@@ -93,7 +95,8 @@ impl Runtime {
         }
         let prompts = Tokenizer { job: &job, model: &model, max_context }.prompts(scope, cancellation)?;
         let params = job.sampling.params(model.chat.sampling_defaults());
-        let mut tokenized = TokenizedJob { job, model, params, prompts, scope: scope.to_owned() };
+        let mut tokenized =
+            TokenizedJob { job, model, params, prompts, is_background: false, scope: scope.to_owned() };
         tokenized.fit_logprobs()?;
         Ok(tokenized)
     }

@@ -60,6 +60,11 @@ impl Runtime {
         self.engine.max_context()
     }
 
+    /// How many background jobs keep the engine busy.
+    pub fn background_capacity(&self) -> usize {
+        self.engine.background_capacity()
+    }
+
     pub fn stats(&self) -> Stats {
         self.engine.stats()
     }

@@ -19,10 +19,10 @@ use tokio::time::{Instant, timeout_at};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::governance::Call;
-use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_JSON_VALUES, MAX_TOKEN_IDS};
+use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_JSON_VALUES, MAX_METADATA_BYTES, MAX_TOKEN_IDS};
 
 /// How much of an unwanted body is read and dropped. Most clients read no reply until they have sent it all.
-const MAX_DRAINED_BYTES: usize = 16 * MAX_BODY_BYTES;
+pub const MAX_DRAINED_BYTES: usize = 16 * MAX_BODY_BYTES;
 /// A body up to this size takes no more than its connection's buffers, and too little time to be worth a worker.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 /// About the most that a request takes on its way to the engine: for a byte of text, which the tokenizer takes apart,
@@ -44,23 +44,9 @@ impl FromRequest<Arc<App>> for Body {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
         let call = Call::of(request.extensions());
-        let key = &call.scope().to_owned();
         let (bytes, _received) =
-            receive_into(request, MAX_BODY_BYTES, Some((&app.memory.receiving, key))).await?;
-        let num_bytes = bytes.len();
-        let scanned = match num_bytes {
-            ..=SMALL_BODY_BYTES => scan(&bytes)?,
-            _ => app.text_workers.run_for(key, move |_| scan(&bytes)).await?,
-        };
-        let needed = BYTES_PER_BYTE * num_bytes
-            + BYTES_PER_VALUE * scanned.num_values
-            + BYTES_PER_TOKEN_ID * scanned.num_token_ids;
-        let memory = app.memory.preparing.take(key, needed).await;
-        let work = move |_: &_| {
-            let body = Self::new(fields(scanned)?, memory);
-            call.note_body(&body.fields).map(|()| body)
-        };
-        app.text_workers.run_for(key, work).await
+            receive_into(request, MAX_BODY_BYTES, Some((&app.memory.receiving, call.scope()))).await?;
+        Self::admit(app, &call, bytes, Ok).await
     }
 }
 
@@ -132,7 +118,7 @@ fn invalid_json(message: impl Into<String>) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message)
 }
 
-fn too_large(fault: String) -> ApiError {
+pub fn too_large(fault: String) -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", format!("{fault}; send less at a time"))
 }
 
@@ -158,6 +144,29 @@ impl Body {
         Self { fields: fields.into(), memory: memory.into() }
     }
 
+    /// `unwrap` finds the body's fields in the object that `bytes` hold.
+    pub async fn admit(
+        app: &App,
+        call: &Call,
+        bytes: Vec<u8>,
+        unwrap: impl FnOnce(Map<String, Value>) -> Result<Map<String, Value>, ApiError> + Send + 'static,
+    ) -> Result<Self, ApiError> {
+        let (key, num_bytes) = (call.scope(), bytes.len());
+        let scanned = match num_bytes {
+            ..=SMALL_BODY_BYTES => scan(&bytes)?,
+            _ => app.text_workers.run_for(key, move |_| scan(&bytes)).await?,
+        };
+        let needed = BYTES_PER_BYTE * num_bytes
+            + BYTES_PER_VALUE * scanned.num_values
+            + BYTES_PER_TOKEN_ID * scanned.num_token_ids;
+        let (memory, call) = (app.memory.preparing.take(key, needed).await, call.clone());
+        let work = move |_: &_| {
+            let body = Self::new(unwrap(fields(scanned)?)?, memory);
+            call.note_body(&body.fields).map(|()| body)
+        };
+        app.text_workers.run_for(key, work).await
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
         Ok(Self::new(object(bytes)?, Portion::default()))
     }
@@ -177,6 +186,18 @@ impl Body {
     /// Reads the fields that `T` knows, and ignores the others.
     pub fn read<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
         read_at("", &self.fields)
+    }
+
+    /// The client's own labels for something that is stored.
+    pub fn metadata(&self) -> Result<Map<String, Value>, ApiError> {
+        let Some(metadata) = self.get("metadata") else { return Ok(Map::new()) };
+        if metadata.to_string().len() > MAX_METADATA_BYTES {
+            return Err(ApiError::invalid(
+                "metadata",
+                format!("it may take {MAX_METADATA_BYTES} bytes at most"),
+            ));
+        }
+        read_at("metadata", metadata)
     }
 
     /// Refuses each `(field, reason)` that is set to anything but false or empty.

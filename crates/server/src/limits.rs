@@ -10,7 +10,7 @@ pub const MAX_BODY_BYTES: usize = 8 * MIB;
 pub const MAX_BODY_TIME: Duration = Duration::from_secs(50);
 /// In a body, and in a stored conversation. Keys count too, but token ids do not.
 pub const MAX_JSON_VALUES: usize = 1 << 18;
-/// Of a Responses request's `metadata`, as JSON.
+/// Of the `metadata` of a response, a conversation or a batch, as JSON.
 pub const MAX_METADATA_BYTES: usize = 64 << 10;
 /// Of one Responses request.
 pub const MAX_INPUT_ITEMS: usize = 16_384;
@@ -34,6 +34,15 @@ pub const MAX_LISTED_RECORDS: u32 = 1000;
 /// Loaded at once.
 pub const MAX_ADAPTERS: usize = 256;
 pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
+
+pub const MAX_FILE_BYTES: usize = 200 * MIB;
+pub const MAX_FILE_NAME_BYTES: usize = 512;
+/// For a whole upload. It may pause for [`MAX_BODY_TIME`].
+pub const MAX_UPLOAD_TIME: Duration = Duration::from_secs(1800);
+/// A key's files, and apart from those its batches.
+pub const MAX_OBJECTS_PER_KEY: usize = 10_000;
+pub const MAX_BATCH_LINES: i64 = 50_000;
+pub const MAX_UNFINISHED_BATCHES_PER_KEY: usize = 1000;
 
 /// What `/tokenize` counts of a text that is longer than the context.
 pub const MAX_COUNTED_TOKENS: usize = 1 << 18;

@@ -37,7 +37,7 @@ pub struct Governance {
     /// Erase subjects, content and agent journals at this age, such as 30d or 6mo [default: never]
     #[arg(long, value_name = "PERIOD", value_parser = period)]
     retention: Option<Duration>,
-    /// Keep stored responses readable, unredacted and past 30 days, as full logging does [default: encrypted]
+    /// Keep stored responses, conversations and files readable, unredacted and past 30 days, as full logging does [default: encrypted]
     #[arg(long)]
     store_responses: bool,
     /// The space for each key's encrypted responses. A key that fills it loses its oldest

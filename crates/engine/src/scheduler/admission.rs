@@ -19,6 +19,7 @@ use crate::block_hash::BlockHash;
 /// The first waiting sequence of a scope. The least is the first in line.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Head {
+    is_background: bool,
     can_wait: bool,
     num_running: usize,
     id: SequenceId,
@@ -33,7 +34,9 @@ impl Scheduler {
             .iter_mut()
             .all(|sequence| sequence.grow(&mut self.pools.blocks, self.limits.max_tokens))
         {
-            self.preempt(self.shares().most_exposed());
+            if !self.preempt_background() {
+                self.preempt(self.shares().most_exposed());
+            }
         }
     }
 
@@ -41,10 +44,13 @@ impl Scheduler {
     pub(super) fn admit(&mut self, may_displace: bool) -> bool {
         let mut is_passing = false;
         for head in self.heads() {
-            if self.try_start(head, is_passing, may_displace) {
+            if head.is_background && !self.has_room_in_background() {
+                break;
+            }
+            if self.try_start(head, is_passing, may_displace && !head.is_background) {
                 return true;
             }
-            if !head.can_wait {
+            if !head.can_wait || head.is_background {
                 break;
             }
             is_passing = true;
@@ -54,7 +60,7 @@ impl Scheduler {
 
     /// Counts a step for the scopes that it leaves out altogether.
     pub(super) fn count_waits(&mut self) {
-        for head in self.heads().into_iter().filter(|head| head.num_running == 0) {
+        for head in self.heads().into_iter().filter(|head| head.num_running == 0 && !head.is_background) {
             first_waiting(&mut self.waiting, head.scope).wait(self.turn_steps);
         }
     }
@@ -64,14 +70,21 @@ impl Scheduler {
         let head = |(&scope, line): (&BlockHash, &BTreeMap<SequenceId, Sequence>)| {
             let own = || self.running.iter().filter(|sequence| sequence.scope == scope);
             let (&id, sequence) = line.first_key_value().filter(|_| !own().any(Sequence::is_reading))?;
-            Some(Head { can_wait: !sequence.is_overdue(), num_running: own().count(), id, scope })
+            Some(Head {
+                is_background: sequence.is_background,
+                can_wait: !sequence.is_overdue(),
+                num_running: own().count(),
+                id,
+                scope,
+            })
         };
         let mut heads: Vec<_> = self.waiting.iter().filter_map(head).collect();
         heads.sort();
         heads
     }
 
-    fn try_start(&mut self, Head { id, scope, .. }: Head, is_passing: bool, may_displace: bool) -> bool {
+    fn try_start(&mut self, head: Head, is_passing: bool, may_displace: bool) -> bool {
+        let Head { id, scope, .. } = head;
         let sequence = first_waiting(&mut self.waiting, scope);
         if sequence.has_stand_in || sequence.awaits_snapshot(&self.running, &self.pools) {
             return false;
@@ -79,6 +92,9 @@ impl Scheduler {
         let num_needed = sequence.num_needed_blocks(&self.pools, self.limits.max_tokens);
         let has_seat = self.running.len() < self.limits.max_sequences;
         let fits = has_seat && num_needed <= self.pools.blocks.num_free();
+        if !fits && may_displace && self.preempt_background() {
+            return self.try_start(head, is_passing, may_displace);
+        }
         let may_make_room = may_displace && self.running.iter().any(|other| other.scope != scope);
         if !(fits || may_make_room) || is_passing && !self.shares().is_within_share(scope, num_needed) {
             return false;
@@ -96,10 +112,15 @@ impl Scheduler {
     }
 
     fn shares(&self) -> Shares {
-        Shares::new(&self.running, self.waiting.keys().copied(), self.pools.blocks.num_blocks())
+        // The background has no share to keep free.
+        let waiting = self
+            .waiting
+            .iter()
+            .filter(|(_, line)| line.values().next().is_some_and(|first| !first.is_background));
+        Shares::new(&self.running, waiting.map(|(&scope, _)| scope), self.pools.blocks.num_blocks())
     }
 
-    fn preempt(&mut self, id: SequenceId) {
+    pub(super) fn preempt(&mut self, id: SequenceId) {
         let mut sequence = self.take_running(id).expect("only a running sequence gives way");
         sequence.release(&mut self.pools);
         self.add(sequence);

@@ -2,8 +2,10 @@
 //!
 //! A step serves the streams first, then prompts, then drafts with whatever rows are still worth using. Scopes share
 //! each part equally. `admission` decides which sequences run at all, by what `shares` says that each scope holds.
+//! `background` has the rules for those that nobody is waiting for.
 
 mod admission;
+pub mod background;
 mod block_tables;
 mod recurrence;
 mod sequence;
@@ -56,6 +58,7 @@ pub struct Scheduler {
     limits: StepLimits,
     /// See [`Pace::cheap_rows`](crate::Pace::cheap_rows).
     cheap_rows: f32,
+    max_background_rows: usize,
     pools: Pools,
     /// Those of one scope are in order of arrival.
     running: Vec<Sequence>,
@@ -74,6 +77,7 @@ impl Scheduler {
         Self {
             limits,
             cheap_rows: cheap_rows as f32,
+            max_background_rows: background::max_rows(cheap_rows),
             pools: Pools { blocks: BlockPool::new(num_blocks, groups), states: None },
             running: Vec::new(),
             waiting: BTreeMap::new(),
@@ -133,18 +137,20 @@ impl Scheduler {
 
     /// Gives the rows used. A stream has several tokens to compute after its constraint has forced some.
     fn serve_streams(&mut self) -> usize {
+        let is_paused = self.is_background_paused();
+        let is_served = |sequence: &Sequence| sequence.is_streaming && !(is_paused && sequence.is_background);
         let (mut num_streams, mut forced) = (0, BTreeMap::new());
-        for stream in self.running.iter().filter(|sequence| sequence.is_streaming) {
+        for stream in self.running.iter().filter(|sequence| is_served(sequence)) {
             num_streams += 1;
             *forced.entry(stream.scope).or_default() += stream.num_uncomputed().saturating_sub(1);
         }
         let max_tokens = self.limits.max_tokens;
-        let has_readers = num_streams < self.running.len();
+        let has_readers = self.running.iter().any(|sequence| !sequence.is_streaming);
         let num_kept_back = if has_readers { max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS) } else { 0 };
         // Every stream gets a row, and the scopes divide the rest.
         let mut spare_rows = shares::divide(max_tokens.saturating_sub(num_streams + num_kept_back), forced);
         let mut num_rows = 0;
-        for stream in self.running.iter_mut().filter(|sequence| sequence.is_streaming) {
+        for stream in self.running.iter_mut().filter(|sequence| is_served(sequence)) {
             let num_spare = spare_rows.entry(stream.scope).or_default();
             let num_taken = stream.advance(1 + *num_spare, &mut self.pools.blocks);
             *num_spare -= num_taken.saturating_sub(1);
@@ -161,26 +167,29 @@ impl Scheduler {
             0 => max_tokens,
             _ => max_tokens.div_ceil(PROMPT_SHARE_BESIDE_STREAMS).min(max_tokens - num_stream_rows),
         };
-        let mut num_rows = 0;
+        let (mut num_rows, is_paused) = (0, self.is_background_paused());
         while num_rows < allowance {
             while num_rows > 0 && self.admit(false) {}
+            let num_background_rows = if is_paused { 0 } else { self.num_free_background_rows() };
             // A reader stops short of its allowance where a snapshot is to be taken.
             let readers = self
                 .running
                 .iter_mut()
-                .filter(|sequence| sequence.is_reading() && sequence.positions.is_empty());
+                .filter(|sequence| sequence.is_reading() && sequence.positions.is_empty())
+                .filter(|sequence| !sequence.is_background || num_background_rows > 0);
             let Some(reader) = readers.min_by_key(|sequence| sequence.last_read) else { break };
             // What another reader leaves over is no turn: it may be a single row.
             if num_rows == 0 {
                 self.num_reads += 1;
                 reader.last_read = self.num_reads;
             }
+            let num_left = allowance - num_rows;
+            let num_offered = if reader.is_background { num_left.min(num_background_rows) } else { num_left };
             if reader.wants_all_logits {
                 // Logits are wide, so such a sequence gets few rows and is the step's last.
-                return num_rows
-                    + reader.advance(max_sequences.min(allowance - num_rows), &mut self.pools.blocks);
+                return num_rows + reader.advance(max_sequences.min(num_offered), &mut self.pools.blocks);
             }
-            num_rows += reader.advance(allowance - num_rows, &mut self.pools.blocks);
+            num_rows += reader.advance(num_offered, &mut self.pools.blocks);
         }
         num_rows
     }

@@ -31,6 +31,7 @@ pub struct Sequence {
     pub draft: Vec<TokenId>,
     /// Whose share of the engine it uses.
     pub(super) scope: BlockHash,
+    pub(super) is_background: bool,
     /// Whether every token needs its logits, which rules out the cache. It lasts until the prompt has been read.
     pub(super) wants_all_logits: bool,
     /// Whether it has gained a token since it was admitted, so that its caller would notice a stall.
@@ -71,6 +72,7 @@ impl Sequence {
             positions: 0..0,
             draft: Vec::new(),
             scope,
+            is_background: false,
             wants_all_logits,
             is_streaming: false,
             is_cacheable: true,
@@ -81,6 +83,11 @@ impl Sequence {
             num_published_blocks: 0,
             hashes: vec![root],
         }
+    }
+
+    /// It then stands in a line apart from its scope's others, and still shares their cached blocks.
+    pub fn move_to_background(&mut self) {
+        (self.scope, self.is_background) = (self.scope.child(&[]), true);
     }
 
     /// Whether the step gives the logits of the next token, so that the sequence must then grow or be removed.
@@ -137,8 +144,10 @@ impl Sequence {
     /// Whether one of `running` is about to save it much of its prompt. A snapshot, unlike a block, is offered only
     /// after its step.
     pub(super) fn awaits_snapshot(&mut self, running: &[Self], pools: &Pools) -> bool {
-        let mut recurrences =
-            running.iter().filter(|other| other.is_cacheable).filter_map(|other| other.recurrence.as_ref());
+        let is_background = self.is_background;
+        let worth_the_wait =
+            running.iter().filter(|other| other.is_cacheable && other.is_background <= is_background);
+        let mut recurrences = worth_the_wait.filter_map(|other| other.recurrence.as_ref());
         recurrences.any(|other| {
             let hashes = self.reusable_hashes();
             other.will_serve(hashes, pools.cached(hashes).num_resumed)

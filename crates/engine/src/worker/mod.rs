@@ -165,6 +165,9 @@ impl Worker {
         let mut sequence =
             Sequence::new(id, request.prompt.clone(), request.scope, request.root, request.prompt_logprobs);
         sequence.outline = request.outline;
+        if request.is_background {
+            sequence.move_to_background();
+        }
         self.scheduler.add(sequence);
         self.generations.insert(id, generation);
     }

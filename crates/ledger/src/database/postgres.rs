@@ -11,6 +11,7 @@ use crate::{Error, PostgresUrl};
 const MIGRATIONS: &[(&str, &str)] = &[
     ("ledger", include_str!("../../migrations/postgres/0001_ledger.sql")),
     ("running and sealed", include_str!("../../migrations/postgres/0002_running_and_sealed.sql")),
+    ("files and batches", include_str!("../../migrations/postgres/0003_files_and_batches.sql")),
 ];
 const SIGNER: &str = "SELECT public_key FROM signer";
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::chain::Chain;
 use crate::database::Connection;
 use crate::record::Details;
-use crate::{Entry, Error, SERVER};
+use crate::{Change, Entry, Error, SERVER};
 
 /// How many records wait in memory for a disk that takes no writes.
 const MAX_ENTRIES: usize = 10_000;
@@ -29,6 +29,9 @@ struct UnansweredCommit {
 impl Backlog {
     pub fn keep(&mut self, mut entry: Entry) {
         entry.drop_content();
+        if std::mem::take(&mut entry.changes).iter().any(|change| matches!(change, Change::Answer(_))) {
+            entry.waive_cost();
+        }
         if let Details::Request(request) = &mut entry.details {
             request.fail_unwritten();
         }

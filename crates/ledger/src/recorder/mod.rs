@@ -1,9 +1,10 @@
 //! A server's one writer. Whatever queues up during one commit shares the next, and so its one sync to disk.
 //!
-//! Writes take effect in the order in which they were queued. Settling and erasure both rely on that. `writer` commits
-//! them, and `backlog` keeps the records that it could not.
+//! Writes take effect in the order in which they were queued. Settling and erasure both rely on that. `writer` groups
+//! them, `commit` makes them, and `backlog` keeps the records that it could not.
 
 mod backlog;
+mod commit;
 mod notices;
 mod writer;
 
@@ -17,7 +18,7 @@ use self::writer::Writer;
 use crate::budget::{Quote, Shortfall};
 use crate::record::Details;
 use crate::servers::Presence;
-use crate::{Entry, Error, Ledger, Tokens};
+use crate::{Change, Entry, Error, Ledger, Tokens};
 
 /// Resolves once a write is on disk. The write is already queued, and happens even if this is dropped.
 pub type Pending<T = ()> = BoxFuture<'static, Result<T, Error>>;
@@ -25,7 +26,7 @@ pub type Pending<T = ()> = BoxFuture<'static, Result<T, Error>>;
 enum Write {
     Admit(Entry, Option<Quote>),
     Record(Entry),
-    DeleteResponse(String),
+    Change(Vec<Change>),
     Heartbeat {
         notice: i64,
     },
@@ -37,6 +38,7 @@ impl Write {
     fn is_erasable(&self) -> bool {
         match self {
             Self::Admit(entry, _) | Self::Record(entry) => entry.is_erasable(),
+            Self::Change(_) => true,
             _ => false,
         }
     }
@@ -47,7 +49,8 @@ impl Write {
             Self::Admit(..) => false,
             Self::Record(entry) => entry.is_urgent,
             Self::Heartbeat { notice } => *notice > confirmed,
-            Self::DeleteResponse(_) | Self::Leave => true,
+            Self::Change(changes) => changes.iter().all(Change::frees_space),
+            Self::Leave => true,
         }
     }
 
@@ -58,7 +61,7 @@ impl Write {
             Self::Record(Entry { details: Details::Request(request), is_urgent, .. }) => {
                 *is_urgent || request.tokens != Tokens::default()
             }
-            Self::Admit(..) | Self::DeleteResponse(_) => false,
+            Self::Admit(..) | Self::Change(_) => false,
             Self::Record(_) | Self::Heartbeat { .. } | Self::Leave => true,
         }
     }
@@ -91,19 +94,35 @@ impl Recorder {
         self.send(Write::Admit(entry, quote), Option::transpose)
     }
 
-    /// Appends a record, settles its cost and stores its response. If that fails, it is written later as a failed
+    /// Appends a record, settles its cost and makes its changes. If that fails, it is written later as a failed
     /// request.
     pub fn record(&self, entry: Entry) -> Pending {
         self.send(Write::Record(entry), drop)
     }
 
+    /// Makes all of these changes or none, but for those that an erasure covers.
+    pub fn change(&self, changes: Vec<Change>) -> Pending {
+        self.send(Write::Change(changes), drop)
+    }
+
+    /// Makes changes that remove something, and leaves no copy of it.
+    pub async fn remove(&self, changes: Vec<Change>) -> Result<(), Error> {
+        self.change(changes).await?;
+        self.scrub().await
+    }
+
     /// `id` is without its secret.
-    pub async fn delete_response(&self, id: &str) -> Result<(), Error> {
-        self.send(Write::DeleteResponse(id.to_owned()), drop).await?;
+    pub async fn delete_file(&self, id: &str) -> Result<(), Error> {
+        self.change(vec![Change::Withdraw(id.to_owned())]).await?;
+        self.ledger.purge_object(id).await?;
+        self.scrub().await
+    }
+
+    async fn scrub(&self) -> Result<(), Error> {
         // Any key may ask for this, so PostgreSQL is left to its autovacuum.
         if self.ledger.is_local && !self.ledger.scrub().await? {
             tracing::warn!(
-                "another program reads the database, so a deleted response stays in its write-ahead log"
+                "another program reads the database, so what was deleted stays in its write-ahead log"
             );
         }
         Ok(())

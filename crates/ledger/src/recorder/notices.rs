@@ -7,6 +7,10 @@ use crate::servers::{NOTICE_WAIT, NOTICES, read_notices};
 use crate::{Error, Notice};
 
 impl Recorder {
+    pub fn server_id(&self) -> &str {
+        &self.presence.id
+    }
+
     pub fn first_notice(&self) -> i64 {
         self.presence.first_notice
     }

@@ -7,14 +7,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 
 use super::backlog::Backlog;
+use super::commit::Commit;
 use super::{Answer, Queued, Write};
-use crate::budget::{self, Grant};
 use crate::chain::Chain;
 use crate::database::{Connection, answered, begin_write};
-use crate::record::Details;
 use crate::servers::{self, Presence};
 use crate::usage::Totals;
-use crate::{Decimal, Entry, Error, Ledger, Quote, responses, running};
+use crate::{Error, Ledger};
 
 const MAX_GROUP: usize = 512;
 /// How long a new request waits for the ledger's lock. Other writers hold it for milliseconds.
@@ -177,9 +176,14 @@ impl Writer {
                 }
                 Write::Record(entry) => {
                     entry.obey(&notices);
+                    commit.make_changes(entry).await?;
                     commit.settle(entry).await?;
                 }
-                Write::DeleteResponse(id) => responses::delete(commit.connection, id).await?,
+                Write::Change(changes) => {
+                    for change in changes.iter().filter(|change| !change.is_covered(&notices)) {
+                        commit.apply(change).await?;
+                    }
+                }
                 Write::Heartbeat { notice } => {
                     servers::beat(commit.connection, &self.presence, *notice).await?;
                     confirmed = *notice;
@@ -247,55 +251,6 @@ impl Writer {
                 key,
                 "this key's stored responses fill --response-storage, so it loses its oldest early"
             );
-        }
-    }
-}
-
-/// One transaction, with what it must save before it ends.
-struct Commit<'a> {
-    connection: &'a mut Connection,
-    chain: Chain,
-    totals: Totals,
-    /// In bytes, for each key.
-    response_storage: u64,
-    /// A key that lost old responses to make room for a new one.
-    full_key: Option<String>,
-}
-
-impl Commit<'_> {
-    async fn admit(&mut self, server: &str, entry: &Entry, quote: Option<&Quote>) -> Result<Answer, Error> {
-        let grant = match quote {
-            Some(quote) => match budget::grant(self.connection, quote).await? {
-                Ok(grant) => Some(grant),
-                Err(shortfall) => return Ok(Some(Err(shortfall))),
-            },
-            None => None,
-        };
-        if entry.is_admitted {
-            running::remove(self.connection, &entry.id).await?;
-        }
-        let amount = grant.as_ref().map_or(Decimal::ZERO, |grant| grant.amount);
-        running::insert(self.connection, server, entry, amount).await?;
-        Ok(grant.map(|Grant { max_tokens, .. }| Ok(max_tokens)))
-    }
-
-    async fn settle(&mut self, entry: &Entry) -> Result<(), Error> {
-        self.chain.append(self.connection, entry).await?;
-        if entry.is_admitted {
-            running::remove(self.connection, &entry.id).await?;
-        }
-        if let Some(response) = &entry.response
-            && responses::insert(self.connection, response, self.response_storage).await?
-        {
-            self.full_key = Some(response.key.clone());
-        }
-        let Details::Request(request) = &entry.details else { return Ok(()) };
-        self.totals.add(entry, request);
-        match (&entry.key, &request.currency) {
-            (Some(key), Some(currency)) if !request.cost.is_zero() => {
-                budget::charge(self.connection, key, request.cost, currency).await
-            }
-            _ => Ok(()),
         }
     }
 }

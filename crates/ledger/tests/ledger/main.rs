@@ -147,6 +147,6 @@ fn response(id: impl ToString, subject: &str, text: &str) -> StoredResponse {
 /// The record of a request that stores a response, and has nothing else to erase.
 fn storing(response: StoredResponse, secret: &Secret, is_readable: bool) -> Entry {
     let mut entry = Entry::request(response.id.clone(), completed());
-    entry.response = Some(Box::new(response.seal(secret, is_readable)));
+    entry.changes.push(pavio_ledger::Change::Store(response.seal(secret, is_readable)));
     entry
 }

@@ -104,7 +104,7 @@ async fn a_key_that_fills_its_share_loses_its_own_oldest_and_no_others() {
     assert_eq!(test.held("loud", &loud).await, newest(10, 30));
 
     // What is deleted or erased counts no more.
-    test.recorder.delete_response(&public_id(39)).await.unwrap();
+    test.recorder.remove(vec![pavio_ledger::Change::Delete(public_id(39))]).await.unwrap();
     store("loud", 40..41).await;
     assert_eq!(test.held("loud", &loud[19..21]).await, [false, true]);
     assert_eq!(test.erase(Erasure::Before(Timestamp::now())).await.stored_responses, 20);

@@ -14,7 +14,7 @@ use crate::{Input, JobError, Runtime, TokenizedJob};
 impl Runtime {
     /// Whatever the engine refuses shows here, before any event.
     pub fn generate(&self, tokenized: TokenizedJob) -> Result<Generation, JobError> {
-        let TokenizedJob { job, model, params, prompts, scope } = tokenized;
+        let TokenizedJob { job, model, params, prompts, is_background, scope } = tokenized;
         let (lane, stop_tokens) = (self.pacing.lane(&scope), model.chat.stop_tokens());
         let model_stop_tokens = if job.sampling.ignore_eos { &[] } else { stop_tokens };
         let rules = |output: &Output, reader: &ChoiceReader| {
@@ -45,6 +45,7 @@ impl Runtime {
                 logprobs: job.logprobs,
                 prompt_logprobs: echo.as_ref().is_some_and(|echo| !echo.tokens.is_empty()),
                 cache_scope: scope.clone().into(),
+                is_background,
                 adapter: model.adapter.clone(),
                 num_tokens: Some(model.chat.vocab_size()),
             };

@@ -83,6 +83,11 @@ impl App {
     }
 }
 
+/// It ends in 32 hex digits, so a secret can follow it.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{}", uuid::Uuid::new_v4().simple())
+}
+
 pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }

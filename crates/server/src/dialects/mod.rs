@@ -18,7 +18,6 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use axum::routing::{MethodRouter, post};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use pavio_api::Usage;
@@ -104,11 +103,13 @@ pub struct Identity {
 
 type ReadOrder = for<'a> fn(&'a App, &'a Call, Sender<'a>, Body) -> BoxFuture<'a, Result<Order, ApiError>>;
 
-/// A dialect as the routes and a replay need it.
+pub type Respond = fn(State<Arc<App>>, Call, Body) -> BoxFuture<'static, Result<Response, ApiError>>;
+
+/// A dialect as the routes, a batch and a replay need it.
 pub struct Listing {
     pub route: &'static str,
     pub id_prefix: &'static str,
-    pub handler: fn() -> MethodRouter<Arc<App>>,
+    pub respond: Respond,
     pub read: ReadOrder,
 }
 
@@ -117,7 +118,7 @@ impl Listing {
         Self {
             route: D::ROUTE,
             id_prefix: D::ID_PREFIX,
-            handler: || post(respond::<D>),
+            respond: |app, call, body| respond::<D>(app, call, body).boxed(),
             read: |app, call, sender, body| {
                 D::read(app, call, sender, body).map_ok(|(order, _)| order).boxed()
             },

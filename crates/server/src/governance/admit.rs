@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use pavio_ledger::{COMMAND_LINE, Key, KeySettings, without_secrets};
+use pavio_ledger::{COMMAND_LINE, Key, KeySettings, Secret, without_secrets};
 
 use super::{Call, Governance};
 use crate::error::ApiError;
@@ -57,6 +57,19 @@ impl Call {
         }
         Ok(governance.recorder.check()?)
     }
+
+    /// For a line of a batch, whose id is its run's. No rate limits it, as it takes only what other requests leave.
+    pub async fn admit_line(&self, key: &str, batch: &str) -> Result<(), ApiError> {
+        let governance = &self.0.app.governance;
+        self.with(|notes| {
+            (notes.run, notes.is_accepted, notes.is_background) = (Some(batch.to_owned()), true, true)
+        });
+        governance.recorder.check()?;
+        match key {
+            "" => Ok(()),
+            name => check_key(self, governance.ledger.key(name).await?),
+        }
+    }
 }
 
 fn note_run(call: &Call, run: &[u8]) -> Result<(), ApiError> {
@@ -91,7 +104,10 @@ async fn identify(
     let timeout = if governance.recorder.check().is_ok() { LOOKUP_TIMEOUT } else { BRIEF_LOOKUP_TIMEOUT };
     let found = tokio::time::timeout(timeout, look_up(governance, secret)).await;
     match found.unwrap_or_else(|_| Err(pavio_ledger::Error::no_answer()))? {
-        Holder::Of(key) => check_key(call, *key),
+        Holder::Of(key) => {
+            call.0.list_secret.get_or_init(|| Secret::derive("pavio lists", secret.as_bytes()));
+            check_key(call, *key)
+        }
         Holder::NoKeysExist => keyless_refusal.map_or(Ok(()), Err),
         Holder::Unknown => {
             let fault = if secret.is_empty() {

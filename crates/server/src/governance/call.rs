@@ -4,11 +4,10 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use pavio_api::Price;
-use pavio_ledger::{KeySettings, RequestRecord, Subjects, Timestamp};
+use pavio_ledger::{Change, KeySettings, RequestRecord, Secret, Subjects, Timestamp};
 
-use super::ToStore;
 use super::upkeep::Epoch;
-use crate::app::App;
+use crate::app::{App, new_id};
 
 /// Whatever works on a request holds a clone. If the last is dropped before [`Call::settle`], the client has left,
 /// and the record is written as cancelled.
@@ -25,6 +24,8 @@ pub(super) struct Shared {
     pub parent_span: opentelemetry::Context,
     pub epoch: Arc<Epoch>,
     pub key: OnceLock<(String, KeySettings)>,
+    /// Made of the key's secret, if it came with one.
+    pub list_secret: OnceLock<Secret>,
     /// `None` once the record is queued.
     notes: Mutex<Option<Notes>>,
 }
@@ -37,8 +38,8 @@ pub(super) struct Notes {
     /// As JSON text, like the output.
     pub body: Option<String>,
     pub output: Option<String>,
-    pub to_store: Option<ToStore>,
-    /// The time of the oldest stored response that it read.
+    pub changes: Vec<Change>,
+    /// The time of the oldest stored text that it read.
     pub oldest: Option<Timestamp>,
     pub price: Option<Price>,
     /// Whether the ledger may have it as running.
@@ -47,19 +48,22 @@ pub(super) struct Notes {
     pub is_accepted: bool,
     /// Whether it is an admin's.
     pub is_urgent: bool,
+    /// Whether it is a line of a batch.
+    pub is_background: bool,
 }
 
 impl Call {
     /// `route` is never erased, so it holds nothing that a client chose.
     pub fn begin(app: Arc<App>, id_prefix: &str, route: String, parent_span: opentelemetry::Context) -> Self {
         Self(Arc::new(Shared {
-            id: format!("{id_prefix}{}", uuid::Uuid::new_v4().simple()),
+            id: new_id(id_prefix),
             started: Instant::now(),
             time: Timestamp::now(),
             first_token: OnceLock::new(),
             parent_span,
             epoch: app.governance.erasures.now(),
             key: OnceLock::new(),
+            list_secret: OnceLock::new(),
             notes: Mutex::new(Some(Notes {
                 record: RequestRecord { route, ..RequestRecord::default() },
                 ..Notes::default()

@@ -16,25 +16,35 @@ const LASTING_FIELDS: [&str; 2] = ["account_uuid", "device_id"];
 /// The fields that may hold token ids, which spell out text that no pattern can see.
 const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
 
+/// Gives `found` each subject that a body names, until one is refused.
+pub fn subjects_in(
+    body: &Value,
+    is_messages: bool,
+    mut found: impl FnMut(&Subjects),
+) -> Result<(), ApiError> {
+    for field in if is_messages { MESSAGES_SUBJECT_FIELDS } else { SUBJECT_FIELDS } {
+        let subject = match field.split('.').fold(body, |value, key| &value[key]) {
+            Value::Null => continue,
+            Value::String(text) if text.is_empty() => continue,
+            Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
+            Value::Number(number) => number.to_string(),
+            _ => return Err(ApiError::invalid(field, "expected a string")),
+        };
+        found(&Subjects::one(&subject).map_err(|error| ApiError::invalid(field, error))?);
+        let parts = json::parse(&subject).ok().filter(|_| is_messages).unwrap_or_default();
+        for part in LASTING_FIELDS.iter().filter_map(|field| Subjects::one(parts[field].as_str()?).ok()) {
+            found(&part);
+        }
+    }
+    Ok(())
+}
+
 impl Call {
     /// Blocking, as redaction reads the whole body.
     pub fn note_body(&self, body: &Value) -> Result<(), ApiError> {
         // Content is not logged under a subject that is refused, as no erasure could find it.
         let is_messages = self.with(|notes| notes.record.route.contains(messages::ROUTE));
-        for field in if is_messages { MESSAGES_SUBJECT_FIELDS } else { SUBJECT_FIELDS } {
-            let subject = match field.split('.').fold(body, |value, key| &value[key]) {
-                Value::Null => continue,
-                Value::String(text) if text.is_empty() => continue,
-                Value::String(text) => json::long_integer(text).unwrap_or(text).to_owned(),
-                Value::Number(number) => number.to_string(),
-                _ => return Err(ApiError::invalid(field, "expected a string")),
-            };
-            self.note_subjects(&Subjects::one(&subject).map_err(|error| ApiError::invalid(field, error))?);
-            let parts = json::parse(&subject).ok().filter(|_| is_messages).unwrap_or_default();
-            for part in LASTING_FIELDS.iter().filter_map(|field| Subjects::one(parts[field].as_str()?).ok()) {
-                self.note_subjects(&part);
-            }
-        }
+        subjects_in(body, is_messages, |subjects| self.note_subjects(subjects))?;
         let logged = self.for_log(body);
         self.with(|notes| notes.body = logged);
         Ok(())

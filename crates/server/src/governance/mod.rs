@@ -10,7 +10,7 @@
 //! | `models`, `reserve` | the models that it may use, and its budget |
 //! | `metered` | its job in the runtime |
 //! | `content`, `parameters`, `transcript` | what its record keeps of it |
-//! | `responses` | the stored responses that it reads and writes |
+//! | `storage` | the responses, conversations and results that it reads and stores |
 //! | `settle` | its cost and its record |
 //! | `strangers` | the refusals that are only counted |
 //! | `report` | its line of the log, its metrics and its span |
@@ -25,8 +25,8 @@ pub mod parameters;
 mod rate;
 mod report;
 mod reserve;
-mod responses;
 mod settle;
+mod storage;
 mod strangers;
 #[cfg(test)]
 mod tests;
@@ -38,13 +38,14 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use pavio_api::Price;
-use pavio_ledger::{AgentFiles, Ledger, LogContent, Recorder, Redactor};
+use pavio_ledger::{AgentFiles, Ledger, LogContent, Recorder, Redactor, Secret};
 
 pub use self::admit::{Arrival, Purpose, RUN_HEADER};
 pub use self::call::Call;
+pub use self::content::subjects_in;
 pub use self::metered::{Metered, Order};
 pub use self::models::fingerprints;
-pub use self::responses::ToStore;
+pub use self::storage::Destination;
 pub use self::transcript::Transcript;
 pub use self::upkeep::keep_up;
 
@@ -56,7 +57,7 @@ pub struct Policy {
     pub redactor: Redactor,
     /// How long subjects and content are kept. `None` keeps them until they are erased.
     pub retention: Option<Duration>,
-    /// Whether stored responses are kept readable and for good, as under full logging.
+    /// Whether stored responses, conversations and files are kept readable and for good, as under full logging.
     pub store_responses: bool,
     /// Whether a server without keys answers under any host name.
     pub allow_anonymous: bool,
@@ -76,6 +77,8 @@ pub struct Governance {
     pub recorder: Recorder,
     /// It never turns back, so once it is true the ledger is not asked again.
     has_keys: AtomicBool,
+    /// In place of a key's own. It is never stored, so after a restart a list gives older ids without their secrets.
+    keyless_list_secret: Secret,
     rates: rate::Rates,
     strangers: strangers::Strangers,
     erasures: upkeep::Erasures,
@@ -88,6 +91,7 @@ impl Governance {
             recorder: Recorder::start(&ledger, url).await?,
             ledger,
             has_keys: AtomicBool::new(false),
+            keyless_list_secret: Secret::random(),
             rates: rate::Rates::default(),
             strangers: strangers::Strangers::default(),
             erasures: upkeep::Erasures::default(),

@@ -1,8 +1,8 @@
-//! Ends a request: prices what it used, and writes its record with the response that it stores.
+//! Ends a request: prices what it used, and writes its record with what it stores.
 
 use std::time::SystemTime;
 
-use pavio_ledger::{Entry, LogContent, Outcome, Pending, RequestRecord, StoredResponse, Tokens};
+use pavio_ledger::{Change, Entry, Outcome, Pending, RequestRecord, Tokens};
 
 use super::Call;
 use super::call::{Notes, Shared};
@@ -47,7 +47,10 @@ impl Shared {
         record.timings.total_ms = elapsed.as_millis() as u64;
         record.stored_responses.sort();
         record.stored_responses.dedup();
-        if let Some(price) = notes.price {
+        // A line that leaves no result runs again, or its batch is over.
+        let is_free =
+            notes.is_background && !notes.changes.iter().any(|change| matches!(change, Change::Answer(_)));
+        if let Some(price) = notes.price.filter(|_| !is_free) {
             record.cost = price.cost(record.tokens.input, record.tokens.output);
             record.currency = Some(governance.policy.prices.currency.clone());
         }
@@ -70,7 +73,7 @@ impl Shared {
     }
 
     fn queue_record(&self, notes: Notes) -> Pending {
-        let Notes { mut record, subjects, mut body, output, .. } = notes;
+        let Notes { mut record, subjects, mut body, output, mut changes, .. } = notes;
         let governance = &self.app.governance;
         if record.tokens == Tokens::default() {
             record.unlogged_bytes = body.take_if(|body| body.len() > MAX_UNPAID_BYTES).map(|body| body.len());
@@ -78,19 +81,6 @@ impl Shared {
         let content = body.map(|body| match output {
             Some(output) => format!(r#"{{"request":{body},"output":{output}}}"#),
             None => format!(r#"{{"request":{body}}}"#),
-        });
-        let oldest = notes.oldest.unwrap_or(self.time);
-        let response = notes.to_store.map(|to_store| {
-            let stored = StoredResponse {
-                id: self.id.clone(),
-                key: self.key_name().unwrap_or_default(),
-                time: oldest,
-                subjects: subjects.clone(),
-                input: to_store.input,
-                response: to_store.response,
-            };
-            let is_readable = governance.policy.store_responses || self.log_content() == LogContent::Full;
-            Box::new(stored.seal(&to_store.secret, is_readable))
         });
 
         governance.erasures.since(&self.epoch, &subjects, |covers| {
@@ -106,8 +96,9 @@ impl Shared {
                 self.app.runtime.clear_caches();
             } else {
                 (entry.subjects, entry.content) = (subjects.clone(), content);
-                entry.response = response.filter(|_| !covers(oldest));
             }
+            changes.retain(|change| change.about().is_none_or(|(_, time)| !covers(time)));
+            entry.changes = changes;
             governance.recorder.record(entry)
         })
     }

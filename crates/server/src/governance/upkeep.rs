@@ -99,7 +99,7 @@ async fn record_strangers(app: Arc<App>) {
 async fn sweep(app: Arc<App>) {
     loop {
         if let Err(error) = app.governance.ledger.sweep().await {
-            tracing::warn!("expired responses could not be removed, and the server will try again: {error}");
+            tracing::warn!("what has expired could not be removed, and the server will try again: {error}");
         }
         tokio::time::sleep(SWEEP_PERIOD).await;
     }

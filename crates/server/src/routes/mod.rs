@@ -3,7 +3,7 @@
 mod admin;
 mod browser;
 mod console;
-mod embeddings;
+pub mod embeddings;
 mod encoding;
 mod gate;
 mod health;
@@ -22,10 +22,11 @@ use axum::{Router, middleware};
 use crate::app::App;
 use crate::dialects::{DIALECTS, messages, responses};
 use crate::error::ApiError;
+use crate::{batches, files};
 use open_requests::OpenRequests;
 
 pub fn all(app: Arc<App>, num_connections: usize) -> Router {
-    let dialects = DIALECTS.iter().fold(Router::new(), |router, it| router.route(it.route, (it.handler)()));
+    let dialects = DIALECTS.iter().fold(Router::new(), |router, it| router.route(it.route, post(it.respond)));
     let governed = dialects
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/responses/{id}/input_items", get(responses::input_items))
@@ -37,6 +38,9 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
         .route("/v1/models/{*id}", get(models::retrieve))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
+        .merge(responses::conversations::routes())
+        .merge(files::routes())
+        .merge(batches::routes())
         .merge(admin::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
@@ -54,7 +58,8 @@ pub fn all(app: Arc<App>, num_connections: usize) -> Router {
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let message = format!(
         "there is no route {method} {:.200}; under /v1 this server has /chat/completions, /completions, /responses, \
-         /messages, /embeddings, /rerank and /models. The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's",
+         /conversations, /messages, /embeddings, /rerank, /files, /batches and /models. \
+         The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's",
         uri.path()
     );
     ApiError::not_found("unknown_url", message)

@@ -1,3 +1,4 @@
+mod background;
 mod fairness;
 mod states;
 mod windows;
@@ -59,10 +60,11 @@ prop_compose! {
         adapter in prop::option::weighted(0.2, 0..2_u8),
         wants_all_logits in prop::bool::weighted(0.1),
         will_return: bool,
+        is_background in prop::bool::weighted(0.2),
         outline in (0..120_usize, any::<bool>()),
     ) -> Action {
         let outline = PromptOutline { preamble_len: outline.0, continues_turn: outline.1 };
-        let ask = Ask { prompt: Vec::new(), num_new, scope, adapter, wants_all_logits, will_return, outline };
+        let ask = Ask { prompt: Vec::new(), num_new, scope, adapter, wants_all_logits, will_return, is_background, outline };
         Action::Add { family, fork, len, ask }
     }
 }

@@ -25,6 +25,7 @@ pub struct Ask {
     pub adapter: Option<u8>,
     pub wants_all_logits: bool,
     pub will_return: bool,
+    pub is_background: bool,
     pub outline: PromptOutline,
 }
 
@@ -135,6 +136,9 @@ impl World {
         let root = ask.adapter.map_or(scope, |adapter| scope.adapted([adapter; 32]));
         let mut sequence = Sequence::new(id, ask.prompt.clone(), scope, root, ask.wants_all_logits);
         sequence.outline = ask.outline;
+        if ask.is_background {
+            sequence.move_to_background();
+        }
         self.scheduler.add(sequence);
         let final_len = (ask.prompt.len() + ask.num_new).min(max_context);
         self.live.insert(id, Live { tokens: ask.prompt.clone(), final_len, ask });
@@ -167,7 +171,8 @@ impl World {
     /// the growth of an overdue sequence comes before those.
     fn safe_from_preemption(&self) -> Vec<SequenceId> {
         let Scheduler { running, pools: Pools { blocks: pool, .. }, limits, .. } = &self.scheduler;
-        let oldest: BTreeMap<_, _> = self.live.iter().rev().map(|(&id, live)| (live.ask.scope, id)).collect();
+        let foreground = self.live.iter().filter(|(_, live)| !live.ask.is_background);
+        let oldest: BTreeMap<_, _> = foreground.rev().map(|(&id, live)| (live.ask.scope, id)).collect();
         let is_modest = |it: &Sequence| {
             let most = |kind: &CacheKind| kind.most_blocks(it.tokens.len(), limits.max_tokens);
             let num_blocks = it.blocks.held().count().max(pool.groups().iter().map(most).sum());
@@ -245,7 +250,13 @@ impl World {
         let ends = planned.iter().filter(|it| it.reaches_end());
         let ends: Vec<_> = ends.map(|it| (it.id, it.positions.end, it.draft.len())).collect();
         let running = &self.scheduler.running;
-        assert!(running.iter().all(|it| !it.is_streaming || rows.contains_key(&it.id)), "a stream sits out");
+        let mut streams = running.iter().filter(|it| it.is_streaming && !it.is_background);
+        assert!(streams.all(|it| rows.contains_key(&it.id)), "a stream sits out");
+        let has_first_token_due = planned.iter().any(|it| !it.is_background && !it.is_streaming);
+        assert!(
+            !(has_first_token_due && planned.iter().any(|it| it.is_background)),
+            "the background delays a prompt"
+        );
         assert!(safe.iter().all(|&id| running.iter().any(|it| it.id == id)), "a modest scope is preempted");
 
         for id in std::mem::take(&mut self.unread) {

@@ -50,6 +50,20 @@ pub fn items(input: Option<&Value>, store: &ResponseStore) -> Result<Vec<Value>,
     list.iter().enumerate().map(resolve).collect()
 }
 
+/// All of a history as JSON, which is how it is stored.
+pub fn text_within_limits<'a>(items: impl Iterator<Item = &'a Value> + Clone) -> Result<String, ApiError> {
+    let num_values: usize = items.clone().map(count_values).sum();
+    let text = format!("[{}]", Vec::from_iter(items.map(json::to_string)).join(","));
+    if text.len() > MAX_BODY_BYTES || num_values >= MAX_JSON_VALUES {
+        let message = format!(
+            "with its earlier turns the input passes {} MiB or {MAX_JSON_VALUES} JSON values; start anew",
+            MAX_BODY_BYTES >> 20
+        );
+        return Err(ApiError::bad_request("context_length_exceeded", "input", message));
+    }
+    Ok(text)
+}
+
 #[derive(Deserialize)]
 struct Kind<'a> {
     #[serde(rename = "type")]

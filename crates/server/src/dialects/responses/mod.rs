@@ -1,7 +1,9 @@
 //! `POST /v1/responses`, and the routes that read and delete a stored response.
 //!
 //! `request` uses `input` and `tools`, which read what they are named after, and `store`, which reads earlier turns.
+//! `conversations` has the routes that keep those turns under one id.
 
+pub mod conversations;
 mod input;
 mod listing;
 mod reply;
@@ -12,14 +14,12 @@ mod tools;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{Path, Query, RawQuery, State};
+use axum::extract::{RawQuery, State};
 use axum::response::Response;
-use pavio_ledger::{Lookup, StoredResponse};
+use pavio_ledger::{Change, Lookup, StoredResponse};
 use pavio_runtime::Portion;
 use serde_json::{Value, json};
 
-use self::listing::Page;
 use self::reply::Writer;
 use self::request::Options;
 use self::store::ResponseStore;
@@ -28,6 +28,8 @@ use crate::app::App;
 use crate::body::{self, Body};
 use crate::error::ApiError;
 use crate::governance::{Call, Metered, Order};
+use crate::page::Page;
+use crate::url::{InPath, InQuery};
 
 pub(super) struct Responses;
 
@@ -61,43 +63,42 @@ pub(super) fn read_alone(body: &Body) -> Result<Order, ApiError> {
     request::read(&ResponseStore::default(), body).map(|(order, _)| order)
 }
 
-type Id = Result<Path<String>, PathRejection>;
-
 pub async fn retrieve(
     State(app): State<Arc<App>>,
     call: Call,
-    id: Id,
+    InPath(id): InPath<String>,
     RawQuery(query): RawQuery,
 ) -> Result<Response, ApiError> {
     if query.is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
         return Err(ApiError::unsupported("stream", "a stored response can only be read whole"));
     }
-    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
     let text = find(&app, &call, &id, false).await?.0.response;
     let memory = app.memory.kept.take_now(call.scope(), text.len())?;
     Ok(body::reply_text(text, memory))
 }
 
-pub async fn delete(State(app): State<Arc<App>>, call: Call, id: Id) -> Result<Json<Value>, ApiError> {
-    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
+pub async fn delete(
+    State(app): State<Arc<App>>,
+    call: Call,
+    InPath(id): InPath<String>,
+) -> Result<Json<Value>, ApiError> {
     let public_id = find(&app, &call, &id, false).await?.0.id;
-    app.governance.recorder.delete_response(&public_id).await?;
+    app.governance.recorder.remove(vec![Change::Delete(public_id)]).await?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 
 pub async fn input_items(
     State(app): State<Arc<App>>,
     call: Call,
-    id: Id,
-    page: Result<Query<Page>, QueryRejection>,
+    InPath(id): InPath<String>,
+    InQuery(page): InQuery<Page>,
 ) -> Result<Response, ApiError> {
-    let Path(id) = id.map_err(|error| ApiError::invalid("response_id", error))?;
-    let Query(page) = page.map_err(|error| ApiError::invalid("query", error))?;
     let (stored, recalled) = find(&app, &call, &id, true).await?;
     let memory = app.memory.kept.take_now(call.scope(), stored.input.len())?;
     let write = move |_: &_| {
-        let _recalled = recalled;
-        Ok(body::reply(&page.of(store::input_items(&stored)?)?, memory))
+        let (mut items, _recalled) = (store::input_items(&stored)?, recalled);
+        listing::number(&mut items);
+        Ok(body::reply(&listing::page_of(items, &page)?, memory))
     };
     app.text_workers.run_for(call.scope(), write).await
 }

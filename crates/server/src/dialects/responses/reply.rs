@@ -209,7 +209,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(call: &Call, identity: &Identity, mut options: Options) -> Self {
-        let slot = options.input_to_store.take().map(|input| Slot::new(call, input));
+        let slot = options.input_to_store.take().map(|input| Slot::new(call, input, options.turn.take()));
         let response_id = slot.as_ref().map_or_else(|| identity.id.clone(), Slot::response_id);
         let response = json!({
             "id": response_id,

@@ -6,16 +6,16 @@ use pavio_runtime::{Input, Job, SamplingParams};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::input;
-use super::store::{self, ResponseStore};
+use super::store::{self, ResponseStore, Turn};
 use super::tools::{self, Origin, Toolbox};
+use super::{conversations, input};
 use crate::body::{Body, list_at, read_at, within};
 use crate::dialects::sampling::{self, token_limit};
 use crate::dialects::{conversation, guided};
 use crate::error::ApiError;
 use crate::governance::Order;
 use crate::governance::parameters::decimal;
-use crate::limits::{MAX_BODY_BYTES, MAX_JSON_VALUES, MAX_METADATA_BYTES, MAX_TOP_LOGPROBS};
+use crate::limits::MAX_TOP_LOGPROBS;
 
 /// About what a response takes, in all its copies, for a JSON value and for a byte that it repeats of its request.
 const BYTES_PER_VALUE: usize = 600;
@@ -23,7 +23,6 @@ const BYTES_PER_BYTE: usize = 4;
 
 const REFUSED: &[(&str, &str)] = &[
     ("background", "keep the request open, or stream it"),
-    ("conversation", "use `previous_response_id`, or send the whole history"),
     ("prompt", "this server stores no prompts; send `instructions` and `input`"),
     ("context_management", "this server does not compact a history"),
     ("moderation", "this server does not moderate"),
@@ -48,8 +47,6 @@ struct ResponseRequest {
     #[serde(default)]
     top_logprobs: usize,
     #[serde(default)]
-    metadata: Map<String, Value>,
-    #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
     store: Option<bool>,
     #[serde(default)]
@@ -71,6 +68,8 @@ pub struct Options {
     pub stream: bool,
     /// The items before the reply, as JSON text, if it is to be stored.
     pub input_to_store: Option<String>,
+    /// What it adds to a conversation, if it is stored.
+    pub turn: Option<Turn>,
     /// One for each function that the model is offered.
     pub functions: Vec<Origin>,
     /// The fields that a response repeats.
@@ -80,9 +79,6 @@ pub struct Options {
 /// Blocking, as a stored history may be long.
 pub fn read(store: &ResponseStore, body: &Body) -> Result<(Order, Options), ApiError> {
     body.refuse(REFUSED)?;
-    if body.get("metadata").is_some_and(|metadata| metadata.to_string().len() > MAX_METADATA_BYTES) {
-        return Err(ApiError::invalid("metadata", format!("it may take {MAX_METADATA_BYTES} bytes at most")));
-    }
     let request: ResponseRequest = body.read()?;
     let sampling = sampling::read(body)?;
     if sampling.n > 1 {
@@ -94,18 +90,18 @@ pub fn read(store: &ResponseStore, body: &Body) -> Result<(Order, Options), ApiE
     let top_logprobs = within("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
     let has_logprobs =
         top_logprobs > 0 || request.include.iter().any(|name| name == "message.output_text.logprobs");
-    let History { messages, items, text } = history(store, body, &request)?;
+    let History { messages, items, text, turn } = history(store, body, &request)?;
     let offered = body.get("tools").map_or(Ok(&[][..]), |tools| list_at("tools", Some(tools)))?;
     let toolbox = Toolbox::read(offered, &items)?;
     let tool_choice = toolbox.choice(body.get("tool_choice"))?;
     let Toolbox { tools, origins: functions, omitted: omitted_tools, .. } = toolbox;
-    let repeated = repeated(body, &request, offered);
+    let repeated = repeated(body, &request, offered)?;
     // The items are kept as text to store, and as messages.
-    let num_kept_bytes = 2 * text.len()
+    let num_kept_bytes = (2 + usize::from(turn.is_some())) * text.len()
         + BYTES_PER_VALUE * count_values(&repeated)
         + BYTES_PER_BYTE * repeated.to_string().len();
     let input_to_store = request.store.unwrap_or(true).then_some(text);
-    let options = Options { stream: request.stream, input_to_store, functions, repeated };
+    let options = Options { stream: request.stream, input_to_store, turn, functions, repeated };
 
     let reasoning_effort = request.reasoning.effort.map(|effort| effort.parse()).transpose();
     let own_format = request.text.format.as_ref().map(format).transpose()?.unwrap_or_default();
@@ -136,33 +132,37 @@ struct History {
     items: Vec<Value>,
     /// The items as JSON.
     text: String,
+    turn: Option<Turn>,
 }
 
 fn history(store: &ResponseStore, body: &Body, request: &ResponseRequest) -> Result<History, ApiError> {
-    let mut items = match &request.previous_response_id {
-        Some(id) => store.conversation(id)?.ok_or_else(|| {
+    let mut items = match (&request.previous_response_id, &store.conversation) {
+        (Some(_), Some(_)) => {
+            return Err(ApiError::invalid("conversation", "give it or `previous_response_id`, not both"));
+        }
+        (Some(id), None) => store.items_through(id)?.ok_or_else(|| {
             ApiError::bad_request("previous_response_not_found", "previous_response_id", store::not_found(id))
         })?,
-        None if body.get("input").is_none() => return Err(ApiError::missing("input")),
-        None => Vec::new(),
+        (None, Some((conversation, _))) => store::input_items(conversation)?,
+        (None, None) if body.get("input").is_none() => return Err(ApiError::missing("input")),
+        (None, None) => Vec::new(),
     };
-    let new_items = input::items(body.get("input"), store)?;
+    let mut new_items = input::items(body.get("input"), store)?;
+    let turn = store.conversation.as_ref().map(|(conversation, secret)| {
+        conversations::give_ids(&items, &mut new_items);
+        Turn {
+            conversation: conversation.id.clone(),
+            secret: secret.clone(),
+            input: new_items.iter().map(json::to_string).collect(),
+        }
+    });
     let instructions = request.instructions.iter().filter(|text| !text.is_empty());
     let mut messages: Vec<_> = instructions.map(|text| Message::new(Role::System, text)).collect();
     input::append(&mut messages, &items)?;
     input::append(&mut messages, &new_items)?;
 
     items.extend(new_items);
-    let num_values: usize = items.iter().map(count_values).sum();
-    let text = format!("[{}]", Vec::from_iter(items.iter().map(json::to_string)).join(","));
-    if text.len() > MAX_BODY_BYTES || num_values >= MAX_JSON_VALUES {
-        let message = format!(
-            "with its earlier turns the input passes {} MiB or {MAX_JSON_VALUES} JSON values; start anew",
-            MAX_BODY_BYTES >> 20
-        );
-        return Err(ApiError::bad_request("context_length_exceeded", "input", message));
-    }
-    Ok(History { messages, items, text })
+    Ok(History { messages, text: input::text_within_limits(items.iter())?, items, turn })
 }
 
 fn format(format: &Value) -> Result<ResponseFormat, ApiError> {
@@ -174,10 +174,11 @@ fn format(format: &Value) -> Result<ResponseFormat, ApiError> {
     }
 }
 
-fn repeated(body: &Body, request: &ResponseRequest, tools: &[Value]) -> Value {
-    json!({
+fn repeated(body: &Body, request: &ResponseRequest, tools: &[Value]) -> Result<Value, ApiError> {
+    Ok(json!({
         "instructions": request.instructions,
         "previous_response_id": request.previous_response_id,
+        "conversation": store::conversation_id(body)?.map(|id| json!({"id": id})),
         "tools": tools.iter().cloned().map(tools::repeated).collect::<Vec<_>>(),
         "tool_choice": body.get("tool_choice").unwrap_or(&json!("auto")),
         "parallel_tool_calls": request.parallel_tool_calls.unwrap_or(true),
@@ -190,8 +191,8 @@ fn repeated(body: &Body, request: &ResponseRequest, tools: &[Value]) -> Value {
         "truncation": "disabled",
         "background": false,
         "store": request.store.unwrap_or(true),
-        "metadata": request.metadata,
-    })
+        "metadata": body.metadata()?,
+    }))
 }
 
 impl Options {

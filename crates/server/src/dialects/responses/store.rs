@@ -4,17 +4,19 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use axum::http::StatusCode;
 use pavio_chat::json;
-use pavio_ledger::{Lookup, Secret, StoredResponse};
+use pavio_ledger::{Edit, Lookup, Secret, StoredResponse};
 use pavio_runtime::Portion;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::conversations;
 use crate::app::App;
 use crate::body::Body;
 use crate::dialects::Sender;
 use crate::error::ApiError;
-use crate::governance::{Call, ToStore};
+use crate::governance::Call;
 use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS};
 
 pub fn lookup<'a>(sender: Sender<'a>, call: &'a Call, id: &'a str) -> Lookup<'a> {
@@ -34,17 +36,18 @@ pub async fn memory_to_recall(app: &App, call: &Call) -> Portion {
 pub struct ResponseStore {
     /// With the id that the request gave.
     previous: Option<(String, StoredResponse)>,
+    pub conversation: Option<(StoredResponse, Secret)>,
     /// As JSON text, by id.
     items: HashMap<String, String>,
     _memory: Portion,
 }
 
 impl ResponseStore {
-    /// Whatever is missing or malformed is left for the request's reader to report.
+    /// A response or an item that is missing or malformed is left for the request's reader to report.
     pub async fn fetch(app: &App, call: &Call, sender: Sender<'_>, body: &Body) -> Result<Self, ApiError> {
         let previous_id = body.get("previous_response_id").and_then(Value::as_str);
-        let references = references(body);
-        if previous_id.is_none() && references.is_empty() {
+        let (conversation_id, references) = (conversation_id(body)?, references(body));
+        if previous_id.is_none() && conversation_id.is_none() && references.is_empty() {
             return Ok(Self::default());
         }
         let mut store = Self { _memory: memory_to_recall(app, call).await, ..Self::default() };
@@ -52,6 +55,14 @@ impl ResponseStore {
             let stored =
                 call.stored_response(Lookup { with_input: true, ..lookup(sender, call, id) }).await?;
             store.previous = stored.map(|stored| (id.to_owned(), stored));
+        }
+        if let Some(id) = conversation_id {
+            if let Sender::Replay { .. } = sender {
+                let message = "it cannot be replayed: it continued a conversation, which has moved on";
+                return Err(ApiError::new(StatusCode::CONFLICT, "not_replayable", message));
+            }
+            let found = call.conversation(id).await?;
+            store.conversation = Some(found.ok_or_else(|| conversations::not_found("conversation", id))?);
         }
         let mut num_bytes = 0;
         for (response_id, wanted) in references {
@@ -68,10 +79,10 @@ impl ResponseStore {
     }
 
     /// All items up to the end of this response.
-    pub fn conversation(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
+    pub fn items_through(&self, id: &str) -> Result<Option<Vec<Value>>, ApiError> {
         let Some((_, stored)) = self.previous.as_ref().filter(|(own, _)| own == id) else { return Ok(None) };
         let mut items = input_items(stored)?;
-        items.extend(output_items(stored)?.iter().map(|item| serde_json::json!(item)));
+        items.extend(output_items(&stored.response)?.iter().map(|item| serde_json::json!(item)));
         Ok(Some(items))
     }
 
@@ -106,17 +117,23 @@ pub fn input_items(stored: &StoredResponse) -> Result<Vec<Value>, ApiError> {
     }
 }
 
-fn output_items(stored: &StoredResponse) -> Result<Vec<OutputItem>, ApiError> {
+fn output_items(response: &str) -> Result<Vec<OutputItem>, ApiError> {
     #[derive(Deserialize)]
     struct Reply {
         output: Vec<OutputItem>,
     }
 
-    serde_json::from_str::<Reply>(&stored.response).map(|reply| reply.output).map_err(|_| damaged())
+    serde_json::from_str::<Reply>(response).map(|reply| reply.output).map_err(|_| damaged())
 }
 
-fn damaged() -> ApiError {
+pub fn damaged() -> ApiError {
     ApiError::internal("a stored response is damaged; start anew")
+}
+
+pub fn conversation_id(body: &Body) -> Result<Option<&str>, ApiError> {
+    let Some(given) = body.get("conversation") else { return Ok(None) };
+    let id = given.as_str().or(given["id"].as_str());
+    id.map(Some).ok_or_else(|| ApiError::invalid("conversation", "expected an id, or an object with one"))
 }
 
 /// The ids of the items that `input` refers to, by their responses' ids, in the order of each one's first mention.
@@ -139,8 +156,17 @@ fn references(body: &Body) -> Vec<(String, HashSet<String>)> {
 
 /// Each as its id and its JSON text.
 fn pick_items(stored: &StoredResponse, wanted: &HashSet<String>) -> Result<Vec<(String, String)>, ApiError> {
-    let picked = output_items(stored)?.into_iter().filter(|item| wanted.contains(&item.id));
+    let picked = output_items(&stored.response)?.into_iter().filter(|item| wanted.contains(&item.id));
     Ok(picked.map(|item| (item.id.clone(), serde_json::json!(item).to_string())).collect())
+}
+
+/// The items that a request adds to a conversation, before those of its reply.
+pub struct Turn {
+    /// Its id without the secret.
+    pub conversation: String,
+    pub secret: Secret,
+    /// Each as JSON text.
+    pub input: Vec<String>,
 }
 
 /// Where a response that is being written will be stored.
@@ -149,11 +175,12 @@ pub struct Slot {
     secret: Secret,
     /// The items before it, as JSON text.
     input: String,
+    turn: Option<Turn>,
 }
 
 impl Slot {
-    pub fn new(call: &Call, input: String) -> Self {
-        Self { call: call.clone(), secret: Secret::random(), input }
+    pub fn new(call: &Call, input: String, turn: Option<Turn>) -> Self {
+        Self { call: call.clone(), secret: Secret::random(), input, turn }
     }
 
     /// Its record's id, and then the secret that opens it.
@@ -163,8 +190,13 @@ impl Slot {
 
     /// It is stored together with the request's record.
     pub fn fill(self, response: &Value) {
-        let Self { call, secret, input } = self;
-        call.store_response(ToStore { secret, input, response: json::to_string(response) });
+        let (Self { call, secret, input, turn }, response) = (self, json::to_string(response));
+        if let Some(Turn { conversation, secret, input: mut items }) = turn {
+            let output = output_items(&response).expect("this server wrote it");
+            items.extend(output.iter().map(|item| serde_json::json!(item).to_string()));
+            call.change(call.edit_of(&conversation, &secret, Edit::Append(format!("[{}]", items.join(",")))));
+        }
+        call.store_response(&secret, input, response);
     }
 }
 

@@ -1,0 +1,112 @@
+//! What each kind of write does to the tables.
+
+use super::Answer;
+use crate::budget::{self, Grant};
+use crate::chain::Chain;
+use crate::database::Connection;
+use crate::record::Details;
+use crate::usage::Totals;
+use crate::{
+    Change, Decimal, Entry, Error, Quote, SealedResponse, batches, conversations, objects, responses, running,
+};
+
+/// One transaction, with what it must save before it ends.
+pub struct Commit<'a> {
+    pub connection: &'a mut Connection,
+    pub chain: Chain,
+    pub totals: Totals,
+    /// In bytes, for each key.
+    pub response_storage: u64,
+    /// A key that lost old responses to make room for a new one.
+    pub full_key: Option<String>,
+}
+
+impl Commit<'_> {
+    pub async fn admit(
+        &mut self,
+        server: &str,
+        entry: &Entry,
+        quote: Option<&Quote>,
+    ) -> Result<Answer, Error> {
+        let grant = match quote {
+            Some(quote) => match budget::grant(self.connection, quote).await? {
+                Ok(grant) => Some(grant),
+                Err(shortfall) => return Ok(Some(Err(shortfall))),
+            },
+            None => None,
+        };
+        if entry.is_admitted {
+            running::remove(self.connection, &entry.id).await?;
+        }
+        let amount = grant.as_ref().map_or(Decimal::ZERO, |grant| grant.amount);
+        running::insert(self.connection, server, entry, amount).await?;
+        Ok(grant.map(|Grant { max_tokens, .. }| Ok(max_tokens)))
+    }
+
+    pub async fn settle(&mut self, entry: &Entry) -> Result<(), Error> {
+        self.chain.append(self.connection, entry).await?;
+        if entry.is_admitted {
+            running::remove(self.connection, &entry.id).await?;
+        }
+        let Details::Request(request) = &entry.details else { return Ok(()) };
+        self.totals.add(entry, request);
+        match (&entry.key, &request.currency) {
+            (Some(key), Some(currency)) if !request.cost.is_zero() => {
+                budget::charge(self.connection, key, request.cost, currency).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Before the entry is settled.
+    pub async fn make_changes(&mut self, entry: &mut Entry) -> Result<(), Error> {
+        let mut is_repeated = false;
+        for change in &entry.changes {
+            is_repeated |= !self.apply(change).await?;
+        }
+        if is_repeated {
+            entry.waive_cost();
+        }
+        Ok(())
+    }
+
+    /// False for a result that its batch no longer wants.
+    pub async fn apply(&mut self, change: &Change) -> Result<bool, Error> {
+        let connection = &mut *self.connection;
+        match change {
+            Change::Store(row) => self.store(row).await?,
+            Change::Delete(id) => responses::delete(connection, id).await?,
+            Change::Edit(edit) => {
+                if let Some(version) = conversations::take_edited(connection, edit).await? {
+                    self.store(&version).await?;
+                }
+            }
+            Change::Begin(object) => {
+                objects::insert(connection, object).await?;
+                self.store(&object.head).await?;
+            }
+            Change::Complete { id, details, expires } => {
+                objects::complete(connection, id, details, *expires).await?
+            }
+            Change::Withdraw(id) => objects::withdraw(connection, id).await?,
+            Change::Queue(id, secret) => {
+                batches::insert(connection, id).await?;
+                self.store(secret).await?;
+            }
+            Change::Answer(result) => match batches::count(connection, result).await? {
+                true => self.store(&result.row).await?,
+                false => return Ok(false),
+            },
+            Change::Cancel(id) => batches::cancel(connection, id).await?,
+            Change::End(id, ending) => batches::end(connection, id, *ending).await?,
+        }
+        Ok(true)
+    }
+
+    async fn store(&mut self, row: &SealedResponse) -> Result<(), Error> {
+        if responses::insert(self.connection, row, self.response_storage).await? {
+            self.full_key = Some(row.key.clone());
+        }
+        Ok(())
+    }
+}
