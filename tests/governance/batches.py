@@ -12,7 +12,9 @@ def client_of(server, key):
 
 def line(custom_id, text="Hi", **fields):
     body = {"model": MODEL, "messages": [{"role": "user", "content": text}], "max_tokens": 2} | fields
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}, ensure_ascii=False)
+    return json.dumps(
+        {"custom_id": custom_id, "method": "POST", "url": CHAT, "body": body}, ensure_ascii=False
+    )
 
 
 def start(client, lines, endpoint=CHAT, **fields):

@@ -14,7 +14,9 @@ from openai.types.chat import ChatCompletion
 def test_each_line_is_answered_billed_and_recorded_as_its_request_would_be(governed, shared):
     key = shared.key("--budget", 100_000, "--rate-limit", 3, "--log-content", "full")
     client = client_of(governed, key)
-    batch = start(client, [line(f"n{n}", max_tokens=3, user="rui") for n in range(30)], metadata={"job": "à noite"})
+    batch = start(
+        client, [line(f"n{n}", max_tokens=3, user="rui") for n in range(30)], metadata={"job": "à noite"}
+    )
     assert (batch.status, batch.request_counts.total, batch.output_file_id) == ("in_progress", 30, None)
     batch = Batch.model_validate(ended(client, batch).to_dict())
     assert (batch.status, batch.metadata, batch.error_file_id) == ("completed", {"job": "à noite"}, None)
@@ -23,14 +25,18 @@ def test_each_line_is_answered_billed_and_recorded_as_its_request_would_be(gover
     outputs = results(client, batch.output_file_id)
     assert [it["custom_id"] for it in outputs] == [f"n{n}" for n in range(30)]
     direct = ok(chat(governed, max_tokens=3))["choices"][0]["message"]["content"]
-    assert {ChatCompletion.model_validate(it["response"]["body"]).choices[0].message.content for it in outputs} == {direct}
+    assert {
+        ChatCompletion.model_validate(it["response"]["body"]).choices[0].message.content for it in outputs
+    } == {direct}
     assert shared.spent(key) == cost(outputs)
     records = shared.records("--run", batch.id)
     assert {it["id"] for it in records} == {it["response"]["request_id"] for it in outputs}
     assert {(it["route"], it["subject"], it["key"]) for it in records} == {(f"POST {CHAT}", "rui", key.name)}
     assert ok(governed.http.post(f"/admin/audit/records/{records[0]['id']}/replay"))["output_matches"]
 
-    assert client.files.retrieve(batch.output_file_id).bytes == len(client.files.content(batch.output_file_id).content)
+    assert client.files.retrieve(batch.output_file_id).bytes == len(
+        client.files.content(batch.output_file_id).content
+    )
     assert [it.to_dict() for it in client.batches.list()] == [client.batches.retrieve(batch.id).to_dict()]
     with pytest.raises(openai.NotFoundError):
         client_of(governed, shared.key()).batches.retrieve(batch.id)
@@ -64,7 +70,10 @@ def test_a_bad_line_goes_to_the_error_file_and_the_others_run(governed, shared):
         ("stream", "unsupported_value", "body.stream"),
     ]
     assert faults[0]["error"]["message"].startswith("request 2 of the file")
-    assert (refused["response"]["status_code"], refused["response"]["body"]["error"]["code"]) == (404, "model_not_found")
+    assert (refused["response"]["status_code"], refused["response"]["body"]["error"]["code"]) == (
+        404,
+        "model_not_found",
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +87,9 @@ def test_a_bad_line_goes_to_the_error_file_and_the_others_run(governed, shared):
 def test_the_other_endpoints(governed, endpoint, body, kind):
     request = json.dumps({"custom_id": "a", "method": "POST", "url": endpoint, "body": body})
     batch = ended(governed.client, start(governed.client, [request], endpoint))
-    assert [it["response"]["body"]["object"] for it in results(governed.client, batch.output_file_id)] == [kind]
+    assert [it["response"]["body"]["object"] for it in results(governed.client, batch.output_file_id)] == [
+        kind
+    ]
 
 
 def test_a_batch_that_cannot_run_is_refused_when_it_is_made(governed):
@@ -122,7 +133,9 @@ def test_no_line_is_lost_or_billed_twice_across_restarts(serve, fresh, ending):
     for num_done in (20, 120, None):
         with serve(*SCRIPTED, *SMALL, *PRICED, data_dir=fresh.path, api_key=key.secret) as server:
             client = server.client
-            batch = batch or start(client, [line(it, "quokka", max_tokens=8) for it in ids], metadata={"a": "quoll"})
+            batch = batch or start(
+                client, [line(it, "quokka", max_tokens=8) for it in ids], metadata={"a": "quoll"}
+            )
             if num_done:
                 when(client, batch, lambda now, least=num_done: now.request_counts.completed >= least)
                 server.process.send_signal(ending)
@@ -147,7 +160,9 @@ def test_what_has_not_run_in_a_day_expires(serve, fresh):
         batch = ended(server.client, batch)
         outputs, errors = (results(server.client, it) for it in (batch.output_file_id, batch.error_file_id))
     assert batch.status == "expired" and {it["error"]["code"] for it in errors} == {"batch_expired"}
-    assert sorted(it["custom_id"] for it in outputs + errors) == sorted(["short", *(f"n{n}" for n in range(100))])
+    assert sorted(it["custom_id"] for it in outputs + errors) == sorted(
+        ["short", *(f"n{n}" for n in range(100))]
+    )
 
 
 def test_an_erasure_takes_one_persons_lines_and_results_even_while_they_run(governed, shared):
@@ -160,7 +175,9 @@ def test_an_erasure_takes_one_persons_lines_and_results_even_while_they_run(gove
     batch = start(client, lines)
     when(client, batch, lambda now: now.request_counts.completed == 2)
     exported = shared.lines("audit", "export", "--subject", "lia-3")
-    assert lines[0] + "\n" in [it["content"].get("input") for it in exported if it["kind"] == "stored_response"]
+    assert lines[0] + "\n" in [
+        it["content"].get("input") for it in exported if it["kind"] == "stored_response"
+    ]
     shared.run("audit", "erase", "--subject", "lia-3")
     batch = ended(client, batch)
     assert [it["custom_id"] for it in results(client, batch.output_file_id)] == ["other"]

@@ -9,7 +9,9 @@ from folder import MODEL, SCRIPTED, SMALL
 
 
 def texts(client, conversation):
-    return [it.content[0].text for it in client.conversations.items.list(conversation.id, order="asc", limit=3)]
+    return [
+        it.content[0].text for it in client.conversations.items.list(conversation.id, order="asc", limit=3)
+    ]
 
 
 def test_a_response_continues_a_conversation_and_adds_its_turn(governed, shared):
@@ -17,7 +19,9 @@ def test_a_response_continues_a_conversation_and_adds_its_turn(governed, shared)
     opening = [{"role": "user", "content": "Olá"}, {"role": "assistant", "content": "Bom dia"}]
     conversation = client.conversations.create(items=opening, metadata={"topic": "a"})
     first = client.responses.create(model=MODEL, conversation=conversation.id, input="21 degrees")
-    with client.responses.stream(model=MODEL, conversation={"id": conversation.id}, input="7006652") as stream:
+    with client.responses.stream(
+        model=MODEL, conversation={"id": conversation.id}, input="7006652"
+    ) as stream:
         second = stream.get_final_response()
     said = ["Olá", "Bom dia", "21 degrees", first.output_text, "7006652", second.output_text]
     assert texts(client, conversation) == said and second.conversation.id == conversation.id
@@ -25,7 +29,9 @@ def test_a_response_continues_a_conversation_and_adds_its_turn(governed, shared)
     assert client.responses.create(model=MODEL, input=whole).usage.input_tokens == second.usage.input_tokens
 
     client.responses.create(model=MODEL, conversation=conversation.id, input="Hi", store=False)
-    (added,) = client.conversations.items.create(conversation.id, items=[{"role": "user", "content": "Tchau"}]).data
+    (added,) = client.conversations.items.create(
+        conversation.id, items=[{"role": "user", "content": "Tchau"}]
+    ).data
     assert client.conversations.items.retrieve(added.id, conversation_id=conversation.id) == added
     client.conversations.items.delete(first.output[0].id, conversation_id=conversation.id)
     assert texts(client, conversation) == [*said[:3], *said[4:], "Tchau"]
@@ -48,7 +54,9 @@ def test_turns_at_the_same_time_are_all_kept(governed):
     client, conversation = governed.client, governed.client.conversations.create()
 
     def ask(n):
-        return client.responses.create(model=MODEL, conversation=conversation.id, input=f"q{n}", max_output_tokens=4)
+        return client.responses.create(
+            model=MODEL, conversation=conversation.id, input=f"q{n}", max_output_tokens=4
+        )
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(ask, range(6)))
@@ -58,7 +66,9 @@ def test_turns_at_the_same_time_are_all_kept(governed):
 def test_an_erasure_takes_the_whole_conversation_with_what_came_before_its_subject(governed, shared):
     client = client_of(governed, shared.key("--log-content", "none"))
     conversation = client.conversations.create(items=[{"role": "user", "content": "Olá"}])
-    client.responses.create(model=MODEL, conversation=conversation.id, input="Hi", user="bia-9", max_output_tokens=2)
+    client.responses.create(
+        model=MODEL, conversation=conversation.id, input="Hi", user="bia-9", max_output_tokens=2
+    )
     client.conversations.items.create(conversation.id, items=[{"role": "user", "content": "Tchau"}])
     assert shared.json("audit", "erase", "--subject", "bia-9")["stored_responses"] == 2
     with pytest.raises(openai.NotFoundError):
@@ -69,7 +79,9 @@ def test_an_erasure_takes_the_whole_conversation_with_what_came_before_its_subje
 def test_it_outlives_a_crash_and_the_disk_holds_nothing_of_it(serve, fresh):
     with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         conversation = server.client.conversations.create(metadata={"who": "tapir"})
-        server.client.responses.create(model=MODEL, conversation=conversation.id, input="capybara", max_output_tokens=2)
+        server.client.responses.create(
+            model=MODEL, conversation=conversation.id, input="capybara", max_output_tokens=2
+        )
     assert not any(fresh.holds(it) for it in ("tapir", "capybara", conversation.id[-22:]))
     with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
         assert texts(server.client, conversation)[0] == "capybara"

@@ -12,8 +12,14 @@ BINARY = random.Random(0).randbytes(3_000_000)
 
 def test_a_file_comes_back_as_it_was_sent_and_only_to_its_key(governed, shared):
     client, stranger = client_of(governed, shared.key()), client_of(governed, shared.key())
-    lines = b"\xef\xbb\xbf\r\n" + "".join(line(f"n{n}") + "\r\n\n" for n in range(3000)).encode() + b"\xff \n\n"
-    sent = [("relatório.bin", BINARY, "user_data"), ("a.jsonl", lines, "batch"), ("empty.txt", b"", "user_data")]
+    lines = (
+        b"\xef\xbb\xbf\r\n" + "".join(line(f"n{n}") + "\r\n\n" for n in range(3000)).encode() + b"\xff \n\n"
+    )
+    sent = [
+        ("relatório.bin", BINARY, "user_data"),
+        ("a.jsonl", lines, "batch"),
+        ("empty.txt", b"", "user_data"),
+    ]
     files = [client.files.create(file=(name, content), purpose=purpose) for name, content, purpose in sent]
     for file, (name, content, purpose) in zip(files, sent, strict=True):
         assert (file.filename, file.bytes, file.purpose) == (name, len(content), purpose)

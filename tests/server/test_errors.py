@@ -164,6 +164,7 @@ def test_models_are_listed_and_retrieved(server):
         (server.model, 4096),
         ("gpt-4o-mini", 4096),
         ("sentence-transformers/all-MiniLM-L6-v2", 256),
+        ("text-embedding-*", 256),
     ]
     for model in models:
         assert server.client.models.retrieve(model.id) == model

@@ -14,7 +14,7 @@ def answer(server, messages=QUESTION, **fields):
 
 def test_functions_are_answered_in_their_own_shape(server):
     forced = {"functions": [WEATHER], "function_call": {"name": WEATHER["name"]}}
-    choice = answer(server, **forced)
+    choice = answer(server, **forced, max_tokens=100)
     call = choice.message.function_call
     assert (choice.finish_reason, call.name, choice.message.tool_calls) == (
         "function_call",

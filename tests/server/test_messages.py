@@ -195,12 +195,7 @@ def test_the_models_are_listed(scripted):
         ({"messages": [{"role": "tool", "content": "a"}]}, 400, "invalid_request_error", "messages[0].role"),
         ({"messages": ask([{"type": "image"}])}, 400, "invalid_request_error", "messages[0].content[0]"),
         ({"tools": [tool(WEATHER)]}, 400, "invalid_request_error", "input_schema"),
-        (
-            {"messages": ask("a " * 2000)},
-            400,
-            "invalid_request_error",
-            "too long: 2030 tokens > 1023 maximum",
-        ),
+        ({"messages": ask("a " * 2000)}, 400, "invalid_request_error", "long: 2031 tokens > 1023 maximum"),
         ({"messages": ask("a " * 2_500_000)}, 400, "invalid_request_error", "prompt is too long"),
         ({"messages": ask("a " * 5_000_000)}, 413, "request_too_large", "8 MiB"),
     ],

@@ -15,6 +15,8 @@ use crate::vocabulary::Vocabulary;
 
 /// Stand-ins count down from the last private-use character.
 const LAST_STAND_IN: u32 = 0x10_FFFD;
+/// The marks of images count up from here, and the two never meet.
+pub(crate) const FIRST_IMAGE_MARK: u32 = LAST_STAND_IN - 0xFF;
 const MAX_TAG_BYTES: usize = 64;
 
 static TAG: LazyLock<Regex> = LazyLock::new(|| Regex::new("</?[A-Za-z_]+>").expect("a valid pattern"));
@@ -46,7 +48,7 @@ impl Guard {
             Some(index) => {
                 char::from_u32(LAST_STAND_IN - index as u32).unwrap_or(char::REPLACEMENT_CHARACTER)
             }
-            None if self.restore(c) != c => char::REPLACEMENT_CHARACTER,
+            None if may_stand_in(c) => char::REPLACEMENT_CHARACTER,
             None => c,
         };
         text.char_indices().map(swap).collect()
@@ -73,7 +75,7 @@ impl Guard {
     }
 }
 
-/// Whether `c` may be a stand-in, which must pass through a template unescaped.
+/// Whether `c` may be a stand-in or an image's mark, which must pass through a template unescaped.
 pub(crate) fn may_stand_in(c: char) -> bool {
-    (LAST_STAND_IN - 0xFF..=LAST_STAND_IN).contains(&(c as u32))
+    (FIRST_IMAGE_MARK..=LAST_STAND_IN).contains(&(c as u32))
 }

@@ -17,6 +17,7 @@
 //! | `template` | Jinja as transformers runs it, and what a template can show |
 //! | `prompt` | fits a conversation to what its template can show |
 //! | `history` | the rewrites of its messages that this takes |
+//! | `images` | where its images stand in the prompt |
 //! | `aid` | help with tools for a small model, if its catalog entry asks |
 //! | `format` | one description of each tool-call format |
 //! | `framing` | how each model sets its reasoning apart |
@@ -37,6 +38,7 @@ mod gguf;
 mod grammar;
 mod guard;
 mod history;
+mod images;
 pub mod json;
 mod output;
 mod overlong;
@@ -59,9 +61,11 @@ pub use cancellation::Cancellation;
 pub use check::{Finding, Level};
 pub use error::{ConstraintError, LoadError, Overflow, RequestError};
 pub use format::ToolFormat;
+pub use images::MAX_IMAGES;
 pub use output::{Constraint, Delta, Output, Parser, StopCheck};
 pub use request::{
-    Conversation, Message, ReasoningEffort, ResponseFormat, Role, TextGrammar, Tool, ToolCall, ToolChoice,
+    Conversation, Image, ImageSource, Message, ReasoningEffort, ResponseFormat, Role, TextGrammar, Tool,
+    ToolCall, ToolChoice,
 };
 pub use sampling::SamplingDefaults;
 pub use template::Template;
@@ -104,6 +108,8 @@ pub struct Chat {
 /// A request, ready for the engine.
 pub struct Prepared {
     pub prompt: Vec<TokenId>,
+    /// The conversation's images, by their numbers, as the prompt has them.
+    pub image_order: Vec<usize>,
     pub output: Output,
 }
 
@@ -288,7 +294,7 @@ impl Chat {
         if let TurnEnd::Text(marker) = prompter.turn_end() {
             stop.push(marker.clone());
         }
-        let text = prompter.render(request, self.template_variables.clone())?;
+        let (text, image_order) = prompter.render(request, self.template_variables.clone())?;
         let prompt = self.encode_turns(prompter, &text, request)?;
 
         let calls = self.calls(request, prompter.format())?;
@@ -303,7 +309,7 @@ impl Chat {
         let reasoning = reasoning.filter(|reasoning| reasoning.is_open || !request.continues_last);
         let start = if request.continues_last { Start::WithinTurn } else { Start::Turn };
         let plan = Plan { vocabulary: self.vocabulary.clone(), start, stop, reasoning, answer, calls };
-        Ok(Prepared { prompt, output: Output::new(plan, request.reasoning_budget()) })
+        Ok(Prepared { prompt, image_order, output: Output::new(plan, request.reasoning_budget()) })
     }
 
     /// Tokenizes only the turns that the request's scope has not sent before.

@@ -14,6 +14,7 @@ use crate::history::{
     append, end_repetition, fit_roles, instruct, match_results, one_call_a_message, results_as_user_text,
     text_as_reasoning,
 };
+use crate::images;
 use crate::python::dumps;
 use crate::template::{Abilities, Template};
 use crate::vocabulary::Vocabulary;
@@ -140,12 +141,12 @@ impl Prompter {
         self.framing
     }
 
-    /// The prompt, with users' text guarded. What the request sets overrides `variables`.
+    /// The prompt, with users' text guarded, and the order of its images. What the request sets overrides `variables`.
     pub fn render(
         &self,
         request: &Conversation,
         mut variables: Map<String, Value>,
-    ) -> Result<String, RequestError> {
+    ) -> Result<(String, Vec<usize>), RequestError> {
         let tools: Vec<_> =
             request.offered_tools().iter().map(|tool| self.guard.value(&self.tool_value(tool))).collect();
         let (template, abilities) =
@@ -153,7 +154,7 @@ impl Prompter {
         let is_native = !matches!(self.format, ToolFormat::Generic | ToolFormat::SmolLm2);
         let tools_variable = abilities.tools_variable.filter(|_| is_native);
 
-        let mut messages = self.guarded(match_results(&request.messages));
+        let mut messages = match_results(&self.guarded(&request.messages));
         match tools_variable {
             _ if tools.is_empty() => {}
             Some(name) => drop(variables.insert(name.into(), tools.into())),
@@ -206,7 +207,7 @@ impl Prompter {
                 || RequestError::invalid("messages", "this model's template cannot continue a reply");
             text.truncate(text.rfind(CUT).ok_or_else(hidden)?);
         }
-        Ok(text)
+        images::expand(text, &messages, request)
     }
 
     /// Tokenizes what `render` gave, or some turns of it. As in transformers, the template alone decides whether there is a BOS.
@@ -217,20 +218,27 @@ impl Prompter {
     }
 
     /// Guards all but the calls' arguments, which are guarded once parsed.
-    fn guarded(&self, messages: Vec<Message>) -> Vec<Message> {
+    fn guarded(&self, messages: &[Message]) -> Vec<Message> {
         let text = |text: &str| self.guard.text(text);
         let is_mistral = matches!(self.format, ToolFormat::Mistral | ToolFormat::MistralArgs);
         let id = |id: &str| if is_mistral { mistral_id(id) } else { text(id) };
-        let call = |call: ToolCall| ToolCall { id: id(&call.id), name: text(&call.name), ..call };
-        let guarded = |message: Message| Message {
+        let call = |call: &ToolCall| ToolCall { id: id(&call.id), name: text(&call.name), ..call.clone() };
+        let mut num_images = 0;
+        let mut marked = |message: &Message| {
+            let num_earlier = num_images;
+            num_images += message.images.len();
+            images::marked_text(message, num_earlier, &self.guard)
+        };
+        let guarded = |message: &Message| Message {
             role: message.role,
-            content: text(&message.content),
+            content: marked(message),
+            images: Vec::new(),
             name: message.name.as_deref().map(text),
             reasoning: message.reasoning.as_deref().map(text),
-            tool_calls: message.tool_calls.into_iter().map(call).collect(),
+            tool_calls: message.tool_calls.iter().map(call).collect(),
             tool_call_id: message.tool_call_id.as_deref().map(id),
         };
-        messages.into_iter().map(guarded).collect()
+        messages.iter().map(guarded).collect()
     }
 
     /// A call's arguments as an object. Those of a call that was cut off are unknown, and become an empty one.
@@ -257,7 +265,7 @@ impl Prompter {
             Role::Assistant => "assistant",
             Role::Tool => "tool",
         };
-        let mut value = json!({"role": role, "content": message.content});
+        let mut value = json!({"role": role, "content": images::content(message)});
         // Templates test whether a key is there, so one without a value is left out.
         let optional = [
             ("name", &message.name),

@@ -1,5 +1,7 @@
 //! What a caller asks for, in the one shape that every HTTP dialect converts to.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 use crate::Cancellation;
@@ -31,6 +33,14 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images)
+    }
+
+    pub fn images_mut(&mut self) -> impl Iterator<Item = &mut Image> {
+        self.messages.iter_mut().flat_map(|message| &mut message.images)
+    }
+
     pub(crate) fn reasoning_budget(&self) -> usize {
         self.reasoning_budget
             .unwrap_or(self.reasoning_effort.unwrap_or(ReasoningEffort::Medium).budget_tokens())
@@ -58,6 +68,8 @@ pub struct Message {
     pub role: Role,
     /// Text parts joined. Empty for a null content.
     pub content: String,
+    /// In their order.
+    pub images: Vec<Image>,
     /// A participant's name.
     pub name: Option<String>,
     /// What an assistant thought before this message.
@@ -72,6 +84,47 @@ impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self { role, content: content.into(), ..Self::default() }
     }
+
+    /// Adds another's text and images. Where two texts meet, a line break parts them.
+    pub fn append(&mut self, more: Self) {
+        let ends_in_image = self.images.last().is_some_and(|last| last.offset == self.content.len());
+        let starts_with_image = more.images.first().is_some_and(|first| first.offset == 0);
+        if !(self.content.is_empty() || ends_in_image || starts_with_image) {
+            self.content.push('\n');
+        }
+        let start = self.content.len();
+        self.images
+            .extend(more.images.into_iter().map(|image| Image { offset: start + image.offset, ..image }));
+        self.content += &more.content;
+    }
+
+    pub fn prepend(&mut self, text: &str) {
+        self.content.insert_str(0, text);
+        self.images.iter_mut().for_each(|image| image.offset += text.len());
+    }
+}
+
+/// An image in a message.
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// The bytes of its message's text that come before it.
+    pub offset: usize,
+    /// The field of the request that gave it.
+    pub param: String,
+    pub source: ImageSource,
+    /// Whether few tokens will do.
+    pub is_coarse: bool,
+    /// What the template writes for it, and what stands there in the prompt. Its model fills in both.
+    pub marker: &'static str,
+    pub text: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum ImageSource {
+    Bytes(Arc<[u8]>),
+    /// These two are yet to be read.
+    Url(String),
+    File(String),
 }
 
 /// A call made earlier in the conversation.

@@ -20,6 +20,12 @@ impl BlockHash {
         Self(Sha256::new().chain_update([2]).chain_update(self.0).chain_update(adapter).finalize().into())
     }
 
+    /// The same block with a part of this image in it, which starts at `position`.
+    pub fn showing(self, image: [u8; 32], position: usize) -> Self {
+        let hasher = Sha256::new().chain_update([3]).chain_update(self.0).chain_update(image);
+        Self(hasher.chain_update((position as u64).to_le_bytes()).finalize().into())
+    }
+
     pub fn child(self, tokens: &[TokenId]) -> Self {
         let parent = Sha256::new().chain_update([1]).chain_update(self.0);
         Self(

@@ -14,7 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::adjustments::Adjustments;
 use crate::{
-    ChoiceRules, Event, FinishReason, Logprobs, PromptOutline, SamplingParams, TokenId,
+    ChoiceRules, Event, FinishReason, ImageRun, Logprobs, PromptOutline, SamplingParams, TokenId,
     block_hash::BlockHash,
     queue::Place,
     speculation::{Drafter, Guess, History},
@@ -24,6 +24,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Common {
     pub prompt: Vec<TokenId>,
+    pub images: Arc<[ImageRun]>,
     pub outline: PromptOutline,
     pub sampling: SamplingParams,
     pub max_tokens: usize,

@@ -107,6 +107,7 @@ impl Engine {
         let common = Arc::new(Common {
             max_tokens: request.max_tokens.min(self.max_context() - request.prompt.len()),
             prompt: request.prompt,
+            images: request.images.into(),
             outline: request.outline,
             sampling: request.sampling,
             stop_tokens: request.stop_tokens,

@@ -19,6 +19,7 @@ mod block_pool;
 mod generation;
 mod handle;
 mod host_pool;
+mod image;
 mod model;
 mod options;
 mod queue;
@@ -30,6 +31,7 @@ mod stats;
 mod worker;
 
 pub use handle::Engine;
+pub use image::ImageRun;
 pub use model::{DraftHead, Member, Model};
 pub use options::{EngineOptions, Pace};
 pub use pavio_kernels::BLOCK_SIZE;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 pub use pavio_kernels::Logprobs;
 use pavio_model::Adapter;
 
+use crate::ImageRun;
+
 /// An index into the model's vocabulary.
 pub type TokenId = u32;
 
@@ -99,6 +101,8 @@ pub struct PromptOutline {
 #[derive(Default)]
 pub struct EngineRequest {
     pub prompt: Vec<TokenId>,
+    /// Ascending, and all before the prompt's last token.
+    pub images: Vec<ImageRun>,
     pub outline: PromptOutline,
     pub choices: Vec<ChoiceRules>,
     pub sampling: SamplingParams,

@@ -74,6 +74,25 @@ impl Array {
         }
     }
 
+    /// Takes the numbers of a CPU tensor of the same shape and type.
+    pub(crate) fn write(&self, source: &Tensor) -> Result<()> {
+        match &self.0 {
+            Place::Host(tensor) => tensor.slice_set(&source.contiguous()?, 0, 0),
+            #[cfg(feature = "cuda")]
+            Place::Card(array) => array.write(source),
+        }
+    }
+
+    /// Joins each `count` neighbouring rows into one.
+    pub fn join_rows(&self, count: usize) -> Result<Self> {
+        let (num_rows, width) = self.dims();
+        match &self.0 {
+            Place::Host(tensor) => tensor.reshape((num_rows / count, count * width)).map(Self::from),
+            #[cfg(feature = "cuda")]
+            Place::Card(array) => array.clone().reshaped(num_rows / count, count * width).map(Self::from),
+        }
+    }
+
     /// As a CPU tensor. On a GPU this waits for all the work that is queued.
     pub fn download(&self) -> Result<Tensor> {
         match &self.0 {

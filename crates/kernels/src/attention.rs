@@ -15,6 +15,7 @@ const STILL: f32 = 1e-20;
 pub struct Rope {
     /// `f32` `[positions, cos | sin]`, without the last pairs if they never turn.
     table: Array,
+    axes: Option<Array>,
     num_pairs: usize,
 }
 
@@ -37,7 +38,19 @@ impl Rope {
             table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * magnitude));
         }
         let table = Tensor::from_vec(table, (num_positions, 2 * inverse_frequencies.len()), &Device::Cpu)?;
-        Ok(Self { table: Array::upload(backend, &table, DType::F32)?, num_pairs })
+        Ok(Self { table: Array::upload(backend, &table, DType::F32)?, axes: None, num_pairs })
+    }
+
+    /// Lets each pair turn by the [coordinate](crate::Coordinates) that `axis_of` gives for it, as images need.
+    pub fn with_axes(self, backend: &Backend, axis_of: impl Fn(usize) -> u32) -> Result<Self> {
+        let axes = Vec::from_iter((0..self.table.dims().1 / 2).map(axis_of));
+        if axes.iter().any(|&axis| axis >= 3) {
+            bail!("a token has three coordinates, and these axes are {axes:?}");
+        }
+        Ok(Self {
+            axes: Some(Array::upload(backend, &Tensor::new(axes, &Device::Cpu)?, DType::U32)?),
+            ..self
+        })
     }
 
     /// As the kernels of the device read it whose arrays `place` gives.
@@ -49,7 +62,8 @@ impl Rope {
         let [query, key] =
             [qk_norm.query, qk_norm.key].map(|norm| norm.map(|norm| norm.on(&place)).transpose());
         let norms = [query?, key?];
-        Ok(Rotation { table: place(&self.table)?, distance: self.num_pairs, norms })
+        let axes = self.axes.as_ref().map(&place).transpose()?;
+        Ok(Rotation { table: place(&self.table)?, axes, distance: self.num_pairs, norms })
     }
 }
 
@@ -163,7 +177,7 @@ impl KvStore {
     }
 
     /// Rotates the queries and keys of `qkv`, writes the keys and values to their slots, and lets each row attend to
-    /// its sequence up to itself. Gives `[rows, query heads * dim]`, gated if `qkv` has gates. Both are activations.
+    /// its sequence up to itself, or [further](Attention::sees_ahead). Gives `[rows, query heads * dim]`, gated if `qkv` has gates. Both are activations.
     ///
     /// `sinks` are `f32`: for each query head, the score of one more key, whose value is 0.
     pub fn write_and_attend(

@@ -84,6 +84,12 @@ impl Backend {
         if self.is_gpu() { precision.dtype } else { DType::F32 }
     }
 
+    /// The least head size from `dim` up for which attention has its fast kernels.
+    pub fn fast_head_size(&self, dim: usize) -> usize {
+        let on_tensor_cores = [64, 96, 128, 256, 512].into_iter().find(|&size| self.is_gpu() && size >= dim);
+        on_tensor_cores.unwrap_or(dim.next_multiple_of(16))
+    }
+
     /// The bytes that can still be allocated on the device, within a container's limit too.
     pub fn free_memory(&self) -> Result<u64, BackendError> {
         #[cfg(feature = "cuda")]

@@ -2,11 +2,11 @@
 
 use std::{ops::Range, sync::Arc};
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use crate::{
     Array, LowRankSet,
-    spec::{Sequences, StateStep},
+    spec::{Coordinates, Sequences, StateStep},
 };
 
 /// Ascending ranges of rows, none empty, each with the adapter that changes it.
@@ -18,6 +18,8 @@ pub struct Batch {
     pub(crate) adapted_rows: AdaptedRows,
     /// The same, counted among the logit rows.
     pub(crate) adapted_logit_rows: AdaptedRows,
+    /// Rows, with the embeddings that stand in for their tokens'.
+    given_embeddings: Vec<(Range<usize>, Tensor)>,
 }
 
 impl Batch {
@@ -46,6 +48,32 @@ impl Batch {
     /// If there is no sequence, another has the slot, or the step starts or ends outside what a journal holds.
     pub fn give_state(&mut self, state: StateStep) {
         self.sequences.give_state(state);
+    }
+
+    /// Gives each position of the sequence that was added last its coordinates.
+    ///
+    /// # Panics
+    /// If there is no sequence, or a coordinate lies past its context.
+    pub fn place(&mut self, coordinates: impl Fn(usize) -> Coordinates) {
+        self.sequences.place(coordinates);
+    }
+
+    /// Lets these positions of the sequence that was added last all see each other, in the layers that
+    /// [see ahead](crate::Attention::sees_ahead).
+    ///
+    /// # Panics
+    /// If it lacks any of them.
+    pub fn see_together(&mut self, positions: Range<usize>) {
+        self.sequences.see_together(positions);
+    }
+
+    /// Gives these positions of the sequence that was added last their `f32` embeddings, in place of their tokens'.
+    ///
+    /// # Panics
+    /// If it lacks any of them.
+    pub fn give_embeddings(&mut self, positions: Range<usize>, embeddings: Tensor) {
+        self.given_embeddings.push((self.sequences.last_rows_at(positions), embeddings));
+        self.forbid_graph();
     }
 
     /// Gives an adapter to the sequence that was added last. Neighbours with the same one read its factors together.
@@ -115,6 +143,24 @@ impl StagedBatch<'_> {
     /// Only a batch that [forbids graphs](Batch::forbid_graph) may depend on them.
     pub fn tokens(&self) -> &[u32] {
         &self.host.sequences.tokens
+    }
+
+    /// Writes the embeddings that the batch was [given](Batch::give_embeddings) over those of their rows.
+    pub fn replace_embeddings(&self, embedded: &Array) -> Result<()> {
+        self.host
+            .given_embeddings
+            .iter()
+            .try_for_each(|(rows, given)| embedded.rows(rows.clone())?.write(given))
+    }
+
+    /// A matrix on the CPU as one of this step's arrays. The batch [forbids graphs](Batch::forbid_graph).
+    pub fn upload(&self, tensor: &Tensor, dtype: DType) -> Result<Array> {
+        let tensor = tensor.to_dtype(dtype)?;
+        #[cfg(feature = "cuda")]
+        if let Some(batch) = self.device {
+            return batch.upload(&tensor).map(Array::from);
+        }
+        tensor.force_contiguous().map(Array::from)
     }
 
     /// `[rows, width]` → `[logit rows, width]`.

@@ -1,4 +1,4 @@
-//! Internal to Pavio: the numerical kernels behind the decoder, for the CPU and for CUDA.
+//! Internal to Pavio: the numerical kernels behind the decoder and the encoders, for the CPU and for CUDA.
 //!
 //! Each public operation picks a kernel by device and shape, and otherwise runs its plain candle twin from
 //! [`reference`], which the kernels are also tested against.
@@ -13,7 +13,7 @@
 //! | `delta` | recurrent states and their snapshots, and the gated delta rule |
 //! | `experts` | a mixture of experts: choosing them for each row, and their products |
 //! | `matrix` | weight matrices: projection and embedding lookup |
-//! | `pointwise` | RMSNorm, with or without the residual add, and gates |
+//! | `pointwise` | norms, with or without the residual add, activations and gates |
 //! | `updates`, `batch` | one step's input, and the adapters of its rows |
 //! | `low_rank` | an adapter's changes to the matrices |
 //! | `array` | activations and logits on a device |
@@ -52,7 +52,7 @@ pub use delta::{DeltaRule, StateStore};
 pub use experts::{ExpertParts, Experts};
 pub use low_rank::LowRankSet;
 pub use matrix::Matrix;
-pub use pointwise::{RmsNorm, apply_gates, gated, soft_cap};
+pub use pointwise::{LayerNorm, RmsNorm, apply_gates, gated, map, soft_cap};
 pub use runner::{Forward, Runner, sample};
 pub use spec::*;
 pub use updates::Updates;

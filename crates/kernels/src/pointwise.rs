@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::{
     Array, Backend, cpu,
-    spec::{Activation, Gates, Norm, Precision},
+    spec::{Activation, Gates, Norm, Precision, Unary},
 };
 
 pub struct RmsNorm {
@@ -88,6 +88,42 @@ impl RmsNorm {
         let normed = self.apply(&part.reshape(((), self.weight.dims().1))?.into())?;
         output.on_host()?.slice_set(&normed.on_host()?.reshape(part.shape())?, 1, columns.start)
     }
+}
+
+pub struct LayerNorm {
+    /// Both are `f32` `[width]`.
+    weight: Array,
+    bias: Array,
+    eps: f32,
+    backend: Backend,
+}
+
+impl LayerNorm {
+    pub fn new(backend: &Backend, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Self> {
+        let [weight, bias] = [weight, bias].map(|vector| Array::upload(backend, vector, DType::F32));
+        Ok(Self { weight: weight?, bias: bias?, eps, backend: backend.clone() })
+    }
+
+    /// Normalises the `f32` `[rows, width]` `x`. `dtype` is that of activations, or `f32`.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn apply(&self, x: &Array, dtype: DType) -> Result<Array> {
+        #[cfg(feature = "cuda")]
+        if self.backend.is_gpu() {
+            let norm = Norm { weight: self.weight.on_card()?, eps: self.eps };
+            return crate::cuda::layer_norm(norm, self.bias.on_card()?, x.on_card()?, dtype).map(Array::from);
+        }
+        let norm = Norm { weight: self.weight.on_host()?, eps: self.eps };
+        cpu::layer_norm(&self.backend.cpu, norm, self.bias.on_host()?, x.on_host()?).map(Array::from)
+    }
+}
+
+/// `function` of each of the activations `x`.
+pub fn map(backend: &Backend, function: Unary, x: &Array) -> Result<Array> {
+    #[cfg(feature = "cuda")]
+    if backend.is_gpu() {
+        return crate::cuda::map(function, x.on_card()?).map(Array::from);
+    }
+    cpu::map(&backend.cpu, function, x.on_host()?).map(Array::from)
 }
 
 /// `[rows, gate | up]` → `activation(gate) * up`, both activations.

@@ -7,7 +7,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use crate::spec::{
     Activation, Attention, BLOCK_SIZE, CLAMPED_LIMIT, CLAMPED_SLOPE, CONVOLUTION_WIDTH, DeltaHeads, Draw,
     GateKind, Gates, Heads, LENGTH_EPS, LowRankPart, Norm, Projections, Rotation, Routing, Sequences,
-    TAIL_LEN, uniform,
+    TAIL_LEN, Unary, uniform,
 };
 
 /// `[rows, inputs]` times the transpose of `[outputs, inputs]`.
@@ -33,6 +33,18 @@ pub fn embed(weight: &Tensor, tokens: &[u32]) -> Result<Tensor> {
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
     let root_mean_square = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(eps))?.sqrt()?;
     x.broadcast_div(&root_mean_square)?.broadcast_mul(weight)
+}
+
+pub fn layer_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
+    rms_norm(&x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)?, weight, eps)?.broadcast_add(bias)
+}
+
+pub fn map(function: Unary, x: &Tensor) -> Result<Tensor> {
+    match function {
+        Unary::Gelu => x.gelu_erf(),
+        Unary::GeluTanh => x.gelu(),
+        Unary::Clamp(least, most) => x.clamp(least, most),
+    }
 }
 
 pub fn gated(activation: Activation, gate_up: &Tensor) -> Result<Tensor> {
@@ -149,7 +161,10 @@ impl KvSlots {
             let heads = Tensor::stack(&heads.collect::<Result<Vec<_>>>()?, 1)?.to_dtype(DType::F32)?;
             norm.map_or(Ok(heads.clone()), |norm| rms_norm(&heads, norm.weight, norm.eps))
         };
-        let angles = embed(rotation.table, &batch.positions)?.unsqueeze(1)?.chunk(2, 2)?;
+        let axes = rotation.axes.map_or(Ok(vec![0_u32; rotation.table.dim(1)? / 2]), Tensor::to_vec1)?;
+        let along = |row: &[u32; 3]| Vec::from_iter(axes.iter().chain(&axes).map(|&axis| row[axis as usize]));
+        let coordinates = Tensor::new(Vec::from_iter(batch.coordinates.iter().map(along)), &Device::Cpu)?;
+        let angles = rotation.table.gather(&coordinates, 0)?.unsqueeze(1)?.chunk(2, 2)?;
         let rotate = |x: &Tensor| {
             let (cos, sin, (num_rows, num_heads, _)) = (&angles[0], &angles[1], x.dims3()?);
             let [firsts, seconds] = [0, rotation.distance].map(|start| x.narrow(2, start, cos.dim(2)?));
@@ -205,8 +220,8 @@ impl KvSlots {
             };
             let own = queries.narrow(0, span.rows.start, num_rows)?.transpose(0, 1)?.contiguous()?;
             let scores = (own.matmul(&gather(&self.keys)?.t()?)? * f64::from(attention.scale))?;
-            let mask = span.positions().flat_map(|position| {
-                let visible = attention.first_key(position)..=position;
+            let mask = span.rows.clone().flat_map(|row| {
+                let visible = batch.visible(row, attention);
                 seen.clone().map(move |at| if visible.contains(&at) { 0.0 } else { f32::NEG_INFINITY })
             });
             let mask = Tensor::from_iter(mask, device)?.reshape((num_rows, seen.len()))?;

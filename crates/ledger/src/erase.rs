@@ -98,7 +98,7 @@ impl Ledger {
         self.reclaim().await
     }
 
-    /// Removes a file or a batch that is no longer visible, a little at a time.
+    /// Removes a file or a batch a little at a time, its head first.
     pub(crate) async fn purge_object(&self, id: &str) -> Result<(), Error> {
         let room = self.make_room();
         self.empty(Rows::Responses, &self.rows_of_object(id).await?, room.is_some()).await?;
@@ -152,6 +152,12 @@ impl Ledger {
             });
             let head = self.append(&Entry::event("erasure", actor, details)).await?;
             checkpoint = Some(Checkpoint::sign(head, signing_key));
+        }
+        // Before the rows that tie them, so that an erasure which is cut short finds them again.
+        if let Erasure::Subject(subject) = &erasure {
+            for file in self.files_tied_to(&Subjects::one(subject)?).await? {
+                self.purge_object(&file).await?;
+            }
         }
         self.empty(Rows::Personal, &records, room.is_some()).await?;
         self.empty(Rows::Responses, &responses, room.is_some()).await?;

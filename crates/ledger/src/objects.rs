@@ -9,8 +9,12 @@ use sqlx::{AssertSqlSafe, Row as _};
 use crate::database::{Connection, RESPONSE_IS_HELD, Row, now, timestamp};
 use crate::responses::being_erased;
 use crate::seal::OVERHEAD_BYTES;
-use crate::{Error, Ledger, NewObject, ObjectKind, Part, SealedResponse, Secret, StoredResponse, Subjects};
+use crate::{
+    Change, Error, Ledger, NewObject, ObjectKind, Part, SealedResponse, Secret, StoredResponse, Subjects,
+};
 
+/// The place of a part that has no bytes, and only names subjects with whom the whole file is erased.
+const TIE: i64 = -1;
 /// About what one reading of parts gives.
 const PAGE_BYTES: i64 = 1 << 20;
 const PAGE_PARTS: i64 = 512;
@@ -52,6 +56,13 @@ impl Owner {
             head: SealedResponse { is_of_object: true, ..head.seal(secret, false) },
             wrapped_secret: self.list_secret.wrap(id, secret),
         }
+    }
+
+    pub fn tie(&self, file: &str, secret: &Secret, subjects: Subjects) -> Change {
+        let part =
+            Part { place: TIE, time: Timestamp::now(), subjects, bytes: Vec::new(), remark: String::new() };
+        let id = format!("{file}.{}", hex::encode(rand::random::<[u8; 8]>()));
+        Change::Store(SealedResponse { id, ..part.seal(file, &self.key, secret, false) })
     }
 }
 
@@ -229,6 +240,19 @@ impl Ledger {
         }
         parts.retain(|part| !part.subjects.contains_any(&erased));
         Ok(parts)
+    }
+
+    pub async fn is_tied(&self, file: &str, subjects: &Subjects) -> Result<bool, Error> {
+        let select =
+            sqlx::query("SELECT 1 FROM responses WHERE parent = $1 AND place = $2 AND subjects = $3 LIMIT 1");
+        Ok(select.bind(file).bind(TIE).bind(subjects.stored()).fetch_optional(&self.readers).await?.is_some())
+    }
+
+    pub(crate) async fn files_tied_to(&self, subject: &Subjects) -> Result<Vec<String>, Error> {
+        let select = sqlx::query_scalar(
+            "SELECT DISTINCT parent FROM responses WHERE parent IS NOT NULL AND place = $1 AND replace(subjects, $2, '') <> subjects",
+        );
+        Ok(select.bind(TIE).bind(subject.stored()).fetch_all(&self.readers.for_scan()).await?)
     }
 
     /// Of a file whose parts have no remarks.

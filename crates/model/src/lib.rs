@@ -14,7 +14,9 @@
 //! | `fingerprint` | naming a model by its bytes |
 //! | `decoder` | the list of layers, and the forward pass of every family |
 //! | `adapter` | PEFT adapters: reading them, and what they change in a pass |
+//! | `stack` | the layers of an encoder, in which every token sees every other |
 //! | `encoder` | BERT and RoBERTa, for embeddings and for reranking |
+//! | `vision` | from an image's bytes to the embeddings that stand for it in a prompt |
 
 mod adapter;
 mod cache;
@@ -30,6 +32,8 @@ mod packing;
 mod plan;
 mod progress;
 mod source;
+mod stack;
+pub mod vision;
 
 pub use adapter::{Adapter, AdapterConfig, AdapterWeights};
 pub use cache::{CacheKind, CacheLayout, KvCache, MAX_CACHE_GROUPS};

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use pavio_chat::{Cancellation, Conversation, Output, Overflow, RequestError, ResponseFormat};
-use pavio_engine::{SamplingParams, TokenId};
+use pavio_engine::{ImageRun, SamplingParams, TokenId};
 
+use crate::images::{ChatPrompt, PlacedImage};
 use crate::{Runtime, Sampling, ServedModel};
 
 /// In one reply: those of each token and of its alternatives, in all choices.
@@ -66,6 +67,9 @@ pub struct TokenizedPrompt {
     pub seed: u64,
     pub(crate) output: Output,
     pub(crate) echo: Option<Echo>,
+    /// Each becomes `runs` when it is encoded.
+    pub(crate) images: Vec<PlacedImage>,
+    pub(crate) runs: Vec<ImageRun>,
 }
 
 /// A prompt that its choices give back.
@@ -87,13 +91,20 @@ impl Runtime {
         cancellation: &Cancellation,
     ) -> Result<TokenizedJob, RequestError> {
         let max_context = self.max_context();
+        let mut chat_prompt = None;
         if let Input::Chat(conversation) = &mut job.input {
-            model.apply_tool_aid(conversation);
             conversation.cache_scope = scope.into();
             conversation.max_context = Some(max_context);
             conversation.cancellation = cancellation.clone();
+            chat_prompt = Some(model.prepare(conversation)?);
         }
-        let prompts = Tokenizer { job: &job, model: &model, max_context }.prompts(scope, cancellation)?;
+        let tokenizer = Tokenizer { job: &job, model: &model, max_context };
+        let prompts = match chat_prompt {
+            Some(ChatPrompt { tokens, images, output }) => {
+                vec![TokenizedPrompt { images, ..tokenizer.fitted(tokens, output, usize::MAX)? }]
+            }
+            None => tokenizer.raw_prompts(scope, cancellation)?,
+        };
         let params = job.sampling.params(model.chat.sampling_defaults());
         let mut tokenized =
             TokenizedJob { job, model, params, prompts, is_background: false, scope: scope.to_owned() };
@@ -109,26 +120,18 @@ struct Tokenizer<'a> {
 }
 
 impl Tokenizer<'_> {
-    fn prompts(
+    fn raw_prompts(
         &self,
         scope: &str,
         cancellation: &Cancellation,
     ) -> Result<Vec<TokenizedPrompt>, RequestError> {
-        let chat = &self.model.chat;
-        match &self.job.input {
-            Input::Chat(conversation) => {
-                let prepared = chat.prepare(conversation)?;
-                Ok(vec![self.fitted(prepared.prompt, prepared.output, usize::MAX)?])
-            }
-            Input::Raw { prompts, stop, format, echo } => {
-                let output = chat.raw_output(stop, format, scope.as_bytes(), cancellation)?;
-                let tokenize = |prompt| {
-                    cancellation.check()?;
-                    self.raw(prompt, output.clone(), *echo)
-                };
-                prompts.iter().map(tokenize).collect()
-            }
-        }
+        let Input::Raw { prompts, stop, format, echo } = &self.job.input else { return Ok(Vec::new()) };
+        let output = self.model.chat.raw_output(stop, format, scope.as_bytes(), cancellation)?;
+        let tokenize = |prompt| {
+            cancellation.check()?;
+            self.raw(prompt, output.clone(), *echo)
+        };
+        prompts.iter().map(tokenize).collect()
     }
 
     fn raw(&self, prompt: &Prompt, output: Output, is_echoed: bool) -> Result<TokenizedPrompt, RequestError> {
@@ -168,7 +171,15 @@ impl Tokenizer<'_> {
         }
         let max_tokens = asked.min(self.max_context - tokens.len());
         let seed = self.job.sampling.seed.unwrap_or_else(rand::random);
-        Ok(TokenizedPrompt { tokens, max_tokens, seed, output, echo: None })
+        Ok(TokenizedPrompt {
+            tokens,
+            max_tokens,
+            seed,
+            output,
+            echo: None,
+            images: Vec::new(),
+            runs: Vec::new(),
+        })
     }
 }
 
@@ -184,7 +195,12 @@ impl TokenizedJob {
         let size = |prompt: &TokenizedPrompt| {
             let text = prompt.echo.as_ref().map_or(0, |echo| echo.text.len());
             let choice = CHOICE_BYTES + size_of_val(&*prompt.tokens) + if is_echoed { 3 * text } else { 0 };
-            text + self.job.sampling.n * choice
+            let images = self
+                .model
+                .vision
+                .iter()
+                .flat_map(|vision| prompt.images.iter().map(|it| vision.num_bytes(it)));
+            text + images.sum::<usize>() + self.job.sampling.n * choice
         };
         self.prompts.iter().map(size).sum::<usize>() + LOGPROB_BYTES * self.num_echoed_logprobs()
     }

@@ -10,6 +10,7 @@
 //! | `script` | a model that says what a file tells it to, in place of weights |
 //! | `models` | the names that requests give |
 //! | `job`, `sampling` | what is asked, in any dialect |
+//! | `images` | a conversation's images, as runs of tokens and then as embeddings |
 //! | `generation` | a job in the engine, and its tokens as text, reasoning and calls |
 //! | `shares` | threads and memory, shared fairly between keys |
 //! | `check` | whether a model would be served as it was trained |
@@ -18,6 +19,7 @@
 pub mod check;
 mod error;
 mod generation;
+mod images;
 mod job;
 mod load;
 mod models;
@@ -30,6 +32,7 @@ use std::path::Path;
 
 pub use error::{JobError, LoadError};
 pub use generation::{Answer, Answers, EchoedPrompt, Event, Generation, Piece, ScoredToken, Token};
+pub use images::{ChatPrompt, Vision};
 pub use job::{Input, Job, MAX_LOGPROBS, Prompt, TokenizedJob};
 pub use load::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Report, Settings};
 pub use models::{Models, ServedEncoder, ServedModel};
@@ -79,7 +82,7 @@ impl Runtime {
         self.engine.failure().await
     }
 
-    /// Forgets all that requests have left: keys and values, tokenized turns and compiled schemas.
+    /// Forgets all that requests have left: keys and values, tokenized turns, images and compiled schemas.
     pub fn clear_caches(&self) {
         self.engine.clear_cache();
         self.models.clear_caches();

@@ -9,6 +9,8 @@ use pavio_engine::Adapter;
 use pavio_model::encoder::{Embedder, Reranker};
 use wildmatch::WildMatch;
 
+use crate::images::Vision;
+
 /// Of a name that a pattern matches. Every chunk of a stream repeats it.
 const MAX_NAME_BYTES: usize = 256;
 
@@ -31,6 +33,9 @@ impl<T> ServedEncoder<T> {
     }
 }
 
+/// What reads a model's images, or why nothing does.
+pub(crate) type Sight = Result<Arc<Vision>, String>;
+
 /// All that a name decides about a request for text. A request resolves its name once, and keeps this to its end.
 pub struct ServedModel {
     pub chat: Arc<Chat>,
@@ -40,16 +45,23 @@ pub struct ServedModel {
     pub template_fingerprint: Option<String>,
     /// How the base's weights are held, such as `bf16`.
     pub precision: String,
+    pub(crate) vision: Sight,
 }
 
 impl ServedModel {
-    pub(crate) fn new(chat: Arc<Chat>, weights_fingerprint: String, precision: String) -> Self {
+    pub(crate) fn new(
+        chat: Arc<Chat>,
+        weights_fingerprint: String,
+        precision: String,
+        vision: Sight,
+    ) -> Self {
         Self {
             template_fingerprint: chat.template_fingerprint(),
             chat,
             adapter: None,
             weights_fingerprint,
             precision,
+            vision,
         }
     }
 
@@ -58,12 +70,12 @@ impl ServedModel {
         let chat = chat.map_or_else(|| self.chat.clone(), Arc::new);
         Self {
             adapter: Some(adapter),
-            ..Self::new(chat, self.weights_fingerprint.clone(), self.precision.clone())
+            ..Self::new(chat, self.weights_fingerprint.clone(), self.precision.clone(), self.vision.clone())
         }
     }
 
     /// Only the base gets help with tools: an adapter is prompted as it was trained.
-    pub fn apply_tool_aid(&self, request: &mut Conversation) {
+    pub(crate) fn apply_tool_aid(&self, request: &mut Conversation) {
         if self.adapter.is_none() {
             self.chat.apply_tool_aid(request);
         }
@@ -238,5 +250,6 @@ impl Models {
     /// Compiled grammars hold requests' schemas.
     pub(crate) fn clear_caches(&self) {
         self.adapters().values().chain([&self.base]).for_each(|model| model.chat.clear_cache());
+        self.base.vision.iter().for_each(|vision| vision.clear_cache());
     }
 }

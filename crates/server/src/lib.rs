@@ -8,6 +8,7 @@
 //! | `routes` | the table of routes, and those that generate no text |
 //! | `dialects` | each API that does: its request to a job, and events to its reply |
 //! | `files`, `batches` | uploads, and the requests in them that run when there is room |
+//! | `images` | the bytes of the images that a request names |
 //! | `url`, `body`, `page`, `sse`, `error` | reading a request, and writing a list, a stream or a failure |
 //! | `governance` | admitting a request and settling it, with or without HTTP |
 //! | `adapters` | changing adapters while serving |
@@ -24,6 +25,7 @@ mod dialects;
 mod error;
 mod files;
 mod governance;
+mod images;
 mod limits;
 mod listen;
 mod metrics;
@@ -40,6 +42,7 @@ use pavio_runtime::Runtime;
 use tokio::task::JoinHandle;
 
 pub use crate::governance::{Policy, Prices};
+pub use crate::images::ImageHost;
 pub use crate::listen::{Certificate, Listener};
 
 /// A server that has joined the ledger. The ledger's writer runs on the async runtime that started it.
@@ -57,8 +60,10 @@ impl Server {
         ledger: Ledger,
         url: &str,
     ) -> Result<Self, pavio_ledger::Error> {
+        let fetcher = images::Fetcher::new(&policy.image_hosts)
+            .map_err(|error| pavio_ledger::Error::Invalid(format!("--image-host cannot be used: {error}")))?;
         let governance = governance::Governance::start(policy, ledger, url).await?;
-        let app = Arc::new(app::App::new(runtime, adapter_folder, governance));
+        let app = Arc::new(app::App::new(runtime, adapter_folder, governance, fetcher));
         app.check_prices()?;
         adapters::restore(&app).await?;
         governance::keep_up(&app);

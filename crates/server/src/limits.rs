@@ -35,6 +35,11 @@ pub const MAX_LISTED_RECORDS: u32 = 1000;
 pub const MAX_ADAPTERS: usize = 256;
 pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
 
+/// Of one image that is uploaded or fetched, and of all in a request.
+pub const MAX_IMAGE_BYTES: usize = 20 * MIB;
+pub const MAX_IMAGES_BYTES: usize = 64 * MIB;
+/// For all of a request's images.
+pub const MAX_FETCH_TIME: Duration = Duration::from_secs(30);
 pub const MAX_FILE_BYTES: usize = 200 * MIB;
 pub const MAX_FILE_NAME_BYTES: usize = 512;
 /// For a whole upload. It may pause for [`MAX_BODY_TIME`].

@@ -28,6 +28,7 @@ fn message(value: &Value) -> Message {
         arguments: call["function"]["arguments"].to_string(),
     };
     Message {
+        images: Vec::new(),
         role: match value["role"].as_str() {
             Some("system") => Role::System,
             Some("assistant") => Role::Assistant,

@@ -34,6 +34,9 @@ pub struct Args {
     /// Do not guess tokens from the prompt and earlier replies; this changes only speed
     #[arg(long)]
     no_speculation: bool,
+    /// Leave out the model's vision tower, so that the KV cache gets its memory
+    #[arg(long)]
+    no_images: bool,
     /// A BERT or RoBERTa model for /v1/embeddings, as a Hugging Face id[@REVISION] or a folder
     #[arg(long, value_name = "MODEL")]
     embedding_model: Option<String>,
@@ -62,6 +65,7 @@ impl Args {
             script: self.script.clone(),
             max_queue: self.max_queue,
             speculates: !self.no_speculation,
+            reads_images: !self.no_images,
         }
     }
 }

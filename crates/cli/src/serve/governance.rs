@@ -37,6 +37,9 @@ pub struct Governance {
     /// Erase subjects, content and agent journals at this age, such as 30d or 6mo [default: never]
     #[arg(long, value_name = "PERIOD", value_parser = period)]
     retention: Option<Duration>,
+    /// A host that image URLs may be fetched from, as HOST or HOST:PORT; repeat it for more [default: none]
+    #[arg(long, value_name = "HOST")]
+    image_host: Vec<pavio_server::ImageHost>,
     /// Keep stored responses, conversations and files readable, unredacted and past 30 days, as full logging does [default: encrypted]
     #[arg(long)]
     store_responses: bool,
@@ -115,6 +118,7 @@ impl Governance {
             retention: self.retention,
             store_responses: self.store_responses,
             allow_anonymous: self.allow_anonymous,
+            image_hosts: self.image_host,
             agent_files: agent_files(&place.data_dir),
         })
     }

@@ -189,7 +189,10 @@ impl Scheduler {
                 // Logits are wide, so such a sequence gets few rows and is the step's last.
                 return num_rows + reader.advance(max_sequences.min(num_offered), &mut self.pools.blocks);
             }
-            num_rows += reader.advance(num_offered, &mut self.pools.blocks);
+            match reader.fit_to_images(num_offered, max_tokens - num_stream_rows - num_rows) {
+                0 => break,
+                num_fitted => num_rows += reader.advance(num_fitted, &mut self.pools.blocks),
+            }
         }
         num_rows
     }

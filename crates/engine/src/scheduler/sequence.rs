@@ -1,6 +1,6 @@
 //! One sequence's tokens and blocks, and its share of a step.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use pavio_kernels::{BLOCK_SIZE, StateStep};
 
@@ -9,7 +9,7 @@ use super::{
     block_tables::{BlockTables, Progress},
     recurrence::{Cached, Recurrence},
 };
-use crate::{PromptOutline, TokenId, block_hash::BlockHash, block_pool::BlockPool};
+use crate::{ImageRun, PromptOutline, TokenId, block_hash::BlockHash, block_pool::BlockPool, image};
 
 /// Counts up in order of arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,6 +23,7 @@ pub struct Sequence {
     pub has_stand_in: bool,
     pub blocks: BlockTables,
     pub outline: PromptOutline,
+    pub images: Arc<[ImageRun]>,
     /// While it runs on a model with recurrent layers.
     recurrence: Option<Recurrence>,
     /// The positions that the scheduled step computes, besides the draft's.
@@ -68,6 +69,7 @@ impl Sequence {
             has_stand_in: false,
             blocks: BlockTables::default(),
             outline: PromptOutline::default(),
+            images: Arc::default(),
             recurrence: None,
             positions: 0..0,
             draft: Vec::new(),
@@ -214,6 +216,19 @@ impl Sequence {
         }
     }
 
+    /// `num_rows`, unless a step of as many would end within an image that cannot be divided. It then ends before the
+    /// image, or if that comes first and `most` rows reach, after it.
+    pub(super) fn fit_to_images(&self, num_rows: usize, most: usize) -> usize {
+        let (start, end) = (self.num_computed_tokens, self.num_computed_tokens + num_rows);
+        match image::within(&self.images, end..end + 1) {
+            [run] if run.is_indivisible && run.positions.start > start => run.positions.start - start,
+            [run] if run.is_indivisible => {
+                Some(run.positions.end - start).filter(|&len| len <= most).unwrap_or(0)
+            }
+            _ => num_rows,
+        }
+    }
+
     /// Schedules at most `num_rows` of the tokens that it has, and gives their count.
     pub(super) fn advance(&mut self, num_rows: usize, pool: &mut BlockPool) -> usize {
         let (start, len) = (self.num_computed_tokens, self.tokens.len());
@@ -280,7 +295,10 @@ impl Sequence {
     /// The hashes of the first `num_blocks`, which are full.
     fn block_hashes(&mut self, num_blocks: usize) -> &[BlockHash] {
         for index in self.hashes.len() - 1..num_blocks {
-            self.hashes.push(self.hashes[index].child(&self.tokens[index * BLOCK_SIZE..][..BLOCK_SIZE]));
+            let positions = index * BLOCK_SIZE..(index + 1) * BLOCK_SIZE;
+            let of_tokens = self.hashes[index].child(&self.tokens[positions.clone()]);
+            let images = image::within(&self.images, positions).iter();
+            self.hashes.push(images.fold(of_tokens, |hash, run| hash.showing(run.hash, run.positions.start)));
         }
         &self.hashes[1..][..num_blocks]
     }

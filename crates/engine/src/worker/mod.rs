@@ -164,7 +164,7 @@ impl Worker {
         let (id, request) = (SequenceId(self.num_sequences), generation.request());
         let mut sequence =
             Sequence::new(id, request.prompt.clone(), request.scope, request.root, request.prompt_logprobs);
-        sequence.outline = request.outline;
+        (sequence.outline, sequence.images) = (request.outline, request.images.clone());
         if request.is_background {
             sequence.move_to_background();
         }

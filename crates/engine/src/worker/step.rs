@@ -12,7 +12,7 @@ use candle_core::Result;
 use pavio_kernels::{Array, Batch, MAX_TOP_LOGPROBS, Query, Sampled, Scored};
 
 use super::{Trail, Worker};
-use crate::{Member, TokenId, generation::Generation, scheduler::SequenceId, speculation::MIN_CHANCE};
+use crate::{Member, TokenId, generation::Generation, image, scheduler::SequenceId, speculation::MIN_CHANCE};
 
 /// The most tokens that a sequence gains between two steps, so that a long forced text stalls no one.
 const MAX_NEW_TOKENS: usize = 32;
@@ -67,7 +67,7 @@ struct Step {
 
 impl Worker {
     pub(super) fn step(&mut self) -> Result<()> {
-        let Some(Step { batch, members, prompt_rows, mut predictions }) = self.schedule() else {
+        let Some(Step { batch, members, prompt_rows, mut predictions }) = self.schedule()? else {
             return self.read_unread();
         };
         self.publish();
@@ -131,14 +131,14 @@ impl Worker {
         Ok(())
     }
 
-    fn schedule(&mut self) -> Option<Step> {
+    fn schedule(&mut self) -> Result<Option<Step>> {
         let mut sequences = self.scheduler.schedule(|id| {
             let mut guesses = generation(&mut self.generations, id).guesses(&self.history);
             guesses.retain(|guess| guess.chance >= MIN_CHANCE);
             guesses
         });
         if sequences.is_empty() {
-            return None;
+            return Ok(None);
         }
         // One product then serves all of an adapter's rows.
         sequences.sort_by_cached_key(|sequence| self.generations[&sequence.id].request().adapter_hash());
@@ -161,6 +161,7 @@ impl Worker {
                 let tokens = [&sequence.tokens[start..end], &sequence.draft].concat();
                 step.batch.push(&tokens, start, sequence.blocks.by_group(), num_logits);
             }
+            image::join(&sequence.images, start..end, &mut step.batch)?;
             if let Some(state) = sequence.state_step() {
                 step.batch.give_state(state);
             }
@@ -190,7 +191,7 @@ impl Worker {
                 });
             }
         }
-        Some(step)
+        Ok(Some(step))
     }
 
     /// The next step replaces the logits, so nothing may need them after the first round. It can hold no draft

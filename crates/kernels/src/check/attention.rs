@@ -40,6 +40,8 @@ struct Case {
     has_sinks: bool,
     /// It also normalises values, has pairs that never turn, and lies in the second part of larger blocks.
     is_like_gemma4: bool,
+    /// Runs of its rows see each other, and have coordinates of their own.
+    has_images: bool,
     /// The elements of a head that RoPE turns.
     rotated: usize,
     window: Option<usize>,
@@ -57,6 +59,7 @@ impl Case {
             projections: Projections::Qkv,
             has_sinks: false,
             is_like_gemma4: false,
+            has_images: false,
             rotated: dim,
             window: None,
             scale: 1.0 / (dim as f32).sqrt(),
@@ -68,7 +71,16 @@ impl Case {
     fn attention(self) -> Attention {
         let Self { heads, projections, window, scale, .. } = self;
         let (value_eps, cache_group) = (self.is_like_gemma4.then_some(0.3), usize::from(window.is_some()));
-        Attention { heads, projections, window, scale, value_eps, cache_group, part: 0 }
+        Attention {
+            heads,
+            projections,
+            window,
+            sees_ahead: self.has_images,
+            scale,
+            value_eps,
+            cache_group,
+            part: 0,
+        }
     }
 
     /// For a step from `position`. The blocks that have left the window are gone, and the other group's are wrong here.
@@ -100,6 +112,12 @@ impl Case {
             for &(sequence, position, len) in *step {
                 let tokens: Vec<u32> = (0..len).map(|_| rng.random_range(0..NUM_TOKENS as u32)).collect();
                 batch.push(&tokens, position, &self.tables(&tables[sequence], position), len);
+                if self.has_images {
+                    batch.place(|at| [at, at / 2, at % 7].map(|along| along as u32));
+                    if len > 2 {
+                        batch.see_together(position + 1..position + len - len / 4);
+                    }
+                }
             }
             let expected = reference.run(&batch)?.download()?;
             trial.compare(&layer.run(&batch)?, &expected, bound, &format!("step {index} of {self:?}"))?;
@@ -171,6 +189,8 @@ impl Layer {
                     1.0,
                     LIMITS.max_context,
                 )?,
+                false if case.has_images => rope(backend, case.rotated, LIMITS.max_context)?
+                    .with_axes(backend, |pair| pair as u32 % 3)?,
                 false => rope(backend, case.rotated, LIMITS.max_context)?,
             },
             norms: if case.has_norm { vec![norm(1, 0.1)?, norm(2, 0.5)?] } else { Vec::new() },
@@ -223,7 +243,7 @@ pub(super) fn head_shapes(trial: &Trial) -> Result<()> {
     cases.into_iter().try_for_each(|case| case.check(trial, MIXED))
 }
 
-/// What Qwen3.5, gpt-oss and Gemma 4 add.
+/// What Qwen3.5, gpt-oss, Gemma 4 and images add.
 pub(super) fn kinds(trial: &Trial) -> Result<()> {
     let gemma4 = |projections, case| Case { has_norm: true, is_like_gemma4: true, projections, ..case };
     let mut cases = Vec::new();
@@ -233,6 +253,7 @@ pub(super) fn kinds(trial: &Trial) -> Result<()> {
         let plain = Case::new(dtype, 4, 2, 64);
         cases.push(Case { has_sinks: true, projections: Projections::GatedQkv, window: Some(40), ..plain });
         cases.extend([gemma4(Projections::Qk, plain), gemma4(Projections::Q, plain)]);
+        cases.push(Case { has_images: true, window: Some(40), ..plain });
     }
     if trial.gpu.is_gpu() {
         let wide = gemma4(Projections::Qk, Case::new(DType::BF16, 2, 1, 512));
@@ -241,6 +262,8 @@ pub(super) fn kinds(trial: &Trial) -> Result<()> {
         // These have partial results.
         let steps = agent_steps();
         Case { has_sinks: true, ..Case::new(DType::F16, 1, 1, 512) }
+            .check(trial, &Vec::from_iter(steps.iter().map(Vec::as_slice)))?;
+        Case { has_images: true, tiles: tall_tiles(), ..Case::new(DType::BF16, 1, 1, 96) }
             .check(trial, &Vec::from_iter(steps.iter().map(Vec::as_slice)))?;
     }
     cases.into_iter().try_for_each(|case| case.check(trial, MIXED))

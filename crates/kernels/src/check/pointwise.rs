@@ -4,8 +4,8 @@ use candle_core::{DType, Result};
 
 use super::{FORMATS, Trial, floats, random, tolerance};
 use crate::{
-    Activation, Array, Backend, Columns, DeviceChoice, GateKind, Gates, RmsNorm, apply_gates, gated,
-    reference, soft_cap,
+    Activation, Array, Backend, Columns, DeviceChoice, GateKind, Gates, LayerNorm, RmsNorm, Unary,
+    apply_gates, gated, map, reference, soft_cap,
 };
 
 fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Result<()> {
@@ -23,11 +23,26 @@ fn check_width(trial: &Trial, dtype: DType, width: usize, gate_scale: f64) -> Re
     let got = norm.apply(&trial.upload(&delta, dtype)?)?;
     trial.compare(&got, &reference::rms_norm(&delta, &weight, 0.1)?, bound, &case)?;
 
+    let (bias, off_centre) = (random(5, &[width])?, (&start + 3.0)?);
+    let got = LayerNorm::new(trial.gpu, &weight, &bias, 0.1)?
+        .apply(&trial.upload(&off_centre, DType::F32)?, dtype)?;
+    trial.compare(
+        &got,
+        &reference::layer_norm(&off_centre, &weight, &bias, 0.1)?,
+        bound,
+        &format!("layer {case}"),
+    )?;
+
     let gate_up = (random(4, &[3, 2 * width])? * gate_scale)?;
     for gate in [Activation::Silu, Activation::GeluTanh, Activation::ClampedSwiglu] {
         let got = gated(trial.gpu, gate, &trial.upload(&gate_up, dtype)?)?;
         let case = format!("{gate:?} of {dtype:?}, width {width}");
         trial.compare(&got, &reference::gated(gate, &gate_up)?, bound, &case)?;
+    }
+    for function in [Unary::Gelu, Unary::GeluTanh, Unary::Clamp(-0.5, 0.25)] {
+        let got = map(trial.gpu, function, &trial.upload(&gate_up, dtype)?)?;
+        let case = format!("{function:?} of {dtype:?}, width {width}");
+        trial.compare(&got, &reference::map(function, &gate_up)?, bound, &case)?;
     }
     let run_len = if width.is_multiple_of(4) { width / 4 } else { width };
     for kind in

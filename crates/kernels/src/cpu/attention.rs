@@ -6,7 +6,7 @@
 // Indices over arrays of constant size are what the compiler unrolls and keeps in registers.
 #![allow(clippy::needless_range_loop)]
 
-use std::marker::PhantomData;
+use std::{borrow::Cow, marker::PhantomData};
 
 use candle_core::{DType, Result, Tensor, bail};
 use half::f16;
@@ -94,6 +94,7 @@ impl KvBlocks {
         let read = |norm: Norm<Tensor>| norm.weight.to_vec1().map(|weight| (weight, norm.eps));
         let [of_queries, of_keys] = rotation.norms.map(|norm| norm.map(read).transpose());
         let norms = [of_queries?, of_keys?, attention.value_eps.map(|eps| (vec![1.0; heads.dim], eps))];
+        let axes = rotation.axes.map_or(Ok(Vec::new()), Tensor::to_vec1)?;
         let pages = Shared(self.memory.as_mut_ptr());
         with_slice(qkv, |qkv| {
             // SAFETY: there is a task for each KV head, which writes all its queries, and the shapes are checked.
@@ -104,6 +105,7 @@ impl KvBlocks {
                         qkv,
                         angles,
                         num_angles,
+                        axes,
                         distance,
                         attention,
                         norms,
@@ -145,7 +147,7 @@ impl KvBlocks {
                 let attend = Attend {
                     attention,
                     sinks,
-                    num_rows,
+                    batch,
                     parts,
                     queries,
                     pages: &self.memory,
@@ -172,6 +174,8 @@ struct Write<'a> {
     angles: &'a [f32],
     /// Of a position.
     num_angles: usize,
+    /// For each pair that turns, or empty.
+    axes: Vec<u32>,
     distance: usize,
     attention: Attention,
     /// The weight and epsilon of queries, of keys and of values.
@@ -198,7 +202,15 @@ impl Write<'_> {
     #[inline(always)]
     fn rotate(&self, row: usize, head: usize, to: &mut [f32]) {
         self.read(row, head, to);
-        let angles = &self.angles[self.batch.positions[row] as usize * self.num_angles..][..self.num_angles];
+        let coordinates = self.batch.coordinates[row];
+        let angles_at = |axis: u32| {
+            &self.angles[coordinates[axis as usize] as usize * self.num_angles..][..self.num_angles]
+        };
+        let mut angles = Cow::Borrowed(angles_at(0));
+        if coordinates != [coordinates[0]; 3] && !self.axes.is_empty() {
+            let axes = self.axes.iter().chain(&self.axes);
+            angles = axes.enumerate().map(|(at, &axis)| angles_at(axis)[at]).collect();
+        }
         let (cosines, sines) = angles.split_at(self.num_angles / 2);
         let (firsts, seconds) = to.split_at_mut(self.distance);
         for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
@@ -262,7 +274,7 @@ struct Attend<'a> {
     attention: Attention,
     /// For each query head, or empty.
     sinks: Vec<f32>,
-    num_rows: usize,
+    batch: &'a Sequences,
     /// A span, and the first of up to [`TASK_QUERIES`] of its queries.
     parts: Vec<(&'a Span, usize)>,
     queries: &'a [f32],
@@ -333,7 +345,7 @@ impl<E: Element> As<E, Attend<'_>> {
     ) {
         let Attend {
             attention: attention @ Attention { heads, .. },
-            num_rows,
+            batch,
             queries,
             pages,
             block_len,
@@ -342,10 +354,10 @@ impl<E: Element> As<E, Attend<'_>> {
             ..
         } = self.0;
         let (dim, group_size) = (heads.dim, heads.group_size());
-        let end_of = |query: usize| span.context_len - span.rows.len() + query / group_size + 1;
-        let first_block = attention.first_key(end_of(first) - 1) / BLOCK_SIZE;
+        let visible = |query: usize| batch.visible(span.rows.start + query / group_size, attention);
+        let (num_rows, first_block) = (batch.num_rows(), visible(first).start / BLOCK_SIZE);
         let table = &span.tables[attention.cache_group];
-        let blocks = &table[first_block..end_of(first + ROWS - 1).div_ceil(BLOCK_SIZE)];
+        let blocks = &table[first_block..visible(first + ROWS - 1).end.div_ceil(BLOCK_SIZE)];
         let stride = blocks.len().next_multiple_of(PANELS) * BLOCK_SIZE;
         let scores = &mut scores[..ROWS * stride];
         let queries =
@@ -374,9 +386,9 @@ impl<E: Element> As<E, Attend<'_>> {
 
             let mut inverse_totals = [0.0; ROWS];
             for (row, scores) in scores.chunks_exact_mut(stride).enumerate() {
-                let (end, skipped) = (end_of(first + row), first_block * BLOCK_SIZE);
-                scores[..attention.first_key(end - 1) - skipped].fill(f32::NEG_INFINITY);
-                scores[end - skipped..].fill(f32::NEG_INFINITY);
+                let (keys, skipped) = (visible(first + row), first_block * BLOCK_SIZE);
+                scores[..keys.start - skipped].fill(f32::NEG_INFINITY);
+                scores[keys.end - skipped..].fill(f32::NEG_INFINITY);
                 let sink = sinks.get(kv_head * group_size + (first + row) % group_size).copied();
                 inverse_totals[row] =
                     1.0 / exponentiate::<S>(scores.as_chunks_mut().0, sink.unwrap_or(f32::NEG_INFINITY));

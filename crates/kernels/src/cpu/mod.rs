@@ -8,6 +8,7 @@ mod blocks;
 mod byte_inputs;
 mod ceiling;
 mod delta;
+mod encoding;
 mod experts;
 mod floats;
 mod isa;
@@ -27,6 +28,7 @@ use std::{fmt, sync::Arc};
 use candle_core::{Device, Result, Storage, Tensor, bail};
 
 pub(crate) use attention::KvBlocks;
+pub(crate) use encoding::{layer_norm, map};
 pub(crate) use experts::Choices;
 pub use isa::Isa;
 pub(crate) use low_rank::PackedLowRank;

@@ -13,7 +13,7 @@ use crate::spec::{Activation, CLAMPED_LIMIT, CLAMPED_SLOPE, GateKind, Gates};
 pub(super) const TASK_ROWS: usize = 16;
 
 /// The rows of a task.
-fn rows_of(task: usize, num_rows: usize) -> std::ops::Range<usize> {
+pub(super) fn rows_of(task: usize, num_rows: usize) -> std::ops::Range<usize> {
     task * TASK_ROWS..num_rows.min((task + 1) * TASK_ROWS)
 }
 

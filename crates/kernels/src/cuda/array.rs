@@ -97,7 +97,7 @@ impl CardArray {
     }
 
     /// The same elements in rows of another width.
-    pub(super) fn reshaped(self, num_rows: usize, width: usize) -> Result<Self> {
+    pub fn reshaped(self, num_rows: usize, width: usize) -> Result<Self> {
         if num_rows * width != self.num_rows * self.width {
             bail!("[{}, {}] cannot become [{num_rows}, {width}]", self.num_rows, self.width);
         }
@@ -119,7 +119,7 @@ impl CardArray {
     }
 
     /// Queues a copy of a CPU tensor of the same size.
-    pub(super) fn write(&self, tensor: &Tensor) -> Result<()> {
+    pub fn write(&self, tensor: &Tensor) -> Result<()> {
         if (tensor.elem_count(), tensor.dtype()) != (self.num_rows * self.width, self.dtype) {
             bail!("{tensor:?} does not fill {:?} [{}, {}]", self.dtype, self.num_rows, self.width);
         }

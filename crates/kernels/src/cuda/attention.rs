@@ -43,6 +43,7 @@ struct Layer {
     window: u32,
     page_bytes: u32,
     is_int8: u32,
+    sees_ahead: u32,
 }
 
 // SAFETY: plain numbers, laid out as in C.
@@ -52,6 +53,7 @@ unsafe impl DeviceRepr for Layer {}
 #[repr(C)]
 struct Rotation {
     table: Address,
+    axes: Address,
     query_weight: Address,
     key_weight: Address,
     query_eps: f32,
@@ -101,6 +103,7 @@ impl Rotation {
         let ((query_weight, query_eps), (key_weight, key_eps)) = (of_queries?, of_keys?);
         Ok(Self {
             table: table.operand((table.num_rows, table.width), DType::F32)?,
+            axes: rotation.axes.map_or(Ok(0), |axes| axes.operand((1, table.width / 2), DType::U32))?,
             query_weight,
             key_weight,
             query_eps,
@@ -194,6 +197,7 @@ impl KvPages {
             window: attention.window.unwrap_or(usize::MAX).clamp(1, i32::MAX as usize) as u32,
             page_bytes: heads.page_bytes(self.precision) as u32,
             is_int8: u32::from(self.precision.has_int8_cache),
+            sees_ahead: u32::from(attention.sees_ahead),
         };
         let blocks = (num_rows, (rotation.num_heads as usize).div_ceil(WARPS));
         let grid = Grid { blocks, num_threads: THREADS, shared_bytes: WARPS * dim * size_of::<f32>() };

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::{
     CardArray,
@@ -83,6 +83,11 @@ impl DeviceBatch<'_> {
     /// Activations with a row for each of the batch's.
     pub(super) fn new_rows(&self, width: usize, dtype: DType) -> Result<CardArray> {
         CardArray::new(self.gpu, Some(self.workspace), (self.layout.rows.len, width), dtype)
+    }
+
+    pub fn upload(&self, tensor: &Tensor) -> Result<CardArray> {
+        let array = CardArray::new(self.gpu, Some(self.workspace), tensor.dims2()?, tensor.dtype())?;
+        array.write(tensor).map(|()| array)
     }
 
     /// The rows' tokens, once they are known to be below `num_tokens`.

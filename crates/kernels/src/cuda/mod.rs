@@ -12,7 +12,7 @@
 //! | `runner`, `batch` | running a step, eagerly or as a graph, and what a pass sees of it |
 //! | `weights`, `blocks`, `factors` | loading matrices of floats and of quantized blocks, and adapters |
 //! | `matrix`, `product`, `blas`, `low_rank`, `experts` | products |
-//! | `pointwise`, `attention`, `delta`, `sampling` | the other operations |
+//! | `pointwise`, `encoding`, `attention`, `delta`, `sampling` | the other operations |
 
 mod array;
 mod attention;
@@ -21,6 +21,7 @@ mod blas;
 mod blocks;
 mod card;
 mod delta;
+mod encoding;
 mod experts;
 mod factors;
 mod gpu;
@@ -41,6 +42,7 @@ pub(crate) use attention::KvPages;
 pub(crate) use batch::DeviceBatch;
 pub(crate) use card::open;
 pub(crate) use delta::CardStates;
+pub(crate) use encoding::{layer_norm, map};
 pub(crate) use experts::DeviceExperts;
 pub(crate) use factors::FactorTable;
 pub(crate) use gpu::Gpu;

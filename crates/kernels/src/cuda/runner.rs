@@ -20,11 +20,11 @@ use super::{
     batch::Bounds,
     gpu::{Gpu, OnCard},
     memory::{Buffer, Workspace},
-    plan::{Form, HostBatch, Layout, MAX_DECODE_ROWS, MIN_SHARING_ROWS, Planner, shared_prefixes},
+    plan::{Form, HostBatch, Layout, MIN_SHARING_ROWS, Planner, shared_prefixes},
     sampling::Sampler,
     transfer::Transfer,
 };
-use crate::spec::{Activity, Draw, Query, Sampled, Sequences, StepLimits};
+use crate::spec::{Activity, Draw, Query, Sampled, Sequences, Span, StepLimits};
 
 /// A model's forward pass, which gives logits if the batch asks for any.
 type Forward<'a> = &'a mut dyn FnMut(&DeviceBatch) -> Result<Option<CardArray>>;
@@ -158,9 +158,8 @@ impl Runner {
     }
 
     fn bucket_of(&self, batch: &Sequences) -> Option<usize> {
-        let suits_graph = !batch.forbids_graph
-            && !batch.logit_rows.is_empty()
-            && batch.spans.iter().all(|span| span.rows.len() <= MAX_DECODE_ROWS);
+        let suits_graph =
+            !batch.forbids_graph && !batch.logit_rows.is_empty() && batch.spans.iter().all(Span::is_stream);
         buckets(self.limits).iter().copied().find(|&bucket| suits_graph && bucket >= batch.num_rows())
     }
 

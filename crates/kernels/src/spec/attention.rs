@@ -68,6 +68,8 @@ pub struct Attention {
     pub projections: Projections,
     /// A token sees this many of the last, itself included. Without one it sees all.
     pub window: Option<usize>,
+    /// Whether tokens that a batch [puts together](crate::Batch::see_together) also see the later ones among them.
+    pub sees_ahead: bool,
     /// Multiplies the scores.
     pub scale: f32,
     /// The epsilon of a norm without weights, which each value head passes.
@@ -105,6 +107,7 @@ impl Attention {
             heads,
             projections: Projections::Qkv,
             window: None,
+            sees_ahead: false,
             scale,
             value_eps: None,
             cache_group: 0,
@@ -136,6 +139,8 @@ impl Attention {
 pub(crate) struct Rotation<'a, A> {
     /// `f32` `[positions, cos | sin]`, of the first pairs. The others do not turn.
     pub table: &'a A,
+    /// `u32` `[pairs]`: the coordinate that each of those turns by. Without it, all turn by the first.
+    pub axes: Option<&'a A>,
     /// From one element of a pair to the other.
     pub distance: usize,
     /// Of each query head, then of each key head.

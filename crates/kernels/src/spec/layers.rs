@@ -21,6 +21,15 @@ pub enum Activation {
 pub(crate) const CLAMPED_LIMIT: f32 = 7.0;
 pub(crate) const CLAMPED_SLOPE: f32 = 1.702;
 
+/// A function of each element by itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unary {
+    Gelu,
+    GeluTanh,
+    /// Between these two. ReLU is one.
+    Clamp(f32, f32),
+}
+
 /// What an element `x` and its gate `g` give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GateKind {

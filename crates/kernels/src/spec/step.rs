@@ -12,6 +12,9 @@ pub const BLOCK_SIZE: usize = 16;
 /// In a block table, the place of a block that has left the window.
 pub const NO_BLOCK: u32 = u32::MAX;
 
+/// A token's place along each axis that [RoPE](crate::Rope::with_axes) may follow, such as time, height and width.
+pub type Coordinates = [u32; 3];
+
 /// The most that one step may hold.
 #[derive(Clone, Copy, Debug)]
 pub struct StepLimits {
@@ -50,6 +53,8 @@ pub(crate) struct Span {
     /// A block table for each cache group. Each covers `context_len`.
     pub tables: Vec<Vec<u32>>,
     pub state: Option<StateStep>,
+    /// Whether some of its rows may see later ones.
+    pub sees_ahead: bool,
 }
 
 impl Span {
@@ -74,6 +79,11 @@ impl Span {
 pub(crate) struct Sequences {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
+    /// What RoPE turns each row by. In text all three are its position, and none is past its context.
+    pub coordinates: Vec<Coordinates>,
+    /// The position after the last key that each row sees, in a layer that [sees ahead](Attention::sees_ahead). They never
+    /// fall within a span, or pass its context.
+    pub reaches: Vec<u32>,
     /// All have the same number of tables.
     pub spans: Vec<Span>,
     /// The rows whose logits are wanted, ascending. There may be none.
@@ -98,8 +108,44 @@ impl Sequences {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.positions.extend(position as u32..context_len as u32);
+        self.coordinates.extend((position as u32..context_len as u32).map(|position| [position; 3]));
+        self.reaches.extend(position as u32 + 1..=context_len as u32);
         self.logit_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
-        self.spans.push(Span { rows, context_len, tables, state: None });
+        self.spans.push(Span { rows, context_len, tables, state: None, sees_ahead: false });
+    }
+
+    /// As [`Batch::place`](crate::Batch::place).
+    pub fn place(&mut self, coordinates: impl Fn(usize) -> Coordinates) {
+        let span = self.spans.last().expect("a sequence comes before its coordinates");
+        for (row, position) in span.rows.clone().zip(span.positions()) {
+            self.coordinates[row] = coordinates(position);
+            assert!(self.coordinates[row].iter().all(|&along| (along as usize) < span.context_len));
+        }
+    }
+
+    /// As [`Batch::see_together`](crate::Batch::see_together).
+    pub fn see_together(&mut self, positions: Range<usize>) {
+        let rows = self.last_rows_at(positions.clone());
+        self.reaches[rows].iter_mut().for_each(|reach| *reach = (positions.end as u32).max(*reach));
+        self.spans.last_mut().expect("it has rows").sees_ahead = true;
+    }
+
+    /// The rows of the last sequence that has these positions.
+    pub fn last_rows_at(&self, positions: Range<usize>) -> Range<usize> {
+        let span = self.spans.last().expect("a sequence comes first");
+        assert!(span.positions().start <= positions.start && positions.end <= span.context_len);
+        let first_row = span.rows.start + positions.start - span.positions().start;
+        first_row..first_row + positions.len()
+    }
+
+    /// The positions whose keys a row sees in such a layer.
+    pub fn visible(&self, row: usize, attention: Attention) -> Range<usize> {
+        let position = self.positions[row] as usize;
+        attention.first_key(position)..if attention.sees_ahead {
+            self.reaches[row] as usize
+        } else {
+            position + 1
+        }
     }
 
     /// As [`Batch::give_state`](crate::Batch::give_state).

@@ -56,6 +56,8 @@ pub struct AdapterWeights {
     kind: &'static str,
     /// What the user should know.
     pub notes: Vec<String>,
+    /// Whether it also trained what reads images, a part that is not served.
+    pub changes_vision: bool,
 }
 
 impl AdapterWeights {
@@ -110,7 +112,14 @@ impl AdapterWeights {
             notes
                 .push("all its updates are zero, as before training, so it answers like the base".to_owned());
         }
-        Ok(Self { hash: reader.hash, vocab_size, changes, kind: settings.kind(), notes })
+        Ok(Self {
+            hash: reader.hash,
+            vocab_size,
+            changes,
+            kind: settings.kind(),
+            notes,
+            changes_vision: reader.changes_vision,
+        })
     }
 
     /// The tokens that it has rows for, which may be more or fewer than the base's.
@@ -154,6 +163,7 @@ struct Reader<'a> {
     /// The first module that the settings train and the file lacks.
     missing: Option<String>,
     notes: Vec<String>,
+    changes_vision: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -175,11 +185,14 @@ impl<'a> Reader<'a> {
         let hash = Sha256::new_with_prefix(settings.json.to_string()).chain_update(&bytes).finalize().into();
         let file_len = bytes.len() as u64;
 
-        let (mut unread, mut prefix, mut notes) = (BTreeMap::new(), "model.".to_owned(), Vec::new());
+        let (mut unread, mut prefix, mut changes_vision) = (BTreeMap::new(), "model.".to_owned(), false);
         for (name, tensor) in uncompiled(Shard::read(&path, Cursor::new(bytes), file_len)?.tensors)? {
             let bare = name.strip_prefix("base_model.model.").unwrap_or(&name);
             let Some(ours) = text_name(bare).filter(|name| !name.starts_with(DRAFT_HEAD)) else {
-                notes = vec!["its tensors for images are left out, since only text is served".to_owned()];
+                // PEFT starts each B at zero, and training on text leaves those of the tower so.
+                let is_trained =
+                    || tensor.read_all_bytes().is_ok_and(|bytes| bytes.iter().any(|&byte| byte != 0));
+                changes_vision |= text_name(bare).is_none() && !name.contains(".lora_A.") && is_trained();
                 continue;
             };
             let refuse = |fault: &str| Err(ModelError::Unsupported(format!("the adapter's {name} {fault}")));
@@ -203,7 +216,10 @@ impl<'a> Reader<'a> {
                 unread.insert(ours, (tensor, name));
             }
         }
-        Ok(Self { settings, config, base, hash, unread, prefix, missing: None, notes })
+        let notes = Vec::from_iter(
+            changes_vision.then(|| "its tensors for images are left out, so it takes only text".to_owned()),
+        );
+        Ok(Self { settings, config, base, hash, unread, prefix, missing: None, notes, changes_vision })
     }
 
     /// What the trainer's model calls a module. Granite's names for some are not ours, so the file's counts if it has one.

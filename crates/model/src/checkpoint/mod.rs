@@ -38,7 +38,9 @@ pub(crate) use {
 const LFS_POINTER: &str = "it is a Git LFS pointer, which `git lfs pull` replaces";
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-const UNSERVED: [&str; 7] = [
+const BESIDE_TEXT: [&str; 9] = [
+    "vision_model.",
+    "connector.",
     "vision_tower.",
     "multi_modal_projector.",
     "visual.",
@@ -83,13 +85,13 @@ pub(crate) fn uncompiled<T>(
 /// multimodal model in two ways. Granite's mixture of experts gets the names of Qwen's.
 pub(crate) fn text_name(name: &str) -> Option<String> {
     let bare = name.strip_prefix("model.").unwrap_or(name);
-    if UNSERVED.iter().any(|part| bare.starts_with(part)) {
+    if BESIDE_TEXT.iter().any(|part| bare.starts_with(part)) {
         return None;
     }
     if bare.starts_with(DRAFT_HEAD) {
         return Some(bare.to_owned());
     }
-    let name = bare.strip_prefix("language_model.").unwrap_or(name);
+    let name = bare.strip_prefix("language_model.").or(bare.strip_prefix("text_model.")).unwrap_or(name);
     let lacks_prefix =
         ["layers.", "embed_tokens", "per_layer_", "norm."].iter().any(|part| name.starts_with(part));
     let name = GRANITE_NAMES.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));

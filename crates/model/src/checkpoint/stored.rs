@@ -145,7 +145,7 @@ impl Stored {
         )
     }
 
-    pub(super) fn read_all_bytes(&self) -> Result<Vec<u8>> {
+    pub(crate) fn read_all_bytes(&self) -> Result<Vec<u8>> {
         self.read_bytes(0..self.shape[0])
     }
 

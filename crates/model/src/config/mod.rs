@@ -34,12 +34,12 @@ use rope::RopeConfig;
 use text::{refuse_unimplemented, text_model};
 
 /// Far above any real model's, and low enough that no product of sizes overflows.
-const MAX_WIDTH: u32 = 1 << 24;
-const MAX_COUNT: u32 = 1 << 12;
+pub(crate) const MAX_WIDTH: u32 = 1 << 24;
+pub(crate) const MAX_COUNT: u32 = 1 << 12;
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "NonZeroU32")]
-struct Size<const MAX: u32>(usize);
+pub(crate) struct Size<const MAX: u32>(pub usize);
 
 impl<const MAX: u32> TryFrom<NonZeroU32> for Size<MAX> {
     type Error = String;
@@ -84,6 +84,8 @@ pub struct ModelConfig {
     /// Assumptions that the user should know of.
     pub notes: Vec<String>,
     pub cache: CacheLayout,
+    /// The most tokens of an image that one step must compute together.
+    pub longest_image: usize,
     pub(crate) kind: &'static Family,
     pub(crate) multipliers: Multipliers,
     pub(crate) layer_inputs: Option<LayerInputsConfig>,
@@ -156,6 +158,7 @@ impl ModelConfig {
                 .map_err(|fault| ModelError::Unsupported(format!("the model {fault}")))?,
             layer_inputs: gemma4.as_ref().and_then(WrittenGemma4::layer_inputs),
             logit_cap: written.final_logit_softcapping.filter(|&cap| cap > 0.0),
+            longest_image: 0,
             kind: family,
             multipliers,
             norm_eps: written.rms_norm_eps * multipliers.of_norm_eps(),
@@ -222,6 +225,6 @@ impl ModelConfig {
 }
 
 /// Some of the keys of `config.json`. `path` is for messages.
-fn settings<T: DeserializeOwned>(path: &Path, json: &Value) -> Result<T, ModelError> {
+pub(crate) fn settings<T: DeserializeOwned>(path: &Path, json: &Value) -> Result<T, ModelError> {
     serde_path_to_error::deserialize(json).map_err(|error| ModelError::unreadable(path, error))
 }

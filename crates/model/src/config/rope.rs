@@ -16,12 +16,28 @@ pub struct RopeConfig {
     pub long: Option<(usize, Vec<f32>)>,
     /// The context that YaRN stretches the model to.
     pub stretched_context: usize,
+    /// M-RoPE's: how many pairs turn by a token's row in its image, and how many by its column.
+    pub spatial_pairs: Option<[usize; 2]>,
 }
 
 impl RopeConfig {
     /// For a layer that has no RoPE.
     pub fn none(head_dim: usize) -> Self {
-        Self { frequencies: vec![0.0; head_dim / 2], magnitude: 1.0, long: None, stretched_context: 0 }
+        Self {
+            frequencies: vec![0.0; head_dim / 2],
+            magnitude: 1.0,
+            long: None,
+            stretched_context: 0,
+            spatial_pairs: None,
+        }
+    }
+
+    /// Time, rows and columns take turns, until those two have had their pairs.
+    pub fn axis_of(&self, pair: usize) -> u32 {
+        match (pair % 3, self.spatial_pairs) {
+            (axis @ 1.., Some(counts)) if pair / 3 < counts[axis - 1] => axis as u32,
+            _ => 0,
+        }
     }
 
     /// transformers changes longrope's frequencies when a sequence outgrows the original context, and computes the
@@ -68,7 +84,10 @@ impl RopeConfig {
             )));
         }
         let plain = (0..dim / 2).map(|pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / dim as f32));
-        let unscaled = Self { frequencies: plain.collect(), ..Self::none(0) };
+        let section =
+            |axis: usize, default| rope.0["mrope_section"][axis].as_u64().unwrap_or(default) as usize;
+        let spatial_pairs = family.is_hybrid.then(|| [section(1, 11), section(2, 10)]);
+        let unscaled = Self { frequencies: plain.collect(), spatial_pairs, ..Self::none(0) };
         let max_positions = json["max_position_embeddings"].as_f64().unwrap_or_default();
         match kind.map(|kind| kind.as_str().ok_or(kind)) {
             // `dynamic` only acts past max_position_embeddings, which is never served.
@@ -156,7 +175,7 @@ impl RopeConfig {
             rope.optional("attention_factor")?.unwrap_or((1.0 + factor.max(1.0).ln() / original.ln()).sqrt());
         let (frequencies, long): (Vec<_>, _) = (divided("short_factor")?, divided("long_factor")?);
         let long = (long != frequencies).then_some((original as usize, long));
-        Ok(Self { frequencies, magnitude: magnitude as f32, long, stretched_context: 0 })
+        Ok(Self { frequencies, magnitude: magnitude as f32, long, stretched_context: 0, ..self })
     }
 }
 

@@ -9,9 +9,13 @@ use crate::ModelError;
 /// The family, and the settings of the model's text part over the family's defaults.
 pub(super) fn text_model(outer: &Value) -> Result<(&'static Family, Value), ModelError> {
     let model_type = outer["model_type"].as_str().unwrap_or_default();
+    // Idefics3, which SmolVLM is, takes a text model of any family.
+    let wraps_any = model_type == "idefics3";
+    let model_type =
+        if wraps_any { outer["text_config"]["model_type"].as_str().unwrap_or("llama") } else { model_type };
     let names = |family: &Family| [family.multimodal_type, Some(family.model_type)].into_iter().flatten();
     let Some(family) = FAMILIES.iter().find(|family| names(family).any(|name| name == model_type)) else {
-        let known: Vec<_> = FAMILIES.iter().flat_map(names).collect();
+        let known: Vec<_> = FAMILIES.iter().flat_map(names).chain(["idefics3"]).collect();
         let code = if outer["auto_map"].is_object() { ", and never runs a model's own code" } else { "" };
         return Err(ModelError::Unsupported(format!(
             "the model's architecture is {}; Pavio runs {}{code}",
@@ -19,7 +23,7 @@ pub(super) fn text_model(outer: &Value) -> Result<(&'static Family, Value), Mode
             known.join(", ")
         )));
     };
-    let written = if family.model_type == model_type { outer } else { &outer["text_config"] };
+    let written = if family.model_type == model_type && !wraps_any { outer } else { &outer["text_config"] };
     let mut json = json!({"rms_norm_eps": 1e-6});
     for (key, value) in [&(family.defaults)(), written].into_iter().filter_map(Value::as_object).flatten() {
         json[key] = value.clone();

@@ -45,9 +45,11 @@ impl Decoder {
         let max_context = plan.widest_limits.max_context;
         let mut ropes = Vec::new();
         for rope in &config.ropes {
-            ropes.push(
-                Rope::scaled(backend, rope.frequencies(max_context), rope.magnitude, max_context)?.into(),
-            );
+            let table = Rope::scaled(backend, rope.frequencies(max_context), rope.magnitude, max_context)?;
+            ropes.push(Arc::new(match rope.spatial_pairs {
+                Some(_) => table.with_axes(backend, |pair| rope.axis_of(pair))?,
+                None => table,
+            }));
         }
         let loader = Loader { backend, precision, config: &config, checkpoint, slots, ropes, bar };
 
@@ -179,6 +181,8 @@ impl Loader<'_> {
                         heads,
                         projections,
                         window,
+                        // As in Gemma 4, the only family whose images ask for it.
+                        sees_ahead: window.is_some(),
                         scale,
                         value_eps,
                         cache_group: place.group,

@@ -72,6 +72,7 @@ impl Decoder {
         let pass = Pass::of_all_rows(&self.backend, &self.config, batch, adapters);
         let embedded = modules::embed(&pass, &self.embedding)?;
         embedded.scale(self.embedding_scale)?;
+        batch.replace_embeddings(&embedded)?;
         let inputs = self.layer_inputs.as_ref().map(|inputs| inputs.forward(&pass, &embedded)).transpose()?;
         let mut residual = Residual::new(embedded);
         let (last, layers) = self.layers.split_last().expect("a decoder has a layer");

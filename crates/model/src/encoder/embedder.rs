@@ -6,7 +6,7 @@ use candle_core::{IndexOp, Tensor};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Batch, Encoded, Encoder, EncoderError, in_file, read_json, read_optional_json};
+use super::{Batch, Device, Encoded, Encoder, EncoderError, in_file, read_json, read_optional_json};
 
 /// How the vectors of a text's tokens become one. The names are those of sentence-transformers 6.
 #[derive(Clone, Copy, Deserialize)]
@@ -78,8 +78,8 @@ pub struct Embedder {
 
 impl Embedder {
     /// Loads a sentence-transformers folder. A bare encoder gets mean pooling, as it does there.
-    pub fn load(folder: &Path, num_threads: Option<usize>) -> Result<Self, EncoderError> {
-        let (encoder, _) = Encoder::load(folder, num_threads)?;
+    pub fn load(folder: &Path, device: Device) -> Result<Self, EncoderError> {
+        let (encoder, _) = Encoder::load(folder, device)?;
         let (mut pooling, mut normalize) = (Vec::new(), false);
         let modules_path = folder.join("modules.json");
         let modules = Option::<Vec<Module>>::deserialize(read_optional_json(&modules_path)?);
@@ -105,12 +105,12 @@ impl Embedder {
     }
 
     pub fn dimensions(&self) -> usize {
-        self.encoder.hidden_size * self.pooling.len()
+        self.encoder.model.hidden_size * self.pooling.len()
     }
 
     /// Of one text, special tokens included.
     pub fn max_tokens(&self) -> usize {
-        self.encoder.max_tokens
+        self.encoder.model.longest_input()
     }
 
     pub fn encode(&self, text: &str) -> Result<Encoded, EncoderError> {

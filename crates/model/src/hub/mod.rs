@@ -18,7 +18,7 @@ use self::{cache::Cache, client::Client, failure::Failure};
 use crate::ModelError;
 
 /// Everything that Pavio reads but the weights. A `*` stands for part of one name.
-const SMALL_FILES: [&str; 15] = [
+const SMALL_FILES: [&str; 17] = [
     "config.json",
     "adapter_config.json",
     "generation_config.json",
@@ -31,6 +31,8 @@ const SMALL_FILES: [&str; 15] = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",

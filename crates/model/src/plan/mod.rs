@@ -96,7 +96,9 @@ impl MemoryPlan {
             return Err(PlanError::ContextTooLong { context, max_positions });
         }
         let max_context = request.max_context.unwrap_or(natural_context);
-        let limits = StepLimits { max_context, ..if request.is_gpu { GPU_LIMITS } else { CPU_LIMITS } };
+        let usual = if request.is_gpu { GPU_LIMITS } else { CPU_LIMITS };
+        let max_tokens = usual.max_tokens.max(config.longest_image + usual.max_sequences);
+        let limits = StepLimits { max_context, max_tokens, ..usual };
         Self::divide(config, request, limits, estimate_working_bytes(config, request.is_gpu, limits), false)
     }
 

@@ -28,9 +28,10 @@ impl Runtime {
         };
 
         let (mut engine_events, mut states, mut choices) = (SelectAll::new(), Vec::new(), Vec::new());
-        for (index, TokenizedPrompt { tokens, max_tokens, seed, mut output, echo }) in
+        for (index, TokenizedPrompt { tokens, max_tokens, seed, mut output, echo, images, runs }) in
             prompts.into_iter().enumerate()
         {
+            assert!(images.is_empty(), "a job's images are encoded before it runs");
             output.fit_reasoning(max_tokens);
             let reader = |_| ChoiceReader::new(output.parser(), job.sampling.stop_tokens.clone());
             let readers: Vec<_> = (0..job.sampling.n).map(reader).collect();
@@ -38,6 +39,7 @@ impl Runtime {
             let request = EngineRequest {
                 outline: outline(&job.input, &tokens, stop_tokens),
                 prompt: tokens,
+                images: runs,
                 choices: readers.iter().map(|reader| rules(&output, reader)).collect(),
                 sampling: SamplingParams { seed, ..params.clone() },
                 max_tokens,

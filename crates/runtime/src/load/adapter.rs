@@ -65,7 +65,14 @@ impl FoundAdapter {
 
 impl ReadAdapter {
     pub fn attach(self, engine: &Engine, base: &ServedModel) -> Result<ServedModel, LoadError> {
-        Ok(base.adapted(engine.load_adapter(self.weights)?, self.chat))
+        let vision = match self.weights.changes_vision {
+            true => {
+                Err("this adapter also trained the vision tower; merge it into its base to serve images"
+                    .into())
+            }
+            false => base.vision.clone(),
+        };
+        Ok(ServedModel { vision, ..base.adapted(engine.load_adapter(self.weights)?, self.chat) })
     }
 }
 

@@ -21,8 +21,8 @@ pub struct FoundModel<'a> {
     pub config: ModelConfig,
     pub precision: Precision,
     pub chat: Chat,
-    source: Source,
-    settings: &'a Settings,
+    pub(super) source: Source,
+    pub(super) settings: &'a Settings,
 }
 
 /// What a plan is made for.

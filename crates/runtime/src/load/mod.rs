@@ -3,6 +3,7 @@
 mod adapter;
 mod base;
 mod settings;
+mod vision;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,8 +12,8 @@ use std::thread;
 use bytesize::ByteSize;
 use pavio_chat::{Chat, Level};
 use pavio_engine::{Engine, Pace};
-use pavio_kernels::Backend;
-use pavio_model::encoder::{Embedder, EncoderError, Reranker};
+use pavio_kernels::{Backend, DType};
+use pavio_model::encoder::{Device, Embedder, EncoderError, Reranker};
 use pavio_model::{Catalog, Source};
 
 pub(crate) use self::adapter::{AdapterBase, FoundAdapter, ReadAdapter};
@@ -74,7 +75,7 @@ impl Runtime {
             .map(|name| load_encoder("reranking", name, &[], settings, Reranker::load));
         let reranking = reranking.transpose().within("--rerank-model")?;
 
-        let loader = Loader { backend, capacity, lineup, settings };
+        let loader = Loader { capacity: Capacity::of(&backend)?, backend, lineup, settings };
         let Started { engine, model, adapter_base, adapters } = match &lineup.script {
             Some(_) if !adapters.is_empty() => return Err(LoadError::Invalid(script::NO_ADAPTERS.into())),
             Some(script) => loader.start_script(model, script)?,
@@ -113,11 +114,13 @@ fn load_encoder<T>(
     typed: &str,
     aliases: &[String],
     settings: &Settings,
-    load: fn(&Path, Option<usize>) -> Result<T, EncoderError>,
+    load: fn(&Path, Device) -> Result<T, EncoderError>,
 ) -> Result<ServedEncoder<T>, LoadError> {
     let source = settings.find(typed, None)?;
     let checkpoint = source.checkpoint()?;
-    let encoder = load(source.folder(), settings.threads)?;
+    let backend = settings.open_another_backend()?;
+    let dtype = if backend.is_gpu() && settings.dtype != Some(DType::F32) { DType::F16 } else { DType::F32 };
+    let encoder = load(source.folder(), Device { backend, dtype })?;
     let fingerprint = checkpoint.fingerprint(&settings.fingerprint_memo())?;
     let (name, _) = Source::split_revision(typed);
     settings.report(label, name);
@@ -126,7 +129,7 @@ fn load_encoder<T>(
 
 struct Loader<'a> {
     backend: Backend,
-    /// From before anything was loaded.
+    /// What the encoders have left.
     capacity: Capacity,
     lineup: &'a Lineup,
     settings: &'a Settings,
@@ -140,8 +143,10 @@ impl Loader<'_> {
         precision: String,
     ) -> Result<Started, LoadError> {
         let checkpoint = model.checkpoint()?;
+        let mut capacity = self.capacity;
+        let vision = model.load_vision(self.lineup, &mut capacity);
         if self.lineup.speculates {
-            model.add_draft_head(&checkpoint, self.capacity);
+            model.add_draft_head(&checkpoint, capacity);
         }
         let base = model.adapter_base(model.quantized(checkpoint)?);
         model.config.notes.iter().for_each(|note| self.settings.report("note", note));
@@ -150,7 +155,7 @@ impl Loader<'_> {
         let adapters = adapters.collect::<Result<Vec<_>, _>>()?;
 
         let adapter_bytes = adapters.iter().map(|(_, it)| it.weights.device_bytes(model.precision)).sum();
-        let estimate = model.plan(self.capacity.less(adapter_bytes))?;
+        let estimate = model.plan(capacity.less(adapter_bytes))?;
         let room = AdapterRoom { bytes: adapter_bytes, takes_more: self.lineup.takes_adapters };
         let memo = self.settings.fingerprint_memo();
         let (started, fingerprint) = thread::scope(|scope| {
@@ -168,7 +173,7 @@ impl Loader<'_> {
         }
         self.settings.report("context", model.describe_context(&plan));
         base.checkpoint.check_unchanged()?;
-        let model = ServedModel::new(model.chat.into(), fingerprint?, precision);
+        let model = ServedModel::new(model.chat.into(), fingerprint?, precision, vision);
         Ok(Started { engine, model, adapter_base: Some(base), adapters })
     }
 
@@ -186,14 +191,16 @@ impl Loader<'_> {
     }
 
     /// It gets the context and the blocks that the weights would on a CPU with memory to spare.
-    fn start_script(&self, model: FoundModel, path: &Path) -> Result<Started, LoadError> {
+    fn start_script(&self, mut model: FoundModel, path: &Path) -> Result<Started, LoadError> {
         let script = Script::read(path, &model.chat).within(format_args!("--script {}", path.display()))?;
         self.report_chat(&model.chat, model.config.vocab_size);
-        let plan = model.plan(Capacity { is_gpu: false, free_bytes: u64::MAX, host_bytes: u64::MAX })?;
+        let mut capacity = Capacity { is_gpu: false, free_bytes: u64::MAX, host_bytes: u64::MAX };
+        let vision = model.load_vision(self.lineup, &mut capacity);
+        let plan = model.plan(capacity)?;
         self.settings.report("context", model.describe_context(&plan));
         let options = model.engine_options(&plan, self.lineup.max_queue);
         let served =
-            ServedModel::new(model.chat.into(), script.fingerprint.clone(), script::PRECISION.into());
+            ServedModel::new(model.chat.into(), script.fingerprint.clone(), script::PRECISION.into(), vision);
         let scripted = ScriptedModel::new(script, served.chat.clone(), &model.config)?;
         let engine = Engine::start_model(Pace::of(&scripted.backend), Box::new(scripted), options)?;
         Ok(Started { engine, model: served, adapter_base: None, adapters: Vec::new() })

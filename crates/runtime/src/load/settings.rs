@@ -31,6 +31,7 @@ pub struct Lineup {
     pub script: Option<PathBuf>,
     pub max_queue: usize,
     pub speculates: bool,
+    pub reads_images: bool,
 }
 
 impl Default for Lineup {
@@ -46,6 +47,7 @@ impl Default for Lineup {
             script: None,
             max_queue: DEFAULT_MAX_QUEUE,
             speculates: true,
+            reads_images: true,
         }
     }
 }
@@ -110,9 +112,15 @@ impl Settings {
         (self.report)(label, &value);
     }
 
-    pub(crate) fn open_backend(&self) -> Result<Backend, LoadError> {
+    /// For an encoder, which runs beside the engine.
+    pub(crate) fn open_another_backend(&self) -> Result<Backend, LoadError> {
         let backend = Backend::open(self.device, self.threads)?;
         backend.set_tiles(self.tiles);
+        Ok(backend)
+    }
+
+    pub(crate) fn open_backend(&self) -> Result<Backend, LoadError> {
+        let backend = self.open_another_backend()?;
         self.report("device", &backend);
         if self.device == DeviceChoice::Auto
             && let Some(notice) = Backend::unused_gpu_notice(Path::new("/"))

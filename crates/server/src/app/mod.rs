@@ -15,6 +15,7 @@ use tokio::sync::{Mutex, watch};
 use self::memory::Memory;
 use self::workers::Workers;
 use crate::governance::Governance;
+use crate::images::Fetcher;
 use crate::metrics::Metrics;
 
 pub struct App {
@@ -32,12 +33,19 @@ pub struct App {
     pub text_workers: Workers,
     /// Apart from the others, so that a bulk job of embeddings does not hold up chats.
     pub encoder_workers: Workers,
+    pub image_workers: Workers,
+    pub image_fetcher: Fetcher,
     /// One, so that adapters are loaded and unloaded in turn, and memory holds one file at a time.
     pub adapter_workers: Workers,
 }
 
 impl App {
-    pub fn new(runtime: Runtime, adapter_folder: Option<PathBuf>, governance: Governance) -> Self {
+    pub fn new(
+        runtime: Runtime,
+        adapter_folder: Option<PathBuf>,
+        governance: Governance,
+        image_fetcher: Fetcher,
+    ) -> Self {
         let num_cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             runtime,
@@ -51,6 +59,8 @@ impl App {
             text_workers: Workers(pavio_runtime::Workers::for_each_key((num_cores / 2).clamp(2, 8))),
             // One batch already runs on every core.
             encoder_workers: Workers(pavio_runtime::Workers::single()),
+            image_workers: Workers(pavio_runtime::Workers::single()),
+            image_fetcher,
             adapter_workers: Workers(pavio_runtime::Workers::single()),
         }
     }

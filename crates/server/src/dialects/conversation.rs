@@ -5,8 +5,9 @@ use pavio_chat as chat;
 
 use crate::body::Body;
 use crate::error::ApiError;
+use crate::images;
 
-pub const TEXT_ONLY: &str = "this server reads and writes only text, not images, audio or files";
+pub const TEXT_ONLY: &str = "this server reads only text and images, and writes only text";
 pub const FUNCTIONS_ONLY: &str = "this route takes only tools of type `function`";
 
 pub fn convert(request: api::ChatRequest) -> Result<chat::Conversation, ApiError> {
@@ -35,11 +36,11 @@ fn message((index, message): (usize, api::Message)) -> Result<chat::Message, Api
     };
     Ok(chat::Message {
         role: role(&param, message.role)?,
-        content: text(&format!("{param}.content"), message.content)?,
         name: message.name,
         reasoning: message.reasoning_content.or(other_reasoning),
         tool_calls: message.tool_calls.into_iter().map(call).collect(),
         tool_call_id: message.tool_call_id,
+        ..content(&format!("{param}.content"), message.content)?
     })
 }
 
@@ -55,19 +56,47 @@ pub fn role(message_param: &str, role: api::Role) -> Result<chat::Role, ApiError
     }
 }
 
-/// Joins a content's parts, and refuses one that is not text.
-pub fn text(param: &str, content: Option<api::Content>) -> Result<String, ApiError> {
-    if let Some(api::Content::Parts(parts)) = &content
-        && let Some(index) = parts.iter().position(|part| part.as_text().is_none())
-    {
-        let kind = &parts[index].kind;
-        return Err(if kind.ends_with("text") {
-            ApiError::missing(format!("{param}[{index}].text"))
-        } else {
-            ApiError::unsupported(format!("{param}[{index}]"), format!("it is `{kind:.40}`, but {TEXT_ONLY}"))
+/// A message with only this content, its parts joined.
+pub fn content(param: &str, content: Option<api::Content>) -> Result<chat::Message, ApiError> {
+    let parts = match content {
+        Some(api::Content::Parts(parts)) => parts,
+        other => {
+            return Ok(chat::Message::new(
+                chat::Role::User,
+                other.as_ref().map(api::Content::text).unwrap_or_default(),
+            ));
+        }
+    };
+    let mut joined = chat::Message::default();
+    for (index, part) in parts.iter().enumerate() {
+        let (param, kind) = (format!("{param}[{index}]"), &part.kind);
+        joined.append(match part.as_text() {
+            _ if kind == "image_url" || kind == "input_image" => image_part(param, part)?,
+            Some(text) => chat::Message::new(chat::Role::User, text),
+            None if kind.ends_with("text") => return Err(ApiError::missing(format!("{param}.text"))),
+            None => return Err(ApiError::unsupported(param, format!("it is `{kind:.40}`, but {TEXT_ONLY}"))),
         });
     }
-    Ok(content.map(|content| content.text().into_owned()).unwrap_or_default())
+    Ok(joined)
+}
+
+/// Chat Completions has the URL and the detail in an object, and Responses in the part itself.
+fn image_part(param: String, part: &api::ContentPart) -> Result<chat::Message, ApiError> {
+    let field = |name: &str| part.extra.get(name).unwrap_or_default();
+    let source =
+        match (field("image_url").as_str().or(field("image_url")["url"].as_str()), field("file_id").as_str())
+        {
+            (Some(url), _) => images::source_of_url(&param, url)?,
+            (None, Some(id)) => chat::ImageSource::File(id.to_owned()),
+            (None, None) => return Err(ApiError::missing(format!("{param}.image_url"))),
+        };
+    Ok(image(param, source, *field("detail") == "low" || field("image_url")["detail"] == "low"))
+}
+
+/// A message with only this image.
+pub fn image(param: String, source: chat::ImageSource, is_coarse: bool) -> chat::Message {
+    let image = chat::Image { offset: 0, param, source, is_coarse, marker: "", text: String::new() };
+    chat::Message { images: vec![image], ..chat::Message::default() }
 }
 
 fn tool((index, tool): (usize, api::Tool)) -> Result<chat::Tool, ApiError> {

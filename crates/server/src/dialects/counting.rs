@@ -1,11 +1,14 @@
 //! A prompt's tokens, for the routes that count them and generate nothing.
 
+use std::sync::Arc;
+
 use pavio_chat::{Cancellation, Conversation, RequestError};
-use pavio_runtime::{ServedModel, TokenId};
+use pavio_runtime::{Portion, ServedModel, TokenId};
 
 use crate::app::App;
 use crate::error::ApiError;
 use crate::governance::Call;
+use crate::images;
 use crate::limits::MAX_COUNTED_TOKENS;
 
 fn limit(app: &App) -> usize {
@@ -22,18 +25,23 @@ pub fn text(
     model.chat.encode_within(text, add_special_tokens, limit(app)).map_err(|error| refusal(app, error))
 }
 
-/// Blocking.
-pub fn conversation(
-    app: &App,
+/// `memory` is that of the body that the conversation came from.
+pub async fn conversation(
+    app: &Arc<App>,
     call: &Call,
-    model: &ServedModel,
+    model: Arc<ServedModel>,
     mut conversation: Conversation,
-    cancellation: &Cancellation,
+    memory: Arc<Portion>,
 ) -> Result<Vec<TokenId>, ApiError> {
+    let image_memory = images::read_all(app, call, &model, &mut conversation).await?;
     (conversation.cache_scope, conversation.max_context) = (call.scope().into(), Some(limit(app)));
-    conversation.cancellation = cancellation.clone();
-    model.apply_tool_aid(&mut conversation);
-    model.chat.prepare(&conversation).map(|prepared| prepared.prompt).map_err(|error| refusal(app, error))
+    let own_app = app.clone();
+    let count = move |cancellation: &Cancellation| {
+        let _memory = (memory, image_memory);
+        conversation.cancellation = cancellation.clone();
+        model.prepare(&mut conversation).map(|prompt| prompt.tokens).map_err(|error| refusal(&own_app, error))
+    };
+    app.text_workers.run_for(call.scope(), count).await
 }
 
 fn refusal(app: &App, error: RequestError) -> ApiError {

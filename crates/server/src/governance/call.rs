@@ -86,6 +86,13 @@ impl Call {
         self.0.key.get().map_or("", |(name, _)| name)
     }
 
+    /// Whose turn it takes at an encoder. A batch has turns of its own, so that its key's other requests wait for one line
+    /// at most.
+    pub fn lane(&self) -> String {
+        let suffix = if self.with(|notes| notes.is_background) { " (batch)" } else { "" };
+        format!("{}{suffix}", self.scope())
+    }
+
     pub fn key(&self) -> &KeySettings {
         static ANONYMOUS: LazyLock<KeySettings> = LazyLock::new(KeySettings::default);
         self.0.key.get().map_or(&ANONYMOUS, |(_, settings)| settings)

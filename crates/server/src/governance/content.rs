@@ -2,7 +2,7 @@
 
 use pavio_chat::json;
 use pavio_ledger::{LogContent, Subjects, without_secrets};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Call;
 use super::call::Shared;
@@ -15,6 +15,7 @@ const MESSAGES_SUBJECT_FIELDS: &[&str] = &["metadata.user_id"];
 const LASTING_FIELDS: [&str; 2] = ["account_uuid", "device_id"];
 /// The fields that may hold token ids, which spell out text that no pattern can see.
 const TOKEN_FIELDS: [&str; 3] = ["prompt", "tokens", "input"];
+const IMAGE_TYPES: [&str; 4] = ["image_url", "input_image", "image", "base64"];
 
 /// Gives `found` each subject that a body names, until one is refused.
 pub fn subjects_in(
@@ -65,7 +66,7 @@ impl Call {
             LogContent::None => None,
             LogContent::Full => Some(without_secrets(&json::to_string(content)).into()),
             LogContent::Redacted => {
-                let mut redacted = self.0.app.governance.policy.redactor.json(content);
+                let mut redacted = self.0.app.governance.policy.redactor.json(&without_images(content));
                 let has_ids = |item: &Value| item.is_number() || item.is_array();
                 for field in TOKEN_FIELDS {
                     if content[field].as_array().is_some_and(|items| items.iter().any(has_ids)) {
@@ -75,6 +76,23 @@ impl Call {
                 Some(json::to_string(&redacted))
             }
         }
+    }
+}
+
+/// No pattern can see what an image shows.
+fn without_images(value: &Value) -> Value {
+    match value {
+        Value::Object(fields)
+            if fields.get("type").is_some_and(|kind| IMAGE_TYPES.iter().any(|it| kind == it)) =>
+        {
+            json!({"type": fields["type"], "image": "[IMAGE]"})
+        }
+        Value::Object(fields) => {
+            fields.iter().map(|(key, field)| (key.clone(), without_images(field))).collect()
+        }
+        Value::Array(items) => items.iter().map(without_images).collect(),
+        Value::String(text) if text.contains(";base64,") => "[DATA]".into(),
+        other => other.clone(),
     }
 }
 

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use pavio_api::Usage;
 use pavio_ledger::Tokens;
-use pavio_runtime::{Event, Generation, Job, Portion, SamplingParams, ServedModel, TokenizedJob};
+use pavio_runtime::{Event, Generation, Input, Job, Portion, SamplingParams, ServedModel, TokenizedJob};
 use serde_json::json;
 
 use super::{Call, Transcript, parameters};
 use crate::dialects::hosted::Omitted;
 use crate::error::ApiError;
+use crate::images;
 
 /// A request that keeps more than this has a reply that takes too long to write among the streams.
 const LARGE_BYTES: usize = 1 << 20;
@@ -51,10 +52,14 @@ impl Call {
     /// Checks a job and queues it. Whatever is wrong with a request shows here, before a stream's status is sent.
     pub async fn generate(
         &self,
-        Order { job, body_memory, num_kept_bytes, seeds, .. }: Order,
+        Order { mut job, body_memory, num_kept_bytes, seeds, .. }: Order,
     ) -> Result<Metered, ApiError> {
         let (app, model) = (&self.0.app, self.resolve(&job.model)?);
         let dialect_memory = app.memory.kept.take_now(self.scope(), num_kept_bytes)?;
+        let _image_memory = match &mut job.input {
+            Input::Chat(conversation) => images::read_all(app, self, &model, conversation).await?,
+            Input::Raw { .. } => Vec::new(),
+        };
         let tokenizing = app.text_workers.run_for(self.scope(), {
             let (app, model, scope) = (app.clone(), model.clone(), self.scope().to_owned());
             move |cancellation| Ok((app.runtime.tokenize(job, model, &scope, cancellation)?, body_memory))
@@ -70,7 +75,12 @@ impl Call {
 
         let is_large =
             tokenized.job.logprobs.is_some() || num_kept_bytes + tokenized.num_bytes() > LARGE_BYTES;
-        let sampling = tokenized.params.clone();
+        let (sampling, lane) = (tokenized.params.clone(), self.lane());
+        while tokenized.has_images_to_encode() {
+            let encode =
+                move |cancellation: &_| Ok(tokenized.encode_next_image(cancellation).map(|()| tokenized)?);
+            tokenized = app.image_workers.run_for(&lane, encode).await?;
+        }
         let generation = app.runtime.generate(tokenized)?;
         let num_transcripts = if self.logs_content() { generation.num_choices() } else { 0 };
         Ok(Metered {

@@ -48,6 +48,7 @@ pub use self::models::fingerprints;
 pub use self::storage::Destination;
 pub use self::transcript::Transcript;
 pub use self::upkeep::keep_up;
+use crate::images::ImageHost;
 
 /// What the operator decides for a whole server.
 pub struct Policy {
@@ -61,6 +62,7 @@ pub struct Policy {
     pub store_responses: bool,
     /// Whether a server without keys answers under any host name.
     pub allow_anonymous: bool,
+    pub image_hosts: Vec<ImageHost>,
     pub agent_files: AgentFiles,
 }
 

@@ -108,6 +108,15 @@ impl Call {
         })
     }
 
+    /// Lets an erasure of any of the request's subjects take the whole file.
+    pub async fn tie_to_subjects(&self, file: &str, secret: &Secret) -> Result<(), ApiError> {
+        let (governance, (subjects, _)) = (&self.0.app.governance, self.sources());
+        if subjects.is_empty() || governance.ledger.is_tied(file, &subjects).await? {
+            return Ok(());
+        }
+        Ok(governance.recorder.change(vec![self.owner().tie(file, secret, subjects)]).await?)
+    }
+
     pub fn store_result(
         &self,
         Destination { batch, file, secret, place, is_error }: Destination,

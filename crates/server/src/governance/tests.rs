@@ -26,11 +26,12 @@ async fn app(folder: &std::path::Path, price: Price) -> Arc<App> {
         retention: None,
         store_responses: false,
         allow_anonymous: false,
+        image_hosts: Vec::new(),
         agent_files: Arc::new(|_| Ok(AgentFilesErased::default())),
     };
     let ledger = Ledger::open(&folder.into()).await.unwrap();
     let governance = Governance::start(policy, ledger, "http://127.0.0.1:1").await.unwrap();
-    Arc::new(App::new(runtime.await.unwrap(), None, governance))
+    Arc::new(App::new(runtime.await.unwrap(), None, governance, crate::images::Fetcher::new(&[]).unwrap()))
 }
 
 async fn answer(call: &Call, secret: &str) -> Result<String, ApiError> {

@@ -66,10 +66,11 @@ pub async fn run<T: Send + 'static>(
     // One batch at a time, so that other keys take turns with a large one, and a client that leaves stops it.
     let lengths = Vec::from_iter(inputs.iter().map(|input| input.num_tokens() as u64));
     let (work, mut results) = (Arc::new(work), Vec::with_capacity(inputs.len()));
+    let lane = call.lane();
     for batch in Batch::group(inputs) {
         let work = work.clone();
         let work = move |_: &_| work(&batch).map_err(|error| ApiError::internal(error.to_string()));
-        for (index, result) in app.encoder_workers.run_for(call.scope(), work).await? {
+        for (index, result) in app.encoder_workers.run_for(&lane, work).await? {
             call.note(|record| record.tokens.input += lengths[index]);
             results.push((index, result));
         }

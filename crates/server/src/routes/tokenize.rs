@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use pavio_chat::Cancellation;
 use pavio_runtime::{ServedModel, TokenId};
 use serde::Deserialize;
 use serde_json::json;
@@ -39,31 +38,33 @@ struct Tokenize<'a> {
 
 /// Gives the very tokens that `/v1/completions` would read for `prompt`, or `/v1/chat/completions` for `messages`.
 pub async fn tokenize(State(app): State<Arc<App>>, call: Call, mut body: Body) -> Result<Response, ApiError> {
-    let (model, max_context) = (model(&call, &body)?, app.runtime.max_context());
-    let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
-    let work = move |cancellation: &Cancellation| {
-        body.set("model", "".into());
-        let request: Tokenize = body.read()?;
-        let tokens = match (request.prompt, body.get("messages")) {
-            (Some(prompt), None) => {
-                counting::text(&app, &model, prompt, request.add_special_tokens.unwrap_or(true))?
-            }
-            (None, Some(_)) => counting::conversation(
-                &app,
-                &call,
-                &model,
-                conversation::convert(body.read()?)?,
-                cancellation,
-            )?,
-            _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
-        };
-        let memory = app.memory.kept.take_now(call.scope(), BYTES_PER_TOKEN_ID * tokens.len())?;
+    let (model, max_context, workers) = (model(&call, &body)?, app.runtime.max_context(), &app.text_workers);
+    body.set("model", "".into());
+    let tokens = match (body.read::<Tokenize>()?.prompt, body.get("messages")) {
+        (Some(_), None) => {
+            let app = app.clone();
+            let count = move |_: &_| {
+                let Tokenize { prompt, add_special_tokens } = body.read()?;
+                counting::text(&app, &model, prompt.unwrap_or_default(), add_special_tokens.unwrap_or(true))
+            };
+            workers.run_for(call.scope(), count).await?
+        }
+        (None, Some(_)) => {
+            let memory = body.memory.clone();
+            let conversation =
+                workers.run_for(call.scope(), move |_| conversation::convert(body.read()?)).await?;
+            counting::conversation(&app, &call, model, conversation, memory).await?
+        }
+        _ => return Err(ApiError::invalid("prompt", "send either `prompt` or `messages`")),
+    };
+    let memory = app.memory.kept.take_now(call.scope(), BYTES_PER_TOKEN_ID * tokens.len())?;
+    let write = move |_: &_| {
         Ok(body::reply(
             &json!({"count": tokens.len(), "max_model_len": max_context, "tokens": tokens}),
             memory,
         ))
     };
-    workers.run_for(&key, work).await
+    workers.run_for(call.scope(), write).await
 }
 
 #[derive(Deserialize)]

@@ -20,6 +20,12 @@ constexpr u32 MAX_VALUES = 256;
 // [key | value, WARPS, PAGE, its width + PADDING]. attention.rs gives the size.
 extern __shared__ __align__(16) u8 staging[];
 
+// For each row of a tile: its layer's window, and as many keys again as it sees ahead. Wide heads leave no registers for them.
+INLINE u32& tile_window(u32 half) {
+  __shared__ u32 windows[MAX_TILE_WARPS * WARP_ROWS];
+  return windows[threadIdx.x / 4 * 2 + half];
+}
+
 // A lane's share of a warp's rows: parts of row lane / 4, and of the row 8 below it.
 template <class T, u32 DIM>
 struct Rows {
@@ -35,7 +41,7 @@ struct Rows {
   const T* queries;
   // Offsets in `queries`, which take half the registers of pointers.
   u32 query[2];
-  u32 context_len[2];  // The keys up to a row's own.
+  u32 context_len[2];  // The keys up to the last that a row sees.
   u32 held_query[HOLDS_QUERY ? DIM / 16 : 1][4];
   float output[VALUES / 8][4] = {};
   // Finite, so that rows which saw no key merge with a weight of 0 and not NaN.
@@ -79,7 +85,8 @@ struct Rows {
         for (u32 i = 0; i < 4; i++) {
           // The distance to a later key wraps around, past any window.
           const u32 key = start + n * 8 + threadIdx.x % 4 * 2 + i % 2;
-          if (key >= end || context_len[i / 2] - 1 - key >= window) scores[n][i] = -INFINITY;
+          const u32 own_window = PAGES == WARPS ? tile_window(i / 2) : window;
+          if (key >= end || context_len[i / 2] - 1 - key >= own_window) scores[n][i] = -INFINITY;
         }
       }
     }
@@ -263,7 +270,8 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
   const auto token_of = [&](u32 row) { return members[tile.members + min(row, num_rows - 1) / group]; };
   const auto head_of = [&](u32 row) { return kv_head * group + row % group; };
   const auto offset_of = [&](u32 row) { return (token_of(row) * layer.num_query + head_of(row)) * DIM; };
-  const auto context_len_of = [&](u32 row) { return layer.rows[token_of(row)].position + 1; };
+  const auto context_len_of = [&](u32 row) { return layer.end_of(layer.rows[token_of(row)]); };
+  const auto position_of = [&](u32 row) { return layer.rows[token_of(row)].position; };
 
   Own rows;
   rows.queries = static_cast<const T*>(layer.queries);
@@ -271,8 +279,9 @@ INLINE void attend_tile(const Layer& layer, const Tile* tiles, const u32* member
   for (u32 i = 0; i < 2; i++) {
     rows.query[i] = offset_of(lane_row + 8 * i);
     rows.context_len[i] = context_len_of(lane_row + 8 * i);
+    if (threadIdx.x % 4 == 0) tile_window(i) = layer.window + rows.context_len[i] - 1 - position_of(lane_row + 8 * i);
   }
-  const u32 start = max(tile.start, layer.first_key(context_len_of(block_row)) / PAGE * PAGE);
+  const u32 start = max(tile.start, layer.first_key(position_of(block_row) + 1) / PAGE * PAGE);
   const u32 end = min(tile.end, context_len_of(block_row + block_rows - 1));
   rows.template attend<WARPS>(layer, tile.table, kv_head, start, WARPS * PAGE, end, warp_row >= num_rows);
 
@@ -389,7 +398,7 @@ INLINE void merge_partials(const Layer& layer, const u32* merges) {
     attend_split<T, DIM>(layer, splits);                                                                   \
   }
 
-// A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names.
+// A head size is a multiple of 32. attention.rs finds those listed here by their kernels' names, and backend.rs lists them.
 #define ATTENTION(T)                                                                                       \
   HEAD_SIZE(T, 64) HEAD_SIZE(T, 96) HEAD_SIZE(T, 128) HEAD_SIZE(T, 256) HEAD_SIZE(T, 512)                  \
   extern "C" __global__ void merge_partials_##T(Layer layer, const u32* merges) { merge_partials<T>(layer, merges); }

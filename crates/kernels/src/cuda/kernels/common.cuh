@@ -26,7 +26,7 @@ constexpr u32 PAGE = 16;
 
 // These three mirror plan/attention.rs, which describes them.
 struct Row {
-  u32 position, table, first_partial, num_partials;
+  u32 position, table, first_partial, num_partials, reach, coordinates[3];
 };
 struct Tile {
   u32 members, num_rows, table, start, end, partial;
@@ -55,6 +55,10 @@ struct Layer {
   // A page is [PAGE, dim] floats. In 8 bits it is as many bytes, each BYTE_ZERO above its number, and then an f32 scale
   // for each token.
   u32 is_int8;
+  u32 sees_ahead;
+
+  // The position after the last key that a row sees.
+  INLINE u32 end_of(const Row& row) const { return sees_ahead ? row.reach : row.position + 1; }
 
   // The block of a position, in the table that starts at `table`.
   INLINE u32 block_of(u32 table, u32 position) const { return tables[table + position / PAGE * num_cache_groups]; }

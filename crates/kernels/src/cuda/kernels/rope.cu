@@ -4,6 +4,7 @@
 // Mirrors attention.rs. Without a QK norm the weights are null.
 struct Rotation {
   const float* table;  // [positions, cos | sin], `width` wide
+  const u32* axes;     // The coordinate that each pair turns by, or null for the first.
   const float *query_weight, *key_weight;
   float query_eps, key_eps, value_eps;
   u32 has_value_norm, width;
@@ -23,8 +24,13 @@ INLINE void normalise(float* x, u32 dim, const float* weight, float eps) {
   __syncwarp();
 }
 
-INLINE void rotate(float* x, const float* angles, u32 half, u32 distance) {
+INLINE void rotate(float* x, const Rotation& rotation, const Row& row) {
+  const u32 half = rotation.width / 2, distance = rotation.distance;
   for (u32 at = threadIdx.x % WARP; at < half; at += WARP) {
+    // An index that is known only now would put the row in local memory.
+    const u32 axis = rotation.axes ? rotation.axes[at] : 0;
+    const u32 along = axis == 0 ? row.coordinates[0] : axis == 1 ? row.coordinates[1] : row.coordinates[2];
+    const float* angles = rotation.table + u64(along) * rotation.width;
     const float first = x[at], second = x[distance + at], cos = angles[at], sin = angles[half + at];
     x[at] = first * cos - second * sin;
     x[distance + at] = second * cos + first * sin;
@@ -64,7 +70,7 @@ INLINE void rotate_and_write(const Layer& layer, const Rotation& rotation, const
   if (!is_value) {
     const float* weight = is_query ? rotation.query_weight : rotation.key_weight;
     if (weight) normalise(x, dim, weight, is_query ? rotation.query_eps : rotation.key_eps);
-    rotate(x, rotation.table + u64(row.position) * rotation.width, rotation.width / 2, rotation.distance);
+    rotate(x, rotation, row);
   } else if (rotation.has_value_norm) {
     normalise(x, dim, nullptr, rotation.value_eps);
   }

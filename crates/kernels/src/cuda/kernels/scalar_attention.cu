@@ -9,7 +9,7 @@ template <class T>
 INLINE void attend(const Layer& layer) {
   const Row row = layer.rows[blockIdx.x];
   const u32 dim = layer.dim, kv_head = blockIdx.y / (layer.num_query / layer.num_kv);
-  const u32 context_len = row.table == NONE ? 0 : row.position + 1;
+  const u32 context_len = row.table == NONE ? 0 : layer.end_of(row);
   const u64 offset = (u64(blockIdx.x) * layer.num_query + blockIdx.y) * dim;
   // The keys are page 0 and the values page 1.
   const auto element = [&](u32 token, u32 page, u32 at) {
@@ -26,7 +26,7 @@ INLINE void attend(const Layer& layer) {
   __syncthreads();
 
   float highest = -FLT_MAX, total = 0;
-  for (u32 start = layer.first_key(context_len); start < context_len; start += blockDim.x) {
+  for (u32 start = layer.first_key(row.position + 1); start < context_len; start += blockDim.x) {
     const u32 num_keys = min(blockDim.x, context_len - start);
     float score = -INFINITY;
     if (threadIdx.x < num_keys) {

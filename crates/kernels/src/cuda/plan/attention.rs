@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Prefix;
 use crate::{
     cuda::NONE,
-    spec::{BLOCK_SIZE, Sequences, Span, Tiles},
+    spec::{BLOCK_SIZE, Coordinates, Sequences, Span, Tiles},
 };
 
 /// A sequence with more rows in a step is a prefill. One with fewer is a stream: it decodes, or checks a draft.
@@ -27,6 +27,13 @@ const PAGE_STEP: usize = 4;
 const USUAL_KV_HEADS: usize = 8;
 const USUAL_GROUP: usize = 4;
 
+impl Span {
+    /// Only a tile's rows can see ahead.
+    pub(in crate::cuda) fn is_stream(&self) -> bool {
+        self.rows.len() <= MAX_DECODE_ROWS && !self.sees_ahead
+    }
+}
+
 /// A token.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -38,6 +45,9 @@ pub(super) struct Row {
     /// [`NONE`] if the row is in one piece, which then writes the output.
     pub first_partial: u32,
     pub num_partials: u32,
+    /// These two are as in [`Sequences`].
+    pub reach: u32,
+    pub coordinates: Coordinates,
 }
 
 /// Without rows it is unused.
@@ -172,12 +182,14 @@ impl Division {
                 table,
                 first_partial: NONE,
                 num_partials: 0,
+                reach: batch.reaches[row],
+                coordinates: batch.coordinates[row],
             }));
         }
         let indices = |rows: &Range<usize>| rows.start as u32..rows.end as u32;
-        for prefill in batch.spans.iter().filter(|span| span.rows.len() > MAX_DECODE_ROWS) {
+        for prefill in batch.spans.iter().filter(|span| !span.is_stream()) {
             for rows in Vec::from_iter(indices(&prefill.rows)).chunks(self.tile_len) {
-                work.add_tile(rows, batch.positions[rows[rows.len() - 1] as usize] as usize + 1);
+                work.add_tile(rows, batch.reaches[rows[rows.len() - 1] as usize] as usize);
             }
         }
         let mut first_own_pages = vec![0; batch.spans.len()];
@@ -221,8 +233,7 @@ impl Division {
     }
 
     fn split_streams(&self, work: &mut Work, batch: &Sequences, first_own_pages: &[usize]) {
-        let streams =
-            batch.spans.iter().zip(first_own_pages).filter(|(span, _)| span.rows.len() <= MAX_DECODE_ROWS);
+        let streams = batch.spans.iter().zip(first_own_pages).filter(|(span, _)| span.is_stream());
         let groups = streams.flat_map(|(span, &first_page)| {
             let rows =
                 span.rows.clone().step_by(SPLIT_TOKENS).map(|row| row..span.rows.end.min(row + SPLIT_TOKENS));

@@ -14,16 +14,16 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, bail};
 
 pub(crate) use self::runs::AdaptedRows;
+pub(super) use self::{
+    attention::SPLIT_TOKENS,
+    prefixes::shared_prefixes,
+    runs::{RUN_ROWS, Runs},
+};
 use self::{
     attention::{Division, Row, Split, Tile, Work},
     prefixes::{MAX_PREFIXES, Prefix},
     runs::Run,
     states::{StateSpan, state_spans},
-};
-pub(super) use self::{
-    attention::{MAX_DECODE_ROWS, SPLIT_TOKENS},
-    prefixes::shared_prefixes,
-    runs::{RUN_ROWS, Runs},
 };
 use super::NONE;
 use crate::spec::{BLOCK_SIZE, Sequences, StepLimits, Tiles};

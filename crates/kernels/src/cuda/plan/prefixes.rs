@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::MAX_DECODE_ROWS;
 use crate::spec::{BLOCK_SIZE, NO_BLOCK, Sequences};
 
 /// A graph has room for the tiles of this many.
@@ -26,7 +25,7 @@ impl Prefix {
 
 /// The prefixes that save the most reading. A stream is in one at most.
 pub(in crate::cuda) fn shared_prefixes(batch: &Sequences) -> Vec<Prefix> {
-    let streams = batch.spans.iter().enumerate().filter(|(_, span)| span.rows.len() <= MAX_DECODE_ROWS);
+    let streams = batch.spans.iter().enumerate().filter(|(_, span)| span.is_stream());
     let past = streams.map(|(index, span)| (&span.tables[0][..span.positions().start / BLOCK_SIZE], index));
     // Sorted, the streams that share a prefix are neighbours, and share the least of what neighbours do.
     let mut past: Vec<_> = past.collect();

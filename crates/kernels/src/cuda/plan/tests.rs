@@ -1,5 +1,6 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
+use super::attention::MAX_DECODE_ROWS;
 use super::*;
 use crate::spec::NO_BLOCK;
 

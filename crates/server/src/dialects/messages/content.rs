@@ -1,13 +1,14 @@
 //! Converts a request's system prompt and its messages' blocks to a conversation.
 
-use pavio_chat::{Message, Role, ToolCall, json};
+use pavio_chat::{ImageSource, Message, Role, ToolCall, json};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::tools::Change;
 use crate::body::{Body, list_at, read_at};
-use crate::dialects::conversation::TEXT_ONLY;
+use crate::dialects::conversation::{self, TEXT_ONLY};
 use crate::error::ApiError;
+use crate::images;
 
 /// Claude Code opens its system prompt with such a line. It differs in every request, so no prefix would be cached.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
@@ -81,10 +82,11 @@ impl<'a> History<'a> {
     pub fn read(body: &'a Body) -> Result<Self, ApiError> {
         let mut history = Self::default();
         if let Some(system) = body.get("system") {
-            let text = history.text_of("system", system)?;
-            let after_billing =
-                text.strip_prefix(BILLING_LINE).map(|rest| rest.split_once('\n').map_or("", |it| it.1));
-            history.add_text(Role::System, after_billing.unwrap_or(&text));
+            let mut system = history.content_of("system", system)?;
+            if system.content.starts_with(BILLING_LINE) && system.images.is_empty() {
+                system.content = system.content.split_once('\n').map_or("", |(_, rest)| rest).to_owned();
+            }
+            history.add_content(Role::System, system);
         }
         for (index, turn) in list_at("messages", body.get("messages"))?.iter().enumerate() {
             let param = format!("messages[{index}]");
@@ -120,8 +122,8 @@ impl<'a> History<'a> {
             }),
             (_, "tool_removal") => self.tool_changes.push(Change::Remove(block.text("tool.name")?)),
             _ => {
-                let text = self.text_of_block(block)?;
-                self.add_text(role, &text);
+                let content = self.content_of_block(block)?;
+                self.add_content(role, content);
             }
         }
         Ok(())
@@ -135,56 +137,66 @@ impl<'a> History<'a> {
         self.messages.last_mut().expect("there is one now")
     }
 
-    fn add_text(&mut self, role: Role, text: &str) {
-        if role != Role::System || !text.is_empty() {
-            let content = &mut self.open(role).content;
-            content.extend([if content.is_empty() { "" } else { "\n" }, text]);
+    fn add_content(&mut self, role: Role, content: Message) {
+        if role != Role::System || !content.content.is_empty() || !content.images.is_empty() {
+            self.open(role).append(content);
         }
     }
 
     fn add_result(&mut self, block: &Block<'a>) -> Result<(), ApiError> {
         let result: ToolResult = read_at(&block.param, block.value)?;
-        let mut text = match block.field("content") {
-            Ok((param, content)) if !content.is_null() => self.text_of(&param, content)?,
-            _ => String::new(),
+        let mut message = match block.field("content") {
+            Ok((param, content)) if !content.is_null() => self.content_of(&param, content)?,
+            _ => Message::default(),
         };
         // Templates have no place for the flag.
         if result.is_error == Some(true) || result.status.as_deref() == Some("failed") {
-            text.insert_str(0, "Error: ");
+            message.prepend("Error: ");
         }
-        self.messages
-            .push(Message { tool_call_id: Some(result.tool_use_id), ..Message::new(Role::Tool, text) });
+        self.messages.push(Message { role: Role::Tool, tool_call_id: Some(result.tool_use_id), ..message });
         Ok(())
     }
 
-    fn text_of(&mut self, param: &str, content: &'a Value) -> Result<String, ApiError> {
-        let blocks = Block::all(param, content)?;
-        Ok(blocks.iter().map(|block| self.text_of_block(block)).collect::<Result<Vec<_>, _>>()?.join("\n"))
+    /// A message with only that.
+    fn content_of(&mut self, param: &str, content: &'a Value) -> Result<Message, ApiError> {
+        let mut joined = Message::default();
+        for block in Block::all(param, content)? {
+            joined.append(self.content_of_block(&block)?);
+        }
+        Ok(joined)
     }
 
-    fn text_of_block(&mut self, block: &Block<'a>) -> Result<String, ApiError> {
-        let headed = |fields: [&str; 2], text: String| {
+    fn content_of_block(&mut self, block: &Block<'a>) -> Result<Message, ApiError> {
+        let text = |text: &str| Message::new(Role::User, text);
+        let image = |source| conversation::image(block.param.clone(), source, false);
+        let headed = |fields: [&str; 2], mut message: Message| {
             let lines = fields.into_iter().filter_map(|field| block.value[field].as_str());
-            Vec::from_iter(lines.chain([&*text])).join("\n")
+            message.prepend(&String::from_iter(lines.flat_map(|line| [line, "\n"])));
+            message
         };
         match (block.kind, block.value["source"]["type"].as_str()) {
-            ("", _) if block.value.is_string() => read_at(&block.param, block.value),
-            ("text", _) => block.text("text").map(str::to_owned),
-            ("document", Some("text")) => Ok(headed(["title", "context"], block.text("source.data")?.into())),
+            ("", _) if block.value.is_string() => read_at(&block.param, block.value).map(text),
+            ("text", _) => block.text("text").map(text),
+            ("image", Some("url")) => {
+                images::source_of_url(&block.param, block.text("source.url")?).map(image)
+            }
+            ("image", Some("file")) => Ok(image(ImageSource::File(block.text("source.file_id")?.to_owned()))),
+            ("image", _) => images::source_of_base64(&block.param, block.text("source.data")?).map(image),
+            ("document", Some("text")) => Ok(headed(["title", "context"], text(block.text("source.data")?))),
             ("document", Some("content")) => {
                 let (param, content) = block.field("source.content")?;
-                Ok(headed(["title", "context"], self.text_of(&param, content)?))
+                Ok(headed(["title", "context"], self.content_of(&param, content)?))
             }
             ("search_result", _) => {
                 let (param, content) = block.field("content")?;
-                Ok(headed(["title", "source"], self.text_of(&param, content)?))
+                Ok(headed(["title", "source"], self.content_of(&param, content)?))
             }
             ("tool_reference", _) => {
                 let name = block.text("tool_name")?;
                 self.tool_changes.push(Change::Load(name));
-                Ok(format!("The tool {name} is loaded."))
+                Ok(text(&format!("The tool {name} is loaded.")))
             }
-            ("image" | "document", _) => Err(ApiError::unsupported(&block.param, TEXT_ONLY)),
+            ("document", _) => Err(ApiError::unsupported(&block.param, TEXT_ONLY)),
             (kind, _) => Err(ApiError::unsupported(
                 &block.param,
                 format!("this server reads no `{kind:.40}` block here"),

@@ -53,15 +53,9 @@ pub async fn count_tokens(
     call: Call,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let (workers, key) = (app.text_workers.clone(), call.scope().to_owned());
-    let work = move |cancellation: &_| {
-        let job = request::read(&body)?.0.job;
-        let Input::Chat(conversation) = job.input else {
-            unreachable!("this dialect has only conversations")
-        };
-        let tokens =
-            counting::conversation(&app, &call, &*call.resolve(&job.model)?, conversation, cancellation)?;
-        Ok(Json(json!({"input_tokens": tokens.len()})))
-    };
-    workers.run_for(&key, work).await
+    let (Order { job, body_memory, .. }, _) = Messages::read(&app, &call, Sender::Client, body).await?;
+    let Input::Chat(conversation) = job.input else { unreachable!("this dialect has only conversations") };
+    let tokens =
+        counting::conversation(&app, &call, call.resolve(&job.model)?, conversation, body_memory).await?;
+    Ok(Json(json!({"input_tokens": tokens.len()})))
 }

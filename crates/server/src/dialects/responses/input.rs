@@ -104,20 +104,20 @@ struct ReasoningItem {
 pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiError> {
     for (index, item) in items.iter().enumerate() {
         let param = format!("input[{index}]");
-        let text = |field: &str, content| conversation::text(&format!("{param}.{field}"), content);
+        let content = |field: &str, content| conversation::content(&format!("{param}.{field}"), content);
         match read_at::<Kind>(&param, item)?.kind.unwrap_or("message") {
             "message" => {
                 let item: MessageItem = read_at(&param, item)?;
-                let (role, content) =
-                    (conversation::role(&param, item.role)?, text("content", item.content)?);
+                let (role, message) =
+                    (conversation::role(&param, item.role)?, content("content", item.content)?);
                 match open_reply(messages) {
                     Some(reply)
                         if role == Role::Assistant
                             && (reply.content.is_empty() || !reply.tool_calls.is_empty()) =>
                     {
-                        reply.content.push_str(&content);
+                        reply.append(message);
                     }
-                    _ => messages.push(Message::new(role, content)),
+                    _ => messages.push(Message { role, ..message }),
                 }
             }
             // Their tools are offered from the start, as is all that a provider's own search found.
@@ -135,16 +135,17 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
             kind @ ("function_call_output" | "custom_tool_call_output" | "tool_search_output") => {
                 let CallOutputItem { call_id, output } = read_at(&param, item)?;
                 let result = match kind {
-                    "tool_search_output" => {
-                        tools::describe_found(&format!("{param}.tools"), item.get("tools"))?
-                    }
-                    _ => text("output", output)?,
+                    "tool_search_output" => Message::new(
+                        Role::Tool,
+                        tools::describe_found(&format!("{param}.tools"), item.get("tools"))?,
+                    ),
+                    _ => content("output", output)?,
                 };
-                messages.push(Message { tool_call_id: Some(call_id), ..Message::new(Role::Tool, result) });
+                messages.push(Message { role: Role::Tool, tool_call_id: Some(call_id), ..result });
             }
             "reasoning" => {
                 // Another provider's reasoning is encrypted, and has no content to read.
-                let reasoning = text("content", read_at::<ReasoningItem>(&param, item)?.content)?;
+                let reasoning = content("content", read_at::<ReasoningItem>(&param, item)?.content)?.content;
                 if !reasoning.is_empty() {
                     messages
                         .push(Message { reasoning: Some(reasoning), ..Message::new(Role::Assistant, "") });

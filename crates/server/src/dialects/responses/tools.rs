@@ -1,6 +1,8 @@
 //! The tools of a Responses request. Models know only a flat list of functions, so a namespace becomes a prefix of its
 //! names, a custom tool a function of one string, and the client's tool search a function like any other.
 
+use std::collections::HashSet;
+
 use pavio_api as api;
 use pavio_chat::json::count_values;
 use pavio_chat::{MAX_PROMPT_BYTES, MAX_SCHEMA_VALUES, MAX_TOOLS, TextGrammar, Tool, ToolChoice};
@@ -136,28 +138,29 @@ impl Toolbox {
 
         // Only the client can search here. If it does not, the model must see the deferred tools from the start.
         let can_search = all().any(is_clients_search);
-        let mut toolbox = Self::default();
+        let (mut shown, mut names) = (Vec::new(), HashSet::new());
         for shelf in &shelves {
             for (index, tool) in shelf.tools.iter().enumerate() {
-                let param = format!("{}[{index}]", shelf.param);
-                let (namespace, members) = members(param, tool)?;
+                let (namespace, members) = members(format!("{}[{index}]", shelf.param), tool)?;
                 for (param, tool) in members {
                     if shelf.is_found || !can_search || tool["defer_loading"] != true {
-                        toolbox.add(param, namespace, tool, shelf.is_found)?;
+                        let is_new = names.insert((namespace.map(|it| it.name), tool["name"].as_str()));
+                        shown.extend((is_new || !shelf.is_found).then_some((param, namespace, tool)));
                     }
                 }
             }
         }
+        if shown.iter().filter(|(.., tool)| !tool["type"].as_str().is_some_and(is_hosted)).count() > MAX_TOOLS
+        {
+            let message = format!("there are more functions than the limit of {MAX_TOOLS}");
+            return Err(ApiError::bad_request("array_above_max_length", "tools", message));
+        }
+        let mut toolbox = Self::default();
+        shown.into_iter().try_for_each(|(param, namespace, tool)| toolbox.add(param, namespace, tool))?;
         Ok(toolbox)
     }
 
-    fn add(
-        &mut self,
-        param: String,
-        namespace: Option<Namespace>,
-        tool: &Value,
-        is_found: bool,
-    ) -> Result<(), ApiError> {
+    fn add(&mut self, param: String, namespace: Option<Namespace>, tool: &Value) -> Result<(), ApiError> {
         self.num_copied_bytes += namespace.map_or(0, |it| it.name.len() + it.description.map_or(0, str::len));
         let (kind, mut function) = match read_at::<Kind>(&param, tool)?.kind {
             "function" => (ToolKind::Function, conversation::function(read_at(&param, tool)?)),
@@ -183,13 +186,6 @@ impl Toolbox {
         function.name = origin.qualified_name();
         function.description =
             conversation::joined(namespace.and_then(|it| it.description), function.description.as_deref());
-        if is_found && self.tools.iter().any(|known| known.name == function.name) {
-            return Ok(());
-        }
-        if self.tools.len() == MAX_TOOLS {
-            let message = format!("there are more functions than the limit of {MAX_TOOLS}");
-            return Err(ApiError::bad_request("array_above_max_length", "tools", message));
-        }
         self.tools.push(function);
         self.origins.push(origin);
         Ok(())
