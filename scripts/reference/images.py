@@ -33,8 +33,8 @@ MARKERS = [
 VOCABULARY = {token: index for index, token in enumerate(MARKERS + LETTERS)}
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {% if message.content is string %}{{ message.content }}"
-    "{% else %}{% for part in message.content %}{{ part.text if part.type == 'text' else 'MARKER' }}{% endfor %}"
-    "{% endif %}<end>{% endfor %}assistant:"
+    "{% else %}{% for part in message.content %}{{ part.text if part.type == 'text' else 'MARKER' }}"
+    "{% endfor %}{% endif %}<end>{% endfor %}assistant:"
 )
 ORIENTATION = 0x0112
 

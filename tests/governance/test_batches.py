@@ -173,7 +173,7 @@ def test_an_erasure_takes_one_persons_lines_and_results_even_while_they_run(gove
         line("other", "echidna", user="caio-4"),
     ]
     batch = start(client, lines)
-    when(client, batch, lambda now: now.request_counts.completed == 2)
+    when(client, batch, lambda now: now.request_counts.completed >= 2)
     exported = shared.lines("audit", "export", "--subject", "lia-3")
     assert lines[0] + "\n" in [
         it["content"].get("input") for it in exported if it["kind"] == "stored_response"

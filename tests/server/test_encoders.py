@@ -62,9 +62,14 @@ def test_a_marker_in_a_document_is_text(encoders):
     assert tokens[0] == tokens[1]
 
 
-def test_each_encoder_has_the_threads_that_it_is_given(encoders):
-    names = [it.read_text() for it in Path(f"/proc/{encoders.process.pid}/task").glob("*/comm")]
-    assert names.count("encoder\n") == 2
+def test_each_encoder_has_the_threads_that_it_is_given(encoders, start):
+    def num_helpers(server):
+        """The thread that asks for the work is the first."""
+        names = [it.read_text() for it in Path(f"/proc/{server.process.pid}/task").glob("*/comm")]
+        return sum(name.startswith("compute") for name in names)
+
+    with start("--rerank-model", TINY, "--threads", 4) as server:
+        assert (num_helpers(encoders), num_helpers(server)) == (0, 3)
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def png_header(width, height):
         (["data:image/svg+xml,<svg/>"], "data URL"),
         (["shapes.png"], "neither"),
         ([data_url("shapes.png")] * 101, "100 images"),
-        ([data_url("sign.png")] * 10, "context_length_exceeded"),
+        ([data_url("sign.png")] * 10, "maximum context length"),
     ],
 )
 def test_a_bad_image_is_refused_with_its_cause(qwen, urls, words):

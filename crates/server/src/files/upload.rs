@@ -8,7 +8,7 @@ use axum::body::BodyDataStream;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use multer::{Constraints, Field, Multipart, SizeLimit};
 use pavio_ledger::{Change, Object, ObjectKind, Secret, Timestamp};
 use serde_json::{Value, json};
@@ -92,10 +92,11 @@ async fn receive(
         .whole_stream(MAX_FILE_BYTES as u64 + MAX_FIELD_BYTES)
         .per_field(MAX_FIELD_BYTES)
         .for_field("file", u64::MAX);
-    // The reader takes all that is ready, so it is given one chunk at a time.
-    let chunks = chunks.then(|chunk| async {
+    // The reader takes all that is ready, and fails if the end comes together with the first boundary. So it is given one
+    // thing at a time.
+    let chunks = stream::unfold(chunks, |chunks| async {
         tokio::task::yield_now().await;
-        chunk
+        chunks.next().await.map(|chunk| (chunk, chunks))
     });
     let mut form = Multipart::with_constraints(chunks, boundary, Constraints::new().size_limit(limits));
     let _memory = app.memory.receiving.take(call.scope(), MAX_BODY_BYTES).await;

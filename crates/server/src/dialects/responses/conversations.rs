@@ -58,8 +58,9 @@ fn new_items(body: &Body, earlier: &[Value]) -> Result<Vec<Value>, ApiError> {
         give_ids(earlier, &mut items);
         input::text_within_limits(earlier.iter().chain(&items)).map(|_| items)
     };
-    read().map_err(|error: ApiError| {
+    read().map_err(|mut error: ApiError| {
         let param = error.param.as_deref().unwrap_or_default().replacen("input", "items", 1);
+        error.message = error.message.replacen("`input", "`items", 1);
         error.with_param(param)
     })
 }
