@@ -55,7 +55,7 @@ def test_the_catalog_says_what_fits_and_what_is_downloaded(check, smollm2, tmp_p
 
     card = listing("--gpu-memory=23GiB")
     assert [name for name, model in card.items() if model["default"]] == ["qwen3.5-27b"]
-    assert card["gpt-oss-20b"]["fits"] and not card["qwen3-30b-a3b"]["fits"]
+    assert card["gpt-oss-20b"]["fits"] and card["qwen3.5-35b-a3b"]["fits"] and not card["gemma-4-31b"]["fits"]
     assert card["smollm2-135m"]["downloaded"]
     assert not any(model["downloaded"] for model in listing(env={"HF_HUB_CACHE": str(tmp_path)}).values())
     assert "`pavio serve` runs qwen3.5-9b" in check("--gpu-memory=12GiB", command="models").stdout

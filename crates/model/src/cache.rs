@@ -236,6 +236,12 @@ impl KvCache {
 
     /// Overwrites blocks with zeros.
     pub fn wipe(&mut self, blocks: &[u32]) -> Result<()> {
+        // They may be of the same tokens, and no later step reads them.
+        if let Some(HiddenStates { of_step, of_guesses, given }) =
+            self.hidden_states.as_ref().filter(|_| !blocks.is_empty())
+        {
+            [of_step, of_guesses, given].into_iter().try_for_each(|states| states.scale(0.0))?;
+        }
         self.stores.iter_mut().try_for_each(|store| store.wipe(blocks))
     }
 

@@ -75,13 +75,16 @@ impl CallRules<'_> {
             start += " | EMPTY";
         }
         let after_name = Vec::from_iter(syntax.after_name.iter().map(|text| literal(text))).join(" | ");
+        // gpt-oss writes no spaces, and its template shows it past calls with them.
+        let spacing =
+            if self.format == ToolFormat::Harmony { Spacing::OneLineOrTight } else { Spacing::OneLine };
         let mut calls = Vec::new();
         for (index, (tool, schema)) in schemas.enumerate() {
             let name = format!("arguments_{index}");
             lark.rule(&format!("NAME_{index}"), &format!("{} ({after_name})", literal(&tool.name)))?;
             calls.push(format!("NAME_{index} {name}"));
             match &syntax.arguments {
-                Arguments::Json => lark.json(&name, schema, tool.strict, Spacing::OneLine)?,
+                Arguments::Json => lark.json(&name, schema, tool.strict, spacing)?,
                 Arguments::Tagged(tags) => tagged::write(lark, &name, schema, tool, tags)?,
                 Arguments::Marked => marked::write(lark, &name, schema, tool.strict)?,
             }

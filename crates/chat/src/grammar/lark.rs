@@ -31,6 +31,8 @@ pub(super) enum Spacing {
     /// A space after each comma and colon, as `json.dumps` writes it. With no choice of layout, all that lies between
     /// two values is forced, and costs no step of the model.
     OneLine,
+    /// That, or no space at all.
+    OneLineOrTight,
 }
 
 #[derive(Default)]
@@ -71,6 +73,9 @@ impl Lark {
             Spacing::Free => json!({"whitespace_pattern": r" |\n{1,2}[ \t]{0,40}"}),
             Spacing::OneLine => {
                 json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "})
+            }
+            Spacing::OneLineOrTight => {
+                json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"})
             }
         };
         options["lenient"] = (!strict).into();

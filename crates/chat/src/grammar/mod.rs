@@ -42,7 +42,7 @@ use lark::{Lark, Spacing, TOO_COMPLEX};
 use matcher::ScopeMemory;
 pub(crate) use matcher::{Grammar, Matcher};
 use schema::Schema;
-pub(crate) use tagged::ValueKind;
+pub(crate) use tagged::{NULLS, PYTHON_WORDS, ValueKind};
 
 use crate::vocabulary::Vocabulary;
 use crate::{Cancellation, RequestError, ResponseFormat, TextGrammar, validate};

@@ -8,16 +8,23 @@ use serde_json::{Value, json};
 use super::lark::{Lark, Spacing};
 use super::literal;
 use super::parts::{has_only, properties, resolve, standalone};
+use super::schema::COMBINATORS;
 use super::text::terminal;
 use crate::Tool;
 use crate::format::Tags;
 use crate::json::long_integer;
 
+/// Qwen3.5's template writes a past call's values as Python prints them, and so the model does too.
+pub(crate) const NULLS: [&str; 2] = ["null", "None"];
+/// Each of Python's words, with JSON's and with its type.
+pub(crate) const PYTHON_WORDS: [(&str, &str, &str); 3] =
+    [("True", "true", "boolean"), ("False", "false", "boolean"), ("None", "null", "null")];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ValueKind {
     /// A bare string.
     Text,
-    /// A bare string, unless it reads `null`.
+    /// A bare string, unless it is one of [`NULLS`].
     TextOrNull,
     /// Anything else. A string with a pattern, format or length is quoted too, so that these are enforced.
     Json,
@@ -77,7 +84,7 @@ pub(super) fn write(
         let value = match strings(schema, root) {
             Some(Strings { choices: None, .. }) => format!("{name}_text"),
             Some(Strings { choices: Some(choices), nullable }) => {
-                let choices = choices.into_iter().chain(nullable.then_some("null"));
+                let choices = choices.into_iter().chain(NULLS.into_iter().filter(|_| nullable));
                 let choices: Vec<_> =
                     choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
                 lark.rule(&value_name, &choices.join(" | "))?;
@@ -85,7 +92,9 @@ pub(super) fn write(
             }
             None => {
                 lark.json(&value_name, &standalone(schema, root), tool.strict, Spacing::OneLine)?;
-                format!("{value_name} {end}")
+                let words = PYTHON_WORDS.iter().filter(|(_, word, kind)| allows(schema, root, word, kind));
+                let spellings = [value_name].into_iter().chain(words.map(|(python, ..)| literal(python)));
+                format!("({}) {end}", Vec::from_iter(spellings).join(" | "))
             }
         };
         let tag = literal(&[tags.before_key, key, tags.after_key].concat());
@@ -96,6 +105,22 @@ pub(super) fn write(
         sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
     }
     lark.rule(name, &format!("\"\" {}", sequence.join(" ")))
+}
+
+/// Whether a schema, or one of its alternatives, plainly allows the JSON `word` of type `kind`.
+fn allows(schema: &Value, root: &Value, word: &str, kind: &str) -> bool {
+    let (schema, value) = (resolve(schema, root), word.parse::<Value>().expect("it is JSON"));
+    let is_among =
+        |listed: &Value, it: &Value| listed == it || listed.as_array().is_some_and(|all| all.contains(it));
+    let plainly = |schema: &Value| {
+        let is_combined = COMBINATORS.iter().any(|keyword| schema.get(keyword).is_some());
+        is_among(&schema["type"], &kind.into())
+            && !is_combined
+            && schema.get("const").is_none_or(|only| *only == value)
+            && schema.get("enum").is_none_or(|listed| is_among(listed, &value))
+    };
+    let alternatives = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]));
+    plainly(schema) || alternatives.is_some_and(|all| all.iter().any(|it| plainly(resolve(it, root))))
 }
 
 fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
@@ -126,8 +151,9 @@ fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {
     let choices = values.iter().filter(|value| !value.is_null()).map(|value| value.as_str());
     let choices: Vec<_> = choices.collect::<Option<_>>()?;
     // A bare choice must not read as null, hold a line that could close its tag, or stand for a number.
+    let is_null = |choice: &str| choice == "null" || nullable && NULLS.contains(&choice);
     let is_plain =
-        |choice: &&str| *choice != "null" && !choice.contains('\n') && long_integer(choice).is_none();
+        |choice: &&str| !is_null(choice) && !choice.contains('\n') && long_integer(choice).is_none();
     (!choices.is_empty() && choices.iter().all(is_plain))
         .then_some(Strings { choices: Some(choices), nullable })
 }

@@ -9,7 +9,7 @@ use super::marked::MarkedCursor;
 use super::parser::add;
 use super::watch::Watch;
 use crate::format::{Arguments, GAP, Tags};
-use crate::grammar::{CallGrammar, ValueKind};
+use crate::grammar::{CallGrammar, NULLS, PYTHON_WORDS, ValueKind};
 
 #[derive(Default)]
 enum State {
@@ -28,7 +28,7 @@ enum State {
 pub(super) struct CallReader {
     state: State,
     watch: Watch,
-    /// The name or key being read, or a value that may yet be `null`.
+    /// The name or key being read, or the start of a value that may yet be null or one of Python's words.
     word: String,
     name: String,
     num_calls: usize,
@@ -143,18 +143,27 @@ impl CallReader {
             json[usize::from(!opens)..json.len() - usize::from(!has_ended)].to_owned()
         };
         match kind {
-            ValueKind::Json => text,
+            ValueKind::Json => {
+                // No JSON starts with a capital.
+                let is_first = self.word.is_empty();
+                self.word.extend(text.chars().next().filter(|_| is_first));
+                let python = PYTHON_WORDS.iter().find(|(python, ..)| self.word == python[..1]);
+                if has_ended {
+                    self.word.clear();
+                }
+                python.map_or(text, |(_, word, _)| if has_ended { word } else { "" }.to_owned())
+            }
             ValueKind::Text => quoted(text, false),
             ValueKind::TextOrNull => {
                 self.word += &text;
-                if !has_ended && "null".starts_with(&self.word) {
+                if !has_ended && NULLS.iter().any(|null| null.starts_with(&self.word)) {
                     return String::new();
                 }
                 if !has_ended {
                     self.state = State::Value(ValueKind::Text);
                 }
                 let word = std::mem::take(&mut self.word);
-                if word == "null" { word } else { quoted(word, true) }
+                if NULLS.contains(&&*word) { "null".to_owned() } else { quoted(word, true) }
             }
         }
     }

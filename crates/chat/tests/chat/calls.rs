@@ -395,3 +395,35 @@ fn marked_arguments_nest_and_fall_back_on_json() {
         assert!(call(wrong).is_err(), "{wrong}");
     }
 }
+
+#[test]
+fn tagged_values_may_be_spelt_as_python_prints_them_where_the_schema_allows() {
+    let properties = json!({
+        "flag": {"type": "boolean"}, "maybe": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "note": {"type": ["string", "null"]}, "sure": {"type": "boolean", "const": true}, "text": {"type": "string"},
+    });
+    let request = Conversation { tools: vec![tool("f", json!({"properties": properties}))], ..ask("Hi") };
+    let call = |key: &str, value: &str| {
+        let text = format!(
+            "<tool_call>\n<function=f>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        );
+        write(model_for(ToolFormat::QwenXml), &request, &text)
+            .map(|reply| reply.json_calls()[0].1[key].to_string())
+    };
+    for (key, written, read) in [
+        ("flag", "True", "true"),
+        ("flag", "False", "false"),
+        ("flag", "true", "true"),
+        ("maybe", "None", "null"),
+        ("note", "None", "null"),
+        ("note", "Nonetheless", "\"Nonetheless\""),
+        ("text", "None", "\"None\""),
+    ] {
+        assert_eq!(call(key, written).unwrap(), read);
+    }
+    assert!(
+        [("flag", "None"), ("maybe", "True"), ("sure", "False")]
+            .iter()
+            .all(|(key, value)| call(key, value).is_err())
+    );
+}

@@ -41,6 +41,13 @@ fn a_call_names_its_recipient_before_or_after_its_channel() {
 }
 
 #[test]
+fn arguments_may_have_no_spaces() {
+    let text = format!(r#"{THOUGHT}<|channel|>commentary to=functions.f<|message|>{{"a":"b","c":[1,2]}}"#);
+    let reply = write(model("channels"), &with_tool(ask("Hi")), &text).unwrap();
+    assert_eq!(reply.json_calls(), [("f", json!({"a": "b", "c": [1, 2]}))]);
+}
+
+#[test]
 fn only_a_header_that_the_request_allows_may_come() {
     for text in [
         "Hello",

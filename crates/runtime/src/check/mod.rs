@@ -69,6 +69,20 @@ impl Check {
         if !are_weights_sound {
             return Ok(());
         }
+        let here = Capacity::of(&backend)?;
+        let mut planned =
+            self.gpu_bytes.map_or(here, |free_bytes| Capacity { is_gpu: true, free_bytes, ..here });
+        match model.plan_vision(&backend, &mut planned) {
+            Ok(Some(size)) => {
+                report.line("images", Level::Fine, format_args!("a vision tower of about {size}"))
+            }
+            Ok(None) => {}
+            Err(error) => report.line("images", Level::Note, format_args!("it takes none: {error}")),
+        }
+        model.add_draft_head(&checkpoint, planned);
+        if model.config.has_draft_head() {
+            report.line("drafts", Level::Fine, "it has a draft head, which --no-speculation leaves out");
+        }
         let base = model.adapter_base(if self.reference.is_some() {
             model.quantized(checkpoint)?
         } else {
@@ -83,8 +97,6 @@ impl Check {
         }
 
         let adapter_bytes = adapters.iter().map(|it| it.weights.device_bytes(model.precision)).sum();
-        let here = Capacity::of(&backend)?;
-        let planned = self.gpu_bytes.map_or(here, |free_bytes| Capacity { is_gpu: true, free_bytes, ..here });
         check_memory(report, &model, planned.less(adapter_bytes));
 
         if let Some(reference) = self.reference.filter(|_| adapters.len() == num_adapters) {

@@ -23,7 +23,10 @@ extern __shared__ __align__(16) u8 staging[];
 // For each row of a tile: its layer's window, and as many keys again as it sees ahead. Wide heads leave no registers for them.
 INLINE u32& tile_window(u32 half) {
   __shared__ u32 windows[MAX_TILE_WARPS * WARP_ROWS];
-  return windows[threadIdx.x / 4 * 2 + half];
+  // Read anew each time, or the compiler would keep the address in a register.
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return windows[thread / 4 * 2 + half];
 }
 
 // A lane's share of a warp's rows: parts of row lane / 4, and of the row 8 below it.
