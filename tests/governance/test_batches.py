@@ -6,7 +6,7 @@ import signal
 import openai
 import pytest
 from batches import client_of, cost, ended, line, results, start, when
-from folder import CHAT, MODEL, PRICED, SCRIPTED, SMALL, chat, ok
+from folder import CHAT, MODEL, PRICED, SCRIPTED, SMALL, chat, eventually, ok
 from openai.types import Batch
 from openai.types.chat import ChatCompletion
 
@@ -111,6 +111,29 @@ def test_a_budget_is_spent_and_never_passed(governed, shared):
     assert (batch.request_counts.completed, shared.spent(key)) == (5, 5 * each)
     codes = [it["response"]["body"]["error"]["code"] for it in results(client, batch.error_file_id)]
     assert codes == ["insufficient_quota"] * 7
+
+
+@pytest.mark.parametrize("budget", [700, 3000, 20_000])
+def test_a_batch_leaves_its_keys_other_requests_room_in_the_budget(governed, shared, budget):
+    key = shared.key("--budget", budget)
+    client = client_of(governed, key)
+    batch = start(client, [line(f"n{n}", max_tokens=None, ignore_eos=True) for n in range(40)])
+    eventually(lambda: governed.health()["num_running"])
+    ok(chat(governed, key, max_tokens=None))
+    ended(client, client.batches.cancel(batch.id))
+    assert shared.spent(key) <= budget
+
+
+def test_a_batchs_responses_take_no_room_from_conversations(serve, fresh):
+    body = {"model": MODEL, "input": "Hi", "max_output_tokens": 1}
+    lines = [
+        json.dumps({"custom_id": f"n{n}", "method": "POST", "url": "/v1/responses", "body": body})
+        for n in range(3)
+    ]
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
+        batch = ended(server.client, start(server.client, lines, "/v1/responses"))
+        response_id = results(server.client, batch.output_file_id)[0]["response"]["body"]["id"]
+        assert server.http.get(f"/v1/responses/{response_id}").status_code == 404
 
 
 def test_cancelling_keeps_and_bills_only_what_was_answered(governed, shared):

@@ -2,7 +2,7 @@
 
 import openai
 import pytest
-from batches import client_of
+from batches import client_of, line
 from pictures import FOLDER, data_url, encoded
 
 
@@ -31,3 +31,21 @@ def test_it_is_logged_only_in_full_and_goes_with_its_subject(serve, fresh):
         assert list(client.files.list()) == [his] and not fresh.holds(sample)
         with pytest.raises(openai.NotFoundError):
             client_of(server, keys["full"]).responses.retrieve(response.id)
+
+
+def test_a_file_goes_with_whoever_named_it_even_if_no_model_saw_it(governed, shared):
+    client = client_of(governed, shared.key())
+    files = [client.files.create(file=FOLDER / "shapes.png", purpose="vision") for _ in range(4)]
+    contents = [[{"type": "input_image", "file_id": it.id}] for it in files]
+    with pytest.raises(openai.NotFoundError):
+        look(client, "eva-5", file_id=files[0].id)
+    client.conversations.create(
+        items=[{"role": "user", "content": contents[1]}], extra_body={"user": "eva-5"}
+    )
+    unrun = client.files.create(
+        file=("a.jsonl", line("a", contents[2], user="eva-5").encode()), purpose="batch"
+    )
+    with pytest.raises(openai.NotFoundError):
+        look(governed.client, "eva-5", file_id=files[3].id)
+    shared.run("audit", "erase", "--subject", "eva-5")
+    assert list(client.files.list()) == [unrun, files[3]], "another key cannot tie it"

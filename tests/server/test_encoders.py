@@ -51,7 +51,8 @@ def test_xlm_roberta_embeds_and_scores_as_in_sentence_transformers(encoders, sta
     ]
     assert vectors == [pytest.approx(vector, abs=2e-5) for vector in REFERENCE["vectors"]]
     assert encoders.http.get(f"/v1/models/{TINY.name}").json()["max_model_len"] == 200
-    with start("--rerank-model", TINY) as server:
+    with start("--rerank-model", TINY, "--rerank-name", "rerank-*") as server:
+        assert rerank(server, model="rerank-v3.5").status_code == 200
         assert_ranks_as_expected(server, TINY.name)
 
 

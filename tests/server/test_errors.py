@@ -37,7 +37,7 @@ REFUSALS = [
     (CHAT, {"messages": user([{"type": "text"}])}, "messages[0].content[0].text", MISSING),
     (
         CHAT,
-        {"messages": user([{"type": "image_url", "image_url": {}}])},
+        {"messages": user([{"type": "input_audio", "input_audio": {}}])},
         "messages[0].content[0]",
         UNSUPPORTED,
     ),
@@ -107,7 +107,7 @@ REFUSALS = [
     (RESPONSES, {"input": None}, "input", MISSING),
     (RESPONSES, {"input": []}, "input", "empty_array"),
     (RESPONSES, {"input": ["Hi"]}, "input[0]", INVALID),
-    (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0]", UNSUPPORTED),
+    (RESPONSES, {"input": user([{"type": "input_file"}])}, "input[0].content[0]", UNSUPPORTED),
     (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input[0].type", UNSUPPORTED),
     (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", MISSING),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "item_not_found"),

@@ -105,6 +105,7 @@ def test_every_dialect_takes_data_a_file_and_a_listed_url(qwen, sites):
     url, expected = f"http://{sites[0].host}/to//shapes.png", CASE["text"]
     options = {"model": qwen.model, "extra_body": {"temperature": 0, "logit_bias": NO_MARKERS}}
     assert chat(qwen, image_part(url)).choices[0].message.content == expected
+    assert chat(qwen, {"type": "file", "file": {"file_id": file_id}}).choices[0].message.content == expected
     for source in [{"image_url": data_url("shapes.png")}, {"image_url": url}, {"file_id": file_id}]:
         content = [{"type": "input_image"} | source, {"type": "input_text", "text": QUESTION}]
         response = qwen.client.responses.create(
@@ -117,6 +118,9 @@ def test_every_dialect_takes_data_a_file_and_a_listed_url(qwen, sites):
     assert later.usage.input_tokens > CASE["prompt_tokens"]
 
     client = anthropic.Anthropic(base_url=qwen.root, api_key="unused", max_retries=0)
+    uploaded = client.beta.files.upload(file=FOLDER / "shapes.png")
+    file_id = client.beta.files.retrieve_metadata(uploaded.id).id
+    assert (uploaded.type, uploaded.size_bytes) == ("file", (FOLDER / "shapes.png").stat().st_size)
     sources = [{"type": "base64", "media_type": "image/png", "data": encoded("shapes.png")}]
     for source in [*sources, {"type": "url", "url": url}, {"type": "file", "file_id": file_id}]:
         messages = [

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use pavio_api::Price;
 use rust_decimal::Decimal;
 
+use crate::BATCH_PREFIX;
 use crate::Error;
 use crate::database::Connection;
 use crate::keys::{self, month};
@@ -21,6 +22,25 @@ pub struct Quote {
     pub max_tokens: Vec<u64>,
     /// Whether the client left the length open, so that a shorter reply will do.
     pub may_shorten: bool,
+    /// Whether it is a line of a batch. Those leave half of a budget to the key's other requests.
+    pub is_background: bool,
+}
+
+impl Quote {
+    /// What `money` allows it.
+    fn within(&self, money: Decimal) -> Result<Grant, Shortfall> {
+        let wanted = self.max_tokens.iter().copied().max().unwrap_or(0);
+        let output_tokens = |limit: u64| self.max_tokens.iter().map(|&tokens| tokens.min(limit)).sum::<u64>();
+        let max_tokens = match self.price.output_within(money, self.input_tokens) {
+            None => return Err(Shortfall::Spent { left: money, max_tokens: 0 }),
+            Some(affordable) if affordable >= output_tokens(wanted) => wanted,
+            Some(affordable) => match affordable / self.max_tokens.len() as u64 {
+                share if share > 0 && self.may_shorten => share,
+                share => return Err(Shortfall::Spent { left: money, max_tokens: share }),
+            },
+        };
+        Ok(Grant { max_tokens, amount: self.price.cost(self.input_tokens, output_tokens(max_tokens)) })
+    }
 }
 
 /// Why nothing was reserved.
@@ -55,27 +75,31 @@ pub(crate) async fn grant(
         return Ok(Err(Shortfall::Currency(currency)));
     }
     let left = (budget - key.spent).max(Decimal::ZERO).normalize();
-    let output_tokens = |limit: u64| quote.max_tokens.iter().map(|&tokens| tokens.min(limit)).sum::<u64>();
-    let limit = match quote.price.output_within(left, quote.input_tokens) {
-        None => return Ok(Err(Shortfall::Spent { left, max_tokens: 0 })),
-        Some(affordable) if affordable >= output_tokens(wanted) => wanted,
-        Some(affordable) => match affordable / quote.max_tokens.len() as u64 {
-            share if share > 0 && quote.may_shorten => share,
-            share => return Ok(Err(Shortfall::Spent { left, max_tokens: share })),
-        },
+    let alone = match quote.within(left) {
+        Ok(grant) => grant,
+        Err(shortfall) => return Ok(Err(shortfall)),
     };
 
-    let held = sqlx::query_scalar(
-        "SELECT amount FROM reservations JOIN servers ON servers.id = server
+    let select = sqlx::query_as(
+        "SELECT amount, run FROM reservations JOIN servers ON servers.id = server
          WHERE key_name = $1 AND heartbeat >= $2",
     );
-    let held: Vec<String> = held.bind(&quote.key).bind(alive_since()).fetch_all(&mut *connection).await?;
-    let held: Decimal = held.iter().map(|amount| stored_amount(amount)).sum::<Result<_, _>>()?;
-    let amount = quote.price.cost(quote.input_tokens, output_tokens(limit));
-    if held + amount > left {
-        return Ok(Err(Shortfall::Reserved));
+    let reservations: Vec<(String, Option<String>)> =
+        select.bind(&quote.key).bind(alive_since()).fetch_all(connection).await?;
+    let (mut held, mut held_by_batches) = (Decimal::ZERO, Decimal::ZERO);
+    for (amount, run) in reservations {
+        let amount = stored_amount(&amount)?;
+        held += amount;
+        held_by_batches +=
+            if run.is_some_and(|run| run.starts_with(BATCH_PREFIX)) { amount } else { Decimal::ZERO };
     }
-    Ok(Ok(Grant { max_tokens: limit, amount }))
+    let grant = match quote.is_background {
+        // Its turn comes at the latest when nothing else runs.
+        true if held.is_zero() => Some(quote.within(left / Decimal::TWO).unwrap_or(alone)),
+        true => Some(alone).filter(|grant| held_by_batches + grant.amount <= left / Decimal::TWO),
+        false => quote.within((left - held_by_batches).max(Decimal::ZERO)).ok(),
+    };
+    Ok(grant.filter(|grant| held + grant.amount <= left).ok_or(Shortfall::Reserved))
 }
 
 pub(crate) async fn charge(

@@ -18,6 +18,7 @@ pub enum Change {
         details: String,
         expires: Option<Timestamp>,
     },
+    Tie(Tie),
     /// Hides a file, and leaves it to the next sweep.
     Withdraw(String),
     /// Lets any server run the batch that has this id. The part holds its secret.
@@ -33,6 +34,7 @@ impl Change {
         match self {
             Self::Store(row) | Self::Answer(LineResult { row, .. }) => Some((&row.subjects, row.time)),
             Self::Edit(edit) => Some((&edit.subjects, edit.time)),
+            Self::Tie(tie) => Some((&tie.subjects, tie.time)),
             _ => None,
         }
     }
@@ -46,6 +48,16 @@ impl Change {
     pub(crate) fn frees_space(&self) -> bool {
         matches!(self, Self::Delete(_) | Self::Withdraw(_))
     }
+}
+
+/// Lets an erasure of any of these subjects take a whole file.
+#[derive(Clone, Debug)]
+pub struct Tie {
+    /// Without its secret.
+    pub file: String,
+    pub key: String,
+    pub subjects: Subjects,
+    pub time: Timestamp,
 }
 
 /// It applies to the version that is there at its commit, so two at once lose nothing.

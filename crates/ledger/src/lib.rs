@@ -61,7 +61,7 @@ mod verify;
 pub use adapters::{AdapterChange, AdapterVersion};
 pub use batches::{Progress, Unfinished};
 pub use budget::{Quote, Shortfall};
-pub use change::{Change, ConversationEdit, Edit, Ending, LineResult, NewObject, ObjectKind};
+pub use change::{Change, ConversationEdit, Edit, Ending, LineResult, NewObject, ObjectKind, Tie};
 pub use checkpoint::Checkpoint;
 pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Receipt};
@@ -87,6 +87,8 @@ pub use trail::Filter;
 pub use usage::{Comparison, Usage, UsageFilter, UsageRow};
 pub use verify::{Fault, Verdict};
 
+/// How a batch's id starts, and so the run of its lines.
+pub const BATCH_PREFIX: &str = "batch_";
 /// Stands in a record for the key's name when the operator acted on the folder directly. No key can have it.
 pub const COMMAND_LINE: &str = "(command line)";
 /// The same, when a server acted by itself.

@@ -10,7 +10,7 @@ use crate::database::{Connection, RESPONSE_IS_HELD, Row, now, timestamp};
 use crate::responses::being_erased;
 use crate::seal::OVERHEAD_BYTES;
 use crate::{
-    Change, Error, Ledger, NewObject, ObjectKind, Part, SealedResponse, Secret, StoredResponse, Subjects,
+    Error, Ledger, NewObject, ObjectKind, Part, SealedResponse, Secret, StoredResponse, Subjects, Tie,
 };
 
 /// The place of a part that has no bytes, and only names subjects with whom the whole file is erased.
@@ -56,13 +56,6 @@ impl Owner {
             head: SealedResponse { is_of_object: true, ..head.seal(secret, false) },
             wrapped_secret: self.list_secret.wrap(id, secret),
         }
-    }
-
-    pub fn tie(&self, file: &str, secret: &Secret, subjects: Subjects) -> Change {
-        let part =
-            Part { place: TIE, time: Timestamp::now(), subjects, bytes: Vec::new(), remark: String::new() };
-        let id = format!("{file}.{}", hex::encode(rand::random::<[u8; 8]>()));
-        Change::Store(SealedResponse { id, ..part.seal(file, &self.key, secret, false) })
     }
 }
 
@@ -128,6 +121,29 @@ pub(crate) async fn complete(
         sqlx::query("UPDATE objects SET details = $2, expires = $3 WHERE id = $1 AND details IS NULL");
     update.bind(id).bind(details).bind(expires.map(Timestamp::as_millisecond)).execute(connection).await?;
     Ok(())
+}
+
+/// The row to store for a tie, unless its key has no such file or the file has that tie already.
+pub(crate) async fn row_for(
+    connection: &mut Connection,
+    Tie { file, key, subjects, time }: &Tie,
+) -> Result<Option<SealedResponse>, Error> {
+    let select = sqlx::query(
+        "SELECT 1 FROM objects WHERE id = $1 AND key_name = $2 AND kind = $3
+             AND NOT EXISTS (SELECT 1 FROM responses WHERE parent = $1 AND place = $4 AND subjects = $5)",
+    );
+    let select = select.bind(file).bind(key).bind(ObjectKind::File.name()).bind(TIE).bind(subjects.stored());
+    Ok(select.fetch_optional(connection).await?.map(|_| {
+        let part = Part {
+            place: TIE,
+            time: *time,
+            subjects: subjects.clone(),
+            bytes: Vec::new(),
+            remark: String::new(),
+        };
+        let id = format!("{file}.{}", hex::encode(rand::random::<[u8; 8]>()));
+        SealedResponse { id, ..part.seal(file, key, &Secret::random(), false) }
+    }))
 }
 
 pub(crate) async fn withdraw(connection: &mut Connection, id: &str) -> Result<(), Error> {
@@ -240,12 +256,6 @@ impl Ledger {
         }
         parts.retain(|part| !part.subjects.contains_any(&erased));
         Ok(parts)
-    }
-
-    pub async fn is_tied(&self, file: &str, subjects: &Subjects) -> Result<bool, Error> {
-        let select =
-            sqlx::query("SELECT 1 FROM responses WHERE parent = $1 AND place = $2 AND subjects = $3 LIMIT 1");
-        Ok(select.bind(file).bind(TIE).bind(subjects.stored()).fetch_optional(&self.readers).await?.is_some())
     }
 
     pub(crate) async fn files_tied_to(&self, subject: &Subjects) -> Result<Vec<String>, Error> {

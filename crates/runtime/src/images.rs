@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use lru::LruCache;
 use pavio_chat::{Cancellation, Conversation, ImageSource, MAX_IMAGES, Output, RequestError};
 use pavio_engine::{ImageRun, TokenId};
-use pavio_model::vision::{Layout, Processor, Size, Tower};
+use pavio_model::vision::{Layout, Patches, Processor, Size, Tower};
 use sha2::{Digest, Sha256};
 
 use crate::{JobError, ServedModel, TokenizedJob};
@@ -44,6 +44,9 @@ pub(crate) struct PlacedImage {
     layout: Layout,
     /// Of each view.
     starts: Vec<usize>,
+    /// The views that have been encoded, and those that are left once it has been decoded.
+    encoded: Vec<Tensor>,
+    patches: Option<Box<dyn Iterator<Item = Patches> + Send + Sync>>,
 }
 
 /// A conversation as tokens.
@@ -101,6 +104,8 @@ impl ServedModel {
                 is_coarse: image.is_coarse,
                 layout,
                 starts: Vec::new(),
+                encoded: Vec::new(),
+                patches: None,
             }));
         }
         let prepared = self.chat.prepare(conversation)?;
@@ -154,62 +159,70 @@ impl Vision {
         num_tokens * self.width * size_of::<f32>()
     }
 
-    fn runs(
+    /// Encodes up to `max_views` more of an image's views, and gives its runs once it has them all.
+    fn advance(
         &self,
-        image: &PlacedImage,
+        image: &mut PlacedImage,
         scope: &str,
+        max_views: usize,
         cancellation: &Cancellation,
-    ) -> Result<Vec<ImageRun>, JobError> {
-        let hash = Sha256::new()
-            .chain_update([u8::from(image.is_coarse)])
-            .chain_update(&image.bytes)
-            .finalize()
-            .into();
-        let key = (scope.to_owned(), hash);
-        let cached = self.cache().views.get(&key).cloned();
-        let views = match cached {
-            Some(views) => views,
-            None => self.remember(key, self.encode(image, cancellation)?),
+    ) -> Result<Option<Vec<ImageRun>>, JobError> {
+        let hasher = Sha256::new().chain_update([u8::from(image.is_coarse)]).chain_update(&image.bytes);
+        let (key, grids) =
+            ((scope.to_owned(), hasher.finalize().into()), self.processor.grids(&image.layout));
+        if let Some(views) = self.cache().views.get(&key) {
+            return Ok(Some(self.runs(image, key.1, views)));
+        }
+        let mut patches = match image.patches.take() {
+            Some(patches) => patches,
+            None => Box::new(
+                self.processor
+                    .views(&image.bytes, &image.layout)
+                    .map_err(|error| refusal(&image.param, error))?,
+            ),
         };
+        for (grid, view) in grids[image.encoded.len()..].iter().take(max_views).zip(&mut patches) {
+            cancellation.check()?;
+            let embeddings = match &self.tower {
+                Some(tower) => tower.encode(&view),
+                None => Tensor::zeros((grid.area(), 1), DType::F32, &Device::Cpu),
+            };
+            image.encoded.push(
+                embeddings.map_err(|error| JobError::Failed(format!("the vision tower failed: {error}")))?,
+            );
+        }
+        if image.encoded.len() < grids.len() {
+            image.patches = Some(patches);
+            return Ok(None);
+        }
+        let runs = self.runs(image, key.1, &image.encoded);
+        self.remember(key, std::mem::take(&mut image.encoded));
+        Ok(Some(runs))
+    }
+
+    fn runs(&self, image: &PlacedImage, hash: [u8; 32], views: &[Tensor]) -> Vec<ImageRun> {
         let (habits, grids) = (self.processor.habits(), self.processor.grids(&image.layout));
-        let run = |((embeddings, grid), &start): ((Tensor, Size), &usize)| ImageRun {
+        let run = |((embeddings, grid), &start): ((&Tensor, Size), &usize)| ImageRun {
             positions: start..start + grid.area(),
             hash,
-            embeddings,
+            embeddings: embeddings.clone(),
             width: habits.has_coordinates.then_some(grid.width),
             is_indivisible: habits.see_each_other,
         };
-        Ok(views.into_iter().zip(grids).zip(&image.starts).map(run).collect())
+        views.iter().zip(grids).zip(&image.starts).map(run).collect()
     }
 
-    fn encode(&self, image: &PlacedImage, cancellation: &Cancellation) -> Result<Vec<Tensor>, JobError> {
-        let views = self
-            .processor
-            .views(&image.bytes, &image.layout)
-            .map_err(|error| refusal(&image.param, error))?;
-        let encode = |(patches, grid): (_, Size)| {
-            cancellation.check()?;
-            let embeddings = match &self.tower {
-                Some(tower) => tower.encode(&patches),
-                None => Tensor::zeros((grid.area(), 1), DType::F32, &Device::Cpu),
-            };
-            embeddings.map_err(|error| JobError::Failed(format!("the vision tower failed: {error}")))
-        };
-        views.zip(self.processor.grids(&image.layout)).map(encode).collect()
-    }
-
-    fn remember(&self, key: (String, [u8; 32]), views: Vec<Tensor>) -> Vec<Tensor> {
+    fn remember(&self, key: (String, [u8; 32]), views: Vec<Tensor>) {
         let size =
             |views: &[Tensor]| views.iter().map(|view| view.elem_count() * size_of::<f32>()).sum::<usize>();
         let mut cache = self.cache();
         cache.num_bytes += size(&views);
-        cache.num_bytes -= cache.views.put(key, views.clone()).map_or(0, |same| size(&same));
+        cache.num_bytes -= cache.views.put(key, views).map_or(0, |same| size(&same));
         while cache.num_bytes > CACHE_BYTES
             && let Some((_, oldest)) = cache.views.pop_lru()
         {
             cache.num_bytes -= size(&oldest);
         }
-        views
     }
 }
 
@@ -219,11 +232,15 @@ impl TokenizedJob {
         self.prompts.iter().any(|prompt| !prompt.images.is_empty())
     }
 
-    /// Decodes one image, and makes its embeddings. Blocking.
+    /// Makes the embeddings of one image, or in the background of one view, which is then all that others wait for. Blocking.
     pub fn encode_next_image(&mut self, cancellation: &Cancellation) -> Result<(), JobError> {
         let prompt = self.prompts.iter_mut().find(|prompt| !prompt.images.is_empty());
         if let Some((prompt, vision)) = prompt.zip(self.model.vision.as_ref().ok()) {
-            prompt.runs.extend(vision.runs(&prompt.images.remove(0), &self.scope, cancellation)?);
+            let max_views = if self.is_background { 1 } else { usize::MAX };
+            if let Some(runs) = vision.advance(&mut prompt.images[0], &self.scope, max_views, cancellation)? {
+                prompt.images.remove(0);
+                prompt.runs.extend(runs);
+            }
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ pub struct ServedEncoder<T> {
     pub name: String,
     pub aliases: Vec<String>,
     pub encoder: T,
+    pub precision: &'static str,
     pub fingerprint: String,
 }
 

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::app::App;
 use crate::error::ApiError;
-use crate::governance::Call;
+use crate::governance::{Call, files_named_in};
 use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_JSON_VALUES, MAX_METADATA_BYTES, MAX_TOKEN_IDS};
 
 /// How much of an unwanted body is read and dropped. Most clients read no reply until they have sent it all.
@@ -159,12 +159,13 @@ impl Body {
         let needed = BYTES_PER_BYTE * num_bytes
             + BYTES_PER_VALUE * scanned.num_values
             + BYTES_PER_TOKEN_ID * scanned.num_token_ids;
-        let (memory, call) = (app.memory.preparing.take(key, needed).await, call.clone());
+        let (memory, own_call) = (app.memory.preparing.take(key, needed).await, call.clone());
         let work = move |_: &_| {
             let body = Self::new(unwrap(fields(scanned)?)?, memory);
-            call.note_body(&body.fields).map(|()| body)
+            own_call.note_body(&body.fields).map(|()| (files_named_in(&body.fields), body))
         };
-        app.text_workers.run_for(key, work).await
+        let (files, body) = app.text_workers.run_for(key, work).await?;
+        call.tie_to_subjects(&files).await.map(|()| body)
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {

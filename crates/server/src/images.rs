@@ -123,6 +123,12 @@ pub async fn read_all(
     conversation: &mut Conversation,
 ) -> Result<Vec<Portion>, ApiError> {
     model.vision_for(conversation)?;
+    // Earlier turns may have brought more files, and more subjects.
+    let files = conversation.images().filter_map(|image| match &image.source {
+        ImageSource::File(id) => Some(id.clone()),
+        _ => None,
+    });
+    call.tie_to_subjects(&Vec::from_iter(files)).await?;
     let (mut memory, mut num_bytes) = (Vec::new(), 0);
     let deadline = tokio::time::Instant::now() + MAX_FETCH_TIME;
     for image in conversation.images_mut() {
@@ -156,14 +162,12 @@ fn too_large(param: &str) -> ApiError {
     )
 }
 
-/// The file becomes one about the request's subjects, so that it is erased with any of them.
 async fn read_file(app: &App, call: &Call, param: &str, id: &str, limit: usize) -> Result<Vec<u8>, ApiError> {
     let file = File::find(app, call, param, id).await?;
     if file.details.bytes > limit as u64 {
         return Err(too_large(param));
     }
     let (id, secret) = (&file.object.id, file.secret(param)?);
-    call.tie_to_subjects(id, secret).await?;
     let parts = app.governance.ledger.parts(id, secret, 0..i64::MAX).await?;
     Ok(Vec::from_iter(parts.into_iter().map(|Part { bytes, .. }| bytes)).concat())
 }

@@ -8,6 +8,7 @@ use crate::error::ApiError;
 
 #[derive(Deserialize)]
 pub struct Page {
+    #[serde(alias = "after_id")]
     after: Option<String>,
     limit: Option<usize>,
     #[serde(default)]

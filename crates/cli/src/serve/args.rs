@@ -46,6 +46,9 @@ pub struct Args {
     /// A cross-encoder for /v1/rerank, as a Hugging Face id[@REVISION] or a folder
     #[arg(long, value_name = "MODEL")]
     rerank_model: Option<String>,
+    /// Another name for it, such as rerank-v3.5, where * stands for any text; repeat it for more
+    #[arg(long, value_name = "NAME", requires = "rerank_model", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    rerank_name: Vec<String>,
     /// Answer from a JSON file of replies in place of MODEL's weights, to test clients
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
@@ -62,6 +65,7 @@ impl Args {
             embedding_model: self.embedding_model.clone(),
             embedding_names: self.embedding_name.clone(),
             rerank_model: self.rerank_model.clone(),
+            rerank_names: self.rerank_name.clone(),
             script: self.script.clone(),
             max_queue: self.max_queue,
             speculates: !self.no_speculation,

@@ -88,6 +88,11 @@ impl Commit<'_> {
             Change::Complete { id, details, expires } => {
                 objects::complete(connection, id, details, *expires).await?
             }
+            Change::Tie(tie) => {
+                if let Some(row) = objects::row_for(connection, tie).await? {
+                    self.store(&row).await?;
+                }
+            }
             Change::Withdraw(id) => objects::withdraw(connection, id).await?,
             Change::Queue(id, secret) => {
                 batches::insert(connection, id).await?;

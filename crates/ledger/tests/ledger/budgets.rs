@@ -17,7 +17,15 @@ async fn with_budget(budget: u32, monthly: bool) -> Fixture {
 
 fn quote(input_tokens: u64, max_tokens: &[u64], may_shorten: bool) -> Quote {
     let (key, currency) = ("k".into(), "BRL".into());
-    Quote { key, price: price(), currency, input_tokens, max_tokens: max_tokens.to_vec(), may_shorten }
+    Quote {
+        key,
+        price: price(),
+        currency,
+        input_tokens,
+        max_tokens: max_tokens.to_vec(),
+        may_shorten,
+        is_background: false,
+    }
 }
 
 async fn reserve(recorder: &Recorder, id: impl ToString, quote: Quote) -> Result<u64, Shortfall> {

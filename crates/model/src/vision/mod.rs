@@ -133,7 +133,7 @@ fn over(mut defaults: Value, written: &Value) -> Value {
     defaults
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 struct Colours {
     resample: Filter,
     rescale_factor: f32,
@@ -215,7 +215,11 @@ impl Processor {
     }
 
     /// Decodes an image, and gives the patches of each view as they are asked for. Blocking.
-    pub fn views(&self, image: &[u8], layout: &Layout) -> Result<impl Iterator<Item = Patches>, ImageError> {
+    pub fn views(
+        &self,
+        image: &[u8],
+        layout: &Layout,
+    ) -> Result<impl Iterator<Item = Patches> + use<>, ImageError> {
         let filter = self.colours.resample;
         let whole = layout
             .sizes
@@ -223,7 +227,8 @@ impl Processor {
             .fold(pixels::decode(image)?, |image, &size| pixels::resize(image, size, filter));
         let mut views = layout.tile.map(|tile| pixels::tiles(&whole, tile)).unwrap_or_default();
         views.push(layout.tile.into_iter().fold(whole, |whole, tile| pixels::resize(whole, tile, filter)));
-        Ok(views.into_iter().map(|view| Patches::of(&view, self.family.geometry(), &self.colours)))
+        let (geometry, colours) = (self.family.geometry(), self.colours);
+        Ok(views.into_iter().map(move |view| Patches::of(&view, geometry, &colours)))
     }
 
     /// Finds the tower's weights, and reads none yet.

@@ -72,7 +72,7 @@ impl Runtime {
         let reranking = lineup
             .rerank_model
             .as_deref()
-            .map(|name| load_encoder("reranking", name, &[], settings, Reranker::load));
+            .map(|name| load_encoder("reranking", name, &lineup.rerank_names, settings, Reranker::load));
         let reranking = reranking.transpose().within("--rerank-model")?;
 
         let loader = Loader { capacity: Capacity::of(&backend)?, backend, lineup, settings };
@@ -100,7 +100,11 @@ fn refuse_doubled_names(
     let encoders =
         lineup.embedding_model.iter().chain(&lineup.rerank_model).map(|name| Source::split_revision(name).0);
     let mut taken: BTreeSet<_> = base_names.iter().map(String::as_str).chain(encoders).collect();
-    let mut others = adapters.iter().flat_map(|(names, _)| names).chain(&lineup.embedding_names);
+    let mut others = adapters
+        .iter()
+        .flat_map(|(names, _)| names)
+        .chain(&lineup.embedding_names)
+        .chain(&lineup.rerank_names);
     match others.find(|name| !taken.insert(name)) {
         Some(name) => Err(LoadError::Invalid(format!(
             "two models would have the name {name}; give each its own with --name or --lora"
@@ -124,7 +128,13 @@ fn load_encoder<T>(
     let fingerprint = checkpoint.fingerprint(&settings.fingerprint_memo())?;
     let (name, _) = Source::split_revision(typed);
     settings.report(label, name);
-    Ok(ServedEncoder { name: name.to_owned(), aliases: aliases.to_vec(), encoder, fingerprint })
+    Ok(ServedEncoder {
+        name: name.to_owned(),
+        aliases: aliases.to_vec(),
+        encoder,
+        precision: dtype.as_str(),
+        fingerprint,
+    })
 }
 
 struct Loader<'a> {

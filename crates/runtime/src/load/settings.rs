@@ -27,6 +27,7 @@ pub struct Lineup {
     /// More names for it.
     pub embedding_names: Vec<String>,
     pub rerank_model: Option<String>,
+    pub rerank_names: Vec<String>,
     /// A file of replies, which stands in for the model's weights.
     pub script: Option<PathBuf>,
     pub max_queue: usize,
@@ -44,6 +45,7 @@ impl Default for Lineup {
             embedding_model: None,
             embedding_names: Vec::new(),
             rerank_model: None,
+            rerank_names: Vec::new(),
             script: None,
             max_queue: DEFAULT_MAX_QUEUE,
             speculates: true,

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use pavio_kernels::Backend;
 use pavio_model::encoder::Device;
-use pavio_model::vision::Processor;
+use pavio_model::vision::{Processor, TowerFiles};
 
 use super::{Capacity, FoundModel};
 use crate::images::Vision;
@@ -36,7 +37,35 @@ impl FoundModel<'_> {
         lineup: &Lineup,
         capacity: &mut Capacity,
     ) -> Result<Vision, LoadError> {
-        let (habits, width) = (processor.habits(), self.config.hidden_size);
+        let width = self.config.hidden_size;
+        self.fit_to(&processor)?;
+        if lineup.script.is_some() {
+            return Ok(Vision::new(processor, None, width));
+        }
+        let files = self.open_tower(&processor, self.settings.open_another_backend()?, *capacity)?;
+        let (size, tower) = (ByteSize(files.num_bytes()), files.load(width)?);
+        *capacity = capacity.less(size.as_u64());
+        self.settings
+            .report("images", format_args!("a vision tower of about {size}, which --no-images leaves out"));
+        Ok(Vision::new(processor, Some(tower), width))
+    }
+
+    /// Takes the memory of the tower that a server would load off `capacity`, and gives it.
+    pub fn plan_vision(
+        &mut self,
+        backend: &Backend,
+        capacity: &mut Capacity,
+    ) -> Result<Option<ByteSize>, LoadError> {
+        let folder = self.source.gguf().is_none().then(|| self.source.folder());
+        let Some(processor) = folder.map(Processor::read).transpose()?.flatten() else { return Ok(None) };
+        self.fit_to(&processor)?;
+        let size = self.open_tower(&processor, backend.clone(), *capacity)?.num_bytes();
+        *capacity = capacity.less(size);
+        Ok(Some(ByteSize(size)))
+    }
+
+    fn fit_to(&mut self, processor: &Processor) -> Result<(), LoadError> {
+        let habits = processor.habits();
         if !self.chat.encode(habits.marker, false).is_ok_and(|tokens| tokens.contains(&habits.placeholder)) {
             return Err(LoadError::Invalid(format!(
                 "its tokenizer does not read {} as an image",
@@ -46,18 +75,24 @@ impl FoundModel<'_> {
         if habits.see_each_other {
             self.config.longest_image = processor.max_tokens();
         }
-        if lineup.script.is_some() {
-            return Ok(Vision::new(processor, None, width));
-        }
-        let device = Device { backend: self.settings.open_another_backend()?, dtype: self.precision.dtype };
-        let files = processor.open_tower(self.source.folder(), device)?;
-        let (size, left) = (ByteSize(files.num_bytes()), capacity.less(files.num_bytes()));
-        self.plan(left)
-            .map_err(|_| LoadError::Invalid(format!("there is no room for its vision tower of {size}")))?;
-        let tower = files.load(width)?;
-        *capacity = left;
-        self.settings
-            .report("images", format_args!("a vision tower of about {size}, which --no-images leaves out"));
-        Ok(Vision::new(processor, Some(tower), width))
+        Ok(())
+    }
+
+    fn open_tower<'a>(
+        &self,
+        processor: &'a Processor,
+        backend: Backend,
+        capacity: Capacity,
+    ) -> Result<TowerFiles<'a>, LoadError> {
+        let files =
+            processor.open_tower(self.source.folder(), Device { backend, dtype: self.precision.dtype })?;
+        let no_room = |_| {
+            LoadError::Invalid(format!(
+                "there is no room for its vision tower of {}",
+                ByteSize(files.num_bytes())
+            ))
+        };
+        self.plan(capacity.less(files.num_bytes())).map_err(no_room)?;
+        Ok(files)
     }
 }

@@ -52,7 +52,13 @@ pub fn body_of(mut line: Map<String, Value>, endpoint: &str) -> Result<Map<Strin
         Some(Value::Object(body)) if body.get("stream") == Some(&json!(true)) => {
             Err(ApiError::unsupported("body.stream", "a batch's replies go to a file; leave it out"))
         }
-        Some(Value::Object(body)) => Ok(body),
+        Some(Value::Object(mut body)) => {
+            // The output file has it already, and a second copy of each would push out the key's conversations.
+            if endpoint == "/v1/responses" && body.get("conversation").is_none_or(Value::is_null) {
+                body.entry("store").or_insert(false.into());
+            }
+            Ok(body)
+        }
         Some(_) => Err(ApiError::invalid("body", "expected an object")),
         None => Err(ApiError::missing("body")),
     }

@@ -10,7 +10,7 @@ use axum::Router;
 use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{get, post};
-use pavio_ledger::{Change, LIFETIME, Object, ObjectKind, Progress, Secret, Timestamp};
+use pavio_ledger::{BATCH_PREFIX, Change, LIFETIME, Object, ObjectKind, Progress, Secret, Timestamp};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -95,7 +95,8 @@ async fn check_room(app: &App, call: &Call) -> Result<(), ApiError> {
 
 /// With the call's record. Its two files have its secret, and stay hidden until it ends.
 fn store(app: &App, call: &Call, details: &Details, head: &Head) -> Result<Batch, ApiError> {
-    let (id, secret, owner, created) = (new_id("batch_"), Secret::random(), call.owner(), Timestamp::now());
+    let (id, secret, owner, created) =
+        (new_id(BATCH_PREFIX), Secret::random(), call.owner(), Timestamp::now());
     let (head, details_text, expires) =
         (json!(head).to_string(), json!(details).to_string(), created + LIFETIME);
     call.note_stored(&id);

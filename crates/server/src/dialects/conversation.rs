@@ -73,6 +73,9 @@ pub fn content(param: &str, content: Option<api::Content>) -> Result<chat::Messa
         joined.append(match part.as_text() {
             _ if kind == "image_url" || kind == "input_image" => image_part(param, part)?,
             Some(text) => chat::Message::new(chat::Role::User, text),
+            None if let Some(id) = part.extra.get("file").and_then(|file| file["file_id"].as_str()) => {
+                image(param, chat::ImageSource::File(id.to_owned()), false)
+            }
             None if kind.ends_with("text") => return Err(ApiError::missing(format!("{param}.text"))),
             None => return Err(ApiError::unsupported(param, format!("it is `{kind:.40}`, but {TEXT_ONLY}"))),
         });

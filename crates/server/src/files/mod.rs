@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -18,6 +19,7 @@ use serde_json::{Value, json};
 
 use crate::app::App;
 use crate::body::within;
+use crate::dialects::messages::is_from_its_client;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::MAX_OBJECTS_PER_KEY;
@@ -25,6 +27,7 @@ use crate::page::{self, Lengths, Page};
 use crate::url::{InPath, InQuery};
 
 pub const ID_PREFIX: &str = "file-";
+const CONTENT: &str = "application/octet-stream";
 pub const BATCH_PURPOSE: &str = "batch";
 
 pub fn routes() -> Router<Arc<App>> {
@@ -75,15 +78,22 @@ impl File {
         self.object.opened.as_ref().map(|(secret, _)| secret).ok_or_else(|| ApiError::invalid(param, remedy))
     }
 
-    fn to_json(&self) -> Value {
+    fn to_json(&self, is_anthropics: bool) -> Value {
         let Self { object, details } = self;
+        let name = object.opened.as_ref().map_or("", |(_, name)| name);
+        if is_anthropics {
+            return json!({
+                "id": object.whole_id(), "type": "file", "filename": name, "mime_type": CONTENT, "size_bytes": details.bytes,
+                "created_at": object.created, "downloadable": true,
+            });
+        }
         json!({
             "id": object.whole_id(),
             "object": "file",
             "bytes": details.bytes,
             "created_at": object.created.as_second(),
             "expires_at": object.expires.map(Timestamp::as_second),
-            "filename": object.opened.as_ref().map_or("", |(_, name)| name),
+            "filename": name,
             "purpose": details.purpose,
             "status": "processed",
         })
@@ -123,6 +133,7 @@ struct Filter {
 async fn list(
     State(app): State<Arc<App>>,
     call: Call,
+    headers: HeaderMap,
     InQuery(page): InQuery<Page>,
     InQuery(Filter { purpose }): InQuery<Filter>,
 ) -> Result<Json<Value>, ApiError> {
@@ -131,15 +142,19 @@ async fn list(
     files.retain(|file| purpose.as_ref().is_none_or(|purpose| *purpose == file.details.purpose));
     let lengths = Lengths(MAX_OBJECTS_PER_KEY, MAX_OBJECTS_PER_KEY);
     let has_more = page.cut(&mut files, lengths, |file, id| file.object.id == Secret::split(id).0)?;
-    Ok(Json(page::list(files.iter().map(File::to_json).collect(), has_more)))
+    Ok(Json(page::list(
+        files.iter().map(|file| file.to_json(is_from_its_client(&headers))).collect(),
+        has_more,
+    )))
 }
 
 async fn retrieve(
     State(app): State<Arc<App>>,
     call: Call,
+    headers: HeaderMap,
     InPath(id): InPath<String>,
 ) -> Result<Json<Value>, ApiError> {
-    Ok(Json(File::find(&app, &call, "file_id", &id).await?.to_json()))
+    Ok(Json(File::find(&app, &call, "file_id", &id).await?.to_json(is_from_its_client(&headers))))
 }
 
 async fn delete(
@@ -172,5 +187,5 @@ async fn content(
             Ok::<_, pavio_ledger::Error>(page.map(join))
         }
     });
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], axum::body::Body::from_stream(pages)).into_response())
+    Ok(([(CONTENT_TYPE, CONTENT)], axum::body::Body::from_stream(pages)).into_response())
 }

@@ -5,12 +5,15 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
+use std::sync::LazyLock;
+
 use pavio_ledger::{Part, Subjects, Timestamp};
+use regex::bytes::Regex;
 
 use crate::body;
 use crate::error::ApiError;
-use crate::governance::subjects_in;
-use crate::limits::{MAX_BATCH_LINES, MAX_BODY_BYTES};
+use crate::governance::{files_named_in, subjects_in};
+use crate::limits::{MAX_BATCH_LINES, MAX_BODY_BYTES, MAX_SUBJECTS};
 
 /// The remark on a line whose `custom_id` an earlier one has. This is a stored format.
 pub const REPEATED_ID: &str = "repeated";
@@ -26,9 +29,29 @@ pub fn line_in(part: &[u8]) -> &[u8] {
     line
 }
 
+/// A subject's field and its value, in either kind of quotes, which may be escaped.
+static SUBJECT: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?-u)["'](?:user|safety_identifier)\\?["']\s*:\s*(?:\\?"([^"]*?)\\?"|'([^']*)'|(\d+))"#;
+    Regex::new(pattern).expect("it is valid")
+});
+
+/// A line that is no request still holds someone's text. One that is not UTF-8 is mostly as Windows saves it.
+fn subjects_in_broken_line(line: &[u8]) -> Subjects {
+    let mut subjects = Subjects::default();
+    for (_, [value]) in SUBJECT.captures_iter(line).take(MAX_SUBJECTS).map(|found| found.extract()) {
+        let text =
+            str::from_utf8(value).map_or_else(|_| encoding_rs::WINDOWS_1252.decode(value).0, Into::into);
+        let unescaped = serde_json::from_str(&format!("\"{text}\"")).unwrap_or_else(|_| text.into_owned());
+        Subjects::one(&unescaped).iter().for_each(|subject| subjects.extend(subject));
+    }
+    subjects
+}
+
 pub struct Splitter {
     pub is_by_lines: bool,
     pub num_lines: i64,
+    /// Those of each line that was cut since this was last emptied, with the line's subjects.
+    pub named_files: Vec<(Vec<String>, Subjects)>,
     time: Timestamp,
     num_parts: i64,
     /// What is in no part yet.
@@ -41,7 +64,16 @@ pub struct Splitter {
 impl Splitter {
     pub fn new(is_by_lines: bool) -> Self {
         let (time, hasher) = (Timestamp::now(), RandomState::new());
-        Self { is_by_lines, num_lines: 0, time, num_parts: 0, rest: Vec::new(), hasher, ids: HashSet::new() }
+        Self {
+            is_by_lines,
+            num_lines: 0,
+            named_files: Vec::new(),
+            time,
+            num_parts: 0,
+            rest: Vec::new(),
+            hasher,
+            ids: HashSet::new(),
+        }
     }
 
     /// The parts that these bytes complete. Blocking.
@@ -95,8 +127,12 @@ impl Splitter {
         self.num_lines += 1;
         let mut part = self.take_rest();
         let request = body::object(line_in(&part.bytes)).unwrap_or_default();
-        if let Some(body) = request.get("body") {
-            let _ = subjects_in(body, false, |subjects| part.subjects.extend(subjects));
+        match request.get("body").filter(|body| body.is_object()) {
+            Some(body) => {
+                let _ = subjects_in(body, false, |subjects| part.subjects.extend(subjects));
+                self.named_files.push((files_named_in(body), part.subjects.clone()));
+            }
+            None => part.subjects = subjects_in_broken_line(&part.bytes),
         }
         let custom_id = request.get("custom_id").and_then(|id| id.as_str());
         if custom_id.is_some_and(|id| !self.ids.insert(self.hasher.hash_one(id))) {
@@ -109,6 +145,21 @@ impl Splitter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_that_is_no_request_keeps_its_subject() {
+        let lines: [&[u8]; 5] = [
+            b"{\"body\": {\"user\": \"jo\xe3o\"}}",
+            br#"{"body": {"role": "user", "user": "jo\u00e3o",}}"#,
+            "{'body': {'safety_identifier': 'joão'}}".as_bytes(),
+            r#"{"body": "{\"user\": \"joão\"}"}"#.as_bytes(),
+            r#"{"user":"joão"}"#.as_bytes(),
+        ];
+        for line in lines {
+            let parts = Splitter::new(true).push(&[line, b"\n"].concat()).unwrap();
+            assert_eq!(Vec::from_iter(parts[0].subjects.iter()), ["joão"]);
+        }
+    }
 
     #[test]
     fn the_parts_do_not_depend_on_how_the_bytes_arrive() {

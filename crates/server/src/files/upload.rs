@@ -18,11 +18,14 @@ use super::split::Splitter;
 use super::{BATCH_PURPOSE, Details, File, ID_PREFIX};
 use crate::app::{App, new_id};
 use crate::body::{self, MAX_DRAINED_BYTES};
+use crate::dialects::messages;
 use crate::error::ApiError;
-use crate::governance::Call;
+use crate::governance::{Call, ties};
 use crate::limits::{MAX_BODY_BYTES, MAX_BODY_TIME, MAX_FILE_BYTES, MAX_FILE_NAME_BYTES, MAX_UPLOAD_TIME};
 
-const PURPOSES: [&str; 6] = [BATCH_PURPOSE, "vision", "user_data", "assistants", "fine-tune", "evals"];
+/// Anthropic's clients name no purpose, and get this one.
+const USER_DATA: &str = "user_data";
+const PURPOSES: [&str; 6] = [BATCH_PURPOSE, "vision", USER_DATA, "assistants", "fine-tune", "evals"];
 const LIFETIME_FIELD: &str = "expires_after[seconds]";
 /// What one commit takes of a file. Requests wait for no more than that.
 const COMMIT_BYTES: usize = 256 << 10;
@@ -37,15 +40,22 @@ pub async fn create(
 ) -> Result<Json<Value>, ApiError> {
     let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let boundary = multer::parse_boundary(content_type.unwrap_or_default());
+    let is_anthropics = messages::is_from_its_client(request.headers());
     let mut chunks = request.into_body().into_data_stream();
     let file = match boundary {
-        Ok(boundary) => in_time(MAX_UPLOAD_TIME, receive(&app, &call, &mut chunks, boundary)).await,
+        Ok(boundary) => {
+            in_time(
+                MAX_UPLOAD_TIME,
+                receive(&app, &call, &mut chunks, boundary, is_anthropics.then_some(USER_DATA)),
+            )
+            .await
+        }
         Err(_) => Err(ApiError::invalid("file", "send it as multipart/form-data, with a `purpose`")),
     };
     if file.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
         let _ = timeout(MAX_BODY_TIME, drain(chunks)).await;
     }
-    Ok(Json(file?.to_json()))
+    Ok(Json(file?.to_json(is_anthropics)))
 }
 
 /// Most clients read no reply until they have sent it all.
@@ -87,6 +97,7 @@ async fn receive(
     call: &Call,
     chunks: &mut BodyDataStream,
     boundary: String,
+    mut purpose: Option<&'static str>,
 ) -> Result<File, ApiError> {
     let limits = SizeLimit::new()
         .whole_stream(MAX_FILE_BYTES as u64 + MAX_FIELD_BYTES)
@@ -100,7 +111,7 @@ async fn receive(
     });
     let mut form = Multipart::with_constraints(chunks, boundary, Constraints::new().size_limit(limits));
     let _memory = app.memory.receiving.take(call.scope(), MAX_BODY_BYTES).await;
-    let (mut upload, mut purpose, mut seconds) = (None, None, None);
+    let (mut upload, mut seconds) = (None, None);
     while let Some(field) = in_time(MAX_BODY_TIME, form.next_field()).await? {
         match field.name() {
             Some("file") if upload.is_some() => return Err(ApiError::invalid("file", "send one at a time")),
@@ -207,7 +218,9 @@ impl Upload {
             }
             let rows =
                 parts.into_iter().map(|part| Change::Store(part.seal(&id, &key, &secret, is_readable)));
-            Ok((splitter, Vec::from_iter(rows)))
+            let named = std::mem::take(&mut splitter.named_files);
+            let ties = named.iter().flat_map(|(files, subjects)| ties(files, &key, subjects));
+            Ok((splitter, Vec::from_iter(ties.chain(rows))))
         };
         let (splitter, rows) = self.app.text_workers.run_for(call.scope(), seal).await?;
         for commit in rows.chunks(COMMIT_PARTS) {

@@ -86,10 +86,14 @@ impl Call {
         self.0.key.get().map_or("", |(name, _)| name)
     }
 
+    pub fn is_background(&self) -> bool {
+        self.with(|notes| notes.is_background)
+    }
+
     /// Whose turn it takes at an encoder. A batch has turns of its own, so that its key's other requests wait for one line
     /// at most.
     pub fn lane(&self) -> String {
-        let suffix = if self.with(|notes| notes.is_background) { " (batch)" } else { "" };
+        let suffix = if self.is_background() { " (batch)" } else { "" };
         format!("{}{suffix}", self.scope())
     }
 

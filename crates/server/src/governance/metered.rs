@@ -67,7 +67,7 @@ impl Call {
         let (mut tokenized, _body_memory) = tokenizing.await?;
         let choice_memory = app.memory.kept.take_now(self.scope(), tokenized.num_bytes())?;
         tokenized.prompts.iter_mut().zip(seeds).for_each(|(prompt, seed)| prompt.seed = seed);
-        tokenized.is_background = self.with(|notes| notes.is_background);
+        tokenized.is_background = self.is_background();
 
         let reserved = self.reserve_for(&mut tokenized).await;
         self.note(|record| record.parameters = parameters::of(&tokenized));

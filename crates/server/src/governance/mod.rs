@@ -45,7 +45,7 @@ pub use self::call::Call;
 pub use self::content::subjects_in;
 pub use self::metered::{Metered, Order};
 pub use self::models::fingerprints;
-pub use self::storage::Destination;
+pub use self::storage::{Destination, files_named_in, ties};
 pub use self::transcript::Transcript;
 pub use self::upkeep::keep_up;
 use crate::images::ImageHost;

@@ -23,7 +23,15 @@ impl Call {
             (None, _) => None,
             (Some(_), Some(price)) => {
                 let (key, currency) = (self.scope().to_owned(), currency.clone());
-                Some(Quote { key, price, currency, input_tokens, max_tokens, may_shorten })
+                Some(Quote {
+                    key,
+                    price,
+                    currency,
+                    input_tokens,
+                    max_tokens,
+                    may_shorten,
+                    is_background: self.is_background(),
+                })
             }
             (Some(_), None) => {
                 let message = format!(

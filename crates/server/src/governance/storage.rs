@@ -1,12 +1,15 @@
 //! What a request reads from storage and puts there. Both go on its record.
 
+use pavio_chat::MAX_IMAGES;
 use pavio_ledger::{
     Change, ConversationEdit, Edit, LineResult, LogContent, Lookup, Owner, Part, Secret, StoredResponse,
-    Subjects, Timestamp,
+    Subjects, Tie, Timestamp,
 };
+use serde_json::Value;
 
 use super::Call;
 use crate::error::ApiError;
+use crate::files::ID_PREFIX;
 use crate::limits::MAX_SUBJECTS;
 
 /// Where the result of a batch's line goes.
@@ -16,6 +19,27 @@ pub struct Destination<'a> {
     pub secret: &'a Secret,
     pub place: i64,
     pub is_error: bool,
+}
+
+/// The files that a body names, as far as a request may have any.
+pub fn files_named_in(body: &Value) -> Vec<String> {
+    let (mut files, mut unread) = (Vec::new(), vec![body]);
+    while files.len() < MAX_IMAGES
+        && let Some(value) = unread.pop()
+    {
+        files.extend(value["file_id"].as_str().filter(|id| id.starts_with(ID_PREFIX)).map(str::to_owned));
+        unread.extend(value.as_array().into_iter().flatten());
+        unread.extend(value.as_object().into_iter().flat_map(|fields| fields.values()));
+    }
+    files
+}
+
+pub fn ties(files: &[String], key: &str, subjects: &Subjects) -> Vec<Change> {
+    let tie = |id: &String| {
+        let (file, key) = (Secret::split(id).0.replace('\0', ""), key.to_owned());
+        Change::Tie(Tie { file, key, subjects: subjects.clone(), time: Timestamp::now() })
+    };
+    files.iter().filter(|_| !subjects.is_empty()).map(tie).collect()
 }
 
 impl Call {
@@ -108,13 +132,13 @@ impl Call {
         })
     }
 
-    /// Lets an erasure of any of the request's subjects take the whole file.
-    pub async fn tie_to_subjects(&self, file: &str, secret: &Secret) -> Result<(), ApiError> {
-        let (governance, (subjects, _)) = (&self.0.app.governance, self.sources());
-        if subjects.is_empty() || governance.ledger.is_tied(file, &subjects).await? {
-            return Ok(());
+    /// Lets an erasure of any of the request's subjects take these files, whatever becomes of the request.
+    pub async fn tie_to_subjects(&self, files: &[String]) -> Result<(), ApiError> {
+        let ties = ties(files, self.scope(), &self.sources().0);
+        if !ties.is_empty() {
+            self.0.app.governance.recorder.change(ties).await?;
         }
-        Ok(governance.recorder.change(vec![self.owner().tie(file, secret, subjects)]).await?)
+        Ok(())
     }
 
     pub fn store_result(

@@ -14,7 +14,7 @@ use crate::limits::{MAX_ENCODER_INPUT_BYTES, MAX_ENCODER_INPUTS};
 const BYTES_PER_TOKEN: usize = 8;
 
 pub fn allow<T>(call: &Call, name: &str, model: &ServedEncoder<T>) -> Result<(), ApiError> {
-    let (weights, precision) = (model.fingerprint.clone(), "f32".to_owned());
+    let (weights, precision) = (model.fingerprint.clone(), model.precision.to_owned());
     call.allow(name, Fingerprints { weights, precision, ..Fingerprints::default() })
 }
 

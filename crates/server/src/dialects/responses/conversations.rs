@@ -17,7 +17,7 @@ use super::{input, listing};
 use crate::app::{App, new_id, unix_time};
 use crate::body::{self, Body, list_at};
 use crate::error::ApiError;
-use crate::governance::Call;
+use crate::governance::{Call, files_named_in};
 use crate::page::{self, Page};
 use crate::url::{InPath, InQuery};
 
@@ -169,13 +169,15 @@ async fn add_items(
     InPath(id): InPath<String>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    body.get("items").ok_or_else(|| ApiError::missing("items"))?;
+    let files = files_named_in(body.get("items").ok_or_else(|| ApiError::missing("items"))?);
+    let conversation = Conversation::find(&app, &call, id).await?;
+    call.tie_to_subjects(&files).await?;
     let add = move |conversation: &Conversation, earlier: Vec<Value>| {
         let items = new_items(&body, &earlier)?;
         conversation.call.change(conversation.edit(Edit::Append(json::to_string(&json!(items)))));
         Ok(page::list(items.into_iter().map(listing::in_full).collect(), false))
     };
-    Conversation::find(&app, &call, id).await?.answer(&app, add).await
+    conversation.answer(&app, add).await
 }
 
 async fn retrieve_item(
