@@ -43,7 +43,7 @@ def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_dat
         assert ok(server.http.get(f"/v1/responses/{stored['id']}")) == stored
         ok(respond(server, previous_response_id=stored["id"]))
         assert ok(server.http.get(f"/v1/responses/{encrypted['id']}", headers=unlogged.headers)) == encrypted
-        assert refusal(server.http.get("/v1/responses/a%00b")) == (400, "invalid_value")
+        assert refusal(server.http.get("/v1/responses/resp_a%00b")) == (400, "invalid_value")
     verdict = shared.json("audit", "verify", "--json", "--checkpoint", checkpoints)
     assert (verdict["ok"], verdict["erased"]) == (True, 1)
 

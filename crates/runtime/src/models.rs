@@ -224,7 +224,7 @@ impl Models {
     }
 
     pub fn is_reranker(&self, name: &str) -> bool {
-        self.encoder_names()[1].contains(&name)
+        self.encoder_names()[1].contains(&self.served_name(name))
     }
 
     pub fn has(&self, name: &str) -> bool {
