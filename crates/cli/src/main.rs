@@ -5,6 +5,7 @@
 mod agent;
 mod bench;
 mod check;
+mod compare;
 mod config;
 mod gpu_check;
 mod ledger;
@@ -49,6 +50,17 @@ enum Cli {
     Audit(Box<ledger::audit::Command>),
     /// Show tokens and cost by day, key and model, and compare with a hosted API
     Usage(Box<ledger::usage::Args>),
+    /// Say which models answer a name, by shares, with a fallback and a shadow
+    #[command(subcommand)]
+    Routes(Box<ledger::routes::Command>),
+    /// Add, replace and remove adapters while servers run
+    #[command(subcommand)]
+    Adapters(Box<ledger::adapters::Command>),
+    /// Replay recorded requests on a local model, and measure how far it agrees
+    Compare(Box<compare::Args>),
+    /// Export recorded conversations for training
+    #[command(subcommand)]
+    Dataset(Box<ledger::dataset::Command>),
     /// Check that a model and its adapters would be served as they were trained
     Check(Box<check::Args>),
     /// Measure any OpenAI-compatible server
@@ -87,6 +99,10 @@ fn run() -> anyhow::Result<ExitCode> {
         Cli::Keys(command) => ledger::keys::run(*command).map(|()| ExitCode::SUCCESS),
         Cli::Audit(command) => ledger::audit::run(*command),
         Cli::Usage(args) => ledger::usage::run(*args).map(|()| ExitCode::SUCCESS),
+        Cli::Routes(command) => ledger::routes::run(*command).map(|()| ExitCode::SUCCESS),
+        Cli::Adapters(command) => ledger::adapters::run(*command).map(|()| ExitCode::SUCCESS),
+        Cli::Compare(args) => compare::run(*args).map(|()| ExitCode::SUCCESS),
+        Cli::Dataset(command) => ledger::dataset::run(*command).map(|()| ExitCode::SUCCESS),
         Cli::Check(args) => check::run(*args),
         Cli::GpuCheck(args) => gpu_check::run(*args).map(|()| ExitCode::SUCCESS),
         Cli::Bench(args) => bench::run(*args).map(|()| ExitCode::SUCCESS),

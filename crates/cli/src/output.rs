@@ -1,6 +1,10 @@
 //! Results, tables and notes, in which no text can control the terminal.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
 
 /// Text from a model or a tool must not move the cursor, or reorder what the user is about to approve.
 pub fn printable(text: &str) -> String {
@@ -25,6 +29,14 @@ pub fn print(text: &str) -> io::Result<()> {
 
 pub fn note(text: &str) {
     eprintln!("note: {}", printable(text));
+}
+
+/// For a result that quotes requests: only its owner can read it, and it takes the name `path` once it is whole.
+pub fn private_file_beside(path: &Path) -> Result<NamedTempFile> {
+    ensure!(!path.exists() || path.is_file(), "{} is not a plain file; give the name of one", path.display());
+    let absolute = std::path::absolute(path)?;
+    let file = NamedTempFile::new_in(absolute.parent().unwrap_or(&absolute));
+    file.with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Aligns columns: those in `numeric` to the right.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Span;
 use jiff::civil::Date;
 use pavio_api::Price;
+use rust_decimal::Decimal;
 
 /// Seconds, or a length of time with its units, such as `90s`, `5m` or `30d`.
 pub fn duration(text: &str) -> Result<Duration> {
@@ -44,9 +45,47 @@ pub fn model_price(text: &str) -> Result<(Option<String>, Price)> {
     })
 }
 
+/// Shares as people write them: `10%`, `10` or `0.1`. They are fractions, unless one has the sign or is above 1.
+pub fn percents(texts: &[&str]) -> Result<Vec<Decimal>> {
+    let read = |text: &&str| {
+        let number = Decimal::from_str_exact(text.trim().trim_end_matches('%').trim()).ok();
+        let number = number.filter(|it| (Decimal::ZERO..=Decimal::ONE_HUNDRED).contains(it));
+        Ok((
+            number.with_context(|| format!("`{text:.40}` is not a share; write it as in 10% or 0.1"))?,
+            text.contains('%'),
+        ))
+    };
+    let numbers = texts.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let are_percents = numbers.iter().any(|(number, has_sign)| *has_sign || *number > Decimal::ONE);
+    let scale = if are_percents { Decimal::ONE } else { Decimal::ONE_HUNDRED };
+    Ok(numbers.into_iter().map(|(number, _)| (number * scale).normalize()).collect())
+}
+
+pub fn percent(text: &str) -> Result<Decimal> {
+    Ok(percents(&[text])?[0])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_share_is_a_percentage_or_a_fraction() {
+        let read = |texts: &[&str]| {
+            percents(texts).ok().map(|it| Vec::from_iter(it.iter().map(Decimal::to_string)).join(" "))
+        };
+        for (texts, expected) in [
+            (&["10%", "90"][..], "10 90"),
+            (&["0.1", "0.9"], "10 90"),
+            (&["1", "99"], "1 99"),
+            (&["0.5", "99.5"], "0.5 99.5"),
+            (&["0.5%"], "0.5"),
+            (&["1"], "100"),
+        ] {
+            assert_eq!(read(texts).as_deref(), Some(expected));
+        }
+        assert!(["0,1", "101", "-1", ""].iter().all(|text| read(&[text]).is_none()));
+    }
 
     #[test]
     fn a_period_is_a_duration_whose_unit_is_beyond_doubt() {

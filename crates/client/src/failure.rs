@@ -93,7 +93,7 @@ impl fmt::Display for Failure {
 }
 
 /// The error that `body` reports. OpenRouter's own message says only that a provider failed, so that one's is added.
-pub(crate) fn error_detail(body: &Value) -> Option<ErrorDetail> {
+pub fn error_detail(body: &Value) -> Option<ErrorDetail> {
     let error = body.get("error").filter(|error| !error.is_null())?;
     let mut detail = ErrorResponse::deserialize(body).map(|body| body.error).unwrap_or_default();
     let cause = match &error["metadata"]["raw"] {

@@ -1,4 +1,4 @@
-//! Internal to Pavio: one attempt at a request to an OpenAI-compatible server.
+//! Internal to Pavio: one attempt at a request to a hosted API.
 //!
 //! A [`Failure`] says whether and when to try again. Doing so is the caller's job, as each attempt must pass its limits
 //! and go on its record.
@@ -6,11 +6,13 @@
 //! | module | job |
 //! |---|---|
 //! | `reply` | reads a reply or a stream |
+//! | `gateway` | passes on a body and its reply, without reading them |
 //! | `failure` | why there was none |
 //! | `quirks` | what a provider has refused, and how to ask it instead |
 //! | `json`, `text` | reading what others wrote, and quoting it in messages |
 
 mod failure;
+mod gateway;
 pub mod json;
 mod quirks;
 mod reply;
@@ -18,14 +20,15 @@ pub mod text;
 
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use pavio_api::ChatRequest;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{RequestBuilder, Response, Url};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{ClientBuilder, RequestBuilder, Response, Url};
 use rust_decimal::Decimal;
 use serde_json::Value;
 
-pub use self::failure::{Failure, NO_QUOTA};
+pub use self::failure::{Failure, NO_QUOTA, error_detail};
+pub use self::gateway::{Gateway, Provider, Received};
 pub use self::quirks::Quirks;
 pub use self::reply::Reply;
 use crate::text::with_causes;
@@ -48,8 +51,23 @@ pub struct Listed {
     pub currency: Option<String>,
 }
 
+/// A server-sent event.
+pub struct Frame {
+    pub name: Option<String>,
+    pub data: String,
+}
+
 impl Client {
     pub fn new(base_url: &str, api_key: Option<&str>, user_agent: &str) -> Result<Self, String> {
+        Self::build(reqwest::Client::builder().user_agent(user_agent), base_url, Provider::OpenAi, api_key)
+    }
+
+    fn build(
+        http: ClientBuilder,
+        base_url: &str,
+        provider: Provider,
+        api_key: Option<&str>,
+    ) -> Result<Self, String> {
         let url = Url::parse(base_url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base_url = url
             .ok_or_else(|| format!("the base URL {base_url:?} should look like http://127.0.0.1:8000/v1"))?;
@@ -58,15 +76,16 @@ impl Client {
         }
         let mut headers = HeaderMap::new();
         if let Some(key) = api_key.map(str::trim).filter(|key| !key.is_empty()) {
-            let mut value = HeaderValue::try_from(format!("Bearer {key}"))
-                .map_err(|_| "the API key holds a control character")?;
+            let (name, value) = match provider {
+                Provider::OpenAi => (AUTHORIZATION, format!("Bearer {key}")),
+                Provider::Anthropic => (HeaderName::from_static("x-api-key"), key.to_owned()),
+            };
+            let mut value =
+                HeaderValue::try_from(value).map_err(|_| "the API key holds a control character")?;
             value.set_sensitive(true);
-            headers.insert(AUTHORIZATION, value);
+            headers.insert(name, value);
         }
-        let mut http = reqwest::Client::builder()
-            .user_agent(user_agent)
-            .default_headers(headers)
-            .connect_timeout(CONNECT_TIMEOUT);
+        let mut http = http.default_headers(headers).connect_timeout(CONNECT_TIMEOUT);
         // A proxy is another machine: it cannot reach this one's loopback, and should not see the prompts.
         if matches!(base_url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             http = http.no_proxy();
@@ -102,27 +121,15 @@ impl Client {
         let request = self.http.post(self.url("chat/completions")).json(request);
         let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
         let response = self.send(request).await?;
-        let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-        if !kind.starts_with(b"text/event-stream") {
+        if !is_stream(&response) {
             let body = read_json_text(response).await.map_err(Failure::Lost)?;
             return Reply::whole(&body).map_err(Failure::Lost);
         }
 
-        let mut received = 0;
-        let bytes = response.bytes_stream().map(move |bytes| {
-            let bytes = bytes.map_err(std::io::Error::other)?;
-            received += bytes.len();
-            if received > MAX_REPLY_BYTES {
-                Err(std::io::Error::other("the reply is too long"))
-            } else {
-                Ok(bytes)
-            }
-        });
-        let mut events = std::pin::pin!(sse_stream::SseStream::from_bytes_stream(bytes));
+        let mut frames = std::pin::pin!(frames(response));
         let mut reply = Reply::default();
-        while let Some(event) = events.next().await {
-            let data = event.map_err(|error| Failure::Lost(with_causes(&error)))?.data.unwrap_or_default();
-            match data.trim() {
+        while let Some(frame) = frames.next().await {
+            match frame?.data.trim() {
                 "" => {}
                 "[DONE]" => return Ok(reply),
                 chunk => reply.extend(&json::mend_surrogates(chunk)).map_err(Failure::Lost)?,
@@ -160,6 +167,27 @@ impl Client {
         let body = read_json_text(response).await.unwrap_or_default();
         Err(Failure::refused(status, &headers, &body))
     }
+}
+
+fn is_stream(response: &Response) -> bool {
+    response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+pub fn frames(response: Response) -> impl Stream<Item = Result<Frame, Failure>> {
+    let mut received = 0;
+    let bytes = response.bytes_stream().map(move |bytes| {
+        let bytes = bytes.map_err(|error| std::io::Error::other(error.without_url()))?;
+        received += bytes.len();
+        if received > MAX_REPLY_BYTES {
+            Err(std::io::Error::other("the reply is too long"))
+        } else {
+            Ok(bytes)
+        }
+    });
+    sse_stream::SseStream::from_bytes_stream(bytes).map(|event| match event {
+        Ok(event) => Ok(Frame { name: event.event, data: event.data.unwrap_or_default() }),
+        Err(error) => Err(Failure::Lost(with_causes(&error))),
+    })
 }
 
 async fn read_json_text(response: Response) -> Result<String, String> {

@@ -12,7 +12,7 @@ use serde_json::json;
 use sqlx::AssertSqlSafe;
 
 use crate::database::{Connection, answered, begin_write, let_writers_in, list, now};
-use crate::{Checkpoint, Entry, Erasure, Error, Ledger, Subjects, objects, shares, without_secrets};
+use crate::{Checkpoint, Derived, Entry, Erasure, Error, Ledger, Subjects, objects, shares, without_secrets};
 
 /// About how much one transaction overwrites. Requests wait for no more than that.
 const CHUNK_BYTES: i64 = 2 << 20;
@@ -49,6 +49,9 @@ pub struct Receipt {
     pub stored_responses: usize,
     #[serde(flatten)]
     pub files: AgentFilesErased,
+    /// The datasets that hold what was erased, and the adapters that learnt from it. They are the operator's to replace.
+    #[serde(flatten)]
+    pub derived: Derived,
     /// Running servers that have cleared their memory.
     pub servers_cleared: usize,
     /// Running servers that gave no answer. Each clears its memory when it can.
@@ -169,11 +172,14 @@ impl Ledger {
             problems
                 .push("another program reads the database, so its write-ahead log was not emptied".into());
         }
+        // Only now, as an export may have ended while the rows were emptied.
+        let derived = self.derived_from(&Vec::from_iter(records.iter().map(|(seq, _)| *seq))).await?;
         Ok(Receipt {
             complete: problems.is_empty(),
             records: records.len(),
             stored_responses: responses.len(),
             files,
+            derived,
             servers_cleared,
             servers_silent,
             problems,

@@ -43,6 +43,8 @@ pub enum Error {
     UnknownKey(String),
     #[error("no record has the id `{0:.100}`; `pavio audit list` shows them")]
     UnknownRecord(String),
+    #[error("there is no {kind} named `{name:.128}`; `{listed_by}` shows them")]
+    UnknownName { kind: &'static str, name: String, listed_by: &'static str },
 }
 
 impl Error {

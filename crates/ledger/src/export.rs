@@ -2,13 +2,12 @@
 
 use std::str::FromStr;
 
-use futures::stream::{self, Stream, StreamExt};
+use futures::stream::{self, Stream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::trail::{OLDEST_WITH_CONTENT, rows_after};
-use crate::{Entry, Error, Filter, Ledger, Record, StoredResponse};
+use crate::{Entry, Error, Filter, Ledger, Order, Record, StoredResponse};
 
 /// Each CSV column, and where a record has it. A last one, `details`, takes the fields that these leave.
 const COLUMNS: [(&str, &str); 20] = [
@@ -60,7 +59,6 @@ impl Ledger {
         format: Format,
         actor: &str,
     ) -> Result<impl Stream<Item = Result<Vec<u8>, Error>> + use<>, Error> {
-        self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
         // The filters are the operator's own text, and could be anyone's identifier, so only their names stay.
         let filters =
             [("id", &filter.id), ("subject", &filter.subject), ("key", &filter.key), ("run", &filter.run)];
@@ -68,29 +66,19 @@ impl Ledger {
         let details = json!({"format": format, "by": by, "since": filter.since, "until": filter.until});
         let mut entry = Entry::event("export", actor, details);
         entry.subjects = filter.subjects()?;
-        let end = self.append(&entry).await?.seq;
+        let reading = self.begin_reading(filter.clone(), &entry).await?;
 
-        let responses = stream::try_unfold(
-            (self.clone(), filter.clone(), 0),
-            move |(ledger, filter, after)| async move {
+        let responses =
+            stream::try_unfold((self.clone(), filter, 0), move |(ledger, filter, after)| async move {
                 let Some((seq, stored)) = ledger.next_response(&filter, after).await? else {
                     return Ok(None);
                 };
                 Ok(Some((response_line(&stored, format)?, (ledger, filter, seq))))
-            },
-        );
-        let pages = stream::try_unfold(
-            (self.clone(), filter, 0, 0),
-            move |(ledger, filter, after, len)| async move {
-                let page = ledger.page(OLDEST_WITH_CONTENT, &filter, (after, end), rows_after(len)).await?;
-                let Some(last) = page.last() else { return Ok(None) };
-                let bytes = match format {
-                    Format::Jsonl => json_lines(&page),
-                    Format::Csv => csv_lines(page.iter().map(record_cells)),
-                };
-                Ok(Some((bytes, (ledger, filter, last.seq, page.len()))))
-            },
-        );
+            });
+        let pages = reading.pages(Order::OldestFirst).map_ok(move |page| match format {
+            Format::Jsonl => json_lines(&page),
+            Format::Csv => csv_lines(page.iter().map(record_cells)),
+        });
         let names = COLUMNS.iter().map(|(name, _)| *name).chain(["details"]).map(str::to_owned).collect();
         let header = (format == Format::Csv).then(|| Ok(csv_lines([names])));
         Ok(stream::iter(header).chain(pages).chain(responses))

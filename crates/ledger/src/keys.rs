@@ -25,8 +25,10 @@ const MAX_MODELS: usize = 256;
 pub struct KeySettings {
     pub admin: bool,
     pub expires: Option<Timestamp>,
-    /// Empty allows all.
+    /// Empty allows every local model and every route. An upstream's model is allowed only by its name.
     pub models: Vec<String>,
+    /// Whether its requests never go to an upstream, whatever a route says.
+    pub local_only: bool,
     /// Requests a minute.
     pub rate_limit: Option<NonZeroU32>,
     pub budget: Option<Decimal>,

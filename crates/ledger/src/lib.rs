@@ -11,7 +11,9 @@
 //! | `seal` | encryption under a secret in the client's id |
 //! | `day`, `money`, `subjects`, `erasure`, `response`, `change`, `record` | what it holds, as plain data |
 //! | `chain`, `checkpoint` | how records are linked, and signed |
-//! | `keys`, `adapters` | who may ask, and the adapters that servers load at their next start |
+//! | `keys` | who may ask |
+//! | `versions` | what an operator changes by name, with its history |
+//! | `routes`, `adapter_files`, `adapters`, `datasets` | those things: where requests go, and what was trained on which of them |
 //! | `running`, `servers` | which servers run and what they have admitted, and the notices of erasures |
 //! | `budget`, `usage` | what keys may spend, and have spent |
 //! | `trail`, `shares`, `responses`, `export` | reading the trail, and stored responses with each key's share of their space |
@@ -22,6 +24,7 @@
 //!
 //! Queries outside `database` keep to the SQL that SQLite and PostgreSQL share.
 
+mod adapter_files;
 mod adapters;
 mod batches;
 mod budget;
@@ -30,6 +33,7 @@ mod change;
 mod checkpoint;
 mod conversations;
 mod database;
+mod datasets;
 mod day;
 mod erase;
 mod erasure;
@@ -47,6 +51,7 @@ mod recorder;
 mod redact;
 mod response;
 mod responses;
+mod routes;
 mod running;
 mod seal;
 mod servers;
@@ -57,12 +62,14 @@ mod trail;
 mod transfer;
 mod usage;
 mod verify;
+mod versions;
 
-pub use adapters::{AdapterChange, AdapterVersion};
+pub use adapters::{Adapter, AdapterChange, check_adapter_name};
 pub use batches::{Progress, Unfinished};
 pub use budget::{Quote, Shortfall};
 pub use change::{Change, ConversationEdit, Edit, Ending, LineResult, NewObject, ObjectKind, Tie};
 pub use checkpoint::Checkpoint;
+pub use datasets::{Dataset, DatasetId, Derived, Member, check_dataset_name};
 pub use day::Day;
 pub use erase::{AgentFiles, AgentFilesErased, Receipt};
 pub use erasure::{Erasure, Notice};
@@ -74,18 +81,22 @@ pub use keys::{Key, KeySettings};
 pub use money::{amount, check_price};
 pub use objects::{Object, Owner};
 pub use place::{Place, PostgresUrl};
-pub use record::{Entry, Fingerprints, LogContent, Outcome, Record, RequestRecord, Timings, Tokens};
+pub use record::{
+    Entry, Fingerprints, FirstChoice, LogContent, Outcome, Record, RequestRecord, Timings, Tokens,
+};
 pub use recorder::{Pending, Recorder};
 pub use redact::{Pattern, Redactor};
 pub use response::{Part, SealedResponse, StoredResponse};
 pub use responses::{LIFETIME, Lookup};
+pub use routes::{Route, RouteChange, Share};
 pub use rust_decimal::Decimal;
 pub use seal::{Salt, Secret, without_secrets};
 pub use servers::RunningServer;
 pub use subjects::Subjects;
-pub use trail::Filter;
-pub use usage::{Comparison, Usage, UsageFilter, UsageRow};
+pub use trail::{Filter, Order, Reading};
+pub use usage::{Comparison, Traffic, Usage, UsageFilter, UsageRow};
 pub use verify::{Fault, Verdict};
+pub use versions::{Histories, History, Version};
 
 /// How a batch's id starts, and so the run of its lines.
 pub const BATCH_PREFIX: &str = "batch_";

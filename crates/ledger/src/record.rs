@@ -135,9 +135,23 @@ pub struct RequestRecord {
     /// The error's code. Its message may quote the request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// Only a name that the server answers to.
+    /// The one that answered, or was to. Only a name that the operator gave.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
+    /// The route that chose it, and that route's version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias_version: Option<i64>,
+    /// Where it went: [`Self::LOCAL`], or an upstream's name. `None` if it was refused before it went anywhere.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub destination: Option<String>,
+    /// The model that failed, if a route's fallback took over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_choice: Option<FirstChoice>,
+    /// The request that a shadow or a comparison repeats.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fingerprints: Option<Fingerprints>,
     #[serde(skip_serializing_if = "Map::is_empty")]
@@ -146,7 +160,13 @@ pub struct RequestRecord {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub stored_responses: Vec<String>,
     pub tokens: Tokens,
+    /// Whether an upstream gave no count of them.
+    #[serde(rename = "estimated", skip_serializing_if = "std::ops::Not::not")]
+    pub is_estimated: bool,
     pub cost: Decimal,
+    /// What the upstream model that its route once led to would have charged, less its cost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<Decimal>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub currency: Option<String>,
     pub timings: Timings,
@@ -159,6 +179,23 @@ pub struct RequestRecord {
 impl RequestRecord {
     /// The error of a request that failed because the ledger did.
     pub const UNWRITTEN: &str = "ledger_unavailable";
+    /// The error of a request whose upstream took no connection, so that nothing was sent.
+    pub const UNREACHABLE: &str = "upstream_unreachable";
+    pub const LOCAL: &str = "local";
+    /// The route of a shadow's record. No budget pays for it.
+    pub const SHADOW: &str = "(shadow)";
+
+    /// Whether it was sent to an upstream, even one that then failed.
+    pub fn has_left(&self) -> bool {
+        let has_left = |destination: &Option<String>, error: Option<&str>| {
+            destination.as_ref().is_some_and(|it| it != Self::LOCAL) && error != Some(Self::UNREACHABLE)
+        };
+        has_left(&self.destination, self.error.as_deref())
+            || self
+                .first_choice
+                .as_ref()
+                .is_some_and(|first| has_left(&first.destination, Some(&first.error)))
+    }
 
     /// What a client that still waits is told when this record cannot be written.
     pub fn fail_unwritten(&mut self) {
@@ -167,6 +204,14 @@ impl RequestRecord {
             self.error = Some(Self::UNWRITTEN.to_owned());
         }
     }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FirstChoice {
+    pub model: String,
+    pub destination: Option<String>,
+    /// Its code.
+    pub error: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -238,4 +283,19 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<Box<serde_json::value::RawValue>>,
     pub hash: String,
+}
+
+impl Record {
+    /// `None` for an event.
+    pub fn request(&self) -> Option<RequestRecord> {
+        RequestRecord::deserialize(&self.details).ok().filter(|_| self.kind == "request")
+    }
+
+    pub fn subjects(&self) -> Result<Subjects, Error> {
+        let mut subjects = Subjects::default();
+        for subject in self.subject.iter().chain(&self.other_subjects) {
+            subjects.extend(&Subjects::one(subject)?);
+        }
+        Ok(subjects)
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
@@ -65,11 +65,53 @@ macro_rules! select {
     };
 }
 
-pub(crate) const OLDEST_WITH_CONTENT: &str = select!("content", "ASC");
+const OLDEST_WITH_CONTENT: &str = select!("content", "ASC");
 const NEWEST_WITH_CONTENT: &str = select!("content", "DESC");
 const NEWEST: &str = select!("NULL", "DESC");
 
+#[derive(Clone, Copy)]
+pub enum Order {
+    OldestFirst,
+    NewestFirst,
+}
+
+/// Leave to read the content of all records before the one that says so.
+pub struct Reading {
+    ledger: Ledger,
+    filter: Filter,
+    end: i64,
+}
+
+impl Reading {
+    pub(crate) fn pages(&self, order: Order) -> impl Stream<Item = Result<Vec<Record>, Error>> + use<> {
+        let start = (self.ledger.clone(), self.filter.clone(), (0, self.end), 0);
+        stream::try_unfold(start, move |(ledger, filter, (after, before), len)| async move {
+            let sql = match order {
+                Order::OldestFirst => OLDEST_WITH_CONTENT,
+                Order::NewestFirst => NEWEST_WITH_CONTENT,
+            };
+            let page = ledger.page(sql, &filter, (after, before), rows_after(len)).await?;
+            let (Some(last), len) = (page.last(), page.len()) else { return Ok(None) };
+            let rest = match order {
+                Order::OldestFirst => (last.seq, before),
+                Order::NewestFirst => (after, last.seq),
+            };
+            Ok(Some((page, (ledger, filter, rest, len))))
+        })
+    }
+
+    pub fn records(&self, order: Order) -> impl Stream<Item = Result<Record, Error>> + use<> {
+        self.pages(order).map_ok(|page| stream::iter(page.into_iter().map(Ok))).try_flatten()
+    }
+}
+
 impl Ledger {
+    /// `event` is the reading's own record.
+    pub async fn begin_reading(&self, filter: Filter, event: &Entry) -> Result<Reading, Error> {
+        self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
+        Ok(Reading { ledger: self.clone(), filter, end: self.append(event).await?.seq })
+    }
+
     /// The newest records before number `before`, newest first and without content.
     pub async fn list(&self, filter: &Filter, before: Option<i64>, limit: u32) -> Result<Vec<Record>, Error> {
         self.check_filter(filter.key.as_deref(), filter.since, filter.until).await?;
@@ -107,7 +149,7 @@ impl Ledger {
     }
 
     /// Records strictly `between` two numbers.
-    pub(crate) async fn page(
+    async fn page(
         &self,
         sql: &'static str,
         filter: &Filter,

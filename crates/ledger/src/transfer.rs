@@ -12,7 +12,7 @@ use crate::{Error, Ledger, Place};
 const ROWS_PER_INSERT: usize = 200;
 
 /// Each table's name, order, and columns with their types. What concerns only running servers is left behind.
-const TABLES: [(&str, &str, &str); 11] = [
+const TABLES: [(&str, &str, &str); 13] = [
     ("records", "seq", "seq:int time:int kind id key_name run details commitment:bytes hash:bytes"),
     ("personal", "seq", "seq:int salt:bytes subjects content"),
     ("responses", "seq", "id key_name time:int subjects input response salt:bytes parent place:int"),
@@ -21,13 +21,15 @@ const TABLES: [(&str, &str, &str); 11] = [
     ("objects", "seq", "id kind key_name created:int expires:int details secret:bytes"),
     ("batches", "id", "id completed:int failed:int cancelled:int ended:int ending"),
     ("answered_lines", "batch", "batch place:int"),
-    ("adapters", "name", "name replaces path fingerprint"),
+    ("versions", "seq", "seq:int kind name version:int definition previous:int time:int actor"),
+    ("adapter_files", "digest", "digest name place:int bytes:bytes"),
+    ("dataset_records", "dataset", "dataset version:int record:int held_out:int"),
     ("keys", "name", "name hash:bytes settings created:int revoked:int currency spent month month_spent"),
     (
         "usage",
         "day",
         "day key_name model currency requests:int input_tokens:int cached_tokens:int output_tokens:int cost \
-         first_time:int last_time:int",
+         first_time:int last_time:int upstream_requests:int copied_requests:int estimated_requests:int saved",
     ),
 ];
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::Row as _;
 
 use crate::database::{Connection, Row, now};
+use crate::day::DAY_MS;
 use crate::money::stored_amount;
 use crate::{Day, Entry, Error, Ledger, RequestRecord};
 
@@ -29,12 +30,19 @@ pub struct UsageRow {
     pub day: String,
     pub key: Option<String>,
     pub model: String,
-    /// Those that used any tokens.
+    /// Those that used any tokens, or were sent to an upstream.
     pub requests: i64,
+    /// Those of them that were sent to an upstream.
+    pub upstream_requests: i64,
+    /// Those of them that a shadow or a comparison made.
+    pub copied_requests: i64,
+    /// Those of them whose tokens are estimates.
+    pub estimated_requests: i64,
     pub input_tokens: i64,
     pub cached_tokens: i64,
     pub output_tokens: i64,
     pub cost: Decimal,
+    pub saved: Decimal,
     pub currency: Option<String>,
     #[serde(skip)]
     first_time: i64,
@@ -50,6 +58,10 @@ impl UsageRow {
             key: optional(row.try_get("key_name")?),
             model: row.try_get("model")?,
             requests: row.try_get("requests")?,
+            upstream_requests: row.try_get("upstream_requests")?,
+            copied_requests: row.try_get("copied_requests")?,
+            estimated_requests: row.try_get("estimated_requests")?,
+            saved: stored_amount(row.try_get("saved")?)?,
             input_tokens: row.try_get("input_tokens")?,
             cached_tokens: row.try_get("cached_tokens")?,
             output_tokens: row.try_get("output_tokens")?,
@@ -68,7 +80,7 @@ pub(crate) struct Totals(BTreeMap<[String; 4], UsageRow>);
 impl Totals {
     pub fn add(&mut self, entry: &Entry, request: &RequestRecord) {
         let (tokens, time) = (request.tokens, entry.time.as_millisecond());
-        if tokens.input + tokens.output == 0 {
+        if tokens.input + tokens.output == 0 && !request.has_left() {
             return;
         }
         let day = Some(entry.time.strftime("%F").to_string());
@@ -76,6 +88,10 @@ impl Totals {
         let row = self.0.entry(place.map(|text| text.clone().unwrap_or_default()));
         let row = row.or_insert_with(|| UsageRow { first_time: time, ..UsageRow::default() });
         row.requests += 1;
+        row.upstream_requests += i64::from(request.has_left());
+        row.copied_requests += i64::from(request.copy_of.is_some());
+        row.estimated_requests += i64::from(request.is_estimated);
+        row.saved += request.saved.unwrap_or_default();
         row.input_tokens += tokens.input as i64;
         row.cached_tokens += tokens.cached as i64;
         row.output_tokens += tokens.output as i64;
@@ -87,20 +103,26 @@ impl Totals {
         for ([day, key, model, currency], mut row) in self.0 {
             // The database cannot add decimals exactly.
             if !currency.is_empty() {
-                let select = sqlx::query_scalar(
-                    "SELECT cost FROM usage WHERE day = $1 AND key_name = $2 AND model = $3 AND currency = $4",
+                let select = sqlx::query_as(
+                    "SELECT cost, saved FROM usage WHERE day = $1 AND key_name = $2 AND model = $3 AND currency = $4",
                 );
                 let select = select.bind(&day).bind(&key).bind(&model).bind(&currency);
-                let cost: Option<String> = select.fetch_optional(&mut *connection).await?;
-                row.cost += stored_amount(cost.as_deref().unwrap_or("0"))?;
+                let stored: Option<(String, String)> = select.fetch_optional(&mut *connection).await?;
+                if let Some((cost, saved)) = stored {
+                    row.cost += stored_amount(&cost)?;
+                    row.saved += stored_amount(&saved)?;
+                }
             }
             sqlx::query(
                 "INSERT INTO usage (day, key_name, model, currency, requests, input_tokens, cached_tokens,
-                     output_tokens, cost, first_time, last_time)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+                     output_tokens, cost, first_time, last_time, upstream_requests, copied_requests,
+                     estimated_requests, saved)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
                  ON CONFLICT (day, key_name, model, currency) DO UPDATE SET requests = usage.requests + $5,
                      input_tokens = usage.input_tokens + $6, cached_tokens = usage.cached_tokens + $7,
-                     output_tokens = usage.output_tokens + $8, cost = $9, last_time = $11",
+                     output_tokens = usage.output_tokens + $8, cost = $9, last_time = $11,
+                     upstream_requests = usage.upstream_requests + $12, copied_requests = usage.copied_requests + $13,
+                     estimated_requests = usage.estimated_requests + $14, saved = $15",
             )
             .bind(day)
             .bind(key)
@@ -113,6 +135,10 @@ impl Totals {
             .bind(row.cost.normalize().to_string())
             .bind(row.first_time)
             .bind(row.last_time)
+            .bind(row.upstream_requests)
+            .bind(row.copied_requests)
+            .bind(row.estimated_requests)
+            .bind(row.saved.normalize().to_string())
             .execute(&mut *connection)
             .await?;
         }
@@ -123,10 +149,45 @@ impl Totals {
 #[derive(Debug, Serialize)]
 pub struct Usage {
     pub rows: Vec<UsageRow>,
+    pub traffic: Traffic,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comparison: Option<Comparison>,
     #[serde(skip)]
     period_ms: i64,
+}
+
+/// How much of what clients asked left the machine, and what keeping the rest here saved.
+#[derive(Debug, Serialize)]
+pub struct Traffic {
+    /// Without the copies that shadows and comparisons made.
+    pub requests: i64,
+    /// With those copies.
+    pub upstream_requests: i64,
+    /// From 0 to 1.
+    pub upstream_share: f64,
+    pub estimated_requests: i64,
+    /// By currency.
+    pub saved: BTreeMap<String, Decimal>,
+}
+
+impl Traffic {
+    fn of(rows: &[UsageRow]) -> Self {
+        let sum = |count: fn(&UsageRow) -> i64| rows.iter().map(count).sum::<i64>();
+        let (requests, upstream_requests) =
+            (sum(|row| row.requests - row.copied_requests), sum(|row| row.upstream_requests));
+        let mut saved = BTreeMap::<String, Decimal>::new();
+        for row in rows.iter().filter(|row| !row.saved.is_zero()) {
+            let total = saved.entry(row.currency.clone().unwrap_or_default()).or_default();
+            *total = (*total + row.saved).normalize();
+        }
+        Self {
+            requests,
+            upstream_requests,
+            upstream_share: (upstream_requests as f64 / requests.max(1) as f64).min(1.0),
+            estimated_requests: sum(|row| row.estimated_requests),
+            saved,
+        }
+    }
 }
 
 /// The measured traffic on a GPU that is paid for round the clock, and on a hosted API.
@@ -146,6 +207,12 @@ pub struct Comparison {
 }
 
 impl Usage {
+    /// The requests of clients in 30 days, at the rate of its period. That counts as a day at least, since an hour says
+    /// little of a night.
+    pub fn monthly_requests(&self) -> f64 {
+        self.traffic.requests as f64 * 30.0 / (self.period_ms as f64 / DAY_MS as f64).max(1.0)
+    }
+
     /// Without traffic there is no comparison.
     pub fn compare(&mut self, gpu_per_hour: Decimal, api: Price) {
         if self.rows.is_empty() {
@@ -191,6 +258,7 @@ impl Ledger {
         let start = filter.since.map(Day::start).or(rows.iter().map(|row| row.first_time).min());
         let end = filter.until.map(|day| day.end().min(now()));
         let end = end.or(rows.iter().map(|row| row.last_time).max());
-        Ok(Usage { rows, comparison: None, period_ms: start.zip(end).map_or(0, |(start, end)| end - start) })
+        let period_ms = start.zip(end).map_or(0, |(start, end)| end - start);
+        Ok(Usage { traffic: Traffic::of(&rows), rows, comparison: None, period_ms })
     }
 }

@@ -16,6 +16,7 @@ const RAW_MAX_TOKENS: usize = 16;
 const CHOICE_BYTES: usize = 2048;
 const LOGPROB_BYTES: usize = 250;
 
+#[derive(Clone)]
 pub struct Job {
     pub model: String,
     pub input: Input,
@@ -26,6 +27,7 @@ pub struct Job {
     pub logprobs: Option<usize>,
 }
 
+#[derive(Clone)]
 pub enum Input {
     /// A conversation, for the model's template.
     Chat(Conversation),
@@ -43,6 +45,7 @@ impl Input {
     }
 }
 
+#[derive(Clone)]
 pub enum Prompt {
     Text(String),
     Tokens(Vec<TokenId>),

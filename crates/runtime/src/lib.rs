@@ -42,10 +42,14 @@ pub use pavio_model::encoder::{Batch, Embedder, Encoded, EncoderError, Reranker}
 pub use sampling::{Sampling, Tuning};
 pub use shares::{Pool, Portion, Workers};
 
+/// Jobs at once, when they all go to upstreams.
+const BACKGROUND_WITHOUT_ENGINE: usize = 8;
+
 /// A running model, with its adapters and the encoders beside it.
 pub struct Runtime {
     pub models: Models,
-    engine: Engine,
+    /// `None` if there is no model that generates text.
+    engine: Option<Engine>,
     pacing: generation::Pacing,
     /// `None` for a script.
     base: Option<load::AdapterBase>,
@@ -54,37 +58,45 @@ pub struct Runtime {
 impl Runtime {
     /// Loads the adapter in a folder. It is unloaded when the last request for it ends. Blocking.
     pub fn load_adapter(&self, folder: &Path) -> Result<ServedModel, LoadError> {
+        let Some((engine, model)) = self.engine.as_ref().zip(self.models.base()) else {
+            return Err(LoadError::Invalid(
+                "this server has no local model; restart it with the adapter's base".into(),
+            ));
+        };
         let base = self.base.as_ref().ok_or_else(|| LoadError::Invalid(script::NO_ADAPTERS.into()))?;
-        base.read(folder, self.models.base())?.attach(&self.engine, self.models.base())
+        base.read(folder, model)?.attach(engine, model)
     }
 
     /// The most tokens in a prompt and its reply together.
     pub fn max_context(&self) -> usize {
-        self.engine.max_context()
+        self.engine.as_ref().map_or(0, Engine::max_context)
     }
 
     /// How many background jobs keep the engine busy.
     pub fn background_capacity(&self) -> usize {
-        self.engine.background_capacity()
+        self.engine.as_ref().map_or(BACKGROUND_WITHOUT_ENGINE, Engine::background_capacity)
     }
 
     pub fn stats(&self) -> Stats {
-        self.engine.stats()
+        self.engine.as_ref().map(Engine::stats).unwrap_or_default()
     }
 
     /// False once the device has failed.
     pub fn is_alive(&self) -> bool {
-        self.engine.is_alive()
+        self.engine.as_ref().is_none_or(Engine::is_alive)
     }
 
     /// Waits until the device fails, and gives the cause.
     pub async fn failure(&self) -> String {
-        self.engine.failure().await
+        match &self.engine {
+            Some(engine) => engine.failure().await,
+            None => std::future::pending().await,
+        }
     }
 
     /// Forgets all that requests have left: keys and values, tokenized turns, images and compiled schemas.
     pub fn clear_caches(&self) {
-        self.engine.clear_cache();
+        self.engine.iter().for_each(Engine::clear_cache);
         self.models.clear_caches();
     }
 }

@@ -105,9 +105,9 @@ type Adapters = BTreeMap<String, Arc<ServedModel>>;
 
 pub struct Models {
     /// The first name of what was asked for, which may be an adapter.
-    pub default_name: String,
+    pub default_name: Option<String>,
     base_names: Vec<String>,
-    base: Arc<ServedModel>,
+    base: Option<Arc<ServedModel>>,
     adapters: RwLock<Adapters>,
     given: Vec<Given>,
     pub embedding: Option<Arc<ServedEncoder<Embedder>>>,
@@ -116,16 +116,13 @@ pub struct Models {
 
 impl Models {
     pub(crate) fn new(
-        default_name: String,
-        base_names: Vec<String>,
-        base: ServedModel,
         embedding: Option<ServedEncoder<Embedder>>,
         reranking: Option<ServedEncoder<Reranker>>,
     ) -> Self {
         Self {
-            default_name,
-            base_names,
-            base: base.into(),
+            default_name: None,
+            base_names: Vec::new(),
+            base: None,
             adapters: RwLock::default(),
             given: Vec::new(),
             embedding: embedding.map(Arc::new),
@@ -133,8 +130,17 @@ impl Models {
         }
     }
 
-    pub(crate) fn base(&self) -> &ServedModel {
-        &self.base
+    pub(crate) fn with_base(
+        self,
+        default_name: String,
+        base_names: Vec<String>,
+        base: Arc<ServedModel>,
+    ) -> Self {
+        Self { default_name: Some(default_name), base_names, base: Some(base), ..self }
+    }
+
+    pub(crate) fn base(&self) -> Option<&ServedModel> {
+        self.base.as_deref()
     }
 
     pub fn adapters(&self) -> RwLockReadGuard<'_, Adapters> {
@@ -169,9 +175,10 @@ impl Models {
     }
 
     pub fn given(&self, name: &str) -> Given {
-        let base =
-            || Given { names: vec![name.to_owned()], fingerprint: self.base.weights_fingerprint.clone() };
-        self.given_adapter(name).unwrap_or_else(base)
+        self.given_adapter(name).unwrap_or_else(|| Given {
+            names: vec![name.to_owned()],
+            fingerprint: self.base().map(|base| base.weights_fingerprint.clone()).unwrap_or_default(),
+        })
     }
 
     pub fn is_base(&self, name: &str) -> bool {
@@ -198,7 +205,7 @@ impl Models {
 
     pub fn text(&self, name: &str) -> Option<Arc<ServedModel>> {
         let name = self.served_name(name);
-        if self.is_base(name) { Some(self.base.clone()) } else { self.adapters().get(name).cloned() }
+        if self.is_base(name) { self.base.clone() } else { self.adapters().get(name).cloned() }
     }
 
     /// As `/v1/models` lists them.
@@ -250,7 +257,7 @@ impl Models {
 
     /// Compiled grammars hold requests' schemas.
     pub(crate) fn clear_caches(&self) {
-        self.adapters().values().chain([&self.base]).for_each(|model| model.chat.clear_cache());
-        self.base.vision.iter().for_each(|vision| vision.clear_cache());
+        self.adapters().values().chain(&self.base).for_each(|model| model.chat.clear_cache());
+        self.base.iter().flat_map(|base| &base.vision).for_each(|vision| vision.clear_cache());
     }
 }

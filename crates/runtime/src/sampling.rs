@@ -13,6 +13,7 @@ pub struct Tuning {
     pub repetition_penalty: Option<f32>,
 }
 
+#[derive(Clone)]
 pub struct Sampling {
     pub tuning: Tuning,
     pub frequency_penalty: f32,

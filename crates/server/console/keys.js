@@ -16,6 +16,7 @@ function controls(key = {}) {
     input("Models, with commas", "models", { placeholder: "all", value: key.models?.join(", ") }),
     field("Logged content", logging),
     check("The budget is monthly", "monthly"),
+    check("Local only", "local_only"),
     check("Admin", "admin"),
   ];
 }
@@ -32,6 +33,7 @@ function settings(fields, key = {}) {
     expires: (fields.expires === lastDay(key) ? key.expires : endOfDay) ?? null,
     models: fields.models?.split(",").map((name) => name.trim()).filter(Boolean) ?? [],
     log_content: fields.log_content ?? null,
+    local_only: "local_only" in fields,
     admin: "admin" in fields,
   };
 }
@@ -52,7 +54,7 @@ export async function keys(place) {
   const list = h("section.card");
   const reload = async () => {
     const rows = (await api("admin/keys")).data.map((key) => [
-      key.name, state(key), spending(key), key.rate_limit, key.models.join(", ") || "all", lastDay(key), key.created.slice(0, 10),
+      key.name, state(key), spending(key), key.rate_limit, (key.models.join(", ") || "all") + (key.local_only ? " (local only)" : ""), lastDay(key), key.created.slice(0, 10),
       !key.revoked && h("div.actions", {}, button("Edit", () => edit(key), "link"), button("Revoke", () => revoke(key), "link")),
     ]);
     show(list, table(["Name", "State", "Spent", ">A minute", "Models", "Last day", "Made", ""], rows));

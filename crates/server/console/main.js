@@ -2,6 +2,7 @@
 
 import { hasKey, signIn, signOut } from "./api.js";
 import { audit } from "./audit.js";
+import { compare } from "./compare.js";
 import { attempt, button, form, h, input, show } from "./dom.js";
 import { keys } from "./keys.js";
 import { live } from "./live.js";
@@ -12,6 +13,7 @@ import { usage } from "./usage.js";
 const VIEWS = {
   live: ["Live", live],
   usage: ["Usage", usage],
+  compare: ["Compare", compare],
   audit: ["Audit trail", audit],
   keys: ["Keys", keys],
   playground: ["Playground", playground],

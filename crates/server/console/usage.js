@@ -40,9 +40,10 @@ function verdict(it) {
   );
 }
 
-function report({ rows, comparison }) {
+function report({ rows, traffic, comparison }) {
   if (!rows.length) return card(null, empty("No tokens were used in this period."));
   const byKey = [...Map.groupBy(rows, keyOf)].sort(([, a], [, b]) => tokens(b) - tokens(a));
+  const saved = Object.entries(traffic.saved).map(([currency, amount]) => money(amount, currency));
   const headings = [">Requests", ">Input", ">Cached", ">Output", ">Cost"];
   const figures = (own) => [
     ...["requests", "input_tokens", "cached_tokens", "output_tokens"].map((field) => count(sum(own, field))),
@@ -54,6 +55,11 @@ function report({ rows, comparison }) {
       ["Input tokens", count(sum(rows, "input_tokens")), `${percent(sum(rows, "cached_tokens") / sum(rows, "input_tokens"))} cached`],
       ["Output tokens", count(sum(rows, "output_tokens"))],
       ["Billed to keys", cost(rows)],
+    ),
+    (traffic.upstream_requests > 0 || saved.length > 0) && tiles(
+      ["Left the machine", percent(traffic.upstream_share), `${count(traffic.upstream_requests)} of ${count(traffic.requests)} requests`],
+      ["Saved", saved.join(" and ") || "–", "by answering here what went to an upstream"],
+      ["Estimated", count(traffic.estimated_requests), "requests that an upstream gave no count of"],
     ),
     comparison && verdict(comparison),
     card("Tokens by day", plot(rows, byKey)),

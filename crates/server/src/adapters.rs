@@ -1,156 +1,217 @@
-//! Loads, swaps and unloads adapters while serving. The ledger keeps each change, and a start makes them again.
+//! Loads, swaps and unloads adapters while serving. A change is a version in the ledger, which every server follows.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
 use axum::http::StatusCode;
-use pavio_ledger::{AdapterChange, AdapterVersion, Entry};
+use pavio_ledger::{Adapter, AdapterChange, DatasetId, History, Version, check_adapter_name};
 use pavio_runtime::ServedModel;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use crate::app::App;
+use crate::app::deployment::Deployment;
 use crate::error::ApiError;
 use crate::governance::fingerprints;
-use crate::limits::{MAX_ADAPTER_NAME_BYTES, MAX_ADAPTERS};
+use crate::limits::MAX_ADAPTERS;
+
+/// So that a new version is mostly loaded before a request has to wait for it.
+const FOLLOW_PERIOD: Duration = Duration::from_secs(1);
+
+/// How far this server has followed the ledger.
+#[derive(Default)]
+pub struct Followed {
+    /// Held through a change, so that changes are made in the ledger's order.
+    turn: Mutex<()>,
+    versions: RwLock<BTreeMap<String, i64>>,
+}
+
+impl Followed {
+    fn has(&self, version: &Version<Adapter>) -> bool {
+        self.versions.read().unwrap_or_else(PoisonError::into_inner).get(&version.name)
+            >= Some(&version.version)
+    }
+
+    fn note(&self, version: &Version<Adapter>) {
+        self.versions
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(version.name.clone(), version.version);
+    }
+}
 
 pub fn describe(name: &str, model: &ServedModel) -> Value {
     json!({"name": name, "fingerprints": fingerprints(model)})
 }
 
-/// `path` is inside the adapter folder, and `actor` is the name of the key that asks.
-pub async fn load(app: &Arc<App>, actor: &str, name: &str, path: &str) -> Result<Value, ApiError> {
-    let _turn = app.changing_adapters.lock().await;
-    check_name(app, name)?;
-    let model = read(app, path).await?;
-    let version = AdapterVersion {
-        path: path.to_owned(),
-        fingerprint: model.adapter_fingerprint().unwrap_or_default(),
+/// Copies a folder inside the adapter folder to the ledger, and gives the digest of its files.
+pub async fn store(app: &App, path: &str) -> Result<String, ApiError> {
+    let Some(folder) = &app.adapter_folder else {
+        let message = "this route reads no folder of this server; restart it with --lora-dir DIR, or use `pavio adapters add`";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "no_adapter_folder", message));
     };
-    save(app, actor, name, &model, Some(version)).await?;
-    let description = describe(name, &model);
-    app.runtime.models.set_adapter(name, Some(model));
+    app.governance.ledger.store_adapter_files(&inside(folder, path)?).await.map_err(|error| match error {
+        pavio_ledger::Error::Invalid(_) | pavio_ledger::Error::File { .. } => invalid_adapter(error),
+        other => other.into(),
+    })
+}
+
+/// The version is added only if this server can load it. `actor` is the name of the key that asks.
+pub async fn load(
+    app: &Arc<App>,
+    actor: &str,
+    name: &str,
+    files: &str,
+    dataset: Option<DatasetId>,
+) -> Result<Value, ApiError> {
+    let _turn = app.adapters.turn.lock().await;
+    follow_in_turn(app).await?;
+    check_name(app, name)?;
+    let model = read(app, files).await?;
+    let mut description = describe(name, &model);
+    let adapter = Adapter { files: Some(files.to_owned()), replaces: None, dataset };
+    description["version"] = commit(app, actor, name, adapter, Some(model)).await?.into();
     Ok(description)
 }
 
-pub async fn unload(app: &App, actor: &str, name: &str) -> Result<Value, ApiError> {
-    let _turn = app.changing_adapters.lock().await;
+pub async fn unload(app: &Arc<App>, actor: &str, name: &str) -> Result<Value, ApiError> {
+    let _turn = app.adapters.turn.lock().await;
+    follow_in_turn(app).await?;
     let model = app.runtime.models.adapters().get(name).cloned().ok_or_else(|| {
         let message = format!("no adapter is named `{name:.200}`; GET /admin/adapters lists them");
         ApiError::not_found("adapter_not_found", message)
     })?;
-    save(app, actor, name, &model, None).await?;
-    app.runtime.models.set_adapter(name, None);
+    commit(app, actor, name, Adapter::default(), None).await?;
     Ok(describe(name, &model))
 }
 
-/// It comes before the change, so that there is none that a restart would undo, or without a record.
-async fn save(
+/// The ledger comes first, so that there is no change that a restart would undo, or without a record.
+async fn commit(
     app: &App,
     actor: &str,
     name: &str,
-    model: &ServedModel,
-    loaded: Option<AdapterVersion>,
-) -> Result<(), ApiError> {
-    let kind = if loaded.is_some() { "adapter_loaded" } else { "adapter_unloaded" };
-    let given = app.runtime.models.given(name);
-    let changes = Vec::from_iter(given.names.into_iter().map(|name| {
-        let entry = Entry::event(kind, actor, describe(&name, model));
-        (AdapterChange { name, replaces: given.fingerprint.clone(), loaded: loaded.clone() }, entry)
-    }));
-    Ok(app.governance.ledger.change_adapters(&changes).await?)
+    adapter: Adapter,
+    model: Option<ServedModel>,
+) -> Result<i64, ApiError> {
+    let adapter = Adapter { replaces: Some(app.runtime.models.given(name).fingerprint), ..adapter };
+    let version = app.governance.ledger.change_adapter(name, AdapterChange::Set(adapter), actor).await?;
+    app.runtime.models.set_adapter(name, model);
+    app.adapters.note(&version);
+    Ok(version.version)
 }
 
-/// Makes the saved changes again, before the first request. A name whose new version cannot be loaded is not served at
-/// all, as its clients would take the old one for it. The server still starts, so that an admin can load another.
-pub async fn restore(app: &Arc<App>) -> Result<(), pavio_ledger::Error> {
-    let mut restored = Vec::new();
-    for AdapterChange { name, replaces, loaded } in app.governance.ledger.adapter_changes().await? {
-        let given = app.runtime.models.given(&name);
-        let is_as_given = match &loaded {
-            Some(version) => version.fingerprint == given.fingerprint,
-            None => !app.runtime.models.was_given(&name),
-        };
-        if is_as_given || restored.contains(&name) {
-            continue;
-        }
-        if replaces != given.fingerprint {
-            tracing::warn!(
-                "the admin routes changed the adapter `{name}`, but the command line now gives other weights, which \
-                 win; --reset-adapters forgets the change"
-            );
-            continue;
-        }
-        match loaded {
-            Some(version) => restore_version(app, &name, &given.fingerprint, version).await,
-            None => {
-                tracing::info!("the adapter `{name}` stays unloaded; --reset-adapters serves it again");
-                app.runtime.models.set_adapter(&name, None);
-            }
-        }
-        restored.extend(given.names);
+/// Returns once `name` serves what the ledger says, so that no request gets a version that has been replaced.
+pub async fn catch_up(app: &Arc<App>, deployment: &Deployment, name: &str) -> Result<(), ApiError> {
+    let models = &app.runtime.models;
+    let names = [vec![name.to_owned()], models.given(models.served_name(name)).names].concat();
+    let mut latest = names.iter().filter_map(|name| deployment.adapters.get(name)).map(History::latest);
+    if latest.all(|version| app.adapters.has(version)) { Ok(()) } else { Ok(follow(app).await?) }
+}
+
+/// Makes the changes that this server has not made yet. A client that leaves does not stop it halfway.
+pub async fn follow(app: &Arc<App>) -> Result<(), pavio_ledger::Error> {
+    let app = app.clone();
+    let following = tokio::spawn(async move {
+        let _turn = app.adapters.turn.lock().await;
+        follow_in_turn(&app).await
+    });
+    following.await.unwrap_or_else(|_| Err(pavio_ledger::Error::no_answer()))
+}
+
+pub async fn keep_following(app: Arc<App>) {
+    loop {
+        tokio::time::sleep(FOLLOW_PERIOD).await;
+        // A ledger that cannot be read cannot be written either, which the recorder reports.
+        let _ = follow(&app).await;
+    }
+}
+
+async fn follow_in_turn(app: &Arc<App>) -> Result<(), pavio_ledger::Error> {
+    let deployment = app.deployment.current(&app.governance.ledger).await?;
+    let mut news =
+        Vec::from_iter(deployment.adapters.values().map(History::latest).filter(|it| !app.adapters.has(it)));
+    news.sort_by_key(|version| version.seq);
+    for version in news {
+        apply(app, version).await?;
+        app.adapters.note(version);
     }
     Ok(())
 }
 
-async fn restore_version(
-    app: &Arc<App>,
-    name: &str,
-    given: &str,
-    AdapterVersion { path, fingerprint }: AdapterVersion,
-) {
-    let model = match check_name(app, name) {
-        Ok(()) => read(app, &path).await.map_err(|error| error.message),
-        Err(error) => Err(error.message),
-    };
-    let cause = match model {
-        Ok(model) if model.adapter_fingerprint().as_ref() == Some(&fingerprint) => {
-            tracing::info!("the adapter `{name}` is `{path}` in --lora-dir, as the admin routes left it");
-            return app.runtime.models.set_adapter(name, Some(model));
-        }
-        Ok(model) if model.adapter_fingerprint().as_deref() == Some(given) => {
-            return tracing::warn!(
-                "the adapter `{name}` is the command line's again, as `{path}` now holds that"
+/// A name whose new version cannot be loaded is not served at all, as its clients would take the old one for it.
+async fn apply(app: &Arc<App>, version: &Version<Adapter>) -> Result<(), pavio_ledger::Error> {
+    let (models, Version { name, version: number, definition, .. }) = (&app.runtime.models, version);
+    let files = match definition {
+        None if models.was_given(name) => return Ok(()),
+        Some(Adapter { replaces: Some(replaced), .. }) if *replaced != models.given(name).fingerprint => {
+            tracing::warn!(
+                "the adapter `{name}` was changed while serving, but the command line now gives other weights, which \
+                 win; add it again, or forget the change with --reset-adapters"
             );
+            return Ok(());
         }
-        Ok(_) => "it now holds other weights".to_owned(),
-        Err(cause) => cause,
+        _ => definition.as_ref().and_then(|adapter| adapter.files.as_deref()),
     };
-    app.runtime.models.set_adapter(name, None);
-    tracing::error!(
-        "the adapter `{name}` is not served, as the admin routes loaded it from `{path}`, and {cause}. Load it again, \
-         or go back to the command line's adapters with --reset-adapters"
-    );
+    let loaded = match files {
+        Some(_) if let Err(refusal) = check_name(app, name) => Err(refusal),
+        Some(files) => read(app, files).await.map(Some),
+        None => Ok(None),
+    };
+    match &loaded {
+        Ok(Some(_)) => tracing::info!("the adapter `{name}` is the ledger's version {number}"),
+        Ok(None) => tracing::info!("the adapter `{name}` is not served, as it was removed"),
+        Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => {
+            return Err(pavio_ledger::Error::no_answer());
+        }
+        Err(error) => tracing::error!(
+            "the adapter `{name}` is not served, as its version {number} cannot be loaded: {}. Add it again, or run \
+             `pavio adapters undo {name}`",
+            error.message
+        ),
+    }
+    models.set_adapter(name, loaded.ok().flatten());
+    Ok(())
 }
 
-async fn read(app: &Arc<App>, path: &str) -> Result<ServedModel, ApiError> {
-    let (shared, path) = (app.clone(), path.to_owned());
+async fn read(app: &Arc<App>, files: &str) -> Result<ServedModel, ApiError> {
+    let no_copy = |cause: &dyn std::fmt::Display| {
+        ApiError::internal(format!(
+            "the adapter cannot be copied to a temporary folder ({cause}); set TMPDIR to one with room"
+        ))
+    };
+    let folder = tempfile::tempdir().map_err(|error| no_copy(&error))?;
+    app.governance.ledger.fetch_adapter_files(files, folder.path()).await.map_err(|error| match error {
+        pavio_ledger::Error::File { cause, .. } => no_copy(&cause),
+        other => other.into(),
+    })?;
+    let shared = app.clone();
     let work = move || {
-        let Some(folder) = &shared.adapter_folder else {
-            let message = "this server loads no adapters while it runs; restart it with --lora-dir DIR";
-            return Err(ApiError::new(StatusCode::FORBIDDEN, "no_adapter_folder", message));
+        let without_copy = |error: pavio_runtime::LoadError| {
+            invalid_adapter(error.to_string().replace(&*folder.path().to_string_lossy(), "ADAPTER"))
         };
-        let loaded = shared.runtime.load_adapter(&inside(folder, &path)?);
-        loaded.map_err(|error| ApiError::bad_request("invalid_adapter", "path", error.to_string()))
+        shared.runtime.load_adapter(folder.path()).map_err(without_copy)
     };
     app.adapter_workers.run(work).await
 }
 
-fn check_name(app: &App, name: &str) -> Result<(), ApiError> {
+fn invalid_adapter(cause: impl ToString) -> ApiError {
+    ApiError::bad_request("invalid_adapter", "path", cause.to_string())
+}
+
+pub fn check_name(app: &App, name: &str) -> Result<(), ApiError> {
+    let models = &app.runtime.models;
     // The command line takes any name, and one that was unloaded can be loaded again.
-    if app.runtime.models.adapters().contains_key(name) || app.runtime.models.was_given(name) {
+    if models.adapters().contains_key(name) || models.was_given(name) {
         return Ok(());
     }
-    let is_allowed = |c: char| c.is_alphanumeric() || "-_.:/@".contains(c);
-    let reason = if name.len() > MAX_ADAPTER_NAME_BYTES
-        || !name.starts_with(char::is_alphanumeric)
-        || !name.chars().all(is_allowed)
-    {
-        format!(
-            "a name has up to {MAX_ADAPTER_NAME_BYTES} bytes: a letter or digit, then those or - _ . : / @"
-        )
-    } else if app.runtime.models.has(name) {
+    check_adapter_name(name).map_err(|error| ApiError::invalid("name", error))?;
+    let reason = if models.has(name) {
         "the base or an encoder has this name; choose another".to_owned()
-    } else if app.runtime.models.adapters().len() >= MAX_ADAPTERS {
+    } else if app.upstreams.find(name).is_some() {
+        "it would pass for an upstream's model; choose another".to_owned()
+    } else if models.adapters().len() >= MAX_ADAPTERS {
         format!("{MAX_ADAPTERS} adapters are loaded, which is the limit; unload one")
     } else {
         return Ok(());

@@ -39,6 +39,19 @@ pub struct Body {
     pub memory: Arc<Portion>,
 }
 
+/// A body that is on record already.
+pub struct Retained {
+    text: String,
+    _memory: Portion,
+}
+
+impl Retained {
+    pub async fn revive(&self, app: &App, call: &Call) -> Result<Body, ApiError> {
+        let bytes = self.text.clone().into_bytes();
+        Body::parse_in_share(app, call.scope(), bytes, |fields, memory| Ok(Body::new(fields, memory))).await
+    }
+}
+
 impl FromRequest<Arc<App>> for Body {
     type Rejection = ApiError;
 
@@ -139,7 +152,7 @@ pub fn reply_text(text: String, memory: impl Send + 'static) -> Response {
 }
 
 impl Body {
-    fn new(mut fields: Map<String, Value>, memory: Portion) -> Self {
+    pub fn new(mut fields: Map<String, Value>, memory: Portion) -> Self {
         fields.retain(|_, value| !value.is_null());
         Self { fields: fields.into(), memory: memory.into() }
     }
@@ -151,7 +164,23 @@ impl Body {
         bytes: Vec<u8>,
         unwrap: impl FnOnce(Map<String, Value>) -> Result<Map<String, Value>, ApiError> + Send + 'static,
     ) -> Result<Self, ApiError> {
-        let (key, num_bytes) = (call.scope(), bytes.len());
+        let own_call = call.clone();
+        let read = move |fields, memory| {
+            let body = Self::new(unwrap(fields)?, memory);
+            own_call.note_body(&body.fields).map(|()| (files_named_in(&body.fields), body))
+        };
+        let (files, body) = Self::parse_in_share(app, call.scope(), bytes, read).await?;
+        call.tie_to_subjects(&files).await.map(|()| body)
+    }
+
+    /// Parses on a worker, once the key's share of memory has room for all that may be made of the fields.
+    pub async fn parse_in_share<T: Send + 'static>(
+        app: &App,
+        key: &str,
+        bytes: Vec<u8>,
+        read: impl FnOnce(Map<String, Value>, Portion) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let num_bytes = bytes.len();
         let scanned = match num_bytes {
             ..=SMALL_BODY_BYTES => scan(&bytes)?,
             _ => app.text_workers.run_for(key, move |_| scan(&bytes)).await?,
@@ -159,13 +188,30 @@ impl Body {
         let needed = BYTES_PER_BYTE * num_bytes
             + BYTES_PER_VALUE * scanned.num_values
             + BYTES_PER_TOKEN_ID * scanned.num_token_ids;
-        let (memory, own_call) = (app.memory.preparing.take(key, needed).await, call.clone());
-        let work = move |_: &_| {
-            let body = Self::new(unwrap(fields(scanned)?)?, memory);
-            own_call.note_body(&body.fields).map(|()| (files_named_in(&body.fields), body))
-        };
-        let (files, body) = app.text_workers.run_for(key, work).await?;
-        call.tie_to_subjects(&files).await.map(|()| body)
+        let memory = app.memory.preparing.take(key, needed).await;
+        app.text_workers.run_for(key, move |_| read(fields(scanned)?, memory)).await
+    }
+
+    /// A copy as text, which takes far less memory, for a second attempt.
+    pub fn retain(&self, app: &App, call: &Call) -> Result<Retained, ApiError> {
+        let text = json::to_string(&self.fields);
+        Ok(Retained { _memory: app.memory.kept.take_now(call.scope(), text.len())?, text })
+    }
+
+    pub fn fields(&self) -> &Value {
+        &self.fields
+    }
+
+    pub fn into_parts(self) -> (Value, Arc<Portion>) {
+        (self.fields, self.memory)
+    }
+
+    pub fn remove(&mut self, field: &str) -> Option<Value> {
+        self.fields.as_object_mut()?.shift_remove(field)
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.fields["stream"] == true
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use pavio_api::ErrorResponse;
+use pavio_api::{ErrorDetail, ErrorResponse};
 use pavio_chat::{Overflow, RequestError};
 use pavio_runtime::{JobError, SubmitError};
 
@@ -18,19 +18,33 @@ pub struct ApiError {
     pub message: String,
     pub overflow: Option<Overflow>,
     /// In seconds.
-    retry_after: Option<u64>,
+    pub retry_after: Option<u32>,
+    /// An upstream's own type and code, which its clients know. The record gets only `code`, which is ours.
+    pub relayed: Option<Box<ErrorDetail>>,
 }
 
 pub const INSUFFICIENT_QUOTA: &str = "insufficient_quota";
+pub const TOO_LONG: &str = "context_length_exceeded";
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into(), overflow: None, retry_after: None }
+        Self {
+            status,
+            code,
+            param: None,
+            message: message.into(),
+            overflow: None,
+            retry_after: None,
+            relayed: None,
+        }
     }
 
     /// A refusal that waiting mends.
     pub fn retry_later(code: &'static str, seconds: u64, message: impl Into<String>) -> Self {
-        Self { retry_after: Some(seconds), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
+        Self {
+            retry_after: Some(u32::try_from(seconds).unwrap_or(u32::MAX)),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message)
+        }
     }
 
     pub fn insufficient_quota(message: impl Into<String>) -> Self {
@@ -88,6 +102,11 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", SubmitError::Stopped.to_string())
     }
 
+    /// Whether the same request would get through later.
+    pub fn is_mended_by_waiting(&self) -> bool {
+        self.status == StatusCode::TOO_MANY_REQUESTS && self.code != INSUFFICIENT_QUOTA
+    }
+
     pub fn into_body(self) -> ErrorResponse {
         let mut body = ErrorResponse::default();
         body.error.kind = match self.status {
@@ -98,6 +117,10 @@ impl ApiError {
         }
         .to_owned();
         body.error.code = Some(self.code.to_owned());
+        if let Some(relayed) = self.relayed {
+            body.error.code = relayed.code.or(body.error.code);
+            body.error.kind = if relayed.kind.is_empty() { body.error.kind } else { relayed.kind };
+        }
         body.error.param = self.param;
         body.error.message = self.message;
         body
@@ -132,6 +155,7 @@ impl From<pavio_ledger::Error> for ApiError {
             Error::Invalid(_) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", message),
             Error::KeyExists(_) => Self::new(StatusCode::CONFLICT, "key_exists", message),
             Error::UnknownKey(_) => Self::not_found("key_not_found", message),
+            Error::UnknownName { .. } => Self::not_found("not_found", message),
             Error::UnknownRecord(_) => Self::not_found("record_not_found", message),
             _ => Self::new(
                 StatusCode::SERVICE_UNAVAILABLE,

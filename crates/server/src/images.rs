@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use pavio_chat::{Conversation, ImageSource};
+use pavio_chat::{Conversation, ImageSource, MAX_IMAGES};
 use pavio_ledger::Part;
 use pavio_runtime::{Portion, ServedModel};
 use reqwest::Url;
@@ -123,6 +123,30 @@ pub async fn read_all(
     conversation: &mut Conversation,
 ) -> Result<Vec<Portion>, ApiError> {
     model.vision_for(conversation)?;
+    read_where(app, call, conversation, |_| true).await
+}
+
+/// Reads only those that are this server's files. An upstream fetches URLs itself.
+pub async fn read_files(
+    app: &App,
+    call: &Call,
+    conversation: &mut Conversation,
+) -> Result<Vec<Portion>, ApiError> {
+    if let Some(extra) = conversation.images().nth(MAX_IMAGES) {
+        return Err(ApiError::invalid(
+            &extra.param,
+            format!("a request may have {MAX_IMAGES} images; send fewer"),
+        ));
+    }
+    read_where(app, call, conversation, |source| matches!(source, ImageSource::File(_))).await
+}
+
+async fn read_where(
+    app: &App,
+    call: &Call,
+    conversation: &mut Conversation,
+    is_wanted: fn(&ImageSource) -> bool,
+) -> Result<Vec<Portion>, ApiError> {
     // Earlier turns may have brought more files, and more subjects.
     let files = conversation.images().filter_map(|image| match &image.source {
         ImageSource::File(id) => Some(id.clone()),
@@ -131,7 +155,7 @@ pub async fn read_all(
     call.tie_to_subjects(&Vec::from_iter(files)).await?;
     let (mut memory, mut num_bytes) = (Vec::new(), 0);
     let deadline = tokio::time::Instant::now() + MAX_FETCH_TIME;
-    for image in conversation.images_mut() {
+    for image in Vec::from_iter(conversation.images_mut().filter(|image| is_wanted(&image.source))) {
         let (param, limit) = (&image.param, MAX_IMAGE_BYTES.min(MAX_IMAGES_BYTES - num_bytes));
         let bytes: Arc<[u8]> = match &image.source {
             ImageSource::Bytes(bytes) => bytes.clone(),

@@ -1,12 +1,15 @@
 //! Internal to Pavio: the HTTP server that speaks the hosted APIs.
 //!
-//! A request flows one way: `dialect → admit → runtime → settle → dialect`.
+//! A request flows one way: `admit → route → dialect → runtime or upstream → settle → dialect`.
 //!
 //! | module | job |
 //! |---|---|
 //! | `listen` | connections, and TLS |
 //! | `routes` | the table of routes, and those that generate no text |
 //! | `dialects` | each API that does: its request to a job, and events to its reply |
+//! | `routing` | which model answers, which takes over, and which gets a copy |
+//! | `upstream` | hosted APIs: a request passed on as it is, or converted |
+//! | `recorded`, `compare`, `dataset` | the trail's requests read again: to measure another model on them, or to train one |
 //! | `files`, `batches` | uploads, and the requests in them that run when there is room |
 //! | `images` | the bytes of the images that a request names |
 //! | `url`, `body`, `page`, `sse`, `error` | reading a request, and writing a list, a stream or a failure |
@@ -21,6 +24,8 @@ mod adapters;
 mod app;
 mod batches;
 mod body;
+mod compare;
+pub mod dataset;
 mod dialects;
 mod error;
 mod files;
@@ -30,8 +35,11 @@ mod limits;
 mod listen;
 mod metrics;
 mod page;
+mod recorded;
 mod routes;
+mod routing;
 mod sse;
+mod upstream;
 mod url;
 
 use std::path::PathBuf;
@@ -44,6 +52,8 @@ use tokio::task::JoinHandle;
 pub use crate::governance::{Policy, Prices};
 pub use crate::images::ImageHost;
 pub use crate::listen::{Certificate, Listener};
+pub use crate::recorded::Skipped;
+pub use crate::upstream::{Upstream, Upstreams};
 
 /// A server that has joined the ledger. The ledger's writer runs on the async runtime that started it.
 pub struct Server {
@@ -55,6 +65,7 @@ impl Server {
     /// The admin routes load adapters from `adapter_folder` alone. Commands on this machine reach the server at `url`.
     pub async fn start(
         runtime: Runtime,
+        upstreams: Upstreams,
         adapter_folder: Option<PathBuf>,
         policy: Policy,
         ledger: Ledger,
@@ -63,9 +74,11 @@ impl Server {
         let fetcher = images::Fetcher::new(&policy.image_hosts)
             .map_err(|error| pavio_ledger::Error::Invalid(format!("--image-host cannot be used: {error}")))?;
         let governance = governance::Governance::start(policy, ledger, url).await?;
-        let app = Arc::new(app::App::new(runtime, adapter_folder, governance, fetcher));
-        app.check_prices()?;
-        adapters::restore(&app).await?;
+        let app = Arc::new(app::App::new(runtime, upstreams, adapter_folder, governance, fetcher));
+        adapters::follow(&app).await?;
+        app.check_names()?;
+        routing::warn_of_dead_ends(&app);
+        tokio::spawn(adapters::keep_following(app.clone()));
         governance::keep_up(&app);
         let batches = tokio::spawn(batches::run_all(app.clone()));
         #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -33,7 +33,11 @@ pub const MAX_SUBJECTS: usize = 256;
 pub const MAX_LISTED_RECORDS: u32 = 1000;
 /// Loaded at once.
 pub const MAX_ADAPTERS: usize = 256;
-pub const MAX_ADAPTER_NAME_BYTES: usize = 128;
+/// Running at once on a server. Further requests go without.
+pub const MAX_SHADOWS: usize = 16;
+/// In one comparison.
+pub const MAX_COMPARED_REQUESTS: usize = 100_000;
+pub const MAX_COMPARED_FILE_BYTES: usize = 64 * MIB;
 
 /// Of one image that is uploaded or fetched, and of all in a request.
 pub const MAX_IMAGE_BYTES: usize = 20 * MIB;

@@ -28,6 +28,9 @@ pub struct Metrics {
     registry: Registry,
     requests: Family<Labels, Counter>,
     refusals: Family<Labels, Counter>,
+    upstream_requests: Family<Labels, Counter>,
+    fallbacks: Family<Labels, Counter>,
+    pub dropped_shadows: Counter,
     duration: Histogram,
     first_token: Histogram,
     per_token: Histogram,
@@ -36,10 +39,18 @@ pub struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("pavio");
-        let (requests, refusals) =
-            (Family::<Labels, Counter>::default(), Family::<Labels, Counter>::default());
-        registry.register("requests", "Requests that have ended", requests.clone());
-        registry.register("refusals", "Requests that were refused, by the error's code", refusals.clone());
+        let mut counters = |name: &str, help: &str| {
+            let family = Family::<Labels, Counter>::default();
+            registry.register(name, help, family.clone());
+            family
+        };
+        let requests = counters("requests", "Requests that have ended");
+        let refusals = counters("refusals", "Requests that were refused, by the error's code");
+        let upstream_requests = counters("upstream_requests", "Requests that ended at an upstream");
+        let fallbacks =
+            counters("fallbacks", "Requests that a route's fallback took over, by the first choice's error");
+        let dropped_shadows = Counter::default();
+        registry.register("dropped_shadows", "Shadows that found no room to run", dropped_shadows.clone());
         let mut histogram = |name: &str, help: &str| {
             let histogram = Histogram::new(BUCKETS);
             registry.register(name, help, histogram.clone());
@@ -58,6 +69,9 @@ impl Default for Metrics {
             registry,
             requests,
             refusals,
+            upstream_requests,
+            fallbacks,
+            dropped_shadows,
         }
     }
 }
@@ -71,11 +85,18 @@ impl Metrics {
     pub fn observe(&self, record: &RequestRecord, first_token: Option<Duration>, elapsed: Duration) {
         let labels = vec![("route", record.route.clone()), ("outcome", record.outcome.name().to_owned())];
         self.requests.get_or_create(&labels).inc();
+        if let Some(upstream) = record.destination.clone().filter(|it| it != RequestRecord::LOCAL) {
+            let labels = vec![("upstream", upstream), ("outcome", record.outcome.name().to_owned())];
+            self.upstream_requests.get_or_create(&labels).inc();
+        }
+        if let Some(first_choice) = &record.first_choice {
+            self.fallbacks.get_or_create(&vec![("code", first_choice.error.clone())]).inc();
+        }
         match (record.outcome, &record.error) {
             (Outcome::Refused, Some(code)) => {
                 _ = self.refusals.get_or_create(&vec![("code", code.clone())]).inc()
             }
-            (Outcome::Completed, _) if record.tokens.input > 0 => {
+            (Outcome::Completed, _) if record.tokens.input > 0 && record.copy_of.is_none() => {
                 self.duration.observe(elapsed.as_secs_f64());
                 if let (Some(first_token), num_later @ 1..) =
                     (first_token, record.tokens.output.saturating_sub(1))
@@ -123,7 +144,7 @@ fn add_counters(registry: &mut Registry, stats: &Stats) {
 
 /// Under vLLM's names, which routers read without being configured.
 fn add_router_gauges(registry: &mut Registry, stats: &Stats, app: &App) {
-    let usage = stats.num_used_blocks as f64 / stats.num_blocks as f64;
+    let usage = stats.num_used_blocks as f64 / stats.num_blocks.max(1) as f64;
     for (name, help, value) in [
         ("vllm:num_requests_waiting", "Sequences that wait for the engine", stats.num_waiting as f64),
         ("vllm:num_requests_running", "Sequences in the engine", stats.num_running as f64),

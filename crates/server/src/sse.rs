@@ -51,8 +51,8 @@ pub fn respond<F: Framing>(generation: Metered, mut framing: F) -> Response {
     let opening = aside(is_large, || framing.open());
     let rest = stream::unfold(Some((generation, framing)), move |state| async move {
         let (mut generation, mut framing) = state?;
-        let (mut frames, outcome) = match generation.next().await {
-            Ok(Some(event)) if !generation.is_over() => {
+        let (mut frames, outcome) = match generation.source.next().await {
+            Ok(Some(event)) if !generation.source.is_over() => {
                 let is_echo = matches!(event.piece, Piece::Started { echo: Some(_), .. });
                 return Some((
                     aside(is_large && is_echo, || framing.write(event)),
@@ -60,7 +60,9 @@ pub fn respond<F: Framing>(generation: Metered, mut framing: F) -> Response {
                 ));
             }
             // Some clients stop reading at the last `finish_reason`, so that too waits for the record.
-            Ok(last) => (last.map(|event| framing.write(event)).unwrap_or_default(), Ok(generation.usage())),
+            Ok(last) => {
+                (last.map(|event| framing.write(event)).unwrap_or_default(), Ok(generation.source.usage()))
+            }
             Err(error) => (Vec::new(), Err(error)),
         };
         let (call, error) = (generation.call.clone(), outcome.as_ref().err().map(|error| error.code));

@@ -258,6 +258,11 @@ async fn erase(ledger: &Ledger, whose: Whose, files: &AgentFiles) -> Result<Exit
     {
         note("nothing on disk matched. A subject must match exactly, letter case included");
     }
+    if !receipt.derived.datasets.is_empty() {
+        note(
+            "the receipt names exports that hold erased records, and adapters that learnt from them. Export and train again, then delete those files and `pavio adapters remove --purge`",
+        );
+    }
     let printed = print(&(serde_json::to_string_pretty(&receipt)? + "\n"));
     ensure!(receipt.complete, "not all was erased: {}. Run this again", receipt.problems.join("; "));
     Ok(printed.map(|()| ExitCode::SUCCESS)?)

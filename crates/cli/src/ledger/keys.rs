@@ -52,7 +52,8 @@ pub struct Target {
     place: PlaceArgs,
 }
 
-const SETTINGS: [&str; 7] = ["admin", "expires", "model", "rate-limit", "budget", "monthly", "log-content"];
+const SETTINGS: [&str; 8] =
+    ["admin", "expires", "model", "local-only", "rate-limit", "budget", "monthly", "log-content"];
 
 // None comes from the environment, where PAVIO_MODEL or PAVIO_LOG_CONTENT is meant for the server.
 #[derive(clap::Args)]
@@ -63,9 +64,12 @@ pub struct Settings {
     /// Its last day in UTC (2030-12-31), a time (2030-12-31T18:00-03), or a period from now (90d)
     #[arg(long, hide_env = true, value_name = "WHEN", value_parser = expiry)]
     expires: Option<Timestamp>,
-    /// A model that it may use; repeat it, or use commas, for more [default: all]
+    /// A model that it may use; repeat it, or use commas, for more [default: all routes and local models]
     #[arg(long, hide_env = true, value_delimiter = ',')]
     model: Vec<String>,
+    /// Never send its requests to an upstream, whatever a route says
+    #[arg(long, hide_env = true)]
+    local_only: bool,
     /// The most requests in any minute
     #[arg(long, hide_env = true, value_name = "N")]
     rate_limit: Option<NonZeroU32>,
@@ -102,6 +106,7 @@ impl Settings {
             ("admin", json!(self.admin.then_some(true))),
             ("expires", json!(self.expires)),
             ("models", json!((!models.is_empty()).then_some(models))),
+            ("local_only", json!(self.local_only.then_some(true))),
             ("rate_limit", json!(self.rate_limit)),
             ("budget", json!(self.budget)),
             ("monthly", json!(self.monthly.then_some(true))),
@@ -161,7 +166,8 @@ pub fn run(command: Command) -> Result<()> {
 fn show(keys: &[Key]) -> Result<()> {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let row = |key: &Key| {
-        let KeySettings { admin, expires, models, rate_limit, budget, monthly, log_content } = &key.settings;
+        let KeySettings { admin, expires, models, local_only, rate_limit, budget, monthly, log_content } =
+            &key.settings;
         let state = match (key.revoked, key.is_expired()) {
             (Some(_), _) => "revoked",
             (None, true) => "expired",
@@ -176,7 +182,8 @@ fn show(keys: &[Key]) -> Result<()> {
             or_dash(rate_limit.map(|limit| format!("{limit} a minute"))),
             or_dash(expires.map(|time| time.to_string())),
             or_dash(json!(log_content).as_str().map(Into::into)),
-            if models.is_empty() { "all".into() } else { models.join(", ") },
+            if models.is_empty() { "all".into() } else { models.join(", ") }
+                + if *local_only { " (local only)" } else { "" },
         ]
     };
     let header = ["name", "state", "role", "spent", "budget", "rate limit", "expires", "content", "models"];

@@ -1,10 +1,15 @@
-//! `pavio keys`, `audit` and `usage`. They work on the database itself, whether a server runs or not.
+//! `pavio keys`, `audit`, `usage`, `routes`, `adapters` and `dataset`. They work on the database itself, whether a server runs or not.
 
+pub mod adapters;
 pub mod audit;
+pub mod dataset;
 pub mod keys;
 pub mod place;
 mod replay;
+pub mod routes;
+pub mod servers;
 pub mod usage;
+mod versions;
 
 use std::path::Path;
 use std::sync::Arc;

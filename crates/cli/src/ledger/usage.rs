@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use pavio_api::Price;
-use pavio_ledger::{Comparison, Day, Decimal, Ledger, UsageFilter, UsageRow, amount};
+use pavio_ledger::{Comparison, Day, Decimal, Ledger, Traffic, UsageFilter, UsageRow, amount};
 
 use super::place::PlaceArgs;
 use super::{print_json, with_ledger};
@@ -56,7 +56,28 @@ pub fn run(args: Args) -> Result<()> {
     if args.json {
         return print_json(&usage);
     }
-    Ok(print(&(rows(&usage.rows) + &usage.comparison.as_ref().map(describe).unwrap_or_default()))?)
+    let comparison = usage.comparison.as_ref().map(describe).unwrap_or_default();
+    Ok(print(&(rows(&usage.rows) + &traffic(&usage.traffic) + &comparison))?)
+}
+
+fn traffic(
+    Traffic { requests, upstream_requests, upstream_share, estimated_requests, saved }: &Traffic,
+) -> String {
+    if *upstream_requests == 0 && saved.is_empty() {
+        return String::new();
+    }
+    let mut text = format!(
+        "\n{upstream_requests} of {requests} requests left the machine: {:.1}%.\n",
+        100.0 * upstream_share
+    );
+    for (currency, amount) in saved {
+        text += &format!("Answering here what went to an upstream before saved {amount} {currency}.\n");
+    }
+    if *estimated_requests > 0 {
+        text +=
+            &format!("The tokens of {estimated_requests} are estimates, as their upstream gave no count.\n");
+    }
+    text
 }
 
 fn rows(rows: &[UsageRow]) -> String {

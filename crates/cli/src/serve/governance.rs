@@ -46,7 +46,7 @@ pub struct Governance {
     /// The space for each key's encrypted responses. A key that fills it loses its oldest
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_RESPONSE_STORAGE), value_parser = storage)]
     response_storage: ByteSize,
-    /// Forget what the admin routes loaded, swapped and unloaded, and serve the adapters that are given here
+    /// Forget the adapters that were added, swapped and removed while serving, and serve the adapters that are given here
     #[arg(long)]
     reset_adapters: bool,
     /// Serve beyond loopback although no key has been made

@@ -3,6 +3,7 @@
 pub(crate) mod args;
 mod governance;
 mod signals;
+mod upstreams;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -12,8 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use pavio_ledger::Adapter;
 use pavio_runtime::Runtime;
-use pavio_server::{Certificate, Server};
+use pavio_server::{Certificate, Server, Upstreams};
 use serde_json::json;
 use tokio::runtime::Builder;
 
@@ -44,12 +46,16 @@ pub struct Args {
     traces: Traces,
     #[command(flatten)]
     governance: governance::Governance,
+    #[command(flatten)]
+    upstreams: upstreams::UpstreamFlags,
 }
 
-pub fn run(Args { model, lora_dir, tls_cert, tls_key, drain, traces, governance, .. }: Args) -> Result<()> {
+pub fn run(
+    Args { model, lora_dir, tls_cert, tls_key, drain, traces, governance, upstreams, .. }: Args,
+) -> Result<()> {
     let certificate = tls_cert.zip(tls_key).map(|(chain, key)| Certificate::load(chain, key));
     let certificate = certificate.transpose().map_err(anyhow::Error::msg)?;
-    traces.around("pavio", || serve(model, lora_dir, certificate, drain, governance))
+    traces.around("pavio", || serve(model, lora_dir, certificate, drain, governance, upstreams.upstreams()?))
 }
 
 fn serve(
@@ -58,6 +64,7 @@ fn serve(
     certificate: Option<Arc<Certificate>>,
     drain: Duration,
     governance: governance::Governance,
+    upstreams: Upstreams,
 ) -> Result<()> {
     if let Some(folder) = &lora_dir {
         ensure!(folder.is_dir(), "--lora-dir: there is no folder {}", folder.display());
@@ -68,14 +75,29 @@ fn serve(
     let address = bind(&args)?.local_addr()?;
     let (ledger, has_keys) = writer.block_on(governance.open(address))?;
     let policy = governance.policy()?;
-    let runtime = Runtime::load(&args.lineup(lora_dir.is_some()), &args.settings.settings())?;
+    // A team that is moving from an upstream is about to add an adapter.
+    let has_adapters = !writer.block_on(ledger.histories::<Adapter>())?.is_empty();
+    let lineup = args.lineup(lora_dir.is_some() || has_adapters || !upstreams.is_empty());
+    let runtime = match lineup.model.is_none() && !upstreams.is_empty() {
+        true => {
+            ensure!(
+                lineup.names.is_empty() && lineup.adapters.is_empty() && lineup.script.is_none(),
+                "--name, --lora and --script are for a local MODEL, and none is given; an upstream's model gets its name \
+                 from `pavio routes set`"
+            );
+            report("model", "none; routes lead to upstreams only");
+            Runtime::without_text_model(&lineup, &args.settings.settings())?
+        }
+        false => Runtime::load(&lineup, &args.settings.settings())?,
+    };
     let listener = bind(&args)?;
     let (address, model) = (listener.local_addr()?, runtime.models.default_name.clone());
-    let is_chat = runtime.models.text(&model).is_some_and(|served| served.chat.tool_format().is_some());
+    let served = model.as_ref().and_then(|name| runtime.models.text(name));
+    let is_chat = served.is_some_and(|served| served.chat.tool_format().is_some());
     keep_text_out_of_panics();
 
     let url = local_url(address);
-    let server = writer.block_on(Server::start(runtime, lora_dir, policy, ledger, &url))?;
+    let server = writer.block_on(Server::start(runtime, upstreams, lora_dir, policy, ledger, &url))?;
     let has_tls = certificate.is_some();
     signals::until_stopped(listener, certificate, server, &writer, drain, || {
         if has_tls {
@@ -93,7 +115,7 @@ fn serve(
                 report("keys", format_args!("none yet, so anyone who can reach {address} can use the model"))
             }
         }
-        announce(&url, &model, is_chat, has_keys)
+        announce(&url, model.as_deref(), is_chat, has_keys)
     })
 }
 
@@ -127,15 +149,19 @@ fn keep_text_out_of_panics() {
     }
 }
 
-fn announce(url: &str, model: &str, is_chat: bool, has_keys: bool) -> Result<()> {
+fn announce(url: &str, model: Option<&str>, is_chat: bool, has_keys: bool) -> Result<()> {
+    report("console", format_args!("{url}/console/"));
+    report("base URL", format_args!("{url}/v1"));
+    let Some(model) = model else {
+        report("try", "pavio routes set ALIAS --to UPSTREAM/MODEL");
+        return Ok(());
+    };
     let (route, body) = match is_chat {
         true => {
             ("chat/completions", json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]}))
         }
         false => ("completions", json!({"model": model, "prompt": "Hello"})),
     };
-    report("console", format_args!("{url}/console/"));
-    report("base URL", format_args!("{url}/v1"));
     let (url, body) = (format!("{url}/v1/{route}"), body.to_string());
     let curl = shlex::try_join(["curl", &url, "-H", "content-type: application/json", "-d", &body])?;
     let key = if has_keys { r#" -H "authorization: Bearer $OPENAI_API_KEY""# } else { "" };

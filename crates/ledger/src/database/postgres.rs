@@ -12,6 +12,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("ledger", include_str!("../../migrations/postgres/0001_ledger.sql")),
     ("running and sealed", include_str!("../../migrations/postgres/0002_running_and_sealed.sql")),
     ("files and batches", include_str!("../../migrations/postgres/0003_files_and_batches.sql")),
+    ("routes and datasets", include_str!("../../migrations/postgres/0004_routes_and_datasets.sql")),
 ];
 const SIGNER: &str = "SELECT public_key FROM signer";
 
@@ -112,7 +113,9 @@ async fn offer_key(connection: &mut Connection, folder: &Folder) -> Result<Strin
 /// Frees the earlier versions of rows. Their bytes stay until the space is used again.
 pub async fn scrub(connection: &mut Connection) -> Result<(), Error> {
     // Truncating would lock out writers.
-    let vacuum = sqlx::raw_sql("VACUUM (TRUNCATE false) personal, responses, notices, running_subjects");
+    let vacuum = sqlx::raw_sql(
+        "VACUUM (TRUNCATE false) personal, responses, notices, running_subjects, adapter_files",
+    );
     within(SCAN_TIMEOUT, vacuum.execute(connection)).await?;
     Ok(())
 }

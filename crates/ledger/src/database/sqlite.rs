@@ -14,6 +14,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("ledger", include_str!("../../migrations/sqlite/0001_ledger.sql")),
     ("running and sealed", include_str!("../../migrations/sqlite/0002_running_and_sealed.sql")),
     ("files and batches", include_str!("../../migrations/sqlite/0003_files_and_batches.sql")),
+    ("routes and datasets", include_str!("../../migrations/sqlite/0004_routes_and_datasets.sql")),
 ];
 /// Rows deleted in one transaction. Requests wait for no more than that.
 const DELETED_AT_ONCE: i64 = 2000;

@@ -7,7 +7,8 @@ use crate::database::Connection;
 use crate::record::Details;
 use crate::usage::Totals;
 use crate::{
-    Change, Decimal, Entry, Error, Quote, SealedResponse, batches, conversations, objects, responses, running,
+    Change, Decimal, Entry, Error, Quote, RequestRecord, SealedResponse, batches, conversations, objects,
+    responses, running,
 };
 
 /// One transaction, with what it must save before it ends.
@@ -51,7 +52,9 @@ impl Commit<'_> {
         let Details::Request(request) = &entry.details else { return Ok(()) };
         self.totals.add(entry, request);
         match (&entry.key, &request.currency) {
-            (Some(key), Some(currency)) if !request.cost.is_zero() => {
+            (Some(key), Some(currency))
+                if !request.cost.is_zero() && request.route != RequestRecord::SHADOW =>
+            {
                 budget::charge(self.connection, key, request.cost, currency).await
             }
             _ => Ok(()),

@@ -52,7 +52,8 @@ impl Runtime {
                 num_tokens: Some(model.chat.vocab_size()),
             };
             let not_queued = |error| JobError::NotQueued { error, prompt_param: job.input.param() };
-            let mut receiver = self.engine.submit(request).map_err(not_queued)?;
+            let mut receiver =
+                self.engine.as_ref().ok_or(JobError::Stopped)?.submit(request).map_err(not_queued)?;
             let events = stream::poll_fn(move |context| receiver.poll_recv(context));
             engine_events.push(events.map(move |event| (index, event)).boxed());
 

@@ -7,6 +7,7 @@ mod vision;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 use std::thread;
 
 use bytesize::ByteSize;
@@ -64,16 +65,7 @@ impl Runtime {
             adapters.push((vec![name.clone()], adapter));
         }
         refuse_doubled_names(&base_names, &adapters, lineup)?;
-        let embedding = lineup
-            .embedding_model
-            .as_deref()
-            .map(|name| load_encoder("embeddings", name, &lineup.embedding_names, settings, Embedder::load));
-        let embedding = embedding.transpose().within("--embedding-model")?;
-        let reranking = lineup
-            .rerank_model
-            .as_deref()
-            .map(|name| load_encoder("reranking", name, &lineup.rerank_names, settings, Reranker::load));
-        let reranking = reranking.transpose().within("--rerank-model")?;
+        let encoders = load_encoders(lineup, settings)?;
 
         let loader = Loader { capacity: Capacity::of(&backend)?, backend, lineup, settings };
         let Started { engine, model, adapter_base, adapters } = match &lineup.script {
@@ -82,14 +74,37 @@ impl Runtime {
             None => loader.start_weights(model, adapters, precision)?,
         };
         let engine = if lineup.speculates { engine } else { engine.without_speculation() };
-        let mut models = Models::new(default_name, base_names, model, embedding, reranking);
+        let model = Arc::new(model);
+        let mut models = encoders.with_base(default_name, base_names, model.clone());
         for (names, adapter) in adapters {
-            let served =
-                adapter.attach(&engine, models.base()).within(format_args!("the adapter {}", names[0]))?;
+            let served = adapter.attach(&engine, &model).within(format_args!("the adapter {}", names[0]))?;
             models.insert_adapter(names, served);
         }
-        Ok(Self { models, engine, pacing: Default::default(), base: adapter_base })
+        Ok(Self { models, engine: Some(engine), pacing: Default::default(), base: adapter_base })
     }
+
+    /// Loads only the lineup's encoders, if it has any. Blocking.
+    pub fn without_text_model(lineup: &Lineup, settings: &Settings) -> Result<Self, LoadError> {
+        Ok(Self {
+            models: load_encoders(lineup, settings)?,
+            engine: None,
+            pacing: Default::default(),
+            base: None,
+        })
+    }
+}
+
+fn load_encoders(lineup: &Lineup, settings: &Settings) -> Result<Models, LoadError> {
+    let embedding = lineup
+        .embedding_model
+        .as_deref()
+        .map(|name| load_encoder("embeddings", name, &lineup.embedding_names, settings, Embedder::load));
+    let embedding = embedding.transpose().within("--embedding-model")?;
+    let reranking = lineup
+        .rerank_model
+        .as_deref()
+        .map(|name| load_encoder("reranking", name, &lineup.rerank_names, settings, Reranker::load));
+    Ok(Models::new(embedding, reranking.transpose().within("--rerank-model")?))
 }
 
 fn refuse_doubled_names(

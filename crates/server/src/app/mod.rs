@@ -1,29 +1,40 @@
 //! The state that all requests share.
 
+pub mod deployment;
 mod memory;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub mod trim;
 mod workers;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use pavio_api::Price;
 use pavio_runtime::Runtime;
-use tokio::sync::{Mutex, watch};
+use serde_json::Value;
+use tokio::sync::{Semaphore, watch};
 
+use self::deployment::LastRead;
 use self::memory::Memory;
 use self::workers::Workers;
+use crate::adapters::Followed;
 use crate::governance::Governance;
 use crate::images::Fetcher;
+use crate::limits::MAX_SHADOWS;
 use crate::metrics::Metrics;
+use crate::upstream::{Hosted, Upstreams};
 
 pub struct App {
     pub runtime: Runtime,
+    pub upstreams: Upstreams,
+    pub deployment: LastRead,
+    pub shadows: Arc<Semaphore>,
+    /// It quotes requests, so it is never stored, and any erasure drops it.
+    pub last_comparison: watch::Sender<Option<Value>>,
     /// The only place that the admin routes load adapters from.
     pub adapter_folder: Option<PathBuf>,
-    /// Held through a change of adapters, so that the ledger has the changes in the order in which they were made.
-    pub changing_adapters: Mutex<()>,
+    pub adapters: Followed,
     pub governance: Governance,
     pub metrics: Metrics,
     pub started_at: u64,
@@ -42,6 +53,7 @@ pub struct App {
 impl App {
     pub fn new(
         runtime: Runtime,
+        upstreams: Upstreams,
         adapter_folder: Option<PathBuf>,
         governance: Governance,
         image_fetcher: Fetcher,
@@ -50,7 +62,11 @@ impl App {
         Self {
             runtime,
             adapter_folder,
-            changing_adapters: Mutex::default(),
+            upstreams,
+            deployment: LastRead::default(),
+            shadows: Arc::new(Semaphore::new(MAX_SHADOWS)),
+            last_comparison: watch::Sender::new(None),
+            adapters: Followed::default(),
             governance,
             metrics: Metrics::default(),
             started_at: unix_time(),
@@ -68,25 +84,39 @@ impl App {
     /// A name without a price takes that of its aliases, or a second name would be a way around a budget.
     pub fn price(&self, name: &str) -> Option<Price> {
         let prices = &self.governance.policy.prices;
-        self.runtime
-            .models
-            .aliases(name)
-            .iter()
-            .find_map(|name| prices.by_name.get(name).copied())
-            .or(prices.default)
+        let names = match self.upstreams.find(name) {
+            Some(hosted) => vec![name.to_owned(), format!("{}/*", hosted.upstream.name)],
+            None => self.runtime.models.aliases(name),
+        };
+        names.iter().find_map(|name| prices.by_name.get(name).copied()).or(prices.default)
     }
 
-    pub fn check_prices(&self) -> Result<(), pavio_ledger::Error> {
-        match self.governance.policy.prices.by_name.keys().find(|name| !self.runtime.models.has(name)) {
-            Some(name) if self.adapter_folder.is_some() => {
+    /// Whether a route may lead to it.
+    pub fn has_model(&self, name: &str) -> bool {
+        self.upstreams.find(name).is_some() || self.runtime.models.has(name)
+    }
+
+    /// Refuses flags that can only be mistakes.
+    pub fn check_names(&self) -> Result<(), pavio_ledger::Error> {
+        let local = self.runtime.models.names();
+        if let Some(Hosted { name, upstream }) = local.iter().find_map(|name| self.upstreams.find(name)) {
+            return Err(pavio_ledger::Error::Invalid(format!(
+                "the local model `{name}` would pass for one of the upstream `{}`; give it another --name, or rename \
+                 the upstream",
+                upstream.name
+            )));
+        }
+        match self.governance.policy.prices.by_name.keys().find(|name| !self.has_model(name)) {
+            Some(name) if self.adapter_folder.is_some() || !self.upstreams.is_empty() => {
                 tracing::info!(
                     "--price names `{name}`, which is not served until an adapter is loaded under it"
                 );
                 Ok(())
             }
+            Some(name) if self.deployment.last().adapters.contains_key(name) => Ok(()),
             Some(name) => Err(pavio_ledger::Error::Invalid(format!(
                 "--price names `{name}`, but the models here are: {}",
-                self.runtime.models.names().join(", ")
+                local.join(", ")
             ))),
             None => Ok(()),
         }

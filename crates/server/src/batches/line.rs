@@ -3,38 +3,31 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::extract::State;
 use axum::http::StatusCode;
-use futures::FutureExt;
 use pavio_ledger::{Part, Secret};
 use serde_json::{Map, Value, json};
 
 use super::batch::Batch;
 use crate::app::{App, new_id};
 use crate::body::{self, Body};
-use crate::dialects::{self, Respond, messages};
-use crate::error::{ApiError, INSUFFICIENT_QUOTA};
+use crate::error::ApiError;
 use crate::files::split::{REPEATED_ID, line_in};
 use crate::governance::{Call, Destination};
 use crate::limits::MAX_BODY_BYTES;
-use crate::routes::embeddings;
+use crate::upstream::Wire;
+use crate::{dialects, routing};
 
-const EMBEDDINGS: &str = "/v1/embeddings";
 /// Before a line that found no room asks again.
 const PAUSE: Duration = Duration::from_secs(1);
 
-/// How an endpoint's ids start, and what answers it.
-pub fn handler(endpoint: &str) -> Result<(&'static str, Respond), ApiError> {
-    match dialects::at(endpoint).filter(|dialect| dialect.route != messages::ROUTE) {
-        Some(dialect) => Ok((dialect.id_prefix, dialect.respond)),
-        None if endpoint == EMBEDDINGS => {
-            Ok(("req_", |app, call, body| embeddings::create(app, call, body).boxed()))
-        }
-        None => Err(ApiError::invalid(
+pub fn wire_of(endpoint: &str) -> Result<Wire, ApiError> {
+    let found = Wire::ALL.into_iter().find(|wire| wire.route() == endpoint && *wire != Wire::Messages);
+    found.ok_or_else(|| {
+        ApiError::invalid(
             "endpoint",
-            format!("expected /v1/chat/completions, /v1/responses, /v1/completions or {EMBEDDINGS}"),
-        )),
-    }
+            "expected /v1/chat/completions, /v1/responses, /v1/completions or /v1/embeddings",
+        )
+    })
 }
 
 /// The body in a line's fields, for a batch of `endpoint`.
@@ -84,7 +77,8 @@ impl Running {
     /// later. With `is_too_late` the result says only that.
     pub async fn answer(&self, place: i64, is_too_late: bool) -> Result<(), ApiError> {
         let Self { app, batch: Batch { object, details, .. }, secret, .. } = self;
-        let (id_prefix, respond) = handler(&details.endpoint)?;
+        let wire = wire_of(&details.endpoint)?;
+        let id_prefix = dialects::at(wire.route()).map_or("req_", |dialect| dialect.id_prefix);
         app.governance.recorder.check()?;
         // It begins before the line is read, so that an erasure reaches either it or the line.
         let call = Call::begin(
@@ -98,8 +92,8 @@ impl Running {
 
         let custom_id = Arc::new(OnceLock::new());
         let outcome = loop {
-            match self.attempt(&call, place, respond, refusal.clone(), &custom_id).await {
-                Err(Failure::Endpoint(error)) if is_mended_by_waiting(&error) => {
+            match self.attempt(&call, place, wire, refusal.clone(), &custom_id).await {
+                Err(Failure::Endpoint(error)) if error.is_mended_by_waiting() => {
                     tokio::time::sleep(PAUSE).await
                 }
                 outcome => break outcome,
@@ -122,13 +116,14 @@ impl Running {
         &self,
         call: &Call,
         place: i64,
-        respond: Respond,
+        wire: Wire,
         refusal: Option<ApiError>,
         custom_id: &Arc<OnceLock<String>>,
     ) -> Result<String, Failure> {
         let body = self.read(call, place, custom_id.clone()).await.map_err(Failure::Line)?;
         refusal.map_or(Ok(()), |refusal| Err(Failure::Line(refusal)))?;
-        let reply = respond(State(self.app.clone()), call.clone(), body).await.map_err(Failure::Endpoint)?;
+        let reply =
+            routing::respond(self.app.clone(), call.clone(), body, wire).await.map_err(Failure::Endpoint)?;
         let bytes = axum::body::to_bytes(reply.into_body(), usize::MAX).await.expect("it is in memory");
         Ok(String::from_utf8(bytes.into()).expect("it is JSON"))
     }
@@ -173,10 +168,6 @@ fn too_late() -> ApiError {
         "batch_expired",
         "it had not run within the batch's 24 hours; send it again",
     )
-}
-
-fn is_mended_by_waiting(error: &ApiError) -> bool {
-    error.status == StatusCode::TOO_MANY_REQUESTS && error.code != INSUFFICIENT_QUOTA
 }
 
 fn result_line(

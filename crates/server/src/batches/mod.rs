@@ -47,7 +47,7 @@ struct Expiry {
 
 async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
     let request: BatchRequest = body.read()?;
-    line::handler(&request.endpoint)?;
+    line::wire_of(&request.endpoint)?;
     if request.completion_window.is_some_and(|window| window != batch::WINDOW_NAME) {
         return Err(ApiError::invalid("completion_window", format!("expected {}", batch::WINDOW_NAME)));
     }

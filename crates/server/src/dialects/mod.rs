@@ -14,12 +14,9 @@ pub mod messages;
 pub mod responses;
 pub mod sampling;
 
-use std::sync::Arc;
-
-use axum::extract::State;
 use axum::response::Response;
+use futures::FutureExt;
 use futures::future::BoxFuture;
-use futures::{FutureExt, TryFutureExt};
 use pavio_api::Usage;
 use pavio_runtime::Event;
 use serde::Serialize;
@@ -41,11 +38,12 @@ pub fn at(route: &str) -> Option<&'static Listing> {
     DIALECTS.iter().find(|dialect| dialect.route == route)
 }
 
-/// A body as its route reads it, with no server and nothing stored, for a fuzzer.
+/// A body as its route reads it, with no server and nothing stored.
 pub fn read_alone(route: &str, body: Body) -> Result<Order, ApiError> {
     match route {
         messages::ROUTE => messages::request::read(&body).map(|(order, _)| order),
         responses::Responses::ROUTE => responses::read_alone(&body),
+        completions::Completions::ROUTE => completions::request::read(body).map(|(order, _)| order),
         _ => chat::request::read(body).map(|(order, _)| order),
     }
 }
@@ -64,7 +62,7 @@ trait Dialect: 'static {
     /// How the id of a reply starts, and so that of its audit record.
     const ID_PREFIX: &str;
     /// What the reply needs to know of its request.
-    type Options: Send;
+    type Options: Send + 'static;
     type Reply: Reply;
 
     fn read(
@@ -101,16 +99,28 @@ pub struct Identity {
     pub model: String,
 }
 
-type ReadOrder = for<'a> fn(&'a App, &'a Call, Sender<'a>, Body) -> BoxFuture<'a, Result<Order, ApiError>>;
+/// A request as a job, and what will make that job's events its reply.
+pub struct Read {
+    pub order: Order,
+    pub responder: Box<dyn Responder>,
+}
 
-pub type Respond = fn(State<Arc<App>>, Call, Body) -> BoxFuture<'static, Result<Response, ApiError>>;
+pub trait Responder: Send {
+    /// Replies with what `started` gives, or with its refusal in the dialect's own terms.
+    fn respond<'a>(
+        self: Box<Self>,
+        app: &'a App,
+        started: Result<Metered, ApiError>,
+    ) -> BoxFuture<'a, Result<Response, ApiError>>;
+}
+
+type ReadBody = for<'a> fn(&'a App, &'a Call, Sender<'a>, Body) -> BoxFuture<'a, Result<Read, ApiError>>;
 
 /// A dialect as the routes, a batch and a replay need it.
 pub struct Listing {
     pub route: &'static str,
     pub id_prefix: &'static str,
-    pub respond: Respond,
-    pub read: ReadOrder,
+    pub read: ReadBody,
 }
 
 impl Listing {
@@ -118,44 +128,52 @@ impl Listing {
         Self {
             route: D::ROUTE,
             id_prefix: D::ID_PREFIX,
-            respond: |app, call, body| respond::<D>(app, call, body).boxed(),
-            read: |app, call, sender, body| {
-                D::read(app, call, sender, body).map_ok(|(order, _)| order).boxed()
-            },
+            read: |app, call, sender, body| read::<D>(app, call, sender, body).boxed(),
         }
     }
 }
 
-async fn respond<D: Dialect>(
-    State(app): State<Arc<App>>,
-    call: Call,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let (mut order, options) = D::read(&app, &call, Sender::Client, body).await?;
-    let omitted_tools = std::mem::take(&mut order.omitted_tools);
-    let mut response = answer::<D>(&app, &call, order, options).await?;
-    omitted_tools.report(response.headers_mut());
-    Ok(response)
-}
-
-async fn answer<D: Dialect>(
-    app: &App,
-    call: &Call,
-    order: Order,
-    options: D::Options,
-) -> Result<Response, ApiError> {
+async fn read<D: Dialect>(app: &App, call: &Call, sender: Sender<'_>, body: Body) -> Result<Read, ApiError> {
+    let (mut order, options) = D::read(app, call, sender, body).await?;
     let identity =
         Identity { id: call.id().to_owned(), created: unix_time(), model: order.job.model.clone() };
-    let mut generation = call.generate(order).await.map_err(|error| D::rename_param(&options, error))?;
-    let mut reply = D::reply(options, identity, &generation);
-    if reply.is_streamed() {
-        return Ok(sse::respond(generation, reply));
-    }
+    let omitted_tools = std::mem::take(&mut order.omitted_tools);
+    Ok(Read { order, responder: Box::new(Pending::<D> { options, identity, omitted_tools }) })
+}
 
-    while let Some(event) = generation.next().await? {
+struct Pending<D: Dialect> {
+    options: D::Options,
+    identity: Identity,
+    omitted_tools: hosted::Omitted,
+}
+
+impl<D: Dialect> Responder for Pending<D> {
+    fn respond<'a>(
+        self: Box<Self>,
+        app: &'a App,
+        started: Result<Metered, ApiError>,
+    ) -> BoxFuture<'a, Result<Response, ApiError>> {
+        let Self { options, identity, omitted_tools } = *self;
+        async move {
+            let generation = started.map_err(|error| D::rename_param(&options, error))?;
+            let reply = D::reply(options, identity, &generation);
+            let mut response = match reply.is_streamed() {
+                true => sse::respond(generation, reply),
+                false => collect(app, generation, reply).await?,
+            };
+            omitted_tools.report(response.headers_mut());
+            Ok(response)
+        }
+        .boxed()
+    }
+}
+
+async fn collect(app: &App, mut generation: Metered, mut reply: impl Reply) -> Result<Response, ApiError> {
+    while let Some(event) = generation.source.next().await? {
         reply.collect(event);
     }
-    let (usage, memory) = (generation.usage(), std::mem::take(&mut generation.memory));
+    let Metered { call, is_large, memory, source, .. } = generation;
+    let usage = source.usage();
     let write = move || Ok(body::reply(&reply.whole(usage), memory));
-    if generation.is_large { app.text_workers.run_for(call.scope(), |_| write()).await } else { write() }
+    if is_large { app.text_workers.run_for(call.scope(), |_| write()).await } else { write() }
 }

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use pavio_ledger::{COMMAND_LINE, Key, KeySettings, Secret, without_secrets};
+use pavio_ledger::{COMMAND_LINE, Key, KeySettings, RequestRecord, Secret, without_secrets};
 
 use super::{Call, Governance};
 use crate::error::ApiError;
 use crate::limits::MAX_RUN_ID_BYTES;
 
 pub const RUN_HEADER: &str = "x-pavio-run";
-/// How long a request waits to have its key looked up.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a request waits to have its key or its route looked up.
+pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// The same while the ledger is failing, when the key's name only adds to the record of a refusal.
 const BRIEF_LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -60,16 +60,49 @@ impl Call {
 
     /// For a line of a batch, whose id is its run's. No rate limits it, as it takes only what other requests leave.
     pub async fn admit_line(&self, key: &str, batch: &str) -> Result<(), ApiError> {
-        let governance = &self.0.app.governance;
         self.with(|notes| {
-            (notes.run, notes.is_accepted, notes.is_background) = (Some(batch.to_owned()), true, true)
+            (notes.run, notes.is_line) = (Some(batch.to_owned()), true);
+            (notes.is_accepted, notes.is_background) = (true, true);
         });
+        self.admit_again(key).await
+    }
+
+    /// A call that repeats the request `original` for this one, and is paid for by its key.
+    pub async fn admit_copy(&self, route: &str, original: &str) -> Result<Self, ApiError> {
+        let copy = self.begin_copy(route, original);
+        let admitted = copy.admit_again(self.scope()).await;
+        if admitted.is_err() {
+            copy.settle_as(&admitted).await?;
+        }
+        admitted.map(|()| copy)
+    }
+
+    /// A copy of this request, about the same people and logged alike. It reserves nothing of the key's budget.
+    pub fn shadow(&self) -> Self {
+        let shadow = self.begin_copy(RequestRecord::SHADOW, self.id());
+        if let Some((name, settings)) = self.0.key.get() {
+            shadow.identify(name.clone(), KeySettings { budget: None, ..settings.clone() });
+        }
+        let (subjects, body) = self.with(|notes| (notes.subjects.clone(), notes.body.clone()));
+        shadow.with(|notes| (notes.subjects, notes.body) = (subjects, body));
+        shadow
+    }
+
+    /// For work that goes on long after its key was shown, which may have been revoked since.
+    async fn admit_again(&self, key: &str) -> Result<(), ApiError> {
+        let governance = &self.0.app.governance;
         governance.recorder.check()?;
         match key {
-            "" => Ok(()),
-            name => check_key(self, governance.ledger.key(name).await?),
+            "" => {}
+            COMMAND_LINE => identify_command_line(self),
+            name => check_key(self, governance.ledger.key(name).await?)?,
         }
+        Ok(())
     }
+}
+
+fn identify_command_line(call: &Call) {
+    call.identify(COMMAND_LINE.to_owned(), KeySettings { admin: true, ..KeySettings::default() });
 }
 
 fn note_run(call: &Call, run: &[u8]) -> Result<(), ApiError> {
@@ -98,7 +131,7 @@ async fn identify(
     keyless_refusal: Option<ApiError>,
 ) -> Result<(), ApiError> {
     if governance.recorder.is_own_token(secret) {
-        call.identify(COMMAND_LINE.to_owned(), KeySettings { admin: true, ..KeySettings::default() });
+        identify_command_line(call);
         return Ok(());
     }
     let timeout = if governance.recorder.check().is_ok() { LOOKUP_TIMEOUT } else { BRIEF_LOOKUP_TIMEOUT };

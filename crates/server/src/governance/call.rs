@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use axum::http::HeaderMap;
 use pavio_api::Price;
 use pavio_ledger::{Change, KeySettings, RequestRecord, Secret, Subjects, Timestamp};
 
@@ -26,6 +27,8 @@ pub(super) struct Shared {
     pub key: OnceLock<(String, KeySettings)>,
     /// Made of the key's secret, if it came with one.
     pub list_secret: OnceLock<Secret>,
+    /// Those of its headers that an upstream of its own dialect gets.
+    pub dialect_headers: OnceLock<HeaderMap>,
     /// `None` once the record is queued.
     notes: Mutex<Option<Notes>>,
 }
@@ -42,26 +45,54 @@ pub(super) struct Notes {
     /// The time of the oldest stored text that it read.
     pub oldest: Option<Timestamp>,
     pub price: Option<Price>,
+    /// That of the upstream model whose place a local one has taken.
+    pub former_price: Option<Price>,
     /// Whether the ledger may have it as running.
     pub is_admitted: bool,
     /// Whether its key was accepted, or it needs none. Until then it is a stranger's, even if its client leaves.
     pub is_accepted: bool,
     /// Whether it is an admin's.
     pub is_urgent: bool,
-    /// Whether it is a line of a batch.
+    /// Whether it runs only on what other requests leave.
     pub is_background: bool,
+    /// Whether it is a line of a batch.
+    pub is_line: bool,
 }
 
 impl Call {
     /// `route` is never erased, so it holds nothing that a client chose.
     pub fn begin(app: Arc<App>, id_prefix: &str, route: String, parent_span: opentelemetry::Context) -> Self {
+        let epoch = app.governance.erasures.now();
+        Self::begin_in(epoch, app, id_prefix, route, parent_span)
+    }
+
+    /// A call of its own in the background, which repeats the request `original`. It has no key yet. Whatever this one
+    /// has read may go into it, so every erasure since this one began covers it.
+    pub(super) fn begin_copy(&self, route: &str, original: &str) -> Self {
+        let Shared { epoch, app, parent_span, .. } = &*self.0;
+        let copy = Self::begin_in(epoch.clone(), app.clone(), "req_", route.to_owned(), parent_span.clone());
+        copy.with(|notes| {
+            (notes.record.copy_of, notes.is_accepted, notes.is_background) =
+                (Some(original.to_owned()), true, true)
+        });
+        copy
+    }
+
+    fn begin_in(
+        epoch: Arc<Epoch>,
+        app: Arc<App>,
+        id_prefix: &str,
+        route: String,
+        parent_span: opentelemetry::Context,
+    ) -> Self {
         Self(Arc::new(Shared {
             id: new_id(id_prefix),
             started: Instant::now(),
             time: Timestamp::now(),
             first_token: OnceLock::new(),
             parent_span,
-            epoch: app.governance.erasures.now(),
+            epoch,
+            dialect_headers: OnceLock::new(),
             key: OnceLock::new(),
             list_secret: OnceLock::new(),
             notes: Mutex::new(Some(Notes {
@@ -106,18 +137,37 @@ impl Call {
         self.0.notes().as_mut().map(work).unwrap_or_default()
     }
 
-    /// Fills in the part of the record that is never erased.
-    pub fn note(&self, change: impl FnOnce(&mut RequestRecord)) {
-        self.with(|notes| change(&mut notes.record));
+    /// Reads or fills in the part of the record that is never erased.
+    pub fn note<T: Default>(&self, change: impl FnOnce(&mut RequestRecord) -> T) -> T {
+        self.with(|notes| change(&mut notes.record))
     }
 
     pub fn note_subjects(&self, subjects: &Subjects) {
         self.with(|notes| notes.subjects.extend(subjects));
     }
 
-    pub(super) fn note_first_token(&self, at: Instant) {
+    /// What keeps it with one model of a route: its subject, or else its agent's run.
+    pub fn affiliation(&self) -> Option<String> {
+        let run = |notes: &Notes| notes.run.clone().filter(|_| !notes.is_line);
+        self.with(|notes| notes.subjects.iter().next().map(str::to_owned).or_else(|| run(notes)))
+    }
+
+    /// Whether an erasure since this call began covers these subjects' text from that time.
+    pub fn is_erased(&self, subjects: &Subjects, time: Timestamp) -> bool {
+        self.0.app.governance.erasures.since(&self.0.epoch, subjects, |covers| covers(time))
+    }
+
+    pub fn keep_dialect_headers(&self, headers: HeaderMap) {
+        let _ = self.0.dialect_headers.set(headers);
+    }
+
+    pub fn dialect_headers(&self) -> HeaderMap {
+        self.0.dialect_headers.get().cloned().unwrap_or_default()
+    }
+
+    pub fn note_first_token(&self, at: Instant) {
         let elapsed = at - self.0.started;
-        if self.0.first_token.set(elapsed).is_ok() {
+        if self.0.first_token.set(elapsed).is_ok() && self.with(|notes| notes.record.copy_of.is_none()) {
             self.0.app.metrics.observe_first_token(elapsed);
         }
     }

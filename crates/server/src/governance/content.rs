@@ -52,7 +52,7 @@ impl Call {
     }
 
     /// Whether the request's body is logged, and so its output should be.
-    pub(super) fn logs_content(&self) -> bool {
+    pub fn logs_content(&self) -> bool {
         self.with(|notes| notes.body.is_some())
     }
 

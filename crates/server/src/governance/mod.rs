@@ -8,7 +8,7 @@
 //! | `call` | one request, and the notes that become its record |
 //! | `admit`, `rate` | its key and its rate |
 //! | `models`, `reserve` | the models that it may use, and its budget |
-//! | `metered` | its job in the runtime |
+//! | `metered`, `local` | its job, and how that runs on this machine |
 //! | `content`, `parameters`, `transcript` | what its record keeps of it |
 //! | `storage` | the responses, conversations and results that it reads and stores |
 //! | `settle` | its cost and its record |
@@ -19,6 +19,7 @@
 mod admit;
 mod call;
 mod content;
+mod local;
 mod metered;
 mod models;
 pub mod parameters;
@@ -40,13 +41,13 @@ use std::time::Duration;
 use pavio_api::Price;
 use pavio_ledger::{AgentFiles, Ledger, LogContent, Recorder, Redactor, Secret};
 
-pub use self::admit::{Arrival, Purpose, RUN_HEADER};
+pub use self::admit::{Arrival, LOOKUP_TIMEOUT, Purpose, RUN_HEADER};
 pub use self::call::Call;
 pub use self::content::subjects_in;
-pub use self::metered::{Metered, Order};
+pub use self::metered::{Metered, Order, Source};
 pub use self::models::fingerprints;
 pub use self::storage::{Destination, files_named_in, ties};
-pub use self::transcript::Transcript;
+pub use self::transcript::{ToolCall, Transcript};
 pub use self::upkeep::keep_up;
 use crate::images::ImageHost;
 

@@ -45,11 +45,15 @@ impl Call {
             record.model = Some(name.to_owned());
             record.fingerprints = Some(fingerprints);
         });
-        if self.may_use(name) {
-            return Ok(());
-        }
-        let message = format!("this key may not use `{name}`; it may use: {}", self.key().models.join(", "));
-        Err(ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", message).with_param("model"))
+        // A key that may use a route may use what that leads to.
+        let is_routed = self.note(|record| record.alias.is_some());
+        if is_routed || self.may_use(name) { Ok(()) } else { Err(self.not_allowed(name)) }
+    }
+
+    pub fn not_allowed(&self, name: &str) -> ApiError {
+        let message =
+            format!("this key may not use `{name:.200}`; it may use: {}", self.key().models.join(", "));
+        ApiError::new(StatusCode::FORBIDDEN, "model_not_allowed", message).with_param("model")
     }
 
     pub fn may_use(&self, name: &str) -> bool {
@@ -61,14 +65,40 @@ impl Call {
 
     /// An adapter's name may be a customer's, so a key learns only of those that it may use.
     pub fn model_names(&self) -> Vec<String> {
-        self.models().names().into_iter().filter(|name| self.may_use(name)).collect()
+        let (app, key) = (&self.0.app, self.key());
+        let mut names = Vec::from_iter(self.models().names().into_iter().filter(|name| self.may_use(name)));
+        let deployment = app.deployment.last();
+        let is_open = |model: &str| !key.local_only || app.upstreams.find(model).is_none();
+        let routes = deployment
+            .routes()
+            .filter(|live| live.is_allowed(key) && live.route.answering_models().any(is_open));
+        let named = key.models.iter().filter(|name| !key.local_only && app.upstreams.find(name).is_some());
+        for name in routes.map(|live| live.alias).chain(named.map(String::as_str)) {
+            if !names.iter().any(|listed| listed == name) {
+                names.push(name.to_owned());
+            }
+        }
+        names
     }
 
     pub fn unknown_model(&self, name: &str) -> ApiError {
-        let message = format!(
-            "the model `{name:.200}` is not served here; use one of: {}, or restart the server with --name",
-            self.model_names().join(", ")
-        );
+        let names = self.model_names();
+        let message = match self.note(|record| record.alias.clone()) {
+            Some(alias) => format!(
+                "the route `{alias}` leads to a model that this server does not have; the operator should see \
+                 `pavio routes list` and the server's log"
+            ),
+            None if names.is_empty() => {
+                format!(
+                    "the model `{name:.200}` is not served here, nor is any yet; add it with `pavio routes set`"
+                )
+            }
+            None => format!(
+                "the model `{name:.200}` is not served here; use one of: {}, or restart the server with --name, or add \
+                 it with `pavio routes set`",
+                names.join(", ")
+            ),
+        };
         ApiError::not_found("model_not_found", message).with_param("model")
     }
 }

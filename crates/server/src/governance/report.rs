@@ -46,6 +46,8 @@ impl Report {
             route = record.route,
             status = record.status,
             model = record.model,
+            alias = record.alias,
+            destination = record.destination,
             error = record.error,
             prompt_tokens = record.tokens.input,
             cached_tokens = record.tokens.cached,
@@ -70,6 +72,7 @@ impl Report {
             ("gen_ai.request.model", record.model.as_deref()),
             ("error.type", record.error.as_deref()),
             ("pavio.outcome", Some(record.outcome.name())),
+            ("pavio.destination", record.destination.as_deref()),
             ("pavio.key", self.key.as_deref()),
             ("pavio.run", self.run.as_deref()),
         ];

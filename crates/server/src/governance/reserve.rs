@@ -1,7 +1,8 @@
 //! Admits a priced request against its key's budget, and notes it as running.
 
 use axum::http::StatusCode;
-use pavio_ledger::{Entry, Pending, Quote, Shortfall};
+use pavio_api::Price;
+use pavio_ledger::{Entry, FirstChoice, Pending, Quote, RequestRecord, Shortfall};
 
 use super::Call;
 use crate::error::ApiError;
@@ -17,7 +18,8 @@ impl Call {
         max_tokens: Vec<u64>,
         may_shorten: bool,
     ) -> Result<Option<u64>, ApiError> {
-        let (currency, price) = (&self.0.app.governance.policy.prices.currency, self.0.app.price(model));
+        let app = &self.0.app;
+        let (currency, price) = (&app.governance.policy.prices.currency, app.price(model));
         self.with(|notes| notes.price = price);
         let quote = match (self.key().budget, price) {
             (None, _) => None,
@@ -40,8 +42,32 @@ impl Call {
                 return Err(ApiError::new(StatusCode::FORBIDDEN, "price_not_set", message));
             }
         };
+        // Before the request is noted, so that a record of it says where it went even if this server dies.
+        let destination =
+            app.upstreams.find(model).map_or(RequestRecord::LOCAL.into(), |it| it.upstream.name.clone());
+        self.note(|record| record.destination = Some(destination));
         let Some(admission) = self.note_running(quote) else { return Ok(None) };
-        admission.await?.map_err(|shortfall| over_budget(shortfall, currency))
+        let granted = admission.await.map_err(ApiError::from);
+        let granted =
+            granted.and_then(|granted| granted.map_err(|shortfall| over_budget(shortfall, currency)));
+        granted.inspect_err(|_| self.note(|record| record.destination = None))
+    }
+
+    /// What the request would have cost at this price is what it saves, if it stays on this machine.
+    pub fn note_former_price(&self, price: Option<Price>) {
+        self.with(|notes| notes.former_price = price);
+    }
+
+    /// Moves what the record says of a failed attempt aside, for the next one.
+    pub fn note_first_choice_failed(&self, model: &str, error: &ApiError) {
+        self.with(|notes| {
+            let record = &mut notes.record;
+            let (model, destination) = (model.to_owned(), record.destination.take());
+            record.first_choice = Some(FirstChoice { model, destination, error: error.code.to_owned() });
+            (record.tokens, record.is_estimated, record.fingerprints) = Default::default();
+            record.parameters.clear();
+            notes.output = None;
+        });
     }
 
     /// For a request that is slow to reach [`Call::reserve`], or never does.

@@ -34,6 +34,12 @@ impl Call {
         }
         Ok(pending.await.inspect_err(|_| report.record.fail_unwritten())?)
     }
+
+    /// For a call that has no client.
+    pub async fn settle_as<T>(&self, outcome: &Result<T, ApiError>) -> Result<(), ApiError> {
+        let error = outcome.as_ref().err();
+        self.settle(error.map_or(200, |error| error.status.as_u16()), error.map(|error| error.code)).await
+    }
 }
 
 impl Shared {
@@ -49,9 +55,16 @@ impl Shared {
         record.stored_responses.dedup();
         // A line that leaves no result runs again, or its batch is over.
         let is_free =
-            notes.is_background && !notes.changes.iter().any(|change| matches!(change, Change::Answer(_)));
+            notes.is_line && !notes.changes.iter().any(|change| matches!(change, Change::Answer(_)));
         if let Some(price) = notes.price.filter(|_| !is_free) {
             record.cost = price.cost(record.tokens.input, record.tokens.output);
+            record.currency = Some(governance.policy.prices.currency.clone());
+        }
+        if let Some(former) =
+            notes.former_price.filter(|_| record.outcome == Outcome::Completed && !record.has_left())
+        {
+            record.saved =
+                Some((former.cost(record.tokens.input, record.tokens.output) - record.cost).normalize());
             record.currency = Some(governance.policy.prices.currency.clone());
         }
         if !notes.is_accepted && governance.strangers.count_if_past_limit(self.key_name(), record) {

@@ -31,7 +31,8 @@ async fn app(folder: &std::path::Path, price: Price) -> Arc<App> {
     };
     let ledger = Ledger::open(&folder.into()).await.unwrap();
     let governance = Governance::start(policy, ledger, "http://127.0.0.1:1").await.unwrap();
-    Arc::new(App::new(runtime.await.unwrap(), None, governance, crate::images::Fetcher::new(&[]).unwrap()))
+    let fetcher = crate::images::Fetcher::new(&[]).unwrap();
+    Arc::new(App::new(runtime.await.unwrap(), Default::default(), None, governance, fetcher))
 }
 
 async fn answer(call: &Call, secret: &str) -> Result<String, ApiError> {
@@ -47,7 +48,7 @@ async fn answer(call: &Call, secret: &str) -> Result<String, ApiError> {
     };
     let (mut generation, mut answer) =
         (call.generate(Order::new(job, Arc::default())).await?, Answer::default());
-    while let Some(event) = generation.next().await? {
+    while let Some(event) = generation.source.next().await? {
         answer.add(event.piece);
     }
     Ok(answer.text)

@@ -11,19 +11,19 @@ const EXCERPT_CHARS: usize = 40;
 #[serde(default)]
 pub struct Transcript {
     #[serde(skip_serializing_if = "String::is_empty")]
-    reasoning: String,
-    text: String,
+    pub reasoning: String,
+    pub text: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<ToolCall>,
+    pub tool_calls: Vec<ToolCall>,
     /// `None` if it was cancelled, or failed.
-    finish_reason: Option<FinishReason>,
+    pub finish_reason: Option<FinishReason>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct ToolCall {
-    id: String,
-    name: String,
-    arguments: String,
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
 }
 
 /// Where a replay first departs from the log.
@@ -52,7 +52,7 @@ impl Transcript {
         }
     }
 
-    fn num_bytes(&self) -> usize {
+    pub fn num_bytes(&self) -> usize {
         let calls = self.tool_calls.iter().map(|call| call.name.len() + call.arguments.len());
         self.reasoning.len() + self.text.len() + calls.sum::<usize>()
     }

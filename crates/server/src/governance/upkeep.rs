@@ -76,6 +76,7 @@ async fn follow_notices(app: Arc<App>) {
                 last_cleared = Timestamp::now();
                 // They cannot tell one person's text from another's.
                 app.runtime.clear_caches();
+                app.last_comparison.send_replace(None);
             }
             seen = notice.seq;
         }

@@ -29,6 +29,7 @@ pub fn routes() -> Router<Arc<App>> {
         "plot.js",
         "live.js",
         "usage.js",
+        "compare.js",
         "audit.js",
         "run.js",
         "keys.js",

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use pavio_chat::Cancellation;
@@ -58,9 +57,10 @@ enum Vector {
     Base64(String),
 }
 
-pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
+/// `name` is that of the model to use. The reply repeats the one that was asked for.
+pub async fn create(app: &App, call: &Call, body: Body, name: &str) -> Result<Response, ApiError> {
     let request: EmbeddingRequest = body.read()?;
-    let model = model(&app, &call, &request)?;
+    let model = model(app, call, name, request.dimensions)?;
     let inputs = app.text_workers.run_for(call.scope(), {
         let model = model.clone();
         move |cancellation| encode(&model.encoder, &body, cancellation)
@@ -70,7 +70,7 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
     let num_bytes = BYTES_PER_DIMENSION * model.encoder.dimensions() * inputs.len();
     let memory = app.memory.kept.take_now(call.scope(), num_bytes)?;
     let embed = move |batch: &_| model.encoder.embed(batch, request.dimensions);
-    let vectors = encoding::run(&app, &call, &request.model, inputs, embed).await?;
+    let vectors = encoding::run(app, call, name, inputs, embed).await?;
 
     let write = move |_: &_| {
         let item = |(index, vector): (usize, Vec<f32>)| {
@@ -94,18 +94,19 @@ pub async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Resu
 fn model(
     app: &App,
     call: &Call,
-    request: &EmbeddingRequest,
+    name: &str,
+    dimensions: Option<usize>,
 ) -> Result<Arc<ServedEncoder<Embedder>>, ApiError> {
     let Some(model) = app.runtime.models.embedding.clone() else {
         let message = "this server has no embedding model; restart it with --embedding-model MODEL";
         return Err(ApiError::not_found("model_not_found", message).with_param("model"));
     };
-    if !app.runtime.models.has(&request.model) || app.runtime.models.is_reranker(&request.model) {
-        return Err(call.unknown_model(&request.model));
+    if !app.runtime.models.has(name) || app.runtime.models.is_reranker(name) {
+        return Err(call.unknown_model(name));
     }
-    encoding::allow(call, &request.model, &model)?;
+    encoding::allow(call, name, &model)?;
     let embedder = &model.encoder;
-    within("dimensions", request.dimensions.unwrap_or(1), 1..=embedder.dimensions())?;
+    within("dimensions", dimensions.unwrap_or(1), 1..=embedder.dimensions())?;
     Ok(model)
 }
 

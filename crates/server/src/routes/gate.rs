@@ -31,6 +31,9 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
     let id_prefix = dialects::at(route).map_or("req_", |dialect| dialect.id_prefix);
     let is_anthropics = route.starts_with(messages::ROUTE) || messages::is_from_its_client(&parts.headers);
     let call = Call::begin(app.clone(), id_prefix, format!("{method} {route}"), parent_span(&parts.headers));
+    if route == messages::ROUTE {
+        call.keep_dialect_headers(messages::own_headers(&parts.headers));
+    }
     parts.extensions.insert(call.clone());
 
     let admitted = call.admit(arrival(&parts, app.governance.policy.allow_anonymous)).await;
@@ -42,6 +45,9 @@ pub async fn gate(State(app): State<Arc<App>>, request: Request, next: Next) -> 
             refusal.into_response()
         }
     };
+    if let Some(Ok(destination)) = call.note(|record| record.destination.clone()).map(HeaderValue::try_from) {
+        response.headers_mut().insert("x-pavio-destination", destination);
+    }
     // A stream settles its own call.
     let error = response.extensions().get().map(|error: &ApiError| error.code);
     if !call.is_streaming()

@@ -2,6 +2,7 @@
 
 mod admin;
 mod browser;
+mod comparisons;
 mod console;
 pub mod embeddings;
 mod encoding;
@@ -15,23 +16,28 @@ mod tokenize;
 
 use std::sync::Arc;
 
+use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 
 use crate::app::App;
-use crate::dialects::{DIALECTS, messages, responses};
+use crate::dialects::responses;
 use crate::error::ApiError;
-use crate::{batches, files};
+use crate::upstream::Wire;
+use crate::{batches, files, routing};
 use open_requests::OpenRequests;
 
 pub fn all(app: Arc<App>, num_connections: usize) -> Router {
-    let dialects = DIALECTS.iter().fold(Router::new(), |router, it| router.route(it.route, post(it.respond)));
-    let governed = dialects
+    let answered = Wire::ALL.into_iter().fold(Router::new(), |router, wire| {
+        router
+            .route(wire.route(), post(move |State(app), call, body| routing::respond(app, call, body, wire)))
+    });
+    let governed = answered
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/responses/{id}/input_items", get(responses::input_items))
-        .route("/v1/messages/count_tokens", post(messages::count_tokens))
-        .route("/v1/embeddings", post(embeddings::create))
+        .route("/v1/messages/count_tokens", post(tokenize::count_tokens))
+        .route("/v1/comparisons", post(comparisons::of_file))
         .route("/v1/rerank", post(rerank::create))
         .route("/v1/models", get(models::list))
         // A repository id holds a slash.

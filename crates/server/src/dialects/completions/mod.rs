@@ -1,7 +1,7 @@
 //! `POST /v1/completions`
 
 mod reply;
-mod request;
+pub(super) mod request;
 
 use self::reply::Writer;
 use self::request::Options;

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use pavio_chat::Overflow;
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, INSUFFICIENT_QUOTA};
+use crate::error::{ApiError, INSUFFICIENT_QUOTA, TOO_LONG};
 
 pub fn body(error: &ApiError, request_id: &str) -> Value {
     json!({"type": "error", "error": {"type": kind(error), "message": message(error)}, "request_id": request_id})
@@ -19,6 +19,7 @@ fn kind(error: &ApiError) -> &'static str {
         StatusCode::REQUEST_TIMEOUT => "timeout_error",
         StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        status if status.as_u16() == 529 => "overloaded_error",
         status if status.is_server_error() => "api_error",
         _ => "invalid_request_error",
     }
@@ -31,7 +32,9 @@ fn message(error: &ApiError) -> String {
             let bound = if is_whole { "" } else { "at least " };
             format!("prompt is too long: {bound}{num_tokens} tokens > {} maximum", max_context - 1)
         }
-        None if error.code == "context_length_exceeded" => format!("prompt is too long: {}", error.message),
+        None if error.code == TOO_LONG && !error.message.starts_with("prompt is too long") => {
+            format!("prompt is too long: {}", error.message)
+        }
         None => error.message.clone(),
     }
 }

@@ -1,4 +1,4 @@
-//! `POST /v1/messages` and `POST /v1/messages/count_tokens`, as Anthropic has them.
+//! `POST /v1/messages`, as Anthropic has it.
 //!
 //! `request` uses `content` and `tools`, which read what they are named after. `error` gives a failure its shape.
 
@@ -10,15 +10,14 @@ mod tools;
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::extract::State;
 use axum::http::HeaderMap;
-use pavio_runtime::Input;
-use serde_json::{Value, json};
+use pavio_chat::Conversation;
+use pavio_runtime::{Input, Portion};
 
+pub use self::reply::SIGNATURE;
 use self::reply::Writer;
 use self::request::Options;
-use super::{Dialect, Identity, Sender, counting};
+use super::{Dialect, Identity, Sender};
 use crate::app::App;
 use crate::body::Body;
 use crate::error::ApiError;
@@ -48,14 +47,20 @@ pub fn is_from_its_client(headers: &HeaderMap) -> bool {
     headers.contains_key("anthropic-version")
 }
 
-pub async fn count_tokens(
-    State(app): State<Arc<App>>,
-    call: Call,
+/// The version of the API that a request is written for, and the betas that it uses.
+pub fn own_headers(headers: &HeaderMap) -> HeaderMap {
+    let own =
+        headers.iter().filter(|(name, _)| ["anthropic-version", "anthropic-beta"].contains(&name.as_str()));
+    own.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+/// With the memory of its body.
+pub async fn conversation(
+    app: &App,
+    call: &Call,
     body: Body,
-) -> Result<Json<Value>, ApiError> {
-    let (Order { job, body_memory, .. }, _) = Messages::read(&app, &call, Sender::Client, body).await?;
+) -> Result<(Conversation, Arc<Portion>), ApiError> {
+    let (Order { job, body_memory, .. }, _) = Messages::read(app, call, Sender::Client, body).await?;
     let Input::Chat(conversation) = job.input else { unreachable!("this dialect has only conversations") };
-    let tokens =
-        counting::conversation(&app, &call, call.resolve(&job.model)?, conversation, body_memory).await?;
-    Ok(Json(json!({"input_tokens": tokens.len()})))
+    Ok((conversation, body_memory))
 }

@@ -12,8 +12,8 @@ use crate::dialects::{Identity, Reply};
 use crate::error::ApiError;
 use crate::sse::{self, Frame, Framing};
 
-/// Clients drop a thinking block that has none. Nothing reads it.
-const SIGNATURE: &str = "cGF2aW8=";
+/// Clients drop a thinking block that has none. It proves nothing.
+pub const SIGNATURE: &str = "cGF2aW8=";
 
 #[derive(PartialEq)]
 enum Kind {
@@ -96,6 +96,7 @@ impl Writer {
                     _ if self.stop_sequence.is_some() => "stop_sequence",
                     FinishReason::Length => "max_tokens",
                     FinishReason::ToolCalls => "tool_use",
+                    FinishReason::ContentFilter => "refusal",
                     _ => "end_turn",
                 });
                 self.end_block();

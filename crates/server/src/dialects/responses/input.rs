@@ -122,6 +122,8 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
             }
             // Their tools are offered from the start, as is all that a provider's own search found.
             "additional_tools" => {}
+            // An upstream ran it, and its message says what it found.
+            "web_search_call" | "file_search_call" => {}
             "tool_search_call" | "tool_search_output" if item["call_id"].is_null() => {}
             kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
                 let call = call(&param, kind, item)?;
@@ -163,7 +165,7 @@ pub fn append(messages: &mut Vec<Message>, items: &[Value]) -> Result<(), ApiErr
     Ok(())
 }
 
-fn call(param: &str, kind: &str, item: &Value) -> Result<ToolCall, ApiError> {
+pub fn call(param: &str, kind: &str, item: &Value) -> Result<ToolCall, ApiError> {
     let CallItem { call_id, namespace } = read_at(param, item)?;
     let (name, arguments) = match kind {
         "tool_search_call" => (tools::SEARCH.into(), json::to_string(&item["arguments"])),

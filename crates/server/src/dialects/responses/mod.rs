@@ -1,11 +1,12 @@
 //! `POST /v1/responses`, and the routes that read and delete a stored response.
 //!
 //! `request` uses `input` and `tools`, which read what they are named after, and `store`, which reads earlier turns.
-//! `conversations` has the routes that keep those turns under one id.
+//! `conversations` has the routes that keep those turns under one id, and `relayed` keeps them for an upstream.
 
 pub mod conversations;
 mod input;
 mod listing;
+pub mod relayed;
 mod reply;
 mod request;
 mod store;
@@ -16,10 +17,11 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{RawQuery, State};
 use axum::response::Response;
-use pavio_ledger::{Change, Lookup, StoredResponse};
+use pavio_ledger::{Change, Ledger, Lookup, Record, Secret, StoredResponse};
 use pavio_runtime::Portion;
 use serde_json::{Value, json};
 
+pub use self::input::call as read_call;
 use self::reply::Writer;
 use self::request::Options;
 use self::store::ResponseStore;
@@ -61,6 +63,33 @@ impl Dialect for Responses {
 
 pub(super) fn read_alone(body: &Body) -> Result<Order, ApiError> {
     request::read(&ResponseStore::default(), body).map(|(order, _)| order)
+}
+
+/// What stays the same through the turns of a request's conversation: its id, or else its first items.
+pub async fn origin(app: &App, call: &Call, body: &Body) -> Result<Value, ApiError> {
+    if let Some(id) = store::conversation_id(body)? {
+        return Ok(json!([{"role": "user", "content": Secret::split(id).0}]));
+    }
+    let store = ResponseStore::fetch(app, call, Sender::Client, body).await?;
+    let mut items = request::earlier_items(&store, body)?;
+    if items.is_empty() {
+        items = input::items(body.get("input"), &store)?;
+    }
+    Ok(items.into())
+}
+
+/// Gives a logged body the earlier turns that it only names. They are in its own stored response.
+pub async fn add_history(ledger: &Ledger, record: &Record, body: &mut Body) -> Result<(), ApiError> {
+    if !store::builds_on_stored(body)? {
+        return Ok(());
+    }
+    let key = record.key.as_deref().unwrap_or_default();
+    let lookup = Lookup { key, id: &record.id, with_input: true, is_operator: true };
+    let Some(stored) = ledger.stored_response(lookup).await? else { return Ok(()) };
+    body.remove("previous_response_id");
+    body.remove("conversation");
+    body.set("input", store::input_items(&stored)?.into());
+    Ok(())
 }
 
 pub async fn retrieve(

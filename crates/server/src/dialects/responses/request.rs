@@ -135,27 +135,43 @@ struct History {
     turn: Option<Turn>,
 }
 
-fn history(store: &ResponseStore, body: &Body, request: &ResponseRequest) -> Result<History, ApiError> {
-    let mut items = match (&request.previous_response_id, &store.conversation) {
+/// Those of the stored response or the conversation that a request goes on from.
+pub fn earlier_items(store: &ResponseStore, body: &Body) -> Result<Vec<Value>, ApiError> {
+    let previous_id = body.get("previous_response_id").map(|id| read_at::<&str>("previous_response_id", id));
+    match (previous_id.transpose()?, &store.conversation) {
         (Some(_), Some(_)) => {
-            return Err(ApiError::invalid("conversation", "give it or `previous_response_id`, not both"));
+            Err(ApiError::invalid("conversation", "give it or `previous_response_id`, not both"))
         }
         (Some(id), None) => store.items_through(id)?.ok_or_else(|| {
             ApiError::bad_request("previous_response_not_found", "previous_response_id", store::not_found(id))
-        })?,
-        (None, Some((conversation, _))) => store::input_items(conversation)?,
-        (None, None) if body.get("input").is_none() => return Err(ApiError::missing("input")),
-        (None, None) => Vec::new(),
-    };
+        }),
+        (None, Some((conversation, _))) => store::input_items(conversation),
+        (None, None) if body.get("input").is_none() => Err(ApiError::missing("input")),
+        (None, None) => Ok(Vec::new()),
+    }
+}
+
+/// The request's own items, and what they add to its conversation if it has one.
+pub fn new_items(
+    store: &ResponseStore,
+    body: &Body,
+    earlier: &[Value],
+) -> Result<(Vec<Value>, Option<Turn>), ApiError> {
     let mut new_items = input::items(body.get("input"), store)?;
     let turn = store.conversation.as_ref().map(|(conversation, secret)| {
-        conversations::give_ids(&items, &mut new_items);
+        conversations::give_ids(earlier, &mut new_items);
         Turn {
             conversation: conversation.id.clone(),
             secret: secret.clone(),
             input: new_items.iter().map(json::to_string).collect(),
         }
     });
+    Ok((new_items, turn))
+}
+
+fn history(store: &ResponseStore, body: &Body, request: &ResponseRequest) -> Result<History, ApiError> {
+    let mut items = earlier_items(store, body)?;
+    let (new_items, turn) = new_items(store, body, &items)?;
     let instructions = request.instructions.iter().filter(|text| !text.is_empty());
     let mut messages: Vec<_> = instructions.map(|text| Message::new(Role::System, text)).collect();
     input::append(&mut messages, &items)?;

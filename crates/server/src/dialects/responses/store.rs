@@ -45,11 +45,11 @@ pub struct ResponseStore {
 impl ResponseStore {
     /// A response or an item that is missing or malformed is left for the request's reader to report.
     pub async fn fetch(app: &App, call: &Call, sender: Sender<'_>, body: &Body) -> Result<Self, ApiError> {
-        let previous_id = body.get("previous_response_id").and_then(Value::as_str);
-        let (conversation_id, references) = (conversation_id(body)?, references(body));
-        if previous_id.is_none() && conversation_id.is_none() && references.is_empty() {
+        if !builds_on_stored(body)? {
             return Ok(Self::default());
         }
+        let previous_id = body.get("previous_response_id").and_then(Value::as_str);
+        let (conversation_id, references) = (conversation_id(body)?, references(body));
         let mut store = Self { _memory: memory_to_recall(app, call).await, ..Self::default() };
         if let Some(id) = previous_id {
             let stored =
@@ -107,7 +107,10 @@ struct OutputItem {
 struct Part {
     #[serde(rename = "type")]
     kind: String,
-    text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<String>,
 }
 
 pub fn input_items(stored: &StoredResponse) -> Result<Vec<Value>, ApiError> {
@@ -128,6 +131,12 @@ fn output_items(response: &str) -> Result<Vec<OutputItem>, ApiError> {
 
 pub fn damaged() -> ApiError {
     ApiError::internal("a stored response is damaged; start anew")
+}
+
+pub fn builds_on_stored(body: &Body) -> Result<bool, ApiError> {
+    Ok(conversation_id(body)?.is_some()
+        || body.get("previous_response_id").is_some()
+        || !references(body).is_empty())
 }
 
 pub fn conversation_id(body: &Body) -> Result<Option<&str>, ApiError> {
@@ -192,7 +201,7 @@ impl Slot {
     pub fn fill(self, response: &Value) {
         let (Self { call, secret, input, turn }, response) = (self, json::to_string(response));
         if let Some(Turn { conversation, secret, input: mut items }) = turn {
-            let output = output_items(&response).expect("this server wrote it");
+            let output = output_items(&response).unwrap_or_default();
             items.extend(output.iter().map(|item| serde_json::json!(item).to_string()));
             call.change(call.edit_of(&conversation, &secret, Edit::Append(format!("[{}]", items.join(",")))));
         }

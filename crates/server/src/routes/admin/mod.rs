@@ -5,6 +5,7 @@ mod audit;
 mod keys;
 mod live;
 mod replay;
+mod routes;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use axum::{Json, Router, middleware};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use super::comparisons;
 use crate::app::App;
 use crate::body;
 use crate::error::ApiError;
@@ -37,10 +39,15 @@ pub fn routes() -> Router<Arc<App>> {
         .route("/admin/adapters", get(adapters::list).post(adapters::load))
         // That of `pavio serve ADAPTER` may hold a slash.
         .route("/admin/adapters/{*name}", delete(adapters::unload))
+        .route("/admin/routes", get(routes::list))
+        .route("/admin/routes/{name}", get(routes::history).put(routes::set).delete(routes::delete))
+        .route("/admin/routes/{name}/undo", post(routes::undo))
+        .route("/admin/comparisons/latest", get(comparisons::latest))
         // Only the routes below this line take a query.
         .route_layer(middleware::from_extractor::<NoParams>())
         .route("/admin/audit/records", get(audit::list))
         .route("/admin/audit/export", get(audit::export))
+        .route("/admin/comparisons", post(comparisons::of_records))
         .route("/admin/usage", get(usage::report))
 }
 

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use pavio_ledger::{LogContent, Record, RequestRecord, Subjects};
+use pavio_ledger::{LogContent, Record, RequestRecord};
 use pavio_runtime::Event;
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Name;
@@ -16,14 +15,8 @@ use crate::app::App;
 use crate::body::Body;
 use crate::dialects::{self, Sender};
 use crate::error::ApiError;
-use crate::governance::{Call, Transcript, fingerprints, parameters};
-
-#[derive(Deserialize)]
-struct Content<'a> {
-    #[serde(borrow)]
-    request: &'a RawValue,
-    output: Vec<Transcript>,
-}
+use crate::governance::{Call, Transcript, parameters};
+use crate::recorded::Content;
 
 /// What the server chose for the request, and so its body does not say.
 #[derive(Deserialize)]
@@ -43,20 +36,21 @@ pub(super) async fn run(
         ApiError::new(StatusCode::CONFLICT, "not_replayable", format!("`{id}` cannot be replayed: {reason}"))
     })?;
     // An erasure of theirs that comes during the replay must reach it too.
-    for subject in record.subject.iter().chain(&record.other_subjects) {
-        call.note_subjects(&Subjects::one(subject)?);
-    }
+    call.note_subjects(&record.subjects()?);
 
     let body = Body::parse(content.request.get().as_bytes())?;
     let route = request.route.trim_start_matches("POST ");
     let dialect = dialects::at(route)
         .ok_or_else(|| ApiError::internal(format!("this server cannot replay requests to {route}")))?;
     let sender = Sender::Replay { key: record.key.as_deref().unwrap_or_default() };
-    let mut order = (dialect.read)(&app, &call, sender, body).await?;
+    let mut order = (dialect.read)(&app, &call, sender, body).await?.order;
+    if request.alias.is_some() {
+        order.job.model = request.model.clone().unwrap_or_default();
+    }
     order.job.max_tokens = Some(chosen.max_tokens);
     order.job.sampling.tuning = parameters::tuning(&request.parameters);
     order.seeds = chosen.seeds.unwrap_or(vec![chosen.seed]).into_iter().map(i64::cast_unsigned).collect();
-    let mut generation = call.generate(order).await?;
+    let mut generation = call.generate(order).await?.source;
 
     let mut replayed = vec![Transcript::default(); content.output.len()];
     while !replayed.iter().zip(&content.output).all(|(new, old)| new.has_reached(old))
@@ -69,10 +63,10 @@ pub(super) async fn run(
         difference["choice"] = choice.into();
         Some(difference)
     });
-    let fingerprints = &fingerprints(&generation.model);
+    let fingerprints = call.note(|record| record.fingerprints.clone());
     Ok(Json(json!({
         "id": id,
-        "fingerprints_match": request.fingerprints.as_ref() == Some(fingerprints),
+        "fingerprints_match": request.fingerprints == fingerprints,
         "fingerprints": {"logged": request.fingerprints, "replayed": fingerprints},
         "output_matches": difference.is_none(),
         "first_difference": difference,
@@ -81,10 +75,10 @@ pub(super) async fn run(
 
 fn logged(record: &Record) -> Result<(RequestRecord, Content<'_>, Chosen), &'static str> {
     const NO_OUTPUT: &str = "it is not a request that generated text";
-    let request = RequestRecord::deserialize(&record.details)
-        .ok()
-        .filter(|_| record.kind == "request")
-        .ok_or(NO_OUTPUT)?;
+    let request = record.request().ok_or(NO_OUTPUT)?;
+    if request.destination.as_ref().is_some_and(|destination| destination != RequestRecord::LOCAL) {
+        return Err("an upstream answered it; `pavio compare` runs such requests on a local model");
+    }
     let chosen = Chosen::deserialize(&request.parameters).map_err(|_| NO_OUTPUT)?;
     let content = match (&record.content, request.log_content) {
         (Some(content), LogContent::Full) => content,
