@@ -43,7 +43,7 @@ class Server:
         self.client = openai.OpenAI(
             base_url=self.base_url, api_key=self.api_key, max_retries=0, timeout=REQUEST_TIMEOUT_S
         )
-        self.model = self.client.models.list().data[0].id
+        self.model = next((model.id for model in self.client.models.list().data), None)
 
     def stderr(self):
         return self.log.read_text()

@@ -208,3 +208,20 @@ def test_the_playground_makes_a_tool_round_trip(view, office):
     expect(page.locator(".message.tool p").first).to_have_text(MARKUP)
     sent = office.record(office.records()[-1]["id"])["content"]["request"]["messages"]
     assert [it["role"] for it in sent[:3]] == ["user", "assistant", "tool"] and sent[2]["content"] == MARKUP
+
+
+def test_a_comparison_is_run_and_plotted_with_its_disagreements_as_text(view, operated, office):
+    page = view("Compare")
+    key = office.key()
+    ok(chat(operated, key, "What is the weather in Lisbon?", max_tokens=None))
+    lines = [{"role": "user", "content": MARKUP}, {"role": "assistant", "content": MARKUP}]
+    (file := office.path.parent / "markup.jsonl").write_text(json.dumps({"messages": lines}))
+    office.run("compare", file, "--to", operated.model)
+    page.reload()
+    expect(page.locator(".notice")).to_contain_text("agrees with the file on 0% of 1 requests")
+    expect(page.locator(".pair pre")).to_have_text([MARKUP, MARKUP, "The order has shipped."])
+
+    page.get_by_label("Most requests").fill("1")
+    press(page, "Compare")
+    expect(page.locator(".notice")).to_contain_text("on 100% of 1 requests (21% to 100%)")
+    expect(page.locator(".measure").first.locator("circle")).to_have_attribute("cx", "100%")
