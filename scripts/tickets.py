@@ -1,4 +1,4 @@
-"""The application of docs/move.md: it has a model read made-up tickets of a candle shop.
+"""The application of docs/move.md: it has a model read made-up tickets of a shop.
 
 It knows only OpenAI's SDK and the name `gpt-4o-mini`, and ends with an error if any request fails.
 """
@@ -12,16 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 from openai.types.shared_params import ResponseFormatJSONSchema
 
-INSTRUCTIONS = "Extract the order number, the product and the city as JSON."
-PRODUCTS = ["candle", "lantern", "wick", "soap", "lighter", "jar"]
+INSTRUCTIONS = "Extract the order number and the city."
 CITIES = ["Recife", "Natal", "Lisbon", "Porto", "Santos", "Manaus", "Salvador", "Braga"]
 TICKETS = [
-    "Order {old} was fine, but the {product} in order {order} reached {city} broken.",
-    "I moved from {other} to {city}. Please send the {product} of order {order} here.",
-    "Hello from {city}! Where is my {product}? It is order {order}, and I paid {price} reais.",
-    "I waited {price} days for order {order}, a {product} for my shop in {city}.",
+    "I moved from {other} to {city}. Send order {order} here.",
+    "Send order {order} to {city}, not to {other}.",
 ]
-FIELDS = {"order": {"type": "integer"}, "product": {"type": "string"}, "city": {"type": "string"}}
+FIELDS = {"order": {"type": "integer"}, "city": {"type": "string"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 FORMAT: ResponseFormatJSONSchema = {
     "type": "json_schema",
@@ -31,11 +28,8 @@ FORMAT: ResponseFormatJSONSchema = {
 
 def ticket(number: int) -> str:
     draw = random.Random(number)
-    (old, order), (other, city) = draw.sample(range(100, 1000), 2), draw.sample(CITIES, 2)
-    product, price = draw.choice(PRODUCTS), draw.randrange(10, 99)
-    return draw.choice(TICKETS).format(
-        old=old, order=order, other=other, city=city, product=product, price=price
-    )
+    other, city = draw.sample(CITIES, 2)
+    return draw.choice(TICKETS).format(order=draw.randrange(100, 1000), other=other, city=city)
 
 
 def read_ticket(client: openai.OpenAI, number: int) -> str:

@@ -65,6 +65,8 @@ def read_rows(data: bytes, tokenizer: Any, max_tokens: int) -> list[Row]:
 
 def main() -> None:
     args = arguments()
+    # A processor that has bfloat16 then multiplies in it, as a GPU does.
+    torch.set_float32_matmul_precision("medium")
     data, has_gpu = args.data.read_bytes(), torch.cuda.is_available()
     tokenizer = AutoTokenizer.from_pretrained(args.base)
     # In memory, so that no cache on disk keeps what an erasure has removed.
@@ -81,7 +83,7 @@ def main() -> None:
             max_length=args.max_tokens,
             bf16=has_gpu,
             use_cpu=not has_gpu,
-            gradient_checkpointing=has_gpu,
+            activation_checkpointing=has_gpu,
             save_strategy="no",
             report_to="none",
         )

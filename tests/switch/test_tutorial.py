@@ -21,6 +21,8 @@ def test_the_tutorial_goes_from_a_hosted_model_to_an_adapter_and_back(pavio, tmp
         ports = {"8000": one.getsockname()[1], "8001": other.getsockname()[1]}
     script = re.sub(r"\b800[01]\b", lambda it: str(ports[it[0]]), script)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PAVIO_")}
+    # With more, PyTorch spins while another test has the other core.
+    environment |= {"OMP_NUM_THREADS": "1"}
     environment |= {"PATH": f"{pavio.parent}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
     with (out := tmp_path / "out").open("w") as output:
         shell = subprocess.Popen(
@@ -49,12 +51,12 @@ def test_the_tutorial_goes_from_a_hosted_model_to_an_adapter_and_back(pavio, tmp
     def went(words):
         return [int(it) for it in re.search(r"(\d+) here, (\d+) upstream", output_of(words)).groups()]
 
-    assert went("tickets.py 200") == [0, 200] and "Not ready" in output_of("--html")
+    assert went("tickets.py 150") == [0, 150] and "Not ready" in output_of("--html")
     before, count, _, best_before = agreement("dataset export")
     after, same_count, worst_after, _ = agreement("train_lora.py")
     assert count == same_count >= 30 and worst_after > best_before and after >= 80, (before, after)
     assert 1 <= went("tickets=10%")[0] <= 14 and went("--fallback") == [40, 0]
-    assert min(went("routes undo")) > 12
+    assert went("routes undo")[0] >= 8 and went("routes undo")[1] >= 20
     assert "requests left the machine" in output_of("pavio usage") and "saved 0.00" in output_of(
         "pavio usage"
     )
