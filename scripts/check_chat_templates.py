@@ -62,7 +62,8 @@ def conversations() -> dict[str, Json]:
     one_call = [question, say("assistant", "", tool_calls=[find]), found]
     two_calls = say("assistant", "Looking.", tool_calls=[find, call("ghiJKL456", "now")])
     time = say("tool", "KeptTime", tool_call_id="ghiJKL456", name="now")
-    thought = say("assistant", "", reasoning_content="Hmm.", tool_calls=[find])
+    # transformers gives a template both keys, whichever a message has.
+    thought = say("assistant", "", reasoning_content="Hmm.", thinking="Hmm.", tool_calls=[find])
     later = [say("assistant", "<think>\nEasy.\n</think>\n\nIn Brazil. "), say("user", " Why, KeptAgain?\n")]
     return {
         "question": {"messages": [question]},
