@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-SECRET = "sk-upstream-0123456789abcdef"
+SECRET = "sk-upstream/0123456789abcdef="
 USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
 # In a stream's place: the connection is cut, or stays open and silent.
 CUT, HANG = object(), object()

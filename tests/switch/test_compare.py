@@ -123,14 +123,14 @@ def test_each_measure_is_counted_where_it_applies(bench, tmp_path):
     assert not bench.folder.holds("Q-far-")
 
 
-def test_a_judge_sees_both_orders_and_nothing_of_a_local_only_key(bench):
-    def judge(prefers):
+def test_a_judge_sees_both_orders_and_nothing_of_a_local_only_key(bench, tmp_path):
+    def judge(prefers, *file):
         def answer(body):
             pair = json.loads(body["messages"][1]["content"])
             return completion(json.dumps({"better": prefers(pair)}))
 
         bench.provider.answer, bench.provider.requests = answer, []
-        return bench.compare("--from=hosted/big", "--judge=referee")
+        return bench.compare(*file, "--from=hosted/big", "--judge=referee")
 
     bench.record("Hi", key=(key := bench.folder.key()))
     bench.record("Bye")
@@ -143,8 +143,23 @@ def test_a_judge_sees_both_orders_and_nothing_of_a_local_only_key(bench):
     biased = judge(lambda _: "A")
     assert (biased["judge"], biased["agreement"]) == ((0.5, 2), (0, 2))
     bench.folder.run("keys", "update", key.name, "--local-only")
-    assert judge(lambda _: "tie")["judge"] == (0.5, 1)
-    assert not any("Hi" in it.body["messages"][1]["content"] for it in bench.provider.requests)
+    ok(chat(bench.server, bench.folder.key("--model=own"), "Hi there", model="own", max_tokens=None))
+    bench.folder.run("dataset", "export", "all", "--out", out := tmp_path / "all.jsonl")
+    for file in ([], [out]):
+        assert judge(lambda _: "tie", *file)["judge"] == (0.5, 1)
+        assert not any("Hi" in it.body["messages"][1]["content"] for it in bench.provider.requests)
+
+
+def test_neither_a_trained_turn_nor_a_repeated_request_makes_a_model_ready(bench, tmp_path):
+    greeting = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Own."}]
+    for person in range(20):
+        bench.record("", messages=[*greeting, {"role": "user", "content": f"Q{person}"}], user=f"p{person}")
+    bench.folder.run("dataset", "export", "t", "--out", tmp_path / "t.jsonl", "--holdout=50%")
+    held_out = tmp_path / "t.holdout.jsonl"
+    assert bench.compare(held_out)["agreement"] == (0, len(rows(held_out)))
+    held_out.write_text((json.dumps({"messages": greeting}) + "\n") * 40)
+    report = bench.compare(held_out)
+    assert (report["agreement"], report["verdict"]) == ((1, 40), "undecided")
 
 
 def test_a_file_is_compared_turn_by_turn_with_any_key(bench, pavio, tmp_path):
@@ -215,6 +230,7 @@ def test_a_dataset_has_whole_conversations_once_with_their_tools(bench, tmp_path
     cut = completion("It i")
     cut["choices"][0]["finish_reason"] = "length"
     bench.record("Cut", cut)
+    bench.record("Broken", completion(calls=[("sky", '{"x": 1,,')]), tools=TOOLS)
     bench.record("Mine is 111.444.777-35", key=bench.folder.key("--log-content=redacted"))
     earlier = ok(respond(bench.server, model="own", max_output_tokens=None))
     ok(
@@ -228,7 +244,10 @@ def test_a_dataset_has_whole_conversations_once_with_their_tools(bench, tmp_path
     )
 
     exported = bench.folder.run("dataset", "export", "all", "--out", out := tmp_path / "all.jsonl")
-    assert "1 redacted, 1 failed or cut off" in exported.stderr and "3 records repeat" in exported.stderr
+    assert (
+        "1 redacted, 1 failed or cut off, 1 unsupported" in exported.stderr
+        and "3 records repeat" in exported.stderr
+    )
     made = {"id": "call_0", "type": "function", "function": {"name": "sky", "arguments": {"city": "Rio"}}}
     with_tools = [
         {"role": "user", "content": "Weather?"},
@@ -286,3 +305,16 @@ def test_a_holdout_is_by_subject_and_an_erased_person_leaves_the_next_export(ben
     assert [
         (it["version"], it["erased_records"]) for it in bench.folder.lines("dataset", "list", "--json")
     ] == [(1, 5), (2, 0)]
+
+
+def test_a_receipt_names_an_adapter_whose_file_two_exports_wrote(bench, tmp_path):
+    for person in ("ana", "bob"):
+        bench.record("Hi", user=person)
+        bench.folder.run("dataset", "export", "t", "--out", tmp_path / "t.jsonl")
+    bench.server.process.terminate()
+    bench.server.process.wait()
+    (tmp_path / "adapter_config.json").write_text("{}")
+    bench.folder.run("adapters", "add", "support", tmp_path, "--dataset=t@1")
+    assert [it["name"] for it in bench.folder.json("audit", "erase", "--subject=bob")["adapters"]] == [
+        "support"
+    ]

@@ -127,11 +127,17 @@ def test_a_shadow_is_on_record_and_never_affects_the_reply(gateway, desk, provid
         desk.spent(key) == 250 and desk.json("usage", "--json", "--key", key.name)["traffic"]["requests"] == 1
     )
 
+    spent, num_sent = desk.key("--budget", 0), len(provider.requests)
+    assert chat(gateway, spent, model=route("--to", "own", "--shadow", "hosted/big")).status_code == 429
+
     provider.replies = [HANG]
     for candidate in ("hosted/big", "down/big", "gone"):
         alias = route("--to", "own", "--shadow", candidate, "--force")
         assert destination(chat(gateway, key, model=alias)) == "local"
     eventually(lambda: len(desk.records("--key", key.name)) == 8)
+    assert (len(provider.requests), len(desk.records("--key", spent.name))) == (num_sent + 1, 1)
+    traffic = desk.json("usage", "--json", "--key", key.name)["traffic"]
+    assert (traffic["requests"], traffic["upstream_share"], traffic["upstream_copies"]) == (4, 0.25, 1)
     assert desk.json("audit", "erase", "--subject", "bia")["records"] == 2
 
 
@@ -215,6 +221,7 @@ def test_each_undo_goes_one_further_back_and_all_is_on_record(gateway, desk, pro
         (["--to", "own=1", "--to", "hosted/big"], "write 1% with its sign"),
         (["--to", "own=0,1", "--to", "hosted/big"], "is not a share"),
         (["--to", "own", "--to", "own"], "two shares"),
+        (["--to", "hosted/big,own"], "give each model apart"),
     ],
 )
 def test_a_mistaken_route_changes_nothing(gateway, desk, route, flags, message):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import anthropic
 import openai
@@ -65,7 +66,7 @@ def test_the_upstreams_key_is_never_stored_or_shown(gateway, desk, provider, rou
     provider.replies = [
         error(401, f"Incorrect API key provided: {SECRET[:8]}***{SECRET[-4:]}"),
         error(400, f"bad header Bearer {SECRET}", code=SECRET),
-        completion(f"Your key is {SECRET}"),
+        (200, json.dumps(completion(SECRET)).replace("/", r"\/").replace("=", r"\u003D").encode(), {}),
         chunks(SECRET),
     ]
     responses = [
@@ -117,6 +118,7 @@ def test_a_failure_is_a_clear_error_with_its_record(
         ([CUT], "upstream_failed"),
         ([], "upstream_failed"),
         ([HANG], "upstream_timeout"),
+        ([*[{"type": "ping"}, lambda: time.sleep(0.5)] * 20, CUT], "upstream_timeout"),
         ([error(0, "gone")[1]], "upstream_failed"),
     ],
 )
@@ -170,15 +172,24 @@ def test_a_budget_holds_although_the_upstream_counts_a_token_for_every_byte(gate
 
 def test_a_budget_leaves_out_what_nothing_bounds(gateway, desk, provider, route):
     key, alias = desk.key("--budget", 10**9), route("--to", "hosted/big")
-    tools = [{"type": "web_search"}, {"type": "function", "function": FUNCTION}]
+    tools = [{"type": "x_search"}, {"type": "function", "function": FUNCTION | {"default": {"type": "file"}}}]
     response = chat(gateway, key, model=alias, tools=tools)
     assert (
-        response.headers["x-pavio-omitted-tools"] == "web_search" and provider.last.body["tools"] == tools[1:]
+        response.headers["x-pavio-omitted-tools"] == "x_search" and provider.last.body["tools"] == tools[1:]
     )
     document = [{"role": "user", "content": [{"type": "file", "file": {"file_data": "AAAA"}}]}]
-    for fields in ({"web_search_options": {}}, {"messages": document}):
+    for fields in ({"web_search_options": {}}, {"messages": document}, {"service_tier": "priority"}):
         assert refusal(chat(gateway, key, model=alias, **fields)) == (400, "unsupported_value")
         assert chat(gateway, model=alias, **fields).status_code == 200
+
+
+def test_a_type_hides_no_text_from_a_budget(gateway, desk, provider, route):
+    key, alias, text = desk.key("--budget", 10**6), route("--to", "hosted/big"), "word " * 40_000
+    for message in ({"type": "image", "content": text}, {"content": [{"type": "image", "text": text}]}):
+        refused = chat(gateway, key, model=alias, messages=[{"role": "user"} | message])
+        assert refusal(refused) == (429, "insufficient_quota")
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{text}"}}
+    ok(chat(gateway, key, model=alias, messages=[{"role": "user", "content": [image]}]))
 
 
 def test_what_pavio_added_is_mended_when_it_is_refused(gateway, desk, provider, route):

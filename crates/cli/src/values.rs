@@ -45,7 +45,7 @@ pub fn model_price(text: &str) -> Result<(Option<String>, Price)> {
     })
 }
 
-/// Shares as people write them: `10%`, `10` or `0.1`. They are fractions, unless one has the sign or is above 1.
+/// Shares as people write them: `10%`, `10` or `0.1`. Those without a sign are fractions, unless one of them is above 1.
 pub fn percents(texts: &[&str]) -> Result<Vec<Decimal>> {
     let read = |text: &&str| {
         let number = Decimal::from_str_exact(text.trim().trim_end_matches('%').trim()).ok();
@@ -56,9 +56,9 @@ pub fn percents(texts: &[&str]) -> Result<Vec<Decimal>> {
         ))
     };
     let numbers = texts.iter().map(read).collect::<Result<Vec<_>>>()?;
-    let are_percents = numbers.iter().any(|(number, has_sign)| *has_sign || *number > Decimal::ONE);
-    let scale = if are_percents { Decimal::ONE } else { Decimal::ONE_HUNDRED };
-    Ok(numbers.into_iter().map(|(number, _)| (number * scale).normalize()).collect())
+    let are_percents = numbers.iter().any(|(number, has_sign)| !has_sign && *number > Decimal::ONE);
+    let scale = |has_sign: bool| if has_sign || are_percents { Decimal::ONE } else { Decimal::ONE_HUNDRED };
+    Ok(numbers.into_iter().map(|(number, has_sign)| (number * scale(has_sign)).normalize()).collect())
 }
 
 pub fn percent(text: &str) -> Result<Decimal> {
@@ -80,6 +80,7 @@ mod tests {
             (&["1", "99"], "1 99"),
             (&["0.5", "99.5"], "0.5 99.5"),
             (&["0.5%"], "0.5"),
+            (&["0.1", "20%"], "10 20"),
             (&["1"], "100"),
         ] {
             assert_eq!(read(texts).as_deref(), Some(expected));

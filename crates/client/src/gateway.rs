@@ -1,9 +1,8 @@
 //! Sends a body as it is, and gives the reply as it comes, for a server that stands between a client and a provider.
 
-use std::sync::Arc;
-
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use regex::Regex;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::redirect::Policy;
 
@@ -24,7 +23,7 @@ pub enum Provider {
 #[derive(Clone)]
 pub struct Gateway {
     client: Client,
-    secret: Option<Arc<str>>,
+    secret: Option<Regex>,
 }
 
 pub enum Received {
@@ -40,7 +39,11 @@ impl Gateway {
         user_agent: &str,
     ) -> Result<Self, String> {
         let http = reqwest::Client::builder().user_agent(user_agent).redirect(Policy::none());
-        let secret = api_key.map(str::trim).filter(|key| key.len() >= MIN_SECRET_BYTES).map(Into::into);
+        let secret = api_key
+            .map(str::trim)
+            .filter(|key| key.len() >= MIN_SECRET_BYTES)
+            .map(as_json_may_write)
+            .transpose()?;
         Ok(Self { client: Client::build(http, base_url, provider, api_key)?, secret })
     }
 
@@ -62,8 +65,8 @@ impl Gateway {
     }
 
     fn conceal(&self, text: String) -> String {
-        match self.secret.as_deref().filter(|secret| text.contains(secret)) {
-            Some(secret) => text.replace(secret, "[the upstream's key]"),
+        match self.secret.as_ref().filter(|secret| secret.is_match(&text)) {
+            Some(secret) => secret.replace_all(&text, "[the upstream's key]").into_owned(),
             None => text,
         }
     }
@@ -78,4 +81,14 @@ impl Gateway {
         }
         failure
     }
+}
+
+/// Libraries differ in which marks they escape.
+fn as_json_may_write(key: &str) -> Result<Regex, String> {
+    let spellings = |c: char| match c {
+        _ if c.is_ascii_alphanumeric() => c.to_string(),
+        _ => format!(r"(?:\\?{}|\\u(?i:{:04x}))", regex::escape(&c.to_string()), c as u32),
+    };
+    Regex::new(&String::from_iter(key.chars().map(spellings)))
+        .map_err(|_| "the API key is too long".to_owned())
 }

@@ -155,7 +155,13 @@ impl Ledger {
                 *counts = (counts.0 + num_records, counts.1 + num_held_out);
             }
         }
-        let was_learnt = |id: &DatasetId| touched.get(id).is_some_and(|(all, held_out)| all > held_out);
+        // Two exports with the same bytes are one to an adapter, whichever it names.
+        let exports = self.histories::<Dataset>().await?;
+        let digest =
+            |id: &DatasetId| Some(&exports.get(&id.name)?.get(id.version)?.definition.as_ref()?.sha256);
+        let in_training = touched.iter().filter(|(_, (all, held_out))| all > held_out);
+        let learnt = Vec::from_iter(in_training.map(|(id, _)| digest(id)));
+        let was_learnt = |id: &DatasetId| learnt.contains(&digest(id));
         let versions = self.histories::<Adapter>().await?.into_values().flat_map(|history| history.0);
         let adapters = versions.filter_map(|Version { name, version, definition, .. }| {
             Some(TrainedAdapter { name, version, dataset: definition?.dataset.filter(was_learnt)? })

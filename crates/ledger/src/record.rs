@@ -212,6 +212,8 @@ pub struct FirstChoice {
     pub destination: Option<String>,
     /// Its code.
     pub error: String,
+    /// What it may have used all the same. No budget pays for that.
+    pub tokens: Tokens,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -58,6 +58,8 @@ impl Route {
             format!("a route leads to 1 to {MAX_TARGETS} models")
         } else if !self.models().all(is_name) {
             format!("a model's name has 1 to {MAX_MODEL_BYTES} bytes and no control characters")
+        } else if let Some(model) = self.models().find(|model| model.contains([',', '%'])) {
+            format!("`{model}` is no model's name; give each model apart, as MODEL=SHARE")
         } else if self.to.iter().enumerate().any(is_repeated) {
             "a model has two shares; give it one".to_owned()
         } else if !self.to.iter().chain(&self.shadow).all(is_percent) {

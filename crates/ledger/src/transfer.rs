@@ -29,7 +29,8 @@ const TABLES: [(&str, &str, &str); 13] = [
         "usage",
         "day",
         "day key_name model currency requests:int input_tokens:int cached_tokens:int output_tokens:int cost \
-         first_time:int last_time:int upstream_requests:int copied_requests:int estimated_requests:int saved",
+         first_time:int last_time:int upstream_requests:int copied_requests:int upstream_copies:int \
+         estimated_requests:int saved",
     ),
 ];
 

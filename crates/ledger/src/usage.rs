@@ -32,11 +32,12 @@ pub struct UsageRow {
     pub model: String,
     /// Those that used any tokens, or were sent to an upstream.
     pub requests: i64,
-    /// Those of them that were sent to an upstream.
+    /// Those of clients that were sent to an upstream.
     pub upstream_requests: i64,
-    /// Those of them that a shadow or a comparison made.
+    /// Those that a shadow or a comparison made, and those of these that were sent to an upstream.
     pub copied_requests: i64,
-    /// Those of them whose tokens are estimates.
+    pub upstream_copies: i64,
+    /// Those whose tokens are estimates.
     pub estimated_requests: i64,
     pub input_tokens: i64,
     pub cached_tokens: i64,
@@ -60,6 +61,7 @@ impl UsageRow {
             requests: row.try_get("requests")?,
             upstream_requests: row.try_get("upstream_requests")?,
             copied_requests: row.try_get("copied_requests")?,
+            upstream_copies: row.try_get("upstream_copies")?,
             estimated_requests: row.try_get("estimated_requests")?,
             saved: stored_amount(row.try_get("saved")?)?,
             input_tokens: row.try_get("input_tokens")?,
@@ -88,7 +90,8 @@ impl Totals {
         let row = self.0.entry(place.map(|text| text.clone().unwrap_or_default()));
         let row = row.or_insert_with(|| UsageRow { first_time: time, ..UsageRow::default() });
         row.requests += 1;
-        row.upstream_requests += i64::from(request.has_left());
+        row.upstream_requests += i64::from(request.has_left() && request.copy_of.is_none());
+        row.upstream_copies += i64::from(request.has_left() && request.copy_of.is_some());
         row.copied_requests += i64::from(request.copy_of.is_some());
         row.estimated_requests += i64::from(request.is_estimated);
         row.saved += request.saved.unwrap_or_default();
@@ -116,13 +119,14 @@ impl Totals {
             sqlx::query(
                 "INSERT INTO usage (day, key_name, model, currency, requests, input_tokens, cached_tokens,
                      output_tokens, cost, first_time, last_time, upstream_requests, copied_requests,
-                     estimated_requests, saved)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+                     estimated_requests, saved, upstream_copies)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
                  ON CONFLICT (day, key_name, model, currency) DO UPDATE SET requests = usage.requests + $5,
                      input_tokens = usage.input_tokens + $6, cached_tokens = usage.cached_tokens + $7,
                      output_tokens = usage.output_tokens + $8, cost = $9, last_time = $11,
                      upstream_requests = usage.upstream_requests + $12, copied_requests = usage.copied_requests + $13,
-                     estimated_requests = usage.estimated_requests + $14, saved = $15",
+                     estimated_requests = usage.estimated_requests + $14, saved = $15,
+                     upstream_copies = usage.upstream_copies + $16",
             )
             .bind(day)
             .bind(key)
@@ -139,6 +143,7 @@ impl Totals {
             .bind(row.copied_requests)
             .bind(row.estimated_requests)
             .bind(row.saved.normalize().to_string())
+            .bind(row.upstream_copies)
             .execute(&mut *connection)
             .await?;
         }
@@ -161,10 +166,10 @@ pub struct Usage {
 pub struct Traffic {
     /// Without the copies that shadows and comparisons made.
     pub requests: i64,
-    /// With those copies.
     pub upstream_requests: i64,
     /// From 0 to 1.
     pub upstream_share: f64,
+    pub upstream_copies: i64,
     pub estimated_requests: i64,
     /// By currency.
     pub saved: BTreeMap<String, Decimal>,
@@ -183,7 +188,8 @@ impl Traffic {
         Self {
             requests,
             upstream_requests,
-            upstream_share: (upstream_requests as f64 / requests.max(1) as f64).min(1.0),
+            upstream_share: upstream_requests as f64 / requests.max(1) as f64,
+            upstream_copies: sum(|row| row.upstream_copies),
             estimated_requests: sum(|row| row.estimated_requests),
             saved,
         }

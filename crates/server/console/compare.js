@@ -9,11 +9,11 @@ const SKIPPED = {
   erased: "erased", redacted: "redacted", not_logged: "with no content logged", unfinished: "failed or cut off", unsupported: "unsupported",
 };
 
-/** `rows` are [label, interval or null]. */
+/** `rows` are [label, interval or null, goal]. */
 function plot(title, rows, format, top = Math.max(...rows.map(([, it]) => it?.high ?? 0))) {
-  return card(title, rows.map(([label, it]) => h("div.measure", {},
+  return card(title, rows.map(([label, it, goal]) => h("div.measure", {},
     h("span", {}, label),
-    it ? interval(it, top || 1) : h("span"),
+    it ? interval(it, top || 1, goal) : h("span"),
     h("span", {}, h("strong", {}, it ? format(it.value) : "unknown"), it && h("small", {}, ` ${format(it.low)} to ${format(it.high)}, of ${count(it.count)}`)))));
 }
 
@@ -22,7 +22,7 @@ function report(it) {
   const sides = (figures) => [[from, figures.from], [it.to, figures.to]];
   const skipped = Object.entries(it.skipped).filter(([, number]) => number).map(([why, number]) => `${count(number)} ${SKIPPED[why]}`);
   const notes = [
-    `Run at ${moment(it.time)} UTC. Bands are 95% intervals.`,
+    `Run at ${moment(it.time)} UTC. Bands are 95% intervals, and the dashed line is the goal.`,
     skipped.length > 0 && `Counted apart, and not compared: ${skipped.join(", ")}.`,
     it.failed > 0 && `${it.to} refused ${count(it.failed)}, which count as disagreements.`,
     it.has_more && "There are more requests than the limit took.",
@@ -34,9 +34,9 @@ function report(it) {
     h(`p.notice.${TONES[it.verdict] ?? "warn"}`, {}, it.summary),
     h("p.hint", {}, notes.filter(Boolean).join(" ")),
     it.requests > 0 && [
-      plot("Agreement", it.measures.map((measure) => [measure.label, measure]), percent, 1),
+      plot("Agreement", it.measures.map((measure) => [measure.label, measure, measure.name === "agreement" && it.goal]), percent, 1),
       plot("Median latency", sides(it.latency_ms), duration),
-      plot(`Cost per ${it.cost.per}`, sides(it.cost), (amount) => money(amount.toPrecision(3), it.cost.currency)),
+      plot(`Cost per ${it.cost.per}`, sides(it.cost), (amount) => money(amount.toFixed(amount < 1 ? 4 : 2), it.cost.currency)),
     ],
     histogram.some(Boolean) && card("Free texts by their closeness", bars({
       series: [{ name: "Requests", values: histogram }], names: histogram.map((_, at) => `${10 * at}%`), format: count, label: "Closeness",
@@ -72,7 +72,7 @@ export async function compare(place, signal) {
       field("What answered", select("from", options(answered))),
       field("The local model", select("to", options(generating.filter((model) => model.max_model_len).map((model) => model.id)))),
       field("Judge", select("judge", { "": "None", ...options(generating.map((model) => model.id)) })),
-      input("From", "since", { type: "date" }),
+      input("Since", "since", { type: "date" }),
       input("Most requests", "limit", { type: "number", min: 1, value: 200 }),
       h("button", {}, "Compare"))),
     body);

@@ -58,10 +58,11 @@ export function bars({ series, names, format, label }) {
 }
 
 /** A value and its interval, on a line from 0 to `top`. */
-export function interval({ value, low, high }, top) {
+export function interval({ value, low, high }, top, goal) {
   const x = (amount) => `${(100 * amount) / top}%`;
   return svg("svg", { class: "interval", height: 20, "aria-hidden": "true" },
     svg("line", { x1: 0, x2: "100%", y1: 10, y2: 10 }),
     svg("line", { class: "band", x1: x(low), x2: x(high), y1: 10, y2: 10 }),
+    goal > 0 && svg("line", { class: "goal", x1: x(goal), x2: x(goal), y1: 0, y2: 20 }),
     svg("circle", { cx: x(value), cy: 10, r: 5 }));
 }

@@ -56,8 +56,9 @@ function report({ rows, traffic, comparison }) {
       ["Output tokens", count(sum(rows, "output_tokens"))],
       ["Billed to keys", cost(rows)],
     ),
-    (traffic.upstream_requests > 0 || saved.length > 0) && tiles(
+    (traffic.upstream_requests + traffic.upstream_copies > 0 || saved.length > 0) && tiles(
       ["Left the machine", percent(traffic.upstream_share), `${count(traffic.upstream_requests)} of ${count(traffic.requests)} requests`],
+      ["Copies that left", count(traffic.upstream_copies), "for shadows and comparisons"],
       ["Saved", saved.join(" and ") || "–", "by answering here what went to an upstream"],
       ["Estimated", count(traffic.estimated_requests), "requests that an upstream gave no count of"],
     ),

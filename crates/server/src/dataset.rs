@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 
 use crate::compare::canonical;
 use crate::error::ApiError;
-use crate::recorded::{Recorded, Selection, Skipped};
+use crate::recorded::{Confined, Recorded, Selection, Skipped};
 use crate::routing::{Affinity, fraction};
 use crate::upstream::write::{chat, without_empty};
 
@@ -74,6 +74,8 @@ struct Exporter<'a> {
 struct Chosen {
     /// By their records' numbers, each with whether it is held out.
     written: HashMap<i64, bool>,
+    /// All that stands before an answer in the file for training.
+    prompts: HashSet<Hash>,
     members: Vec<Member>,
     num_repeated: usize,
     skipped: Skipped,
@@ -108,6 +110,10 @@ impl Exporter<'_> {
             tool_calls: calls.collect(),
             ..Message::new(Role::Assistant, start + &answer.text)
         });
+        if !conversation.messages.iter().all(is_worth_learning) {
+            skipped.unsupported += 1;
+            return Ok(None);
+        }
         Ok(Some(conversation))
     }
 
@@ -133,7 +139,7 @@ impl Exporter<'_> {
         let written = HashMap::from_iter(written.map(|it| (it.seq, it.is_held_out)));
         let members =
             outlines.iter().map(|&Outline { seq, is_held_out, .. }| Member { seq, is_held_out }).collect();
-        Ok(Chosen { num_repeated: num_records - written.len(), written, members, skipped })
+        Ok(Chosen { num_repeated: num_records - written.len(), written, prompts, members, skipped })
     }
 
     /// By the subject, or else by the first question, so that all of either is on one side in every export.
@@ -145,11 +151,12 @@ impl Exporter<'_> {
 
     async fn write(
         &self,
-        Chosen { written, members, num_repeated, skipped }: Chosen,
+        Chosen { written, prompts, members, num_repeated, skipped }: Chosen,
         training: &mut impl Write,
         held_out: &mut impl Write,
     ) -> Result<Export, ApiError> {
-        let (mut hasher, mut counts) = (Sha256::new(), [0, 0]);
+        let (mut hasher, mut counts, confined) =
+            (Sha256::new(), [0, 0], Confined::keys_of(self.ledger).await?);
         let mut records = pin!(self.reading.records(Order::OldestFirst));
         while let Some(record) = records.try_next().await? {
             let Some(&is_held_out) = written.get(&record.seq) else { continue };
@@ -157,7 +164,16 @@ impl Exporter<'_> {
             let Some(conversation) = self.conversation(&record, &mut Skipped::default()).await? else {
                 continue;
             };
-            let line = as_one_line(json::to_string(&row(&conversation, is_held_out)));
+            let mut row = row(&conversation, is_held_out);
+            let num_trained =
+                turns(&conversation).iter().take_while(|(prompt, _)| prompts.contains(prompt)).count();
+            if is_held_out && num_trained > 0 {
+                row["trained_turns"] = num_trained.into();
+            }
+            if !confined.lets_leave(&record) {
+                row["local_only"] = true.into();
+            }
+            let line = as_one_line(json::to_string(&row));
             let file: &mut dyn Write = if is_held_out { &mut *held_out } else { &mut *training };
             file.write_all(line.as_bytes())
                 .map_err(|error| ApiError::internal(format!("cannot write: {error}")))?;
@@ -175,6 +191,19 @@ impl Exporter<'_> {
         };
         Ok(Export { dataset, members, num_repeated, skipped })
     }
+}
+
+/// False for an answer that is empty, or that has a call with broken arguments.
+fn is_worth_learning(message: &Message) -> bool {
+    let is_empty = message.content.trim().is_empty() && message.tool_calls.is_empty();
+    !(message.role == Role::Assistant && is_empty)
+        && message.tool_calls.iter().all(|call| arguments(call).is_some())
+}
+
+fn arguments(call: &ToolCall) -> Option<Value> {
+    json::parse(if call.arguments.trim().is_empty() { "{}" } else { &call.arguments })
+        .ok()
+        .filter(Value::is_object)
 }
 
 /// For each answer, the hash of all before it and the hash with it. Clients send an answer back with other ids and
@@ -199,8 +228,7 @@ fn row(conversation: &Conversation, is_held_out: bool) -> Value {
         let mut written = chat::message(message);
         // Templates take arguments as a mapping, and some name a result after its function.
         for (index, call) in message.tool_calls.iter().enumerate() {
-            let arguments = json::parse(&call.arguments).ok().filter(Value::is_object).unwrap_or(json!({}));
-            written["tool_calls"][index]["function"]["arguments"] = arguments;
+            written["tool_calls"][index]["function"]["arguments"] = arguments(call).into();
             names.insert(call.id.clone(), call.name.clone());
         }
         if let Some(name) = message.tool_call_id.as_ref().and_then(|id| names.get(id)) {

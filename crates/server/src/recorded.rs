@@ -1,5 +1,7 @@
 //! Reads a record of the trail again, as a job with the answer that it got.
 
+use std::collections::HashMap;
+
 use pavio_api::FinishReason;
 use pavio_ledger::{Ledger, LogContent, Outcome, Record, RequestRecord};
 use pavio_runtime::Job;
@@ -46,6 +48,27 @@ impl Skipped {
             .filter(|(count, _)| *count > 0)
             .map(|(count, what)| format!("{count} {what}"))
             .collect()
+    }
+}
+
+/// The keys whose requests were not meant for just any upstream, each with whether it is local-only.
+pub struct Confined(HashMap<String, bool>);
+
+impl Confined {
+    pub async fn keys_of(ledger: &Ledger) -> Result<Self, ApiError> {
+        let keys = ledger
+            .keys()
+            .await?
+            .into_iter()
+            .filter(|key| key.settings.local_only || !key.settings.models.is_empty());
+        Ok(Self(keys.map(|key| (key.name, key.settings.local_only)).collect()))
+    }
+
+    /// A request of a key that is limited to some models may leave only if it already has.
+    pub fn lets_leave(&self, record: &Record) -> bool {
+        let confinement = record.key.as_ref().and_then(|key| self.0.get(key));
+        confinement
+            .is_none_or(|is_local_only| !is_local_only && record.request().is_some_and(|it| it.has_left()))
     }
 }
 

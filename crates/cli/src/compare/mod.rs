@@ -9,12 +9,13 @@ use std::pin::pin;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
-use pavio_ledger::{Day, Decimal, Ledger, amount, json_line};
+use pavio_ledger::{Decimal, Ledger, amount, json_line};
 use reqwest::{Client, RequestBuilder, Response, Url};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::view::View;
+use crate::ledger::days::Days;
 use crate::ledger::place::PlaceArgs;
 use crate::ledger::servers;
 use crate::output::{print, private_file_beside};
@@ -25,7 +26,7 @@ const DEFAULT_URL: &str = "http://127.0.0.1:8000/v1";
 #[derive(clap::Args)]
 pub struct Args {
     /// JSON Lines of conversations, in place of the trail's requests
-    #[arg(hide_env = true, conflicts_with_all = ["key"])]
+    #[arg(hide_env = true, conflicts_with_all = ["key", "since", "until"])]
     file: Option<PathBuf>,
     #[command(flatten)]
     query: Query,
@@ -36,10 +37,11 @@ pub struct Args {
     #[arg(long, hide_env = true, value_name = "FILE")]
     html: Option<PathBuf>,
     /// The server [default: the one that runs on this machine with the ledger]
-    #[arg(long, value_name = "URL")]
+    // Neither comes from the environment, where it is an agent's, and may be a hosted API's.
+    #[arg(long, hide_env = true, value_name = "URL")]
     base_url: Option<String>,
     /// Its key, which must be an admin's to read the trail [default: none with the ledger, else OPENAI_API_KEY]
-    #[arg(long, value_name = "KEY", hide_env_values = true)]
+    #[arg(long, hide_env = true, value_name = "KEY")]
     api_key: Option<String>,
     #[command(flatten)]
     place: PlaceArgs,
@@ -60,12 +62,9 @@ struct Query {
     /// Only requests of the key with this name
     #[arg(long, hide_env = true, value_name = "NAME")]
     key: Option<String>,
-    /// Only from this day on, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Day>,
-    /// Only up to and including this day, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Day>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    days: Days,
     /// The most requests: the newest of the trail, or the first of FILE [default: 1000]
     #[arg(long, hide_env = true, value_name = "N")]
     limit: Option<usize>,

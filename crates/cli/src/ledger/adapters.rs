@@ -160,7 +160,7 @@ async fn trained_on(ledger: &Ledger, folder: &Path) -> Result<Option<DatasetId>>
     let Provenance { dataset_sha256 } = read().with_context(|| format!("cannot read {}", path.display()))?;
     let exports = ledger.histories::<Dataset>().await?.into_values().flat_map(|history| history.0);
     let same = exports.filter(|it| it.definition.as_ref().is_some_and(|it| it.sha256 == dataset_sha256));
-    Ok(same.min_by_key(|it| it.seq).map(|it| it.id()))
+    Ok(same.max_by_key(|it| it.seq).map(|it| it.id()))
 }
 
 async fn remove(ledger: &Ledger, name: &str, purges: bool) -> Result<()> {

@@ -9,6 +9,7 @@ use futures::TryStreamExt;
 use pavio_ledger::{AgentFiles, COMMAND_LINE, Checkpoint, Day, Erasure, Filter, Format, Ledger, Record};
 use serde_json::{Value, json};
 
+use super::days::Days;
 use super::place::{PlaceArgs, move_to_postgres};
 use super::{agent_files, print_json, replay, with_ledger};
 use crate::output::{note, print, table};
@@ -101,16 +102,12 @@ pub struct Selection {
     /// Only records of this agent run
     #[arg(long, hide_env = true)]
     run: Option<String>,
-    /// Only from this day on, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Day>,
-    /// Only up to and including this day, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Day>,
+    #[command(flatten)]
+    days: Days,
 }
 
 impl From<Selection> for Filter {
-    fn from(Selection { subject, key, run, since, until }: Selection) -> Self {
+    fn from(Selection { subject, key, run, days: Days { since, until } }: Selection) -> Self {
         Self { id: None, subject, key, run, since, until }
     }
 }

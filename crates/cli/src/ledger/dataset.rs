@@ -4,10 +4,11 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use pavio_ledger::{COMMAND_LINE, Dataset, Day, Decimal, Filter, Ledger, Version, check_dataset_name};
+use pavio_ledger::{COMMAND_LINE, Dataset, Decimal, Filter, Ledger, Version, check_dataset_name};
 use pavio_server::dataset::{self, Export, Options};
 use serde::Serialize;
 
+use super::days::Days;
 use super::place::PlaceArgs;
 use super::versions::{self, Columns, Listing, or_dash};
 use super::with_ledger;
@@ -36,12 +37,8 @@ pub struct ExportArgs {
     /// Only requests of the key with this name
     #[arg(long, hide_env = true, value_name = "NAME")]
     key: Option<String>,
-    /// Only from this day on, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Day>,
-    /// Only up to and including this day, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Day>,
+    #[command(flatten)]
+    days: Days,
     /// Keep this share of the subjects out of training, in FILE.holdout.jsonl for `pavio compare` [default: none]
     #[arg(long, hide_env = true, value_name = "SHARE", value_parser = percent)]
     holdout: Option<Decimal>,
@@ -74,6 +71,10 @@ pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Export(args) => {
             check_dataset_name(&args.name)?;
+            ensure!(
+                args.holdout != Some(Decimal::ONE_HUNDRED),
+                "--holdout leaves nothing to train on; write 1% with its sign"
+            );
             with_ledger(Ledger::open_existing(&args.place.place()?), async |ledger| {
                 export(ledger, &args).await
             })
@@ -100,7 +101,12 @@ async fn export(ledger: &Ledger, args: &ExportArgs) -> Result<()> {
     let (training, held_out) = (private_file_beside(&args.out)?, private_file_beside(&held_out_path)?);
     let options = Options {
         name: &args.name,
-        filter: Filter { key: args.key.clone(), since: args.since, until: args.until, ..Filter::default() },
+        filter: Filter {
+            key: args.key.clone(),
+            since: args.days.since,
+            until: args.days.until,
+            ..Filter::default()
+        },
         model: args.model.as_deref(),
         holdout_percent: args.holdout.unwrap_or_default(),
         takes_redacted: args.redacted,

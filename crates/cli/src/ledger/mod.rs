@@ -3,6 +3,7 @@
 pub mod adapters;
 pub mod audit;
 pub mod dataset;
+pub mod days;
 pub mod keys;
 pub mod place;
 mod replay;

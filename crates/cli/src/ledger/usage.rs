@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use pavio_api::Price;
-use pavio_ledger::{Comparison, Day, Decimal, Ledger, Traffic, UsageFilter, UsageRow, amount};
+use pavio_ledger::{Comparison, Decimal, Ledger, Traffic, UsageFilter, UsageRow, amount};
 
+use super::days::Days;
 use super::place::PlaceArgs;
 use super::{print_json, with_ledger};
 use crate::output::{note, print, table};
@@ -18,12 +19,8 @@ pub struct Args {
     /// Only this model
     #[arg(long, hide_env = true)]
     model: Option<String>,
-    /// Only from this day on, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    since: Option<Day>,
-    /// Only up to and including this day, in UTC
-    #[arg(long, hide_env = true, value_name = "YYYY-MM-DD")]
-    until: Option<Day>,
+    #[command(flatten)]
+    days: Days,
     /// What the GPU costs an hour, to compare with --api-price
     #[arg(long, value_name = "AMOUNT", value_parser = amount)]
     gpu_price: Option<Decimal>,
@@ -43,7 +40,8 @@ pub fn run(args: Args) -> Result<()> {
         args.gpu_price.is_some() == args.api_price.is_some(),
         "a comparison takes both --gpu-price and --api-price"
     );
-    let filter = UsageFilter { key: args.key, model: args.model, since: args.since, until: args.until };
+    let filter =
+        UsageFilter { key: args.key, model: args.model, since: args.days.since, until: args.days.until };
     let place = args.place.place()?;
     let mut usage =
         with_ledger(Ledger::open_existing(&place), async |ledger| Ok(ledger.usage(&filter).await?))?;
@@ -60,16 +58,19 @@ pub fn run(args: Args) -> Result<()> {
     Ok(print(&(rows(&usage.rows) + &traffic(&usage.traffic) + &comparison))?)
 }
 
-fn traffic(
-    Traffic { requests, upstream_requests, upstream_share, estimated_requests, saved }: &Traffic,
-) -> String {
-    if *upstream_requests == 0 && saved.is_empty() {
+fn traffic(traffic: &Traffic) -> String {
+    let Traffic { requests, upstream_requests, upstream_share, upstream_copies, estimated_requests, saved } =
+        traffic;
+    if upstream_requests + upstream_copies == 0 && saved.is_empty() {
         return String::new();
     }
     let mut text = format!(
         "\n{upstream_requests} of {requests} requests left the machine: {:.1}%.\n",
         100.0 * upstream_share
     );
+    if *upstream_copies > 0 {
+        text += &format!("Shadows and comparisons sent {upstream_copies} more.\n");
+    }
     for (currency, amount) in saved {
         text += &format!("Answering here what went to an upstream before saved {amount} {currency}.\n");
     }

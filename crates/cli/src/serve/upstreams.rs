@@ -37,7 +37,9 @@ fn api(text: &str) -> Result<(String, Provider)> {
 
 impl UpstreamFlags {
     pub fn upstreams(&self) -> Result<Upstreams> {
-        ensure!(!self.upstream_timeout.is_zero(), "--upstream-timeout must be above 0");
+        let is_sensible =
+            !self.upstream_timeout.is_zero() && self.upstream_timeout <= Duration::from_hours(24);
+        ensure!(is_sensible, "--upstream-timeout must be above 0, and 24h at most");
         let (mut upstreams, mut variables) = (Vec::new(), BTreeSet::new());
         for flag in &self.upstream {
             let (name, url) = flag

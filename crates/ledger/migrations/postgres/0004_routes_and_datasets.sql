@@ -36,5 +36,6 @@ CREATE TABLE dataset_records (
 ALTER TABLE usage
     ADD upstream_requests BIGINT NOT NULL DEFAULT 0,
     ADD copied_requests BIGINT NOT NULL DEFAULT 0,
+    ADD upstream_copies BIGINT NOT NULL DEFAULT 0,
     ADD estimated_requests BIGINT NOT NULL DEFAULT 0,
     ADD saved TEXT NOT NULL DEFAULT '0';

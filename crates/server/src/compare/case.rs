@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 
 use pavio_api::FinishReason;
-use pavio_chat::{Conversation, Message, Role, ToolChoice};
+use pavio_chat::{Conversation, ImageSource, Message, Role, ToolChoice};
 use pavio_ledger::{Record, Subjects, Timestamp, Tokens};
-use pavio_runtime::{Input, Job};
+use pavio_runtime::{Input, Job, Prompt};
+use serde::Deserialize;
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use crate::body::{self, Body};
 use crate::dialects;
@@ -60,6 +62,27 @@ impl Case {
         })
     }
 
+    /// The same for requests that ask the same.
+    pub fn digest(&self) -> [u8; 32] {
+        let mut hasher = Sha256::new();
+        match &self.job.input {
+            Input::Chat(chat) => {
+                chat.messages.iter().for_each(|it| hasher.update(format!("{:?}", it.content)))
+            }
+            Input::Raw { prompts, .. } => prompts.iter().for_each(|prompt| match prompt {
+                Prompt::Text(text) => hasher.update(text),
+                Prompt::Tokens(tokens) => hasher.update(format!("{tokens:?}")),
+            }),
+        }
+        for image in self.conversation().into_iter().flat_map(Conversation::images) {
+            match &image.source {
+                ImageSource::Bytes(bytes) => hasher.update(bytes),
+                ImageSource::Url(name) | ImageSource::File(name) => hasher.update(name),
+            }
+        }
+        hasher.finalize().into()
+    }
+
     pub fn conversation(&self) -> Option<&Conversation> {
         match &self.job.input {
             Input::Chat(conversation) => Some(conversation),
@@ -83,9 +106,20 @@ pub fn lines(file: &[u8]) -> impl Iterator<Item = (usize, &[u8])> + Send {
     (1..).zip(file.split(|byte| *byte == b'\n')).filter(|(_, line)| !line.trim_ascii().is_empty())
 }
 
+/// What `pavio dataset export` says of a row.
+#[derive(Deserialize)]
+struct Marks {
+    #[serde(default)]
+    local_only: bool,
+    /// How many of its first answers are also in the file for training.
+    #[serde(default)]
+    trained_turns: usize,
+}
+
 /// One line of a file: a request of Chat Completions, whose assistant's turns are the answers to compare with.
 pub struct Line {
     number: usize,
+    marks: Marks,
     subjects: Subjects,
     job: Job,
     conversation: Conversation,
@@ -120,6 +154,7 @@ impl Line {
         fields.insert("model".into(), "".into());
         let (body, mut subjects) = (Body::new(fields, Default::default()), Subjects::default());
         subjects_in(body.fields(), false, |found| subjects.extend(found))?;
+        let marks = body.read()?;
         let mut job = with_one_choice(dialects::read_alone(Wire::Chat.route(), body)?.job);
         job.sampling.tuning.temperature.get_or_insert(0.0);
         let Input::Chat(conversation) = &mut job.input else {
@@ -134,7 +169,7 @@ impl Line {
             return Err(ApiError::invalid("messages", "it asks nothing"));
         }
         give_ids(&mut conversation.messages);
-        Ok(Self { number, subjects, job, conversation })
+        Ok(Self { number, marks, subjects, job, conversation })
     }
 
     /// Whether it ends with a question.
@@ -149,7 +184,11 @@ impl Line {
         let is_asked = |end: usize| matches!(messages[end - 1].role, Role::User | Role::Tool);
         let ends = Vec::from_iter((1..=messages.len()).filter(|end| is_answer(*end) && is_asked(*end)));
         let num_cases = ends.len();
-        (1..).zip(ends).map(move |(turn, end)| {
+        let num_answers_before =
+            |end: usize| messages[..end].iter().filter(|it| it.role == Role::Assistant).count();
+        let num_trained =
+            ends.iter().take_while(|end| num_answers_before(**end) < self.marks.trained_turns).count();
+        (1..).zip(ends).skip(num_trained).map(move |(turn, end)| {
             let mut request = self.conversation.clone();
             let answer = request.messages.drain(end..).next();
             // What the line demands is what its last request did.
@@ -161,7 +200,7 @@ impl Line {
                 is_recorded: false,
                 subjects: self.subjects.clone(),
                 time,
-                may_leave: true,
+                may_leave: !self.marks.local_only,
                 job: Job { input: Input::Chat(request), ..self.job.clone() },
                 reference: answer
                     .map(|answer| Answer { transcript: transcript(answer), ..Answer::default() }),

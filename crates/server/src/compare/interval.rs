@@ -16,10 +16,11 @@ pub struct Interval {
 impl Interval {
     /// The mean of scores from 0 to 1, with Wilson's interval. No such scores vary more than passes and failures do, so
     /// for those in between it is on the wide side.
-    pub fn of_scores(scores: impl IntoIterator<Item = f64>) -> Option<Self> {
-        let scores = Vec::from_iter(scores);
-        let (value, count) = (mean(&scores)?, scores.len());
-        let pull = Z * Z / count as f64;
+    ///
+    /// Only `num_distinct` of them are news: a request that is asked again proves nothing more.
+    pub fn of_scores(scores: &[f64], num_distinct: usize) -> Option<Self> {
+        let (value, count) = (mean(scores)?, scores.len());
+        let pull = Z * Z / num_distinct as f64;
         let centre = (value + pull / 2.0) / (1.0 + pull);
         let margin = (pull * value * (1.0 - value) + pull * pull / 4.0).sqrt() / (1.0 + pull);
         Some(Self {
@@ -75,7 +76,11 @@ mod tests {
             (0, 20, 0.0, 0.1611),
             (1, 29, 0.0061, 0.1718),
         ] {
-            let interval = Interval::of_scores((0..count).map(|index| f64::from(index < passes))).unwrap();
+            let interval = Interval::of_scores(
+                &Vec::from_iter((0..count).map(|index| f64::from(index < passes))),
+                count,
+            )
+            .unwrap();
             assert!((interval.low - low).abs() < 5e-5 && (interval.high - high).abs() < 5e-5, "{interval:?}");
         }
     }

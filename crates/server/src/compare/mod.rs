@@ -13,7 +13,7 @@ mod report;
 mod score;
 mod trial;
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
@@ -32,7 +32,7 @@ use crate::body::within;
 use crate::error::ApiError;
 use crate::governance::Call;
 use crate::limits::MAX_COMPARED_REQUESTS;
-use crate::recorded::{Selection, Skipped};
+use crate::recorded::{Confined, Selection, Skipped};
 
 /// Enough to keep an engine busy, and few enough that latency still says something.
 const MAX_AT_ONCE: usize = 4;
@@ -88,6 +88,12 @@ impl Comparison {
             return Err(ApiError::invalid(
                 "to",
                 "it is an upstream's model, and a comparison replays only on a local one",
+            ));
+        }
+        if !app.has_model(&options.to) && deployment.route(&options.to).is_some() {
+            return Err(ApiError::invalid(
+                "to",
+                "it is a route's alias; name the local model or the adapter itself",
             ));
         }
         call.resolve(&options.to)?;
@@ -169,14 +175,13 @@ impl Comparison {
     ) -> Result<impl Stream<Item = Result<Case, ApiError>> + Send + 'a, ApiError> {
         let (ledger, Options { from, to, key, since, until, .. }) =
             (&self.app.governance.ledger, &self.options);
-        let local_only = ledger.keys().await?.into_iter().filter(|key| key.settings.local_only);
-        let local_only = Arc::new(HashSet::<String>::from_iter(local_only.map(|key| key.name)));
+        let confined = Arc::new(Confined::keys_of(ledger).await?);
         let filter = Filter { key: key.clone(), since: *since, until: *until, ..Filter::default() };
         let details = json!({"to": self.app.runtime.models.served_name(to), "since": since, "until": until});
         let reading =
             ledger.begin_reading(filter, &Entry::event("comparison", self.call.scope(), details)).await?;
         let read = move |record: pavio_ledger::Record| {
-            let may_leave = record.key.as_ref().is_none_or(|key| !local_only.contains(key));
+            let may_leave = confined.lets_leave(&record);
             async move {
                 let (selection, mut counts) = (
                     Selection { model: from.as_deref(), takes_redacted: false },
@@ -212,7 +217,7 @@ impl Comparison {
         let usage = self.app.governance.ledger.usage(&self.usage_filter(None)).await?;
         let answering =
             usage.rows.into_iter().filter(|row| row.requests > row.copied_requests).map(|row| row.model);
-        let models = Vec::from_iter(std::collections::BTreeSet::from_iter(answering));
+        let models = Vec::from_iter(BTreeSet::from_iter(answering));
         let message = format!(
             "`{:.200}` answered no request in that period. It is the model that answered, and not a route's alias; \
              those that did are: {}",

@@ -1,5 +1,7 @@
 //! Sums up a comparison. docs/compare.md describes each figure.
 
+use std::collections::HashSet;
+
 use pavio_api::Price;
 use pavio_ledger::Tokens;
 use serde::Serialize;
@@ -73,9 +75,17 @@ impl Tally {
         self.worst.retain(|Pair { about: (subjects, time), .. }| !call.is_erased(subjects, *time));
         let scores = || self.outcomes.iter().map(|outcome| &outcome.scores);
         let measures = Vec::from_iter(MEASURES.into_iter().filter_map(|(name, label, score)| {
-            Some(Measured { name, label, interval: Interval::of_scores(scores().filter_map(score))? })
+            let scored =
+                self.outcomes.iter().filter_map(|outcome| Some((score(&outcome.scores)?, outcome.digest)));
+            let (scores, digests): (Vec<_>, HashSet<_>) = scored.unzip();
+            Some(Measured { name, label, interval: Interval::of_scores(&scores, digests.len())? })
         }));
-        let (verdict, summary) = verdict(measures.first().map(|it| it.interval), options);
+        let (verdict, mut summary) = verdict(measures.first().map(|it| it.interval), options);
+        if options.judge.is_none()
+            && scores().any(|it| it.is_whole && it.same_tool.is_none() && it.same_words == Some(false))
+        {
+            summary += " Free texts agree only word for word, unless a judge reads them.";
+        }
         let latency = |side: usize| {
             Interval::of_median(
                 self.outcomes.iter().filter_map(|it| Some(it.elapsed_ms[side]? as f64)).collect(),
@@ -149,7 +159,7 @@ fn verdict(agreement: Option<Interval>, options: &Options) -> (&'static str, Str
     let Some(Interval { value, low, high, count }) = agreement else {
         return (
             "nothing",
-            "No request could be compared. That takes records with --log-content full.".into(),
+            "No request could be compared: that takes a whole answer, logged in full and not erased.".into(),
         );
     };
     let (goal, percent) = (options.goal.normalize(), |share: f64| format!("{:.0}%", 100.0 * share));

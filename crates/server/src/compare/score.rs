@@ -8,12 +8,10 @@ use serde_json::Value;
 use crate::governance::Transcript;
 use crate::recorded::is_whole;
 
-/// From here on, two free texts count as agreeing where no judge says otherwise.
-const CLOSE_ENOUGH: f64 = 0.8;
 /// The longest common subsequence takes time with the square of this.
 const MAX_WORDS: usize = 4000;
 
-/// Each is `None` where it does not apply, and else from 0 to 1.
+/// Each is `None` where it does not apply. The numbers are from 0 to 1.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scores {
     pub same_tool: Option<f64>,
@@ -21,6 +19,8 @@ pub struct Scores {
     pub valid: Option<f64>,
     pub same_fields: Option<f64>,
     pub closeness: Option<f64>,
+    /// One word can turn a text around, so no closeness short of this is agreement.
+    pub same_words: Option<bool>,
     pub judged: Option<Judgement>,
     pub is_whole: bool,
 }
@@ -50,11 +50,16 @@ impl Scores {
             scores.same_arguments = (!expected.is_empty()).then_some(f64::from(expected == made));
         }
         if expected.is_empty() {
-            match structured(&reference.text) {
-                Some(fields) => {
-                    scores.same_fields = Some(same_fields(&fields, structured(&candidate.text).as_ref()))
+            // A client that got bare JSON cannot read it in a fence.
+            let is_fenced = without_fence(&reference.text) != reference.text;
+            let given = if is_fenced { without_fence(&candidate.text) } else { &candidate.text };
+            match structured(without_fence(&reference.text)) {
+                Some(fields) => scores.same_fields = Some(same_fields(&fields, structured(given).as_ref())),
+                None => {
+                    let [expected, given] = [&reference.text, &candidate.text].map(|text| words(text));
+                    (scores.closeness, scores.same_words) =
+                        (Some(closeness(&expected, &given)), Some(expected == given));
                 }
-                None => scores.closeness = Some(closeness(&reference.text, &candidate.text)),
             }
         }
         scores.valid = request.and_then(|request| is_valid(request, reference, candidate)).map(f64::from);
@@ -65,11 +70,8 @@ impl Scores {
     pub fn agrees(&self) -> bool {
         let is_exact =
             [self.same_tool, self.same_arguments, self.same_fields].into_iter().flatten().all(|it| it == 1.0);
-        let is_as_good = match self.judged {
-            Some(Judgement(verdicts)) if verdicts.iter().all(|verdict| *verdict >= 0.5) => true,
-            Some(Judgement([0.0, 0.0])) => false,
-            _ => self.closeness.is_none_or(|closeness| closeness >= CLOSE_ENOUGH),
-        };
+        let is_judged_as_good = self.judged.is_some_and(|it| it.0.iter().all(|verdict| *verdict >= 0.5));
+        let is_as_good = self.same_words != Some(false) || is_judged_as_good;
         self.is_whole && is_exact && is_as_good
     }
 
@@ -121,12 +123,14 @@ fn leaves(value: &Value) -> BTreeMap<String, String> {
     leaves
 }
 
-/// The object or list that a text is, with or without a code fence.
-fn structured(text: &str) -> Option<Value> {
+fn without_fence(text: &str) -> &str {
     let fenced = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-    json::parse(fenced.map_or(text, |inner| inner.trim_start_matches("json")))
-        .ok()
-        .filter(|it| it.is_object() || it.is_array())
+    fenced.map_or(text, |inner| inner.trim_start_matches("json"))
+}
+
+/// The object or list that a text is.
+fn structured(text: &str) -> Option<Value> {
+    json::parse(text).ok().filter(|it| it.is_object() || it.is_array())
 }
 
 /// The share of either's fields that both have with the same value.
@@ -138,14 +142,13 @@ fn same_fields(reference: &Value, candidate: Option<&Value>) -> f64 {
 }
 
 /// ROUGE-L: the F1 score of the longest common subsequence of words.
-fn closeness(reference: &str, candidate: &str) -> f64 {
-    let (reference, candidate) = (reference.to_lowercase(), candidate.to_lowercase());
-    let (expected, given) = (words(&reference), words(&candidate));
+fn closeness(expected: &[String], given: &[String]) -> f64 {
+    let [expected, given] = [expected, given].map(|words| &words[..words.len().min(MAX_WORDS)]);
     if expected.is_empty() || given.is_empty() {
-        return f64::from(reference.trim() == candidate.trim());
+        return f64::from(expected == given);
     }
     let mut lengths = vec![0_usize; given.len() + 1];
-    for word in &expected {
+    for word in expected {
         let mut diagonal = 0;
         for (index, other) in given.iter().enumerate() {
             let longest = if word == other { diagonal + 1 } else { lengths[index].max(lengths[index + 1]) };
@@ -155,8 +158,12 @@ fn closeness(reference: &str, candidate: &str) -> f64 {
     2.0 * lengths[given.len()] as f64 / (expected.len() + given.len()) as f64
 }
 
-fn words(text: &str) -> Vec<&str> {
-    text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).take(MAX_WORDS).collect()
+/// In lower case, and without the marks that end a sentence or stress a word. A number keeps its sign and its decimals.
+fn words(text: &str) -> Vec<String> {
+    let bare = text.split_whitespace().map(|word| {
+        word.trim_start_matches(['"', '*']).trim_end_matches(['"', '*', '.', ',', ';', ':', '!', '?'])
+    });
+    bare.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
 }
 
 /// `None` if no schema applies to what the candidate gave or should have given.
@@ -190,13 +197,32 @@ mod tests {
     /// The example in Lin (2004), "ROUGE", section 3.1.
     #[test]
     fn closeness_is_rouge_l() {
-        let reference = "police killed the gunman";
+        let (reference, closeness) =
+            ("police killed the gunman", |one, other| closeness(&words(one), &words(other)));
         assert_eq!(closeness(reference, "Police kill the gunman."), 0.75);
         assert_eq!(closeness(reference, "the gunman kill police"), 0.5);
         assert_eq!(
             (closeness("Ação!", "ação"), closeness("👍", "👎"), closeness(reference, "")),
             (1.0, 0.0, 0.0)
         );
+    }
+
+    #[test]
+    fn an_answer_that_a_client_would_take_otherwise_disagrees() {
+        let agrees = |reference: &str, candidate: &str| {
+            let finish_reason = Some(pavio_api::FinishReason::Stop);
+            let said = |text: &str| Transcript {
+                text: text.into(),
+                finish_reason: finish_reason.clone(),
+                ..Transcript::default()
+            };
+            Scores::of(None, &said(reference), &said(candidate)).agrees()
+        };
+        let (approved, fenced) =
+            ("The refund is approved, and we will send it to you today.", "```json\n{\"a\": 1}\n```");
+        assert!(agrees("Sim.", "**sim**") && agrees(fenced, r#"{"a":1}"#) && agrees(fenced, fenced));
+        assert!(!agrees("5", "-5") && !agrees("0.5", ".5 5") && !agrees(r#"{"a": 1}"#, fenced));
+        assert!(!agrees(approved, &approved.replace("is", "is not")));
     }
 
     #[test]

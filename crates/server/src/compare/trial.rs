@@ -42,6 +42,7 @@ pub struct Trial<'a> {
 
 /// What became of one request.
 pub struct Outcome {
+    pub digest: [u8; 32],
     pub scores: Scores,
     /// The reference's and the candidate's.
     pub elapsed_ms: [Option<u64>; 2],
@@ -96,9 +97,9 @@ impl Trial<'_> {
             };
         let scoring = move |_: &_| {
             let scores = Scores::of(case.conversation(), &reference.transcript, &candidate.transcript);
-            Ok((scores, case, reference, candidate))
+            Ok((scores, case.digest(), case, reference, candidate))
         };
-        let (mut scores, case, reference, candidate) =
+        let (mut scores, digest, case, reference, candidate) =
             self.app.text_workers.run_for(&self.lane(), scoring).await?;
         if let Some(judge) =
             self.judge.filter(|_| scores.closeness.is_some() && scores.same_tool.is_none() && scores.is_whole)
@@ -118,6 +119,7 @@ impl Trial<'_> {
             about: (case.subjects, case.time),
         });
         Ok(Some(Outcome {
+            digest,
             scores,
             elapsed_ms: [reference.elapsed_ms, candidate.elapsed_ms],
             tokens: [reference.tokens, candidate.tokens],

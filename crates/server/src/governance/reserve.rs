@@ -63,7 +63,8 @@ impl Call {
         self.with(|notes| {
             let record = &mut notes.record;
             let (model, destination) = (model.to_owned(), record.destination.take());
-            record.first_choice = Some(FirstChoice { model, destination, error: error.code.to_owned() });
+            record.first_choice =
+                Some(FirstChoice { model, destination, error: error.code.to_owned(), tokens: record.tokens });
             (record.tokens, record.is_estimated, record.fingerprints) = Default::default();
             record.parameters.clear();
             notes.output = None;

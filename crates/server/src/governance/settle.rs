@@ -35,6 +35,11 @@ impl Call {
         Ok(pending.await.inspect_err(|_| report.record.fail_unwritten())?)
     }
 
+    /// For a copy that never ran.
+    pub fn abandon(self) {
+        self.0.notes().take();
+    }
+
     /// For a call that has no client.
     pub async fn settle_as<T>(&self, outcome: &Result<T, ApiError>) -> Result<(), ApiError> {
         let error = outcome.as_ref().err();

@@ -29,15 +29,27 @@ use crate::upstream::{self, Wire};
 pub async fn respond(app: Arc<App>, call: Call, body: Body, wire: Wire) -> Result<Response, ApiError> {
     let asked = read_at::<&str>("model", body.get("model").ok_or_else(|| ApiError::missing("model"))?)?;
     let Plan { first, fallback, shadow } = Plan::of(&app, &call, asked, &body, wire).await?;
-    // It starts when this is dropped, so that it takes nothing from the time to the first byte.
-    let _shadow = shadow.and_then(|target| shadow::prepare(&app, &call, &body, wire, target));
-    let Some(fallback) = fallback else { return attempt(&app, &call, body, wire, &first, false).await };
+    let shadow = shadow.and_then(|target| shadow::prepare(&app, &call, &body, wire, target));
+    let response = answer(&app, &call, body, wire, &first, fallback.as_ref()).await?;
+    // Only now, so that it takes nothing from the time to the first byte, and a refused request has none.
+    shadow.into_iter().for_each(shadow::Prepared::start);
+    Ok(response)
+}
 
-    let retained = body.retain(&app, &call)?;
-    match attempt(&app, &call, body, wire, &first, true).await {
-        Err(error) if is_the_models_fault(&error, &call) => {
+async fn answer(
+    app: &Arc<App>,
+    call: &Call,
+    body: Body,
+    wire: Wire,
+    first: &Target,
+    fallback: Option<&Target>,
+) -> Result<Response, ApiError> {
+    let Some(fallback) = fallback else { return attempt(app, call, body, wire, first, false).await };
+    let retained = body.retain(app, call)?;
+    match attempt(app, call, body, wire, first, true).await {
+        Err(error) if is_the_models_fault(&error, call) => {
             call.note_first_choice_failed(first.name(), &error);
-            attempt(&app, &call, retained.revive(&app, &call).await?, wire, &fallback, false).await
+            attempt(app, call, retained.revive(app, call).await?, wire, fallback, false).await
         }
         outcome => outcome,
     }

@@ -11,7 +11,7 @@ use pavio_chat::json;
 use pavio_client::{Failure, Frame, Received, error_detail};
 use pavio_runtime::{Event, Piece};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{timeout, timeout_at};
 
 use super::read::Progress;
 use super::request::{OPEN_REPLY_TOKENS, Outgoing, Request};
@@ -42,6 +42,8 @@ pub struct Exchange {
     frames: Option<BoxStream<'static, Result<Frame, Failure>>>,
     /// It was read to see that the reply has begun.
     first: Option<Part>,
+    /// A ping does not count.
+    last_heard: Instant,
     progress: Progress,
     /// Empty unless content is logged.
     transcripts: Vec<Transcript>,
@@ -65,7 +67,7 @@ impl Exchange {
         if size.is_unbounded && call.key().budget.is_some() {
             return Err(ApiError::unsupported(
                 "messages",
-                format!("it has a document or a sound, but {UNBOUNDED}"),
+                format!("it has a document, a sound or a video, but {UNBOUNDED}"),
             ));
         }
         let (stated, num_replies) = (wire.stated_limit(&outgoing.body)?, wire.num_replies(&outgoing.body)?);
@@ -84,6 +86,7 @@ impl Exchange {
             wire,
             frames: None,
             first: None,
+            last_heard: Instant::now(),
             progress: Progress::default(),
             transcripts: vec![Transcript::default(); if call.logs_content() { num_replies } else { 0 }],
             estimated_input: size.estimate(),
@@ -141,7 +144,9 @@ impl Exchange {
             return Ok(self.first.take());
         }
         while let Some(frames) = &mut self.frames {
-            let failure = match timeout(self.upstream.timeout, frames.next()).await {
+            let failure = match timeout_at((self.last_heard + self.upstream.timeout).into(), frames.next())
+                .await
+            {
                 Ok(Some(Ok(Frame { data, .. }))) if data.trim().is_empty() => continue,
                 Ok(Some(Ok(Frame { data, .. }))) if data.trim() == "[DONE]" && self.progress.has_begun() => {
                     self.progress.finish_all();
@@ -170,6 +175,9 @@ impl Exchange {
     fn read(&mut self, Frame { name, data }: Frame) -> Result<Part, ApiError> {
         let data = self.parse(&data)?;
         let failure = self.failure_in(&data);
+        if data["type"] != "ping" {
+            self.last_heard = Instant::now();
+        }
         self.progress.read_event(self.wire, &data);
         let is_last =
             data["type"] == "message_stop" || self.wire == Wire::Responses && self.progress.is_finished();

@@ -66,8 +66,11 @@ impl Keeper {
         for (field, value) in &self.repeated {
             response[field] = value.clone();
         }
-        for (index, item) in response["output"].as_array_mut().into_iter().flatten().enumerate() {
-            self.rename(item.get_mut("id"), index);
+        if let Value::Array(items) = &mut response["output"] {
+            items.retain(Value::is_object);
+            for (index, item) in items.iter_mut().enumerate() {
+                self.rename(Some(&mut item["id"]), index);
+            }
         }
         if let Some(slot) =
             self.slot.take_if(|_| response["status"] != "in_progress" && response["status"] != "queued")
@@ -84,9 +87,9 @@ impl Keeper {
     }
 
     fn rename(&self, id: Option<&mut Value>, index: usize) {
-        if let Some(Value::String(id)) = id.filter(|_| self.is_stored) {
-            let prefix = id.split_once('_').map_or("item", |(prefix, _)| prefix);
-            *id = item_id(prefix, &self.id, index);
+        if let Some(id) = id.filter(|_| self.is_stored) {
+            let prefix = id.as_str().and_then(|id| id.split_once('_')).map_or("item", |(prefix, _)| prefix);
+            *id = item_id(prefix, &self.id, index).into();
         }
     }
 }
