@@ -129,7 +129,7 @@ def test_a_stream_that_breaks_raises_and_is_billed_by_an_estimate(
     alias, got = route("--to", "hosted/big", "--fallback", "own"), []
     with pytest.raises(openai.APIError):
         got.extend(gateway.client.chat.completions.create(model=alias, messages=HI, stream=True))
-    assert [it.choices[0].delta.content for it in got] == ["12345678"]
+    assert [it.choices[0].delta.content for it in got if it.choices] == ["12345678"]
     record = desk.record(got[0].id)
     assert (record["outcome"], record["error"], record["estimated"]) == ("failed", code, True)
     assert record["tokens"]["output"] == 2 and "first_choice" not in record
