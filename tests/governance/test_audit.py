@@ -110,7 +110,8 @@ def test_a_filter_or_a_query_that_is_a_mistake_is_refused(governed, shared):
         assert "no time" in shared.run(*command, "--since", "2026-01-01T10:00-03:00", status=2).stderr
     assert shared.records("--key", "(command line)")
     prices = ("--gpu-price", 1, "--api-price", "1,1")
-    assert shared.json("usage", "--key", shared.key().name, *prices, "--json") == {"rows": []}
+    idle = shared.json("usage", "--key", shared.key().name, *prices, "--json")
+    assert not any(idle.pop("traffic").values()) and idle == {"rows": []}
     for route in ("POST audit/verify?checkpoints=x", "GET keys?x=1", "GET usage?since=2026-01-01T10:00"):
         method, path = route.split()
         assert refusal(governed.http.request(method, f"/admin/{path}")) == (400, "invalid_value")

@@ -41,7 +41,7 @@ def test_a_response_continues_a_conversation_and_adds_its_turn(governed, shared)
     with pytest.raises(openai.BadRequestError, match="not both"):
         client.responses.create(model=MODEL, conversation=conversation.id, previous_response_id=first.id)
     with pytest.raises(openai.BadRequestError, match=r"items\[0\]"):
-        client.conversations.items.create(conversation.id, items=[{"type": "web_search_call"}])
+        client.conversations.items.create(conversation.id, items=[{"type": "computer_call"}])
     for who, wrong in [(governed.client, conversation.id), (client, conversation.id[:-24])]:
         with pytest.raises(openai.NotFoundError):
             who.conversations.retrieve(wrong)

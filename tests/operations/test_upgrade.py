@@ -9,6 +9,18 @@ import pytest
 from folder import PRICED, SCRIPTED, SMALL, Folder, ok, respond
 
 RELEASED = Path(__file__).with_name("ledger-1")
+UPSTREAM_COUNTS = {"upstream_requests": 0, "upstream_copies": 0, "estimated_requests": 0}
+
+
+def with_later_fields(command, line):
+    """What the release printed, with the fields that have been added since, as they are for its data."""
+    if command == "keys":
+        return line | {"local_only": False}
+    if command == "usage":
+        rows = [row | UPSTREAM_COUNTS | {"copied_requests": 0, "saved": "0"} for row in line["rows"]]
+        traffic = {"requests": sum(row["requests"] for row in rows), "upstream_share": 0, "saved": {}}
+        return line | {"rows": rows, "traffic": traffic | UPSTREAM_COUNTS}
+    return line
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
@@ -27,7 +39,9 @@ def test_a_ledger_of_the_first_release_opens_whole(pavio, serve, new_database, t
         subprocess.run(["psql", url, "-qc", "UPDATE servers SET heartbeat = 0"], check=True)
     folder = Folder(pavio, tmp_path / "data", *place)
     for view, printed in facts["views"]:
-        assert folder.run(*view).stdout == printed
+        assert folder.lines(*view) == [
+            with_later_fields(view[0], json.loads(it)) for it in printed.splitlines()
+        ]
 
     first, second = facts["responses"]
     with serve(*SCRIPTED, *SMALL, *PRICED, *place, data_dir=folder.path, api_key=facts["key"]) as server:

@@ -108,7 +108,7 @@ REFUSALS = [
     (RESPONSES, {"input": []}, "input", "empty_array"),
     (RESPONSES, {"input": ["Hi"]}, "input[0]", INVALID),
     (RESPONSES, {"input": user([{"type": "input_file"}])}, "input[0].content[0]", UNSUPPORTED),
-    (RESPONSES, {"input": [{"type": "web_search_call"}]}, "input[0].type", UNSUPPORTED),
+    (RESPONSES, {"input": [{"type": "computer_call"}]}, "input[0].type", UNSUPPORTED),
     (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", MISSING),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "item_not_found"),
     (RESPONSES, {"tools": [{"type": "functoin"}]}, "tools[0].type", UNSUPPORTED),
