@@ -51,3 +51,8 @@ pub fn table(rows: Vec<Vec<String>>, numeric: std::ops::Range<usize>) -> String 
     };
     rows.iter().map(line).collect()
 }
+
+/// For a cell that has no value.
+pub fn or_dash(text: Option<impl ToString>) -> String {
+    text.map_or("-".to_owned(), |text| text.to_string())
+}

@@ -87,7 +87,7 @@ impl Client {
         }
         let mut http = http.default_headers(headers).connect_timeout(CONNECT_TIMEOUT);
         // A proxy is another machine: it cannot reach this one's loopback, and should not see the prompts.
-        if matches!(base_url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+        if is_loopback(&base_url) {
             http = http.no_proxy();
         }
         Ok(Self { http: http.build().map_err(|error| with_causes(&error))?, base_url })
@@ -167,6 +167,10 @@ impl Client {
         let body = read_json_text(response).await.unwrap_or_default();
         Err(Failure::refused(status, &headers, &body))
     }
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
 }
 
 fn is_stream(response: &Response) -> bool {

@@ -35,7 +35,7 @@ pub use generation::{Answer, Answers, EchoedPrompt, Event, Generation, Piece, Sc
 pub use images::{ChatPrompt, Vision};
 pub use job::{Input, Job, MAX_LOGPROBS, Prompt, TokenizedJob};
 pub use load::{DEFAULT_MAX_QUEUE, Lineup, Quantize, Report, Settings};
-pub use models::{Models, ServedEncoder, ServedModel};
+pub use models::{MAX_MATCHED_NAME_BYTES, Models, ServedEncoder, ServedModel};
 use pavio_engine::Engine;
 pub use pavio_engine::{BLOCK_SIZE, SamplingParams, Stats, SubmitError, TokenId};
 pub use pavio_model::encoder::{Batch, Embedder, Encoded, EncoderError, Reranker};

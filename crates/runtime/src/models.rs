@@ -12,7 +12,7 @@ use wildmatch::WildMatch;
 use crate::images::Vision;
 
 /// Of a name that a pattern matches. Every chunk of a stream repeats it.
-const MAX_NAME_BYTES: usize = 256;
+pub const MAX_MATCHED_NAME_BYTES: usize = 256;
 
 /// A model that makes embeddings, or that reranks.
 pub struct ServedEncoder<T> {
@@ -188,7 +188,7 @@ impl Models {
     /// `name` if a model has it, and else the longest of the command line's patterns that matches it. Records, keys
     /// and metrics go by this, as the rest of a matched name is the client's own text.
     pub fn served_name<'a>(&'a self, name: &'a str) -> &'a str {
-        if name.len() > MAX_NAME_BYTES || self.adapters().contains_key(name) {
+        if name.len() > MAX_MATCHED_NAME_BYTES || self.adapters().contains_key(name) {
             return name;
         }
         let of_adapters = self.given.iter().flat_map(|given| &given.names);

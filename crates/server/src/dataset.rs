@@ -165,10 +165,12 @@ impl Exporter<'_> {
                 continue;
             };
             let mut row = row(&conversation, is_held_out);
-            let num_trained =
-                turns(&conversation).iter().take_while(|(prompt, _)| prompts.contains(prompt)).count();
-            if is_held_out && num_trained > 0 {
-                row["trained_turns"] = num_trained.into();
+            if is_held_out {
+                let num_trained =
+                    turns(&conversation).iter().take_while(|(prompt, _)| prompts.contains(prompt)).count();
+                if num_trained > 0 {
+                    row["trained_turns"] = num_trained.into();
+                }
             }
             if !confined.lets_leave(&record) {
                 row["local_only"] = true.into();

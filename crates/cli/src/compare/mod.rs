@@ -9,6 +9,7 @@ use std::pin::pin;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
+use pavio_client::is_loopback;
 use pavio_ledger::{Decimal, Ledger, amount, json_line};
 use reqwest::{Client, RequestBuilder, Response, Url};
 use serde::{Deserialize, Serialize};
@@ -125,10 +126,6 @@ async fn open_if_any(args: &Args) -> Result<Option<Ledger>> {
         Err(pavio_ledger::Error::NoLedger(_)) => Ok(None),
         opened => Ok(Some(opened?)),
     }
-}
-
-fn is_loopback(url: &Url) -> bool {
-    matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
 }
 
 fn is_same_server(one: &Url, other: &Url) -> bool {

@@ -10,9 +10,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::place::PlaceArgs;
-use super::versions::{self, Columns, Listing, or_dash};
+use super::versions::{self, Columns, Listing};
 use super::{servers, with_ledger};
-use crate::output::note;
+use crate::output::{note, or_dash};
 
 /// What scripts/train_lora.py leaves in an adapter's folder.
 const PROVENANCE_FILE: &str = "pavio.json";

@@ -10,9 +10,9 @@ use serde::Serialize;
 
 use super::days::Days;
 use super::place::PlaceArgs;
-use super::versions::{self, Columns, Listing, or_dash};
+use super::versions::{self, Columns, Listing};
 use super::with_ledger;
-use crate::output::{note, print, private_file_beside};
+use crate::output::{note, or_dash, print, private_file_beside};
 use crate::values::percent;
 
 #[derive(clap::Subcommand)]

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::place::PlaceArgs;
 use super::{print_json, with_ledger};
-use crate::output::{note, print, table};
+use crate::output::{note, or_dash, print, table};
 use crate::values::period;
 
 #[derive(clap::Subcommand)]
@@ -164,7 +164,6 @@ pub fn run(command: Command) -> Result<()> {
 }
 
 fn show(keys: &[Key]) -> Result<()> {
-    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
     let row = |key: &Key| {
         let KeySettings { admin, expires, models, local_only, rate_limit, budget, monthly, log_content } =
             &key.settings;
@@ -181,7 +180,7 @@ fn show(keys: &[Key]) -> Result<()> {
             or_dash(budget.map(|budget| format!("{budget}{}", if *monthly { " a month" } else { "" }))),
             or_dash(rate_limit.map(|limit| format!("{limit} a minute"))),
             or_dash(expires.map(|time| time.to_string())),
-            or_dash(json!(log_content).as_str().map(Into::into)),
+            or_dash(json!(log_content).as_str()),
             if models.is_empty() { "all".into() } else { models.join(", ") }
                 + if *local_only { " (local only)" } else { "" },
         ]

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use pavio_ledger::{COMMAND_LINE, Decimal, Ledger, Route, RouteChange, Share};
 
 use super::place::PlaceArgs;
-use super::versions::{self, Columns, Listing, or_dash};
+use super::versions::{self, Columns, Listing};
 use super::{servers, with_ledger};
-use crate::output::note;
+use crate::output::{note, or_dash};
 use crate::values::percents;
 
 #[derive(clap::Subcommand)]

@@ -51,7 +51,3 @@ pub fn show<'a, T: Columns + 'a>(
         std::iter::once(header.into_iter().map(String::from).collect()).chain(versions.into_iter().map(row));
     Ok(print(&table(rows.collect(), 1..2))?)
 }
-
-pub fn or_dash(text: Option<impl ToString>) -> String {
-    text.map_or("-".to_owned(), |text| text.to_string())
-}

@@ -4,12 +4,10 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use pavio_ledger::{Adapter, Error, Histories, History, KeySettings, Ledger, Route};
+use pavio_runtime::MAX_MATCHED_NAME_BYTES;
 use wildmatch::WildMatch;
 
 use crate::governance::LOOKUP_TIMEOUT;
-
-/// Of a name that a pattern matches. Every chunk of a stream repeats it.
-const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Default)]
 pub struct Deployment {
@@ -50,7 +48,7 @@ impl Deployment {
     pub fn route_matching(&self, name: &str) -> Option<LiveRoute<'_>> {
         let matches = |live: &LiveRoute| live.alias.contains('*') && WildMatch::new(live.alias).matches(name);
         self.routes()
-            .filter(|live| name.len() <= MAX_NAME_BYTES && matches(live))
+            .filter(|live| name.len() <= MAX_MATCHED_NAME_BYTES && matches(live))
             .max_by_key(|live| live.alias.len())
     }
 }

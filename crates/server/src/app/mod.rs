@@ -91,6 +91,12 @@ impl App {
         names.iter().find_map(|name| prices.by_name.get(name).copied()).or(prices.default)
     }
 
+    /// Ends once the server begins to stop.
+    pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_stopping = self.is_stopping.subscribe();
+        async move { drop(is_stopping.wait_for(|&it| it).await) }
+    }
+
     /// Whether a route may lead to it.
     pub fn has_model(&self, name: &str) -> bool {
         self.upstreams.find(name).is_some() || self.runtime.models.has(name)

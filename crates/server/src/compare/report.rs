@@ -81,9 +81,7 @@ impl Tally {
             Some(Measured { name, label, interval: Interval::of_scores(&scores, digests.len())? })
         }));
         let (verdict, mut summary) = verdict(measures.first().map(|it| it.interval), options);
-        if options.judge.is_none()
-            && scores().any(|it| it.is_whole && it.same_tool.is_none() && it.same_words == Some(false))
-        {
+        if options.judge.is_none() && scores().any(|it| it.is_free_text() && it.same_words == Some(false)) {
             summary += " Free texts agree only word for word, unless a judge reads them.";
         }
         let latency = |side: usize| {
@@ -95,8 +93,7 @@ impl Tally {
         for closeness in scores().filter_map(|it| it.closeness) {
             histogram[((closeness * NUM_BINS as f64) as usize).min(NUM_BINS - 1)] += 1;
         }
-        let free_texts =
-            || scores().filter(|it| it.closeness.is_some() && it.same_tool.is_none() && it.is_whole);
+        let free_texts = || scores().filter(|it| it.is_free_text());
         let judge = options.judge.as_ref().map(|model| {
             json!({
                 "model": model,

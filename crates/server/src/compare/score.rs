@@ -75,6 +75,11 @@ impl Scores {
         self.is_whole && is_exact && is_as_good
     }
 
+    /// Whether both sides gave a whole free text, which a judge can read.
+    pub fn is_free_text(&self) -> bool {
+        self.closeness.is_some() && self.same_tool.is_none() && self.is_whole
+    }
+
     /// Lower is worse.
     pub fn rank(&self) -> f64 {
         let all = [

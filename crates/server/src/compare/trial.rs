@@ -101,9 +101,7 @@ impl Trial<'_> {
         };
         let (mut scores, digest, case, reference, candidate) =
             self.app.text_workers.run_for(&self.lane(), scoring).await?;
-        if let Some(judge) =
-            self.judge.filter(|_| scores.closeness.is_some() && scores.same_tool.is_none() && scores.is_whole)
-        {
+        if let Some(judge) = self.judge.filter(|_| scores.is_free_text()) {
             scores.judged =
                 self.judge(&case, judge, &reference.transcript.text, &candidate.transcript.text).await?;
         }

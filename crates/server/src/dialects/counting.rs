@@ -6,7 +6,7 @@ use pavio_chat::{Cancellation, Conversation, RequestError};
 use pavio_runtime::{Portion, ServedModel, TokenId};
 
 use crate::app::App;
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 use crate::governance::Call;
 use crate::images;
 use crate::limits::MAX_COUNTED_TOKENS;
@@ -46,7 +46,7 @@ pub async fn conversation(
 
 fn refusal(app: &App, error: RequestError) -> ApiError {
     match error.code {
-        "context_length_exceeded" => ApiError::invalid(
+        TOO_LONG => ApiError::invalid(
             error.param,
             format!("this route counts up to {} tokens and 4 MiB; send less", limit(app)),
         ),

@@ -49,12 +49,12 @@ pub async fn latest(State(app): State<Arc<App>>) -> Json<Value> {
 /// The response's body owns the comparison, so a client that leaves ends it.
 fn respond(app: &App, comparison: Comparison, memory: Portion) -> Response {
     let (sender, events) = mpsc::unbounded();
-    let mut is_stopping = app.is_stopping.subscribe();
+    let stopping = app.stopping();
     let running = async move {
         let (_memory, send) = (memory, |event: Value| drop(sender.unbounded_send(event)));
         let outcome = tokio::select! {
             outcome = comparison.run(|count| send(json!({"done": count}))) => outcome,
-            () = async { drop(is_stopping.wait_for(|&it| it).await) } => Err(ApiError::engine_stopped()),
+            () = stopping => Err(ApiError::engine_stopped()),
         };
         send(outcome.map_or_else(|error| json!(error.into_body()), |report| json!({"report": report})));
     };

@@ -6,7 +6,7 @@ use pavio_ledger::Fingerprints;
 use pavio_runtime::{Batch, Encoded, EncoderError, ServedEncoder};
 
 use crate::app::App;
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 use crate::governance::Call;
 use crate::limits::{MAX_ENCODER_INPUT_BYTES, MAX_ENCODER_INPUTS};
 
@@ -34,7 +34,7 @@ pub fn tokenize(
     text: &str,
     encode: impl FnOnce(&str) -> Result<Encoded, EncoderError>,
 ) -> Result<Encoded, ApiError> {
-    let too_long = |message| ApiError::bad_request("context_length_exceeded", param, message);
+    let too_long = |message| ApiError::bad_request(TOO_LONG, param, message);
     if text.len() > MAX_ENCODER_INPUT_BYTES {
         let limit = MAX_ENCODER_INPUT_BYTES;
         return Err(too_long(format!(

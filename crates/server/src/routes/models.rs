@@ -49,14 +49,15 @@ pub async fn retrieve(
 
 fn describe(app: &App, name: &str, headers: &HeaderMap) -> Value {
     let (models, deployment) = (&app.runtime.models, app.deployment.last());
-    let answering = match routing::route_for(app, &deployment, name) {
+    let live = routing::route_for(app, &deployment, name);
+    let answering = match live {
         Some(live) => Vec::from_iter(live.route.answering_models()),
         None => vec![name],
     };
     // A client must keep to the local context, unless no local model is the last resort. An upstream's is unknown.
     let is_local = |name: &&str| app.upstreams.find(name).is_none();
-    let has_hosted_fallback = routing::route_for(app, &deployment, name)
-        .is_some_and(|live| live.route.fallback.as_deref().is_some_and(|fallback| !is_local(&fallback)));
+    let has_hosted_fallback =
+        live.is_some_and(|live| live.route.fallback.as_deref().is_some_and(|fallback| !is_local(&fallback)));
     let local = answering.iter().copied().find(is_local).filter(|_| !has_hosted_fallback);
     let (kind, max_tokens) = match (local, &models.embedding, &models.reranking) {
         (None, ..) => (None, None),

@@ -33,7 +33,7 @@ pub fn prepare(app: &Arc<App>, call: &Call, body: &Body, wire: Wire, target: Tar
     let (alias, version) = call.note(|record| (record.alias.clone(), record.alias_version));
     shadow.note(|record| (record.alias, record.alias_version) = (alias, version));
     tokio::spawn(async move {
-        let (_room, mut is_stopping) = (room, app.is_stopping.subscribe());
+        let _room = room;
         // At once, since the reply will add to a stored conversation.
         let order = read(&app, &shadow, retained, wire).await;
         if start.await.is_err() {
@@ -41,7 +41,7 @@ pub fn prepare(app: &Arc<App>, call: &Call, body: &Body, wire: Wire, target: Tar
         }
         tokio::select! {
             outcome = async { run(&app, &shadow, order?, &target).await } => drop(shadow.settle_as(&outcome).await),
-            () = async { drop(is_stopping.wait_for(|&it| it).await) } => {}
+            () = app.stopping() => {}
         }
     });
     Some(Prepared(signal))

@@ -152,7 +152,7 @@ impl Writer {
 fn stream(exchange: Exchange, writer: Writer) -> Response {
     writer.call.begin_stream();
     let keep_alive = match writer.wire {
-        Wire::Messages => sse::named_json("ping", &json!({"type": "ping"})),
+        Wire::Messages => messages::ping(),
         _ => Frame::DEFAULT_KEEP_ALIVE,
     };
     let frames = stream::unfold(Some((exchange, writer)), |state| async move {

@@ -14,8 +14,8 @@ use axum::http::HeaderMap;
 use pavio_chat::Conversation;
 use pavio_runtime::{Input, Portion};
 
-pub use self::reply::SIGNATURE;
 use self::reply::Writer;
+pub use self::reply::{SIGNATURE, ping};
 use self::request::Options;
 use super::{Dialect, Identity, Sender};
 use crate::app::App;

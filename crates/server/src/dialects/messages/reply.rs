@@ -15,6 +15,10 @@ use crate::sse::{self, Frame, Framing};
 /// Clients drop a thinking block that has none. It proves nothing.
 pub const SIGNATURE: &str = "cGF2aW8=";
 
+pub fn ping() -> Frame {
+    sse::named_json("ping", &json!({"type": "ping"}))
+}
+
 #[derive(PartialEq)]
 enum Kind {
     Thinking,
@@ -203,7 +207,7 @@ impl Framing for Writer {
     }
 
     fn keep_alive() -> Frame {
-        sse::named_json("ping", &json!({"type": "ping"}))
+        ping()
     }
 
     fn unrecorded(error: ApiError, request_id: &str) -> Vec<Frame> {

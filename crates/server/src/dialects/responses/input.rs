@@ -10,7 +10,7 @@ use super::store::{self, ResponseStore};
 use super::tools::{self, qualified_name};
 use crate::body::read_at;
 use crate::dialects::conversation;
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 use crate::limits::{MAX_BODY_BYTES, MAX_INPUT_ITEMS, MAX_JSON_VALUES};
 
 /// The items of `input`, with each reference replaced by the stored item.
@@ -59,7 +59,7 @@ pub fn text_within_limits<'a>(items: impl Iterator<Item = &'a Value> + Clone) ->
             "with its earlier turns the input passes {} MiB or {MAX_JSON_VALUES} JSON values; start anew",
             MAX_BODY_BYTES >> 20
         );
-        return Err(ApiError::bad_request("context_length_exceeded", "input", message));
+        return Err(ApiError::bad_request(TOO_LONG, "input", message));
     }
     Ok(text)
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::body::{list_at, read_at};
 use crate::dialects::conversation;
 use crate::dialects::hosted::{self, Omitted};
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 
 /// What the model calls the client's tool search.
 pub const SEARCH: &str = "tool_search";
@@ -178,7 +178,7 @@ impl Toolbox {
                 "with a namespace's description beside each of its functions, and with grammars written out, the tools \
                  pass the limit of {MAX_PROMPT_BYTES} bytes; shorten them"
             );
-            return Err(ApiError::bad_request("context_length_exceeded", param, message));
+            return Err(ApiError::bad_request(TOO_LONG, param, message));
         }
 
         let origin =

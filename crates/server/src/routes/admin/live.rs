@@ -17,7 +17,7 @@ use crate::{metrics, sse};
 const NUM_EVENTS: u32 = 300;
 
 pub(super) async fn watch(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let mut is_stopping = app.is_stopping.subscribe();
+    let stopping = app.stopping();
     let events = stream::iter(0..NUM_EVENTS).then(move |index| {
         let app = app.clone();
         async move {
@@ -25,6 +25,6 @@ pub(super) async fn watch(State(app): State<Arc<App>>) -> impl IntoResponse {
             Ok::<_, Infallible>(Event::default().data(metrics::render(&app)))
         }
     });
-    let events = events.take_until(async move { drop(is_stopping.wait_for(|&it| it).await) });
+    let events = events.take_until(stopping);
     (sse::HEADERS, Sse::new(events))
 }
