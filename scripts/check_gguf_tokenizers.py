@@ -1,10 +1,12 @@
-"""Compares the tokenizers of GGUF files, in Pavio, with the originals. Needs gguf and sentencepiece.
+"""Compares the tokenizers of GGUF files, in Pavio, with the originals. It needs gguf, sentencepiece and
+transformers.
 
     cargo build --examples -p pavio-chat
     python scripts/check_gguf_tokenizers.py LLAMA_CPP/models  checks the ggml-vocab-*.gguf files there
     python scripts/check_gguf_tokenizers.py --record          writes what the chat crate's tests expect
 
 llama.cpp keeps texts beside each of those files, with the tokens that the model's own tokenizer gave them.
+Its tokens for Qwen3.5 skip that tokenizer's NFC normalisation, so those come from transformers.
 """
 
 import argparse
@@ -17,11 +19,13 @@ from typing import Any
 
 import gguf
 import sentencepiece
+import transformers
 
 ROOT = Path(__file__).resolve().parent.parent
 VOCABULARIES = [
     "llama-bpe",
     "qwen2",
+    "qwen35",
     "starcoder",
     "refact",
     "gpt-2",
@@ -40,15 +44,25 @@ TEXTS = [
 Json = dict[str, Any]
 
 
+def expected_tokens(name: str, metadata: Json, path: Path, texts: list[str]) -> list[list[int]]:
+    if name == "qwen35":
+        vocabulary = {token: index for index, token in enumerate(metadata["tokenizer.ggml.tokens"])}
+        merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+        tokenizer = transformers.Qwen3_5Tokenizer(vocab=vocabulary, merges=merges)
+        return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    lines = Path(f"{path}.out").read_text(encoding="utf-8").splitlines()
+    return [[int(token) for token in line.split()] for line in lines]
+
+
 def check(program: Path, name: str, metadata: Json, path: Path) -> bool:
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    lines = Path(f"{path}.out").read_text(encoding="utf-8").splitlines()
+    expected = expected_tokens(name, metadata, path, texts)
     stdin = json.dumps([metadata, texts])
     run = subprocess.run([program], input=stdin, stdout=subprocess.PIPE, text=True, check=True)
     faults = [
         f"{text!r}: {got}, not {want}"
-        for text, got, line in zip(texts, json.loads(run.stdout), lines, strict=True)
-        if got != (want := [int(token) for token in line.split()])
+        for text, got, want in zip(texts, json.loads(run.stdout), expected, strict=True)
+        if got != want
     ]
     print(f"{name}: {len(texts) - len(faults)} of {len(texts)} texts identical", *faults, sep="\n  ")
     return not faults
