@@ -1,6 +1,7 @@
 //! Arguments written one to a tag, as in Qwen's XML form. A string is bare there, so the schema decides whether
 //! `5` is a number, and the grammar and the parser must decide alike.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
@@ -49,15 +50,47 @@ pub(super) fn unenforceable(root: &Value) -> Option<&'static str> {
 
 /// The kind of each declared property. Any other is text.
 pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
-    let kind = |schema| match strings(schema, root) {
+    let kind = |schema: &Value| match strings(schema, root) {
         Some(Strings { nullable: true, .. }) => ValueKind::TextOrNull,
         Some(_) => ValueKind::Text,
         None => ValueKind::Json,
     };
-    properties(resolve(root, root))
-        .into_iter()
-        .map(|(key, schema, _)| (key.to_owned(), kind(schema)))
-        .collect()
+    parameters(root).into_iter().map(|(key, schema, _)| (key.to_owned(), kind(&schema))).collect()
+}
+
+/// Each key that a call may have, its schema, and whether it is required. Where the top of the schema combines several
+/// objects, a call may have the keys of any of them, each with a value that one of them allows.
+fn parameters(root: &Value) -> Vec<(&str, Cow<'_, Value>, bool)> {
+    let object = resolve(root, root);
+    let parts = |keyword: &str| object[keyword].as_array().into_iter().flatten().map(|it| resolve(it, root));
+    let (mut keys, mut found) = (Vec::new(), HashMap::<_, (Vec<&Value>, bool)>::new());
+    let binding = [object].into_iter().chain(parts("allOf")).map(|part| (part, true));
+    let options = parts("anyOf").chain(parts("oneOf")).map(|part| (part, false));
+    for (part, is_binding) in binding.chain(options) {
+        for (key, schema, is_required) in properties(part) {
+            let (schemas, is_always_required) = found.entry(key).or_insert_with(|| {
+                keys.push(key);
+                Default::default()
+            });
+            let is_settled = object["properties"].get(key).is_some() && !schemas.is_empty();
+            if *schema != true && !is_settled && !schemas.contains(&schema) {
+                schemas.push(schema);
+            }
+            *is_always_required |= is_required && is_binding;
+        }
+    }
+    keys.into_iter().map(|key| (key, any_of(&found[key].0, root), found[key].1)).collect()
+}
+
+/// Choices among strings become one `enum`, so that they are written bare.
+fn any_of<'a>(schemas: &[&'a Value], root: &'a Value) -> Cow<'a, Value> {
+    let choices = |schema: &&'a Value| strings(schema, root).filter(|it| !it.nullable)?.choices;
+    match (schemas, schemas.iter().map(choices).collect::<Option<Vec<_>>>()) {
+        ([], _) => Cow::Owned(true.into()),
+        ([only], _) => Cow::Borrowed(only),
+        (_, Some(choices)) => Cow::Owned(json!({"enum": choices.concat()})),
+        (_, None) => Cow::Owned(json!({"anyOf": schemas})),
+    }
 }
 
 /// Writes the rule `name`, and those that it uses.
@@ -78,8 +111,8 @@ pub(super) fn write(
         }
     }
     let mut sequence = Vec::new();
-    let properties = properties(resolve(root, root));
-    for (index, &(key, schema, is_required)) in properties.iter().enumerate() {
+    let parameters = parameters(root);
+    for (index, (key, schema, is_required)) in parameters.iter().enumerate() {
         let value_name = format!("{name}_{index}");
         let value = match strings(schema, root) {
             Some(Strings { choices: None, .. }) => format!("{name}_text"),
@@ -98,9 +131,9 @@ pub(super) fn write(
             }
         };
         let tag = literal(&[tags.before_key, key, tags.after_key].concat());
-        sequence.push(format!("({tag} {value}){}", if is_required { "" } else { "?" }));
+        sequence.push(format!("({tag} {value}){}", if *is_required { "" } else { "?" }));
     }
-    if properties.is_empty() && resolve(root, root)["additionalProperties"] != false {
+    if parameters.is_empty() && resolve(root, root)["additionalProperties"] != false {
         let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
         sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
     }

@@ -427,3 +427,21 @@ fn tagged_values_may_be_spelt_as_python_prints_them_where_the_schema_allows() {
             .all(|(key, value)| call(key, value).is_err())
     );
 }
+
+#[test]
+fn a_tagged_call_keeps_the_types_of_a_union_of_objects() {
+    let refund = json!({"properties": {"action": {"const": "refund"}, "amount": {"type": "number"}}});
+    let cancel = json!({"properties": {"action": {"const": "cancel"}, "order": {"type": "string"}}});
+    for keyword in ["anyOf", "oneOf"] {
+        let schema = json!({keyword: [refund, {"$ref": "#/$defs/cancel"}], "$defs": {"cancel": cancel}});
+        let request = Conversation { tools: vec![tool("f", schema)], ..ask("Hi") };
+        let call = |arguments: Value| {
+            let reply = write(model("tagged"), &request, &written(ToolFormat::QwenXml, &[("f", arguments)]));
+            reply.ok().map(|reply| reply.json_calls()[0].1.clone())
+        };
+        for valid in [json!({"action": "refund", "amount": 5}), json!({"action": "cancel", "order": "5"})] {
+            assert_eq!(call(valid.clone()), Some(valid));
+        }
+        assert_eq!(call(json!({"action": "delete"})), None);
+    }
+}
