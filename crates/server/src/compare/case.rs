@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+use super::sample::Turn;
 use crate::body::{self, Body};
 use crate::dialects;
 use crate::error::ApiError;
@@ -62,31 +63,41 @@ impl Case {
         })
     }
 
-    /// The same for requests that ask the same.
-    pub fn digest(&self) -> [u8; 32] {
-        let mut hasher = Sha256::new();
+    pub fn turn(&self) -> Turn {
+        let (mut hasher, mut previous) = (Sha256::new(), None);
         match &self.job.input {
             Input::Chat(chat) => {
-                chat.messages.iter().for_each(|it| hasher.update(format!("{:?}", it.content)))
+                let mut role_before = None;
+                for message in &chat.messages {
+                    if message.role == Role::Assistant && role_before != Some(Role::Assistant) {
+                        previous = Some(hasher.clone().finalize().into());
+                    }
+                    hash_message(&mut hasher, message);
+                    role_before = Some(message.role);
+                }
             }
             Input::Raw { prompts, .. } => prompts.iter().for_each(|prompt| match prompt {
                 Prompt::Text(text) => hasher.update(text),
                 Prompt::Tokens(tokens) => hasher.update(format!("{tokens:?}")),
             }),
         }
-        for image in self.conversation().into_iter().flat_map(Conversation::images) {
-            match &image.source {
-                ImageSource::Bytes(bytes) => hasher.update(bytes),
-                ImageSource::Url(name) | ImageSource::File(name) => hasher.update(name),
-            }
-        }
-        hasher.finalize().into()
+        Turn { digest: hasher.finalize().into(), previous }
     }
 
     pub fn conversation(&self) -> Option<&Conversation> {
         match &self.job.input {
             Input::Chat(conversation) => Some(conversation),
             Input::Raw { .. } => None,
+        }
+    }
+}
+
+fn hash_message(hasher: &mut Sha256, message: &Message) {
+    hasher.update(format!("{:?}", message.content));
+    for image in &message.images {
+        match &image.source {
+            ImageSource::Bytes(bytes) => hasher.update(bytes),
+            ImageSource::Url(name) | ImageSource::File(name) => hasher.update(name),
         }
     }
 }

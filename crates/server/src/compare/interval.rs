@@ -17,10 +17,10 @@ impl Interval {
     /// The mean of scores from 0 to 1, with Wilson's interval. No such scores vary more than passes and failures do, so
     /// for those in between it is on the wide side.
     ///
-    /// Only `num_distinct` of them are news: a request that is asked again proves nothing more.
-    pub fn of_scores(scores: &[f64], num_distinct: usize) -> Option<Self> {
+    /// They prove as much as `num_independent` independent ones.
+    pub fn of_scores(scores: &[f64], num_independent: usize) -> Option<Self> {
         let (value, count) = (mean(scores)?, scores.len());
-        let pull = Z * Z / num_distinct as f64;
+        let pull = Z * Z / num_independent as f64;
         let centre = (value + pull / 2.0) / (1.0 + pull);
         let margin = (pull * value * (1.0 - value) + pull * pull / 4.0).sqrt() / (1.0 + pull);
         Some(Self {

@@ -10,6 +10,7 @@
 mod case;
 mod interval;
 mod report;
+mod sample;
 mod score;
 mod trial;
 

@@ -1,6 +1,6 @@
 //! Sums up a comparison. docs/compare.md describes each figure.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use pavio_api::Price;
 use pavio_ledger::Tokens;
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::Options;
 use super::interval::Interval;
+use super::sample::Conversations;
 use super::score::Scores;
 use super::trial::{Outcome, Pair};
 use crate::app::App;
@@ -74,11 +75,15 @@ impl Tally {
     ) -> Value {
         self.worst.retain(|Pair { about: (subjects, time), .. }| !call.is_erased(subjects, *time));
         let scores = || self.outcomes.iter().map(|outcome| &outcome.scores);
+        let conversations = Conversations::of(self.outcomes.iter().map(|outcome| outcome.turn));
         let measures = Vec::from_iter(MEASURES.into_iter().filter_map(|(name, label, score)| {
-            let scored =
-                self.outcomes.iter().filter_map(|outcome| Some((score(&outcome.scores)?, outcome.digest)));
-            let (scores, digests): (Vec<_>, HashSet<_>) = scored.unzip();
-            Some(Measured { name, label, interval: Interval::of_scores(&scores, digests.len())? })
+            let scored = self
+                .outcomes
+                .iter()
+                .filter_map(|outcome| Some((score(&outcome.scores)?, outcome.turn.digest)));
+            let (scores, digests): (Vec<_>, BTreeSet<_>) = scored.unzip();
+            let interval = Interval::of_scores(&scores, conversations.effective_size(&digests))?;
+            Some(Measured { name, label, interval })
         }));
         let (verdict, mut summary) = verdict(measures.first().map(|it| it.interval), options);
         if options.judge.is_none() && scores().any(|it| it.is_free_text() && it.same_words == Some(false)) {
@@ -162,7 +167,7 @@ fn verdict(agreement: Option<Interval>, options: &Options) -> (&'static str, Str
     let (name, opening, ending) = match fraction(goal) {
         goal if low >= goal => ("ready", "Ready", "which is above"),
         goal if high < goal => ("not_ready", "Not ready", "which is below"),
-        _ => ("undecided", "Undecided", "so it takes more requests to tell whether it reaches"),
+        _ => ("undecided", "Undecided", "so it takes more conversations to tell whether it reaches"),
     };
     let sentence = format!(
         "{opening}: {} agrees with {} on {} of {count} requests ({} to {}), {ending} the goal of {goal}%.",

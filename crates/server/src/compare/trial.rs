@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::case::{Answer, Case};
+use super::sample::Turn;
 use super::score::{Judgement, Scores};
 use crate::app::App;
 use crate::body::Body;
@@ -42,7 +43,7 @@ pub struct Trial<'a> {
 
 /// What became of one request.
 pub struct Outcome {
-    pub digest: [u8; 32],
+    pub turn: Turn,
     pub scores: Scores,
     /// The reference's and the candidate's.
     pub elapsed_ms: [Option<u64>; 2],
@@ -97,9 +98,9 @@ impl Trial<'_> {
             };
         let scoring = move |_: &_| {
             let scores = Scores::of(case.conversation(), &reference.transcript, &candidate.transcript);
-            Ok((scores, case.digest(), case, reference, candidate))
+            Ok((scores, case.turn(), case, reference, candidate))
         };
-        let (mut scores, digest, case, reference, candidate) =
+        let (mut scores, turn, case, reference, candidate) =
             self.app.text_workers.run_for(&self.lane(), scoring).await?;
         if let Some(judge) = self.judge.filter(|_| scores.is_free_text()) {
             scores.judged =
@@ -117,7 +118,7 @@ impl Trial<'_> {
             about: (case.subjects, case.time),
         });
         Ok(Some(Outcome {
-            digest,
+            turn,
             scores,
             elapsed_ms: [reference.elapsed_ms, candidate.elapsed_ms],
             tokens: [reference.tokens, candidate.tokens],
