@@ -69,9 +69,9 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
         }
         readings.push((delimiter, reading));
     }
-    let has_title = has_title(&readings);
+    let title = title(&readings);
     candidates.sort_by_key(|(is_first, offset, .., record)| {
-        (has_title && *is_first, *offset, std::cmp::Reverse(record.len()))
+        (title == Title::Present && *is_first, *offset, std::cmp::Reverse(record.len()))
     });
 
     let (mut first_fit, mut first_fault) = (None, None);
@@ -83,26 +83,45 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
             Err(fault) => _ = first_fault.get_or_insert(fault),
         }
     }
+    ensure!(
+        title != Title::Unclear || first_fit.is_none(),
+        "its first row may be a title or the header of a single column; delete it if it is a title, or else put \
+         quotes around the cells that hold a comma"
+    );
     first_fit.ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
 }
 
-/// Whether the first row is one cell above a regular table. `readings` are the first rows under each delimiter.
-fn has_title(readings: &[(u8, Vec<ByteRecord>)]) -> bool {
+/// Whether the first row is one cell above a regular table.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Title {
+    Absent,
+    Unclear,
+    Present,
+}
+
+/// `readings` are the first rows under each delimiter.
+fn title(readings: &[(u8, Vec<ByteRecord>)]) -> Title {
     let filled = |record: &ByteRecord| record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
     let heads_columns = |(_, rows): &(u8, Vec<ByteRecord>)| match rows.as_slice() {
         [first, second, ..] => filled(first) > 1 && first.len() == second.len(),
         _ => false,
     };
-    let tops_a_table = |(delimiter, rows): &(u8, Vec<ByteRecord>)| {
-        let [first, second, rest @ ..] = rows.as_slice() else { return false };
-        // The sentences of a single column may well have a comma each.
-        let may_be_prose = *delimiter == b',' && first.len() == 1;
+    let is_name = |cell: &[u8]| !cell.starts_with(b" ") && cell.iter().any(u8::is_ascii_alphabetic);
+    let under_delimiter = |(delimiter, rows): &(u8, Vec<ByteRecord>)| {
+        let [first, second, rest @ ..] = rows.as_slice() else { return Title::Absent };
         let is_one_cell = filled(first) == 1 && !first[0].is_empty();
         let is_regular =
             filled(second) > 1 && !rest.is_empty() && rest.iter().all(|row| row.len() == second.len());
-        is_one_cell && is_regular && !may_be_prose
+        // The sentences or amounts of a single column may well have a comma each.
+        let may_be_one_column = *delimiter == b',' && first.len() == 1;
+        match (is_one_cell && is_regular, may_be_one_column) {
+            (true, false) => Title::Present,
+            (true, true) if second.iter().all(is_name) => Title::Unclear,
+            _ => Title::Absent,
+        }
     };
-    !readings.iter().any(heads_columns) && readings.iter().any(tops_a_table)
+    let clearest = readings.iter().map(under_delimiter).max();
+    clearest.filter(|_| !readings.iter().any(heads_columns)).unwrap_or(Title::Absent)
 }
 
 /// A quote that is never closed would silently turn later rows into one cell: up to the end of the file, or up to
