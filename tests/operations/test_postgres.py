@@ -37,6 +37,7 @@ def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_dat
     said = shared.run("audit", "move").stderr
     assert f"moved {len(before[0].splitlines())} records" in said and urlsplit(url).password not in said
     assert [shared.run(*view).stdout for view in views] == before
+    assert not list((local.path / "ledger").glob("ledger.db*"))
     assert "was moved to postgres://127.0.0.1" in local.run("keys", "create", "late", status=1).stderr
 
     with serve(*flags, "--ledger", url, data_dir=local.path, api_key=key.secret) as server:
@@ -208,6 +209,14 @@ def test_a_server_outlives_the_loss_of_all_its_connections(pavio, serve, new_dat
 def test_a_setting_is_honoured_or_refused(check, new_database, settings, variables, said):
     url = f"{new_database().rpartition('/')[0]}/postgres?{settings}"
     assert said in check("list", "--ledger", url, command="keys", env=variables).stderr
+
+
+def test_a_database_that_is_not_on_loopback_must_have_tls_unless_the_url_waives_it(check, new_database):
+    # Linux leads this address to the test's own database, and it is no loopback address.
+    url = f"{new_database().rpartition('/')[0]}/postgres".replace("127.0.0.1", "0.0.0.0")
+    said = check("list", "--ledger", url, command="keys").stderr
+    assert "does not support TLS" in said and "sslmode=prefer" in said
+    assert "there is no ledger" in check("list", "--ledger", f"{url}?sslmode=prefer", command="keys").stderr
 
 
 def test_a_database_that_never_answers_is_given_up_on(check):

@@ -11,6 +11,11 @@ pub enum Error {
     #[error("cannot connect to {place}: {cause}; check --ledger, and that the database exists")]
     Unreachable { place: String, cause: String },
     #[error(
+        "cannot verify {place} over TLS: {cause}; add sslrootcert=FILE to the URL for a private authority, or \
+         sslmode=prefer on a network that you trust"
+    )]
+    Unverified { place: String, cause: String },
+    #[error(
         "this ledger's signing key is not in {}; copy it from the machine that first used the ledger, and name it \
          with --signing-key",
         .0.display()

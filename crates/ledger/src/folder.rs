@@ -45,6 +45,15 @@ impl Folder {
         Error::NoLedger(self.data_dir.display().to_string())
     }
 
+    /// With its write-ahead log, and the space that was reserved for it.
+    pub fn delete_database(&self) -> Result<(), Error> {
+        for name in ["ledger.db-wal", "ledger.db-shm", "ledger.db", "reserve"] {
+            let path = self.path.join(name);
+            if_found(fs::remove_file(&path)).map_err(Error::file(&path))?;
+        }
+        Ok(())
+    }
+
     /// Or a server that lacks `--ledger` would fork the chain.
     pub fn mark_moved(&self, place: &str) -> Result<(), Error> {
         let path = self.path.join(MOVED);

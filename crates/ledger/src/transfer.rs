@@ -40,8 +40,8 @@ const TABLES: [(&str, &str, &str); 14] = [
 ];
 
 impl Ledger {
-    /// Copies the SQLite ledger of `place`'s folder to its PostgreSQL database, and closes the file for good. It gives
-    /// the number of records. After a failure the file is still the ledger.
+    /// Copies the SQLite ledger of `place`'s folder to its PostgreSQL database, and deletes the file, which no
+    /// erasure would reach. It gives the number of records. Until the copy is verified, the file is still the ledger.
     pub async fn move_to_postgres(place: &Place) -> Result<i64, Error> {
         let source = Self::open_existing(&Place { postgres: None, ..place.clone() }).await?;
         // No other process opens it from here on, and none that has can write.
@@ -81,6 +81,7 @@ impl Ledger {
             )));
         }
         source.folder.mark_moved(&place.to_string())?;
+        source.folder.delete_database()?;
         target.close().await;
         Ok(head.seq)
     }

@@ -41,12 +41,7 @@ pub fn move_to_postgres(place: &Place) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let num_records = runtime.block_on(Ledger::move_to_postgres(place))?;
     note(&format!(
-        "moved {num_records} records to {place}, and verified them there; give --ledger from now on"
-    ));
-    let file = place.data_dir.join("ledger/ledger.db*");
-    note(&format!(
-        "no erasure reaches the old copy, so delete {} once the new one has a backup",
-        file.display()
+        "moved {num_records} records to {place}, verified them there and deleted the SQLite file; give --ledger from now on"
     ));
     Ok(())
 }

@@ -39,6 +39,17 @@ const BEGIN_MIGRATION: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
 const SURVEY: &str = "SELECT current_setting('server_encoding'), to_regclass('signer') IS NOT NULL,
     (SELECT source = 'client' FROM pg_settings WHERE name = 'extra_float_digits')";
 
+fn unreachable(url: &PostgresUrl, error: sqlx::Error) -> Error {
+    // sqlx reports a certificate that rustls refused as invalid data.
+    let is_about_tls = matches!(&error, sqlx::Error::Tls(_))
+        || matches!(&error, sqlx::Error::Io(error) if error.kind() == std::io::ErrorKind::InvalidData);
+    let (place, cause) = (url.to_string(), crate::error::cause(error));
+    if is_about_tls && url.verifies_unasked {
+        return Error::Unverified { place, cause };
+    }
+    Error::Unreachable { place, cause }
+}
+
 pub async fn open(
     url: &PostgresUrl,
     folder: &Folder,
@@ -46,9 +57,7 @@ pub async fn open(
 ) -> Result<(AnyPool, Option<SigningKey>), Error> {
     let without_sessions = url.without_sessions();
     let connecting = within(url.connect_timeout, without_sessions.connect());
-    let mut connection = connecting
-        .await
-        .map_err(|error| Error::Unreachable { place: url.to_string(), cause: crate::error::cause(error) })?;
+    let mut connection = connecting.await.map_err(|error| unreachable(url, error))?;
     let survey = answered(sqlx::raw_sql(SURVEY).fetch_one(&mut connection)).await?;
     let (encoding, exists, is_direct): (&str, bool, bool) =
         (survey.try_get(0)?, survey.try_get(1)?, survey.try_get(2)?);

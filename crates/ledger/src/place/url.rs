@@ -1,7 +1,9 @@
 //! A PostgreSQL URL. sqlx passes over a setting that it does not know, which could leave TLS optional. So each setting,
 //! and each of libpq's variables that protects a connection, is given its meaning in libpq here, or refused.
+//! Only the default differs: a database on another machine must prove its name over TLS.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -51,6 +53,8 @@ const VARIABLES: [(&str, &str); 11] = [
 pub struct PostgresUrl {
     pub(crate) options: AnyConnectOptions,
     pub(crate) connect_timeout: Duration,
+    /// Whether verified TLS is required only because that is the default.
+    pub(crate) verifies_unasked: bool,
     name: String,
 }
 
@@ -91,19 +95,28 @@ impl FromStr for PostgresUrl {
             let shown = if is_name { format!("`{name:.40}`") } else { "a setting".to_owned() };
             settings.read(name, value).map_err(|why| Error::Invalid(format!("{shown} in the URL {why}")))?;
         }
-        url.query_pairs_mut()
-            .clear()
-            .extend_pairs(&settings.passed_on)
-            .append_pair("sslmode", settings.ssl_mode()?);
-
+        url.query_pairs_mut().clear().extend_pairs(&settings.passed_on);
         let parts = PgConnectOptions::from_url(url).map_err(|_| malformed())?;
+        let verifies_unasked = settings.leaves_tls_open() && !is_on_this_machine(&parts);
+        let ssl_mode = if verifies_unasked { "verify-full" } else { settings.ssl_mode()? };
+        url.query_pairs_mut().append_pair("sslmode", ssl_mode);
+
         let database = parts.get_database().unwrap_or(parts.get_username());
         Ok(Self {
             name: format!("postgres://{}:{}/{database}", parts.get_host(), parts.get_port()),
             connect_timeout: settings.connect_timeout.unwrap_or(CONNECT_TIMEOUT),
+            verifies_unasked,
             options: options.disable_statement_logging(),
         })
     }
+}
+
+fn is_on_this_machine(options: &PgConnectOptions) -> bool {
+    let host = options.get_host();
+    let is_socket = options.get_socket().is_some() || host.starts_with('/');
+    let is_loopback =
+        host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    is_socket || is_loopback || host.eq_ignore_ascii_case("localhost")
 }
 
 impl PostgresUrl {
@@ -169,6 +182,10 @@ impl Settings {
 
     fn pass_on(&mut self, name: &str, value: &str) {
         self.passed_on.push((name.to_owned(), value.to_owned()));
+    }
+
+    fn leaves_tls_open(&self) -> bool {
+        self.ssl_mode.is_none() && self.wants_tls.is_none() && !self.has_system_authorities
     }
 
     fn ssl_mode(&self) -> Result<&'static str, Error> {
