@@ -60,12 +60,12 @@ class Bench:
         """Each step then gives one token, so that the kernels are measured and not the text."""
         return self.pavio(file, "--no-speculation")
 
-    def llama(self, file: str, seats: int, context: int, *flags: str) -> Start:
+    def llama(self, file: str, slots: int, context: int, *flags: str) -> Start:
         """It touches its whole cache, so it gets no more than the workload needs. It reads the file and does
         not map it, or the weights that it repacks would count twice as resident."""
         name = "llama-server-avx2" if self.is_avx2 else "llama.cpp/build/bin/llama-server"
         program, model = self.folder / name, self.folder / "gguf" / file
-        sizes = ["--threads", self.threads, "--parallel", seats, "--ctx-size", seats * context]
+        sizes = ["--threads", self.threads, "--parallel", slots, "--ctx-size", slots * context]
         return partial(serving, program, "--model", model, "--load-mode", "none", *sizes, *flags)
 
     def alternate(self, starts: list[Start], measure: Callable[[Server], Figures]) -> list[Figures]:
@@ -218,7 +218,7 @@ def speculation(bench: Bench) -> None:
         bench.row("1 agent, turns/s", *median_pair(bench.rounds, turn_rate(1)), None)
         bench.row("8 agents, turns/s", *median_pair(bench.rounds, turn_rate(8)), None)
     print(
-        "\nOf {num_generated_tokens} sampled tokens, {num_accepted_draft_tokens} were guessed.".format(
+        "\nOf {num_generated_tokens} sampled tokens, {num_accepted_draft_tokens} were accepted drafts.".format(
             **counts
         )
     )

@@ -35,7 +35,7 @@ pub struct Needle {
 
 impl Needle {
     pub fn new(text: &str) -> Result<Self, Error> {
-        let is_number = text.bytes().filter(u8::is_ascii_digit).count() >= MIN_NUMBER_DIGITS;
+        let is_number = is_number(text);
         let folded = fold(&without_secrets(text.trim()), is_number);
         if text.len() > MAX_BYTES || folded.chars().count() < MIN_CHARS {
             let message =
@@ -85,8 +85,11 @@ impl Needle {
 
 /// Two subjects with the same one are likely one person.
 pub(crate) fn spelling_of(subject: &str) -> String {
-    let is_number = subject.bytes().filter(u8::is_ascii_digit).count() >= MIN_NUMBER_DIGITS;
-    fold(subject, is_number).replace(' ', "")
+    fold(subject, is_number(subject)).replace(' ', "")
+}
+
+fn is_number(text: &str) -> bool {
+    text.bytes().filter(u8::is_ascii_digit).count() >= MIN_NUMBER_DIGITS
 }
 
 /// In lower case, without accents and with single spaces, or as a number with none of its punctuation.

@@ -19,6 +19,7 @@ use anyhow::Result;
 use pavio_agent::Decision;
 
 pub use self::batch::{DEFAULT_CONCURRENCY, DEFAULT_MAX_TOTAL_COST};
+pub use self::setup::CHANGING_TOOLS;
 use self::signals::{until_interrupted, until_terminated};
 use self::way_back::WayBack;
 use crate::config::Config;

@@ -27,7 +27,7 @@ fn agent_may_set(key: &str, value: &str) -> bool {
     let is_at_most = |default: Decimal| value.trim().parse().is_ok_and(|value: Decimal| value <= default);
     match key {
         "model" | "protocol" | "encoding" | "dry_run" | "no_tools" => true,
-        "tools" => !["write_file", "edit_file", "shell"].iter().any(|tool| value.contains(tool)),
+        "tools" => !crate::agent::CHANGING_TOOLS.iter().any(|tool| value.contains(tool)),
         "max_turns" => is_at_most(limits.max_turns.into()),
         "max_tokens" => is_at_most(limits.max_tokens.into()),
         "max_reply_tokens" => is_at_most(limits.max_reply_tokens.into()),

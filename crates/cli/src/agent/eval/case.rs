@@ -162,9 +162,7 @@ impl Case {
                 "`unchanged` names {name}, which its folder lacks"
             );
         }
-        let digest = String::from_iter(
-            Sha256::digest(value.to_string())[..8].iter().map(|byte| format!("{byte:02x}")),
-        );
+        let digest = hex::encode(&Sha256::digest(value.to_string())[..8]);
         Ok(Self { line, digest, ..case })
     }
 

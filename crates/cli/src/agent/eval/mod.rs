@@ -57,8 +57,7 @@ pub async fn run(args: Args, config: &Config) -> Result<ExitCode> {
     let budget = Budget::new(args.max_total_cost.unwrap_or(DEFAULT_MAX_TOTAL_COST));
     let requires_prices = args.max_total_cost.is_some() || setup.options.max_cost.is_some();
     let subject = Subject::new(setup.clone(), &args.flags, &budget, requires_prices).await?;
-    let changes_files =
-        subject.agent.tools().iter().any(|tool| ["write_file", "edit_file", "shell"].contains(&tool.name()));
+    let changes_files = subject.agent.tools().iter().any(|tool| super::CHANGING_TOOLS.contains(&tool.name()));
     if let Some(case) =
         cases.iter().find(|case| case.folder.is_none() && changes_files && !setup.options.dry_run)
     {
@@ -130,7 +129,7 @@ async fn score(subject: &Subject<'_>, cases: &[Case], args: &Args) -> Result<Rep
 
 fn baseline_path(args: &Args) -> Result<PathBuf> {
     let digest = Sha256::digest(args.file.canonicalize()?.as_os_str().as_encoded_bytes());
-    let name = String::from_iter(digest[..16].iter().map(|byte| format!("{byte:02x}")));
+    let name = hex::encode(&digest[..16]);
     Ok(args.flags.access.data_dir.path()?.join("evals").join(name + ".json"))
 }
 

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use self::options::DialectName;
 pub use self::options::{Options, amount};
+pub use self::tools::CHANGING_TOOLS;
 use self::tools::Declared;
 use super::{terminal, way_back};
 use crate::config::{Config, DataDir};

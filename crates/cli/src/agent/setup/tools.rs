@@ -12,6 +12,8 @@ use crate::output;
 
 const WRITING_TOOLS: [&str; 2] = ["write_file", "edit_file"];
 const SHELL: &str = "shell";
+/// The built-in tools that can change files.
+pub const CHANGING_TOOLS: [&str; 3] = [WRITING_TOOLS[0], WRITING_TOOLS[1], SHELL];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
