@@ -66,7 +66,7 @@ def test_no_record_log_or_metric_holds_a_secret(governed, shared, logging):
     assert shared.holds(public) and public in told
 
 
-def test_one_keys_large_responses_push_out_only_its_own(serve, fresh):
+def test_a_key_that_fills_its_storage_is_refused_and_loses_nothing(serve, fresh):
     quiet, loud = fresh.key(), fresh.key()
     with serve(
         *SCRIPTED, *SMALL, "--response-storage", "1MiB", data_dir=fresh.path, api_key=quiet.secret
@@ -77,16 +77,24 @@ def test_one_keys_large_responses_push_out_only_its_own(serve, fresh):
             "tool_choice": "none",
         }
 
-        def statuses(key, count):
-            ids = [ok(respond(server, key, **large))["id"] for _ in range(count)]
-            return lambda: [
-                server.http.get(f"/v1/responses/{it}", headers=key.headers).status_code for it in ids
-            ]
+        def post(path, **body):
+            return server.http.post(path, json=body, headers=loud.headers)
 
-        of_quiet, of_loud = statuses(quiet, 3), statuses(loud, 5)
-        assert (of_quiet(), of_loud()) == ([200, 200, 200], [404, 404, 200, 200, 200])
-        [warning] = [line for line in server.stderr().splitlines() if "--response-storage" in line]
-        assert loud.name in warning
+        conversation = ok(post("/v1/conversations"))["id"]
+        ids = [ok(respond(server, loud, **large))["id"] for _ in range(4)]
+        for refused in (
+            respond(server, loud),
+            respond(server, loud, conversation=conversation),
+            post("/v1/conversations"),
+            post(f"/v1/conversations/{conversation}/items", items=[{"role": "user", "content": "Olá"}]),
+        ):
+            assert refusal(refused) == (429, "insufficient_quota") and "--response-storage" in refused.text
+        for kept in ids:
+            ok(server.http.get(f"/v1/responses/{kept}", headers=loud.headers))
+        ok(respond(server, loud, store=False, previous_response_id=ids[0]))
+        ok(respond(server, quiet, **large))
+        ok(server.http.delete(f"/v1/responses/{ids[0]}", headers=loud.headers))
+        ok(respond(server, loud))
 
 
 def test_a_later_turn_copies_the_text_but_not_the_logprobs_and_long_integers_stay_exact(governed, shared):

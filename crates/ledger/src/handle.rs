@@ -11,7 +11,7 @@ use crate::spare::{Room, Spare};
 use crate::{Error, Place};
 
 /// In bytes, for each key.
-pub const DEFAULT_RESPONSE_STORAGE: u64 = 1 << 30;
+pub const DEFAULT_RESPONSE_STORAGE: u64 = 16 << 30;
 
 /// An open ledger. Clones share it.
 #[derive(Clone)]

@@ -25,25 +25,16 @@ pub struct Lookup<'a> {
     pub is_operator: bool,
 }
 
-/// Its key may hold `limit` bytes. Says whether that key lost older responses to make room.
-pub(crate) async fn insert(
-    connection: &mut Connection,
-    stored: &SealedResponse,
-    limit: u64,
-) -> Result<bool, Error> {
+pub(crate) async fn insert(connection: &mut Connection, stored: &SealedResponse) -> Result<(), Error> {
     let size = (stored.input.len() + stored.response.len()) as i64;
-    let (share, expires, has_dropped) = match stored {
-        SealedResponse { is_of_object: true, .. } => {
-            let share = shares::of_objects(&stored.key);
-            shares::add(connection, &share, size).await?;
-            (share, Some(i64::MAX), false)
-        }
-        SealedResponse { readable: Some(_), .. } => (stored.key.clone(), None, false),
-        _ => {
-            let has_dropped = shares::take(connection, &stored.key, size, limit).await?;
-            (stored.key.clone(), Some(now() + LIFETIME.as_millis() as i64), has_dropped)
-        }
+    let (share, expires) = match stored {
+        SealedResponse { is_of_object: true, .. } => (shares::of_objects(&stored.key), Some(i64::MAX)),
+        SealedResponse { readable: Some(_), .. } => (stored.key.clone(), None),
+        _ => (stored.key.clone(), Some(now() + LIFETIME.as_millis() as i64)),
     };
+    if expires.is_some() {
+        shares::add(connection, &share, size).await?;
+    }
     let (parent, place) = stored.parent.as_ref().map(|(parent, place)| (parent, *place)).unzip();
 
     let (input, response) = stored.readable.as_ref().map(|(input, response)| (input, response)).unzip();
@@ -74,7 +65,7 @@ pub(crate) async fn insert(
     .bind(&stored.input[..])
     .execute(&mut *connection)
     .await?;
-    Ok(has_dropped)
+    Ok(())
 }
 
 /// Empties the row that has this id, and the few that have it as their parent.

@@ -1,5 +1,4 @@
-//! Bounds what stored responses take, by age and by size. Each key has a share of its own, so none can push out
-//! another's.
+//! Counts the bytes that each key has stored. A key that has filled its share stores no more, and loses nothing.
 
 use sqlx::AssertSqlSafe;
 
@@ -11,45 +10,14 @@ pub(crate) fn of_objects(key: &str) -> String {
     format!("(files) {key}")
 }
 
-/// Counts `size` more bytes for a key, and gives all that it then holds.
-pub(crate) async fn add(connection: &mut Connection, key: &str, size: i64) -> Result<i64, Error> {
-    let upsert = sqlx::query_scalar(
+/// Counts `size` more bytes towards a share.
+pub(crate) async fn add(connection: &mut Connection, share: &str, size: i64) -> Result<(), Error> {
+    let upsert = sqlx::query(
         "INSERT INTO shares (key_name, size) VALUES ($1, $2)
-         ON CONFLICT (key_name) DO UPDATE SET size = shares.size + $2 RETURNING size",
+         ON CONFLICT (key_name) DO UPDATE SET size = shares.size + $2",
     );
-    Ok(upsert.bind(key).bind(size).fetch_all(connection).await?.pop().unwrap_or(size))
-}
-
-/// Counts a response that is about to be stored, and drops its key's oldest if they then pass `limit` bytes. Says
-/// whether they did.
-pub(crate) async fn take(
-    connection: &mut Connection,
-    key: &str,
-    size: i64,
-    limit: u64,
-) -> Result<bool, Error> {
-    let excess = add(connection, key, size).await? - i64::try_from(limit).unwrap_or(i64::MAX);
-    // A limit that was lowered is reached little by little, so that it holds up no request.
-    let mut wanted = excess.min(2 * size);
-    while wanted > 0 {
-        let select = sqlx::query_as(
-            "SELECT seq, size FROM sealed JOIN responses USING (id)
-             WHERE sealed.key_name = $1 AND expires IS NOT NULL ORDER BY expires, seq LIMIT 64",
-        );
-        let oldest: Vec<(i64, i64)> = select.bind(key).fetch_all(&mut *connection).await?;
-        if oldest.is_empty() {
-            break;
-        }
-        let mut seqs = Vec::new();
-        for (seq, size) in oldest {
-            if wanted > 0 {
-                seqs.push(seq);
-                wanted -= size;
-            }
-        }
-        discard(connection, &seqs).await?;
-    }
-    Ok(excess > 0)
+    upsert.bind(share).bind(size).execute(connection).await?;
+    Ok(())
 }
 
 /// Empties these rows of `responses`, and frees their shares. It needs the writers' lock.
@@ -75,15 +43,24 @@ pub(crate) async fn discard(connection: &mut Connection, seqs: &[i64]) -> Result
 }
 
 impl Ledger {
-    /// Sets the bytes that the responses of each key may take, when this process stores one.
+    /// Sets the bytes that each key's responses may take, and its files too.
     pub fn with_response_storage(mut self, limit: u64) -> Self {
         self.response_storage = limit;
         self
     }
 
+    /// In bytes. Conversations count, and what has a readable copy does not.
+    pub async fn room_for_responses(&self, key: &str) -> Result<u64, Error> {
+        self.room_in(key).await
+    }
+
     /// In bytes.
     pub async fn room_for_files(&self, key: &str) -> Result<u64, Error> {
-        let select = sqlx::query_scalar("SELECT size FROM shares WHERE key_name = $1").bind(of_objects(key));
+        self.room_in(&of_objects(key)).await
+    }
+
+    async fn room_in(&self, share: &str) -> Result<u64, Error> {
+        let select = sqlx::query_scalar("SELECT size FROM shares WHERE key_name = $1").bind(share);
         let taken: i64 = select.fetch_optional(&self.readers).await?.unwrap_or(0);
         Ok(self.response_storage.saturating_sub(taken as u64))
     }

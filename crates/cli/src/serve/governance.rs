@@ -48,7 +48,7 @@ pub struct Governance {
     /// Keep stored responses, conversations and files readable, unredacted and past 30 days, as full logging does [default: encrypted]
     #[arg(long)]
     store_responses: bool,
-    /// The space for each key's encrypted responses. A key that fills it loses its oldest
+    /// The space for each key's encrypted responses, and again for its files. A key that fills it can store no more
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_RESPONSE_STORAGE), value_parser = storage)]
     response_storage: ByteSize,
     /// Forget the adapters that were added, swapped and removed while serving, and serve the adapters that are given here

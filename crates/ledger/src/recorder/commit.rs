@@ -8,8 +8,8 @@ use crate::keys::spending;
 use crate::record::Details;
 use crate::usage::Totals;
 use crate::{
-    Change, Entry, Error, Quote, RequestRecord, SealedResponse, Tokens, batches, conversations, limits,
-    objects, responses, running,
+    Change, Entry, Error, Quote, RequestRecord, Tokens, batches, conversations, limits, objects, responses,
+    running,
 };
 
 /// One transaction, with what it must save before it ends.
@@ -17,10 +17,6 @@ pub struct Commit<'a> {
     pub connection: &'a mut Connection,
     pub chain: Chain,
     pub totals: Totals,
-    /// In bytes, for each key.
-    pub response_storage: u64,
-    /// A key that lost old responses to make room for a new one.
-    pub full_key: Option<String>,
 }
 
 impl Commit<'_> {
@@ -84,44 +80,37 @@ impl Commit<'_> {
     pub async fn apply(&mut self, change: &Change) -> Result<bool, Error> {
         let connection = &mut *self.connection;
         match change {
-            Change::Store(row) => self.store(row).await?,
+            Change::Store(row) => responses::insert(self.connection, row).await?,
             Change::Delete(id) => responses::delete(connection, id).await?,
             Change::Edit(edit) => {
                 if let Some(version) = conversations::take_edited(connection, edit).await? {
-                    self.store(&version).await?;
+                    responses::insert(self.connection, &version).await?;
                 }
             }
             Change::Begin(object) => {
                 objects::insert(connection, object).await?;
-                self.store(&object.head).await?;
+                responses::insert(self.connection, &object.head).await?;
             }
             Change::Complete { id, details, expires } => {
                 objects::complete(connection, id, details, *expires).await?
             }
             Change::Tie(tie) => {
                 if let Some(row) = objects::row_for(connection, tie).await? {
-                    self.store(&row).await?;
+                    responses::insert(self.connection, &row).await?;
                 }
             }
             Change::Withdraw(id) => objects::withdraw(connection, id).await?,
             Change::Queue(id, secret) => {
                 batches::insert(connection, id).await?;
-                self.store(secret).await?;
+                responses::insert(self.connection, secret).await?;
             }
             Change::Answer(result) => match batches::count(connection, result).await? {
-                true => self.store(&result.row).await?,
+                true => responses::insert(self.connection, &result.row).await?,
                 false => return Ok(false),
             },
             Change::Cancel(id) => batches::cancel(connection, id).await?,
             Change::End(id, ending) => batches::end(connection, id, *ending).await?,
         }
         Ok(true)
-    }
-
-    async fn store(&mut self, row: &SealedResponse) -> Result<(), Error> {
-        if responses::insert(self.connection, row, self.response_storage).await? {
-            self.full_key = Some(row.key.clone());
-        }
-        Ok(())
     }
 }

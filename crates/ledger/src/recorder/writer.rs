@@ -20,8 +20,6 @@ const MAX_GROUP: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(2);
 const STALLED: &str = "it is locked, or does not answer";
 const FULL: &str = "its disk is full";
-/// Between two warnings that stored responses were dropped.
-const WARNING_PERIOD: Duration = Duration::from_secs(3600);
 
 pub struct Writer {
     ledger: Ledger,
@@ -35,7 +33,6 @@ pub struct Writer {
     backlog: Backlog,
     failure: Arc<Mutex<Option<String>>>,
     last_failure: Option<Instant>,
-    last_warning: Option<Instant>,
 }
 
 impl Writer {
@@ -55,7 +52,6 @@ impl Writer {
             backlog: Backlog::default(),
             failure,
             last_failure: None,
-            last_warning: None,
         }
     }
 
@@ -142,13 +138,7 @@ impl Writer {
         has_backlog: bool,
     ) -> Result<(Vec<Answer>, i64), Error> {
         let start = Chain::read(connection).await?;
-        let mut commit = Commit {
-            connection,
-            chain: start,
-            totals: Totals::default(),
-            response_storage: self.ledger.response_storage,
-            full_key: None,
-        };
+        let mut commit = Commit { connection, chain: start, totals: Totals::default() };
         // Read under the lock, so that a later erasure finds these writes and an earlier one stops them, however
         // long the server was paused.
         let (mut notices, mut confirmed) = (Vec::new(), self.confirmed);
@@ -202,10 +192,7 @@ impl Writer {
             servers::leave(commit.connection, &self.presence).await?;
         }
 
-        let Commit { connection, chain, totals, full_key, .. } = commit;
-        if let Some(key) = full_key {
-            self.warn_of_loss(&key);
-        }
+        let Commit { connection, chain, totals } = commit;
         totals.save(connection).await?;
         if chain != start {
             chain.save(connection).await?;
@@ -242,15 +229,5 @@ impl Writer {
             _ => {}
         }
         *current = failure;
-    }
-
-    fn warn_of_loss(&mut self, key: &str) {
-        if self.last_warning.is_none_or(|time| time.elapsed() > WARNING_PERIOD) {
-            self.last_warning = Some(Instant::now());
-            tracing::warn!(
-                key,
-                "this key's stored responses fill --response-storage, so it loses its oldest early"
-            );
-        }
     }
 }

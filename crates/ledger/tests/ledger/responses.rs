@@ -1,4 +1,4 @@
-use pavio_ledger::{Erasure, Lookup, Recorder, Secret, Timestamp, without_secrets};
+use pavio_ledger::{Erasure, Lookup, Secret, Timestamp, without_secrets};
 
 use crate::{Fixture, response, storing};
 
@@ -84,34 +84,22 @@ async fn a_response_expires_after_30_days_unless_it_is_kept_readable() {
 }
 
 #[tokio::test]
-async fn a_key_that_fills_its_share_loses_its_own_oldest_and_no_others() {
-    let mut test = Fixture::new().await;
-    test.recorder.stop().await.unwrap();
-    // Each response takes a little over 2000 bytes, so ten fit.
+async fn a_key_that_fills_its_share_has_no_room_and_loses_nothing() {
+    let test = Fixture::new().await;
+    // Each response takes a little over 2000 bytes, so the eleventh fills the share.
     let (ledger, text) = (test.ledger.clone().with_response_storage(21_000), "x".repeat(1000));
-    test.recorder = Recorder::start(&ledger, "http://first").await.unwrap();
-    let store = async |key, numbers: std::ops::Range<usize>| {
-        let mut ids = Vec::new();
-        for number in numbers {
-            ids.push(test.store(key, number, &text, false).await);
-        }
-        ids
-    };
-    let newest = |count, of| Vec::from_iter((0..of).map(|index| index >= of - count));
-
-    let (full, loud) = (store("full", 0..10).await, store("loud", 10..40).await);
-    assert_eq!(test.held("full", &full).await, [true; 10]);
-    assert_eq!(test.held("loud", &loud).await, newest(10, 30));
+    let has_room = async |key| ledger.room_for_responses(key).await.unwrap() > 0;
+    let mut ids = Vec::new();
+    for number in 0..11 {
+        assert!(has_room("loud").await);
+        ids.push(test.store("loud", number, &text, false).await);
+    }
+    assert_eq!((has_room("loud").await, has_room("quiet").await), (false, true));
+    assert_eq!(test.held("loud", &ids).await, [true; 11]);
 
     // What is deleted or erased counts no more.
-    test.recorder.remove(vec![pavio_ledger::Change::Delete(public_id(39))]).await.unwrap();
-    store("loud", 40..41).await;
-    assert_eq!(test.held("loud", &loud[19..21]).await, [false, true]);
-    assert_eq!(test.erase(Erasure::Before(Timestamp::now())).await.counts.stored_responses, 20);
-    let again = store("loud", 50..60).await;
-    assert_eq!(test.held("loud", &again).await, [true; 10]);
-
-    // One that is larger than the whole share is still there for the next turn.
-    let large = test.store("loud", 60, &text.repeat(11), false).await;
-    assert_eq!(test.held("loud", &[&again[..], &[large]].concat()).await, newest(1, 11));
+    test.recorder.remove(vec![pavio_ledger::Change::Delete(public_id(10))]).await.unwrap();
+    assert!(has_room("loud").await);
+    assert_eq!(test.erase(Erasure::Before(Timestamp::now())).await.counts.stored_responses, 10);
+    assert_eq!(ledger.room_for_responses("loud").await.unwrap(), 21_000);
 }

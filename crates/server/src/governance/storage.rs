@@ -53,6 +53,18 @@ impl Call {
         self.0.app.governance.policy.store_responses || self.0.log_content() == LogContent::Full
     }
 
+    /// Refuses a request that would store a response or a conversation's items, once its key's storage is full.
+    pub async fn check_room_to_store(&self) -> Result<(), ApiError> {
+        if self.stores_readable() || self.0.app.governance.ledger.room_for_responses(self.scope()).await? > 0
+        {
+            return Ok(());
+        }
+        Err(ApiError::insufficient_quota(
+            "this key's stored responses fill its storage; set `store` to false, delete some, or ask the operator to \
+             raise --response-storage",
+        ))
+    }
+
     pub async fn stored_response(&self, lookup: Lookup<'_>) -> Result<Option<StoredResponse>, ApiError> {
         if !lookup.id.starts_with("resp_") {
             return Ok(None);

@@ -116,6 +116,7 @@ fn take_item(items: Vec<Value>, id: &str) -> Result<Value, ApiError> {
 }
 
 async fn create(State(app): State<Arc<App>>, call: Call, body: Body) -> Result<Response, ApiError> {
+    call.check_room_to_store().await?;
     let scope = call.scope().to_owned();
     let store = move |_: &_| {
         let (id, secret) = (new_id("conv_"), Secret::random());
@@ -178,6 +179,7 @@ async fn add_items(
     InPath(id): InPath<String>,
     body: Body,
 ) -> Result<Response, ApiError> {
+    call.check_room_to_store().await?;
     let files = files_named_in(body.get("items").ok_or_else(|| ApiError::missing("items"))?);
     let conversation = Conversation::find(&app, &call, id).await?;
     call.tie_to_subjects(&files).await?;

@@ -48,7 +48,12 @@ impl Dialect for Responses {
         body: Body,
     ) -> Result<(Order, Options), ApiError> {
         let store = ResponseStore::fetch(app, call, sender, &body).await?;
-        app.text_workers.run_for(call.scope(), move |_| request::read(&store, &body)).await
+        let (order, options) =
+            app.text_workers.run_for(call.scope(), move |_| request::read(&store, &body)).await?;
+        if matches!(sender, Sender::Client) && options.input_to_store.is_some() {
+            call.check_room_to_store().await?;
+        }
+        Ok((order, options))
     }
 
     fn rename_param(options: &Options, error: ApiError) -> ApiError {

@@ -30,12 +30,15 @@ impl Keeper {
     pub async fn detach(app: &Arc<App>, call: &Call, mut body: Body) -> Result<(Body, Self), ApiError> {
         body.refuse(&[("background", "keep the request open, or stream it")])?;
         let store = ResponseStore::fetch(app, call, Sender::Client, &body).await?;
+        let is_stored = body.get("store") != Some(&json!(false));
+        if is_stored {
+            call.check_room_to_store().await?;
+        }
         let (own_app, own_call) = (app.clone(), call.clone());
         let work = move |_: &_| {
             let mut items = request::earlier_items(&store, &body)?;
             let (new_items, turn) = request::new_items(&store, &body, &items)?;
-            let (has_history, is_stored) =
-                (store::builds_on_stored(&body)?, body.get("store") != Some(&json!(false)));
+            let has_history = store::builds_on_stored(&body)?;
             items.extend(new_items);
             let text = input::text_within_limits(items.iter())?;
             let memory = own_app.memory.kept.take_now(own_call.scope(), 2 * text.len())?;

@@ -217,6 +217,6 @@ pub fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
 pub fn not_found(id: &str) -> String {
     format!(
         "`{id:.100}` was not found: it is not the whole id, was made with `store` false or by another key, is past its \
-         30 days, or was deleted, erased or dropped to make room for this key's newer ones"
+         30 days, or was deleted or erased"
     )
 }
