@@ -217,11 +217,8 @@ def speculation(bench: Bench) -> None:
         counts = on.get("/health")
         bench.row("1 agent, turns/s", *median_pair(bench.rounds, turn_rate(1)), None)
         bench.row("8 agents, turns/s", *median_pair(bench.rounds, turn_rate(8)), None)
-    print(
-        "\nOf {num_generated_tokens} sampled tokens, {num_accepted_draft_tokens} were accepted drafts.".format(
-            **counts
-        )
-    )
+    generated, accepted = counts["num_generated_tokens"], counts["num_accepted_draft_tokens"]
+    print(f"\nOf {generated} sampled tokens, {accepted} were accepted drafts.")
 
 
 def growth(bench: Bench) -> None:
