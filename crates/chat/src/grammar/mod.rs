@@ -23,6 +23,7 @@ mod marked;
 mod matcher;
 mod parts;
 mod schema;
+mod signatures;
 mod tagged;
 mod text;
 mod trie;

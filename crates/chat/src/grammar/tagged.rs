@@ -1,15 +1,15 @@
 //! Arguments written one to a tag, as in Qwen's XML form. A string is bare there, so the schema decides whether
 //! `5` is a number, and the grammar and the parser must decide alike.
 
-use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
 use super::lark::{Lark, Spacing};
 use super::literal;
-use super::parts::{has_only, properties, resolve, standalone};
+use super::parts::{has_only, resolve, standalone};
 use super::schema::COMBINATORS;
+use super::signatures::{Parameter, Signature, signatures};
 use super::text::terminal;
 use crate::Tool;
 use crate::format::Tags;
@@ -21,7 +21,7 @@ pub(crate) const NULLS: [&str; 2] = ["null", "None"];
 pub(crate) const PYTHON_WORDS: [(&str, &str, &str); 3] =
     [("True", "true", "boolean"), ("False", "false", "boolean"), ("None", "null", "null")];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ValueKind {
     /// A bare string.
     Text,
@@ -50,47 +50,18 @@ pub(super) fn unenforceable(root: &Value) -> Option<&'static str> {
 
 /// The kind of each declared property. Any other is text.
 pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
-    let kind = |schema: &Value| match strings(schema, root) {
-        Some(Strings { nullable: true, .. }) => ValueKind::TextOrNull,
-        Some(_) => ValueKind::Text,
-        None => ValueKind::Json,
-    };
-    parameters(root).into_iter().map(|(key, schema, _)| (key.to_owned(), kind(&schema))).collect()
-}
-
-/// Each key that a call may have, its schema, and whether it is required. Where the top of the schema combines several
-/// objects, a call may have the keys of any of them, each with a value that one of them allows.
-fn parameters(root: &Value) -> Vec<(&str, Cow<'_, Value>, bool)> {
-    let object = resolve(root, root);
-    let parts = |keyword: &str| object[keyword].as_array().into_iter().flatten().map(|it| resolve(it, root));
-    let (mut keys, mut found) = (Vec::new(), HashMap::<_, (Vec<&Value>, bool)>::new());
-    let binding = [object].into_iter().chain(parts("allOf")).map(|part| (part, true));
-    let options = parts("anyOf").chain(parts("oneOf")).map(|part| (part, false));
-    for (part, is_binding) in binding.chain(options) {
-        for (key, schema, is_required) in properties(part) {
-            let (schemas, is_always_required) = found.entry(key).or_insert_with(|| {
-                keys.push(key);
-                Default::default()
-            });
-            let is_settled = object["properties"].get(key).is_some() && !schemas.is_empty();
-            if *schema != true && !is_settled && !schemas.contains(&schema) {
-                schemas.push(schema);
-            }
-            *is_always_required |= is_required && is_binding;
-        }
+    let mut kinds = HashMap::new();
+    for parameter in signatures(root).iter().flat_map(|signature| &signature.parameters) {
+        let own = match strings_of(parameter, root) {
+            Some(Strings { nullable: true, .. }) => ValueKind::TextOrNull,
+            Some(_) => ValueKind::Text,
+            None => ValueKind::Json,
+        };
+        // The parser does not know which signature a call has, so all spell a key's value in the widest way.
+        let kind = kinds.entry(parameter.key.to_owned()).or_insert(own);
+        *kind = own.max(*kind);
     }
-    keys.into_iter().map(|key| (key, any_of(&found[key].0, root), found[key].1)).collect()
-}
-
-/// Choices among strings become one `enum`, so that they are written bare.
-fn any_of<'a>(schemas: &[&'a Value], root: &'a Value) -> Cow<'a, Value> {
-    let choices = |schema: &&'a Value| strings(schema, root).filter(|it| !it.nullable)?.choices;
-    match (schemas, schemas.iter().map(choices).collect::<Option<Vec<_>>>()) {
-        ([], _) => Cow::Owned(true.into()),
-        ([only], _) => Cow::Borrowed(only),
-        (_, Some(choices)) => Cow::Owned(json!({"enum": choices.concat()})),
-        (_, None) => Cow::Owned(json!({"anyOf": schemas})),
-    }
+    kinds
 }
 
 /// Writes the rule `name`, and those that it uses.
@@ -110,34 +81,53 @@ pub(super) fn write(
             lark.given(&format!("{name}_text[lazy]: ({} & ~{closed}) {end}", terminal(pattern)))?
         }
     }
-    let mut sequence = Vec::new();
-    let parameters = parameters(root);
-    for (index, (key, schema, is_required)) in parameters.iter().enumerate() {
-        let value_name = format!("{name}_{index}");
-        let value = match strings(schema, root) {
-            Some(Strings { choices: None, .. }) => format!("{name}_text"),
-            Some(Strings { choices: Some(choices), nullable }) => {
-                let choices = choices.into_iter().chain(NULLS.into_iter().filter(|_| nullable));
-                let choices: Vec<_> =
-                    choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
-                lark.rule(&value_name, &choices.join(" | "))?;
-                value_name
-            }
-            None => {
-                lark.json(&value_name, &standalone(schema, root), tool.strict, Spacing::OneLine)?;
-                let words = PYTHON_WORDS.iter().filter(|(_, word, kind)| allows(schema, root, word, kind));
-                let spellings = [value_name].into_iter().chain(words.map(|(python, ..)| literal(python)));
-                format!("({}) {end}", Vec::from_iter(spellings).join(" | "))
-            }
-        };
-        let tag = literal(&[tags.before_key, key, tags.after_key].concat());
-        sequence.push(format!("({tag} {value}){}", if *is_required { "" } else { "?" }));
+    let (kinds, mut alternatives, mut num_values) = (kinds(root), Vec::new(), 0);
+    for Signature { parameters, is_open } in signatures(root) {
+        let mut sequence = Vec::new();
+        for parameter in &parameters {
+            let value_name = format!("{name}_{num_values}");
+            num_values += 1;
+            let value = match strings_of(parameter, root).filter(|_| kinds[parameter.key] != ValueKind::Json)
+            {
+                Some(Strings { choices: None, .. }) => format!("{name}_text"),
+                Some(Strings { choices: Some(choices), nullable }) => {
+                    let choices = choices.into_iter().chain(NULLS.into_iter().filter(|_| nullable));
+                    let choices: Vec<_> =
+                        choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
+                    lark.rule(&value_name, &choices.join(" | "))?;
+                    value_name
+                }
+                None => format!("({}) {end}", write_json(lark, value_name, parameter, root, tool)?),
+            };
+            let tag = literal(&[tags.before_key, parameter.key, tags.after_key].concat());
+            sequence.push(format!("({tag} {value}){}", if parameter.is_required { "" } else { "?" }));
+        }
+        if parameters.is_empty() && is_open {
+            let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
+            sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
+        }
+        alternatives.push(format!("\"\" {}", sequence.join(" ")));
     }
-    if parameters.is_empty() && resolve(root, root)["additionalProperties"] != false {
-        let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
-        sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
-    }
-    lark.rule(name, &format!("\"\" {}", sequence.join(" ")))
+    lark.rule(name, &alternatives.join(" | "))
+}
+
+/// Writes the rule `name`, and gives it with the words that Python has for its values.
+fn write_json(
+    lark: &mut Lark,
+    name: String,
+    parameter: &Parameter,
+    root: &Value,
+    tool: &Tool,
+) -> Result<String, String> {
+    let schema = match parameter.schemas[..] {
+        [] => &json!({}),
+        [only] => only,
+        ref several => &json!({"allOf": several}),
+    };
+    lark.json(&name, &standalone(schema, root), tool.strict, Spacing::OneLine)?;
+    let words = PYTHON_WORDS.iter().filter(|(_, word, kind)| allows(schema, root, word, kind));
+    let spellings = [name].into_iter().chain(words.map(|(python, ..)| literal(python)));
+    Ok(Vec::from_iter(spellings).join(" | "))
 }
 
 /// Whether a schema, or one of its alternatives, plainly allows the JSON `word` of type `kind`.
@@ -154,6 +144,24 @@ fn allows(schema: &Value, root: &Value, word: &str, kind: &str) -> bool {
     };
     let alternatives = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]));
     plainly(schema) || alternatives.is_some_and(|all| all.iter().any(|it| plainly(resolve(it, root))))
+}
+
+/// The strings that all of a parameter's schemas allow.
+fn strings_of<'a>(parameter: &Parameter<'a>, root: &'a Value) -> Option<Strings<'a>> {
+    let mut all = parameter.schemas.iter().map(|schema| strings(schema, root));
+    let first = all.next().unwrap_or(Some(Strings { choices: None, nullable: false }))?;
+    all.try_fold(first, |common, next| {
+        let next = next?;
+        let choices = match (common.choices, next.choices) {
+            (Some(common), Some(next)) => {
+                let next = HashSet::<_>::from_iter(next);
+                let shared = Vec::from_iter(common.into_iter().filter(|choice| next.contains(choice)));
+                Some(Some(shared).filter(|shared| !shared.is_empty())?)
+            }
+            (common, next) => common.or(next),
+        };
+        Some(Strings { choices, nullable: common.nullable && next.nullable })
+    })
 }
 
 fn strings<'a>(schema: &'a Value, root: &'a Value) -> Option<Strings<'a>> {

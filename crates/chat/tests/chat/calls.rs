@@ -429,19 +429,55 @@ fn tagged_values_may_be_spelt_as_python_prints_them_where_the_schema_allows() {
 }
 
 #[test]
-fn a_tagged_call_keeps_the_types_of_a_union_of_objects() {
-    let refund = json!({"properties": {"action": {"const": "refund"}, "amount": {"type": "number"}}});
-    let cancel = json!({"properties": {"action": {"const": "cancel"}, "order": {"type": "string"}}});
-    for keyword in ["anyOf", "oneOf"] {
-        let schema = json!({keyword: [refund, {"$ref": "#/$defs/cancel"}], "$defs": {"cancel": cancel}});
+fn a_tagged_call_fits_one_of_the_objects_that_its_schema_combines() {
+    let object = |properties: Value| json!({"required": Vec::from_iter(properties.as_object().unwrap().keys()), "properties": properties});
+    let (text, number) = (json!({"type": "string"}), json!({"type": "number"}));
+    let refund = object(json!({"action": {"const": "refund"}, "amount": number}));
+    let cancel = object(json!({"order": text, "action": {"const": "cancel"}}));
+    let track = object(json!({"action": {"const": "track"}, "order": {"type": ["string", "null"]}}));
+    let amount_or_reason =
+        json!({"anyOf": [object(json!({"amount": number})), object(json!({"reason": text}))]});
+    let cases = [
+        (
+            json!({"oneOf": [refund, {"anyOf": [{"$ref": "#/$defs/cancel"}, track]}], "$defs": {"cancel": cancel}}),
+            json!([
+                {"action": "refund", "amount": 5}, {"order": "5", "action": "cancel"},
+                {"action": "track", "order": "A-17"}, {"action": "track", "order": null},
+            ]),
+            json!([{}, {"action": "delete"}, {"action": "refund", "order": "5"}, {"order": "5"}]),
+        ),
+        (
+            json!({"allOf": [object(json!({"id": number})), amount_or_reason]}),
+            json!([{"id": 7, "amount": 5}, {"id": 7, "reason": "5"}]),
+            json!([{"id": 7}, {"amount": 5}]),
+        ),
+        (
+            json!({"allOf": [object(json!({"n": number, "s": text})), object(json!({"n": {"maximum": 10}, "s": {"enum": ["a"]}}))]}),
+            json!([{"n": 10, "s": "a"}]),
+            json!([{"n": 500, "s": "a"}, {"n": 1, "s": "b"}]),
+        ),
+        (
+            json!({"properties": {"a": number, "b": text}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+            json!([{"a": 1}, {"b": "1"}, {"a": 1, "b": "x"}]),
+            json!([{}]),
+        ),
+        (
+            json!({"properties": {"a": number}, "anyOf": [{"required": ["a"]}, {"$ref": "#"}]}),
+            json!([{"a": 1}]),
+            json!([]),
+        ),
+    ];
+    for (schema, valid, invalid) in cases {
         let request = Conversation { tools: vec![tool("f", schema)], ..ask("Hi") };
-        let call = |arguments: Value| {
-            let reply = write(model("tagged"), &request, &written(ToolFormat::QwenXml, &[("f", arguments)]));
-            reply.ok().map(|reply| reply.json_calls()[0].1.clone())
+        let call = |arguments: &Value| {
+            let text = written(ToolFormat::QwenXml, &[("f", arguments.clone())]);
+            write(model("tagged"), &request, &text).ok().map(|reply| reply.json_calls()[0].1.clone())
         };
-        for valid in [json!({"action": "refund", "amount": 5}), json!({"action": "cancel", "order": "5"})] {
-            assert_eq!(call(valid.clone()), Some(valid));
+        for arguments in valid.as_array().unwrap() {
+            assert_eq!(call(arguments).as_ref(), Some(arguments));
         }
-        assert_eq!(call(json!({"action": "delete"})), None);
+        for arguments in invalid.as_array().unwrap() {
+            assert_eq!(call(arguments), None);
+        }
     }
 }
