@@ -32,6 +32,8 @@ pub struct Case {
     /// A record's id, or a place in the file.
     pub label: String,
     pub is_recorded: bool,
+    /// 0 for a record.
+    line: usize,
     pub subjects: Subjects,
     pub time: Timestamp,
     /// Whether an upstream may be its judge.
@@ -55,6 +57,7 @@ impl Case {
         Ok(Self {
             label: record.id.clone(),
             is_recorded: true,
+            line: 0,
             subjects: record.subjects()?,
             time: record.time,
             may_leave,
@@ -64,24 +67,19 @@ impl Case {
     }
 
     pub fn turn(&self) -> Turn {
-        let (mut hasher, mut previous) = (Sha256::new(), None);
-        match &self.job.input {
-            Input::Chat(chat) => {
-                let mut role_before = None;
-                for message in &chat.messages {
-                    if message.role == Role::Assistant && role_before != Some(Role::Assistant) {
-                        previous = Some(hasher.clone().finalize().into());
-                    }
-                    hash_message(&mut hasher, message);
-                    role_before = Some(message.role);
-                }
-            }
-            Input::Raw { prompts, .. } => prompts.iter().for_each(|prompt| match prompt {
-                Prompt::Text(text) => hasher.update(text),
-                Prompt::Tokens(tokens) => hasher.update(format!("{tokens:?}")),
-            }),
+        let parts = match &self.job.input {
+            Input::Chat(chat) => Vec::from_iter(chat.messages.iter().map(digest_of_message)),
+            Input::Raw { prompts, .. } => Vec::from_iter(prompts.iter().map(digest_of_prompt)),
+        };
+        let messages = self.conversation().map_or(&[][..], |chat| &chat.messages);
+        let is_answered =
+            |pair: &[Message]| pair[0].role != Role::Assistant && pair[1].role == Role::Assistant;
+        Turn {
+            digest: Sha256::digest(parts.as_flattened()).into(),
+            question: parts.last().copied().unwrap_or_default(),
+            previous_question: messages.windows(2).rposition(is_answered).map(|index| parts[index]),
+            order: (self.time, self.line, parts.len()),
         }
-        Turn { digest: hasher.finalize().into(), previous }
     }
 
     pub fn conversation(&self) -> Option<&Conversation> {
@@ -92,13 +90,21 @@ impl Case {
     }
 }
 
-fn hash_message(hasher: &mut Sha256, message: &Message) {
-    hasher.update(format!("{:?}", message.content));
+fn digest_of_message(message: &Message) -> [u8; 32] {
+    let mut hasher = Sha256::new_with_prefix(&message.content);
     for image in &message.images {
         match &image.source {
             ImageSource::Bytes(bytes) => hasher.update(bytes),
             ImageSource::Url(name) | ImageSource::File(name) => hasher.update(name),
         }
+    }
+    hasher.finalize().into()
+}
+
+fn digest_of_prompt(prompt: &Prompt) -> [u8; 32] {
+    match prompt {
+        Prompt::Text(text) => Sha256::digest(text).into(),
+        Prompt::Tokens(tokens) => Sha256::digest(format!("{tokens:?}")).into(),
     }
 }
 
@@ -209,6 +215,7 @@ impl Line {
             Case {
                 label: format!("line {}, turn {turn}", self.number),
                 is_recorded: false,
+                line: self.number,
                 subjects: self.subjects.clone(),
                 time,
                 may_leave: !self.marks.local_only,

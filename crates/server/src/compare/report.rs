@@ -1,7 +1,5 @@
 //! Sums up a comparison. docs/compare.md describes each figure.
 
-use std::collections::BTreeSet;
-
 use pavio_api::Price;
 use pavio_ledger::Tokens;
 use serde::Serialize;
@@ -75,13 +73,13 @@ impl Tally {
     ) -> Value {
         self.worst.retain(|Pair { about: (subjects, time), .. }| !call.is_erased(subjects, *time));
         let scores = || self.outcomes.iter().map(|outcome| &outcome.scores);
-        let conversations = Conversations::of(self.outcomes.iter().map(|outcome| outcome.turn));
+        let conversations = Conversations::of(self.outcomes.iter().map(|outcome| &outcome.turn));
         let measures = Vec::from_iter(MEASURES.into_iter().filter_map(|(name, label, score)| {
             let scored = self
                 .outcomes
                 .iter()
                 .filter_map(|outcome| Some((score(&outcome.scores)?, outcome.turn.digest)));
-            let (scores, digests): (Vec<_>, BTreeSet<_>) = scored.unzip();
+            let (scores, digests): (Vec<_>, Vec<_>) = scored.unzip();
             let interval = Interval::of_scores(&scores, conversations.effective_size(&digests))?;
             Some(Measured { name, label, interval })
         }));

@@ -1,45 +1,52 @@
 //! How much a comparison's requests prove. A request that is asked again proves nothing more, and the turns of one
 //! conversation tend to go the same way.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
+
+use pavio_ledger::Timestamp;
 
 pub type Digest = [u8; 32];
 
-/// Identifies a request by what it asks.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// Turns are linked by single messages, because a client may trim the history or rewrite the system prompt.
 pub struct Turn {
+    /// The same for requests that ask the same.
     pub digest: Digest,
-    /// That of the request before it in its conversation.
-    pub previous: Option<Digest>,
+    /// Of its last message.
+    pub question: Digest,
+    /// Of the message that its latest answer followed.
+    pub previous_question: Option<Digest>,
+    /// Its time, its line in a file and its number of messages. A later turn has the greater.
+    pub order: (Timestamp, usize, usize),
 }
 
 /// The conversation of each request, by the digest of its first turn.
 pub struct Conversations(HashMap<Digest, Digest>);
 
 impl Conversations {
-    /// Where several requests continue the same one, as after a common greeting, each other one starts its own.
-    pub fn of(turns: impl Iterator<Item = Turn>) -> Self {
-        let turns = BTreeSet::from_iter(turns);
-        let mut starts = BTreeSet::from_iter(turns.iter().map(|turn| turn.digest));
-        let links = turns.iter().filter_map(|turn| Some((turn.previous?, turn.digest)));
-        let next: HashMap<_, _> = links.filter(|(previous, _)| starts.contains(previous)).collect();
-        for continuation in next.values() {
-            starts.remove(continuation);
+    /// Only one request continues another, so conversations that open with the same greeting stay apart.
+    pub fn of<'a>(turns: impl Iterator<Item = &'a Turn>) -> Self {
+        let mut turns = Vec::from_iter(turns);
+        turns.sort_by_key(|turn| (turn.order, turn.digest));
+        let (mut conversations, mut ending_in) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        for turn in turns {
+            conversations.entry(turn.digest).or_insert_with(|| {
+                let continued = turn.previous_question.and_then(|it| ending_in.get_mut(&it)?.pop());
+                let conversation = continued.unwrap_or(turn.digest);
+                ending_in.entry(turn.question).or_default().push(conversation);
+                conversation
+            });
         }
-        let members = |start: Digest| {
-            std::iter::successors(Some(start), |digest| next.get(digest).copied()).map(move |it| (it, start))
-        };
-        Self(starts.into_iter().flat_map(members).collect())
+        Self(conversations)
     }
 
-    /// The number of independent requests that these are worth, if a conversation's turns all go the same way. That is
-    /// Kish's effective sample size, with each conversation weighted by its distinct turns.
-    pub fn effective_size(&self, requests: &BTreeSet<Digest>) -> usize {
-        let mut lengths = HashMap::<_, usize>::new();
+    /// The number of independent requests that these are worth, if all of one conversation go the same way. That is
+    /// Kish's effective sample size, with each conversation weighted by its requests.
+    pub fn effective_size(&self, requests: &[Digest]) -> usize {
+        let mut weights = HashMap::<_, usize>::new();
         for digest in requests {
-            *lengths.entry(self.0[digest]).or_default() += 1;
+            *weights.entry(self.0[digest]).or_default() += 1;
         }
-        let squares: usize = lengths.values().map(|length| length * length).sum();
+        let squares: usize = weights.values().map(|weight| weight * weight).sum();
         requests.len().pow(2).checked_div(squares).unwrap_or(0)
     }
 }
@@ -48,26 +55,36 @@ impl Conversations {
 mod tests {
     use super::*;
 
-    /// Each turn is a number, and that of the turn before it or 0.
-    fn size(turns: &[(u8, u8)]) -> usize {
-        let turn =
-            |&(own, previous)| Turn { digest: [own; 32], previous: (previous > 0).then_some([previous; 32]) };
-        let requests = turns.iter().map(|it| turn(it).digest).collect();
-        Conversations::of(turns.iter().map(turn)).effective_size(&requests)
+    /// Each request is its questions, a letter each.
+    fn size(requests: &str) -> usize {
+        let digest = |text: &[u8]| std::array::from_fn(|index| text.get(index).copied().unwrap_or(0));
+        let turn = |(line, asked): (usize, &[u8])| Turn {
+            digest: digest(asked),
+            question: digest(&asked[asked.len() - 1..]),
+            previous_question: asked.iter().rev().nth(1).map(|letter| digest(&[*letter])),
+            order: (Timestamp::UNIX_EPOCH, line, asked.len()),
+        };
+        let turns = Vec::from_iter(requests.split(' ').map(str::as_bytes).enumerate().map(turn));
+        Conversations::of(turns.iter().rev())
+            .effective_size(&Vec::from_iter(turns.iter().map(|it| it.digest)))
     }
 
     #[test]
-    fn a_conversation_counts_once_and_a_long_one_outweighs_short_ones() {
-        assert_eq!(size(&[(1, 0), (2, 0), (3, 0), (3, 0)]), 3);
-        assert_eq!(size(&[(3, 2), (1, 0), (2, 1), (4, 0), (5, 4), (6, 5)]), 2);
+    fn a_conversation_counts_once_even_when_its_history_is_trimmed() {
+        assert_eq!(size("a b c"), 3);
+        assert_eq!(size("a x ab xy abc xyz"), 2);
+        assert_eq!(size("a ab bc cd de"), 1);
+    }
+
+    #[test]
+    fn one_that_has_most_of_the_requests_decides() {
         // 8² / (6² + 1 + 1)
-        assert_eq!(size(&[(1, 0), (2, 1), (3, 2), (4, 3), (5, 4), (6, 5), (7, 0), (8, 0)]), 1);
+        assert_eq!(size("a a a a a a b c"), 1);
     }
 
     #[test]
     fn conversations_that_open_alike_stay_apart() {
         // 6² / (2² + 4)
-        assert_eq!(size(&[(1, 0), (2, 1), (3, 1), (4, 1), (5, 1), (6, 1)]), 4);
-        assert_eq!(size(&[(2, 1), (3, 1), (4, 1)]), 3);
+        assert_eq!(size("a ab ac ad ae af"), 4);
     }
 }
