@@ -148,8 +148,8 @@ def test_a_parked_item_is_approved_and_then_collected(agent, model):
         ),
         ("a.csv", "Feedback, December\nid;text\n1;Good, thanks\n", "Sort.", ["Sort.\n\nGood, thanks"]),
         ("a.csv", "Feedback;\nid;text\n1;Good\n", "Sort.", ["Sort.\n\nGood"]),
-        ("a.csv", "text\na, b\nc, d\n", "Sort.", ["Sort.\n\na, b", "Sort.\n\nc, d"]),
-        ("a.csv", "price\n1,50\n2,30\n", "Sort.", ["Sort.\n\n1,50", "Sort.\n\n2,30"]),
+        ("a.csv", "text\na, b\nc\n", "Sort.", ["Sort.\n\na, b", "Sort.\n\nc"]),
+        ("a.csv", "text\na, b\nc, d\n", "Sort {text}", ["Sort a, b", "Sort c, d"]),
         ("a.csv", "id,tags\n1,a;b\n2,c;d\n", "Sort.", ["Sort.\n\na;b", "Sort.\n\nc;d"]),
         ("a.csv", 'id,text\n1,"a\n""b"""\n2,5" disk\n', "{text}", ['a\n"b"', '5" disk']),
         ("a.csv", "Preços\nitem,Preço (R$)\npão,2\n", "Is {Preço (R$)} fair?", ["Is 2 fair?"]),
@@ -160,10 +160,20 @@ def test_what_is_asked_of_each_item(agent, name, content, prompt, asked):
     assert [(result["question"], result["subject"]) for result in results] == [(text, None) for text in asked]
 
 
-def test_a_first_row_that_may_be_a_title_or_a_header_is_refused_unless_the_prompt_decides(agent):
-    table = agent.write("a.csv", "Feedback\nid,text\n1,Good\n")
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Feedback\nid,text\n1,Good\n",
+        "Sales\ntext,2023,2024\nGood,1,2\n",
+        "Feedback\n,text\n0,Good\n",
+        "Feedback\nDecember\nid;text\n1;Good\n",
+        "Feedback\ntext,id\nGood,1\nGood\n",
+    ],
+)
+def test_a_first_row_that_may_be_a_title_or_a_header_is_refused_unless_the_prompt_decides(agent, content):
+    table = agent.write("a.csv", content)
     assert "may be a title" in agent("batch", table, "--prompt", "Sort.", status=1).stderr
-    assert [it["question"] for it in agent.lines("batch", table, "--prompt", "Sort {text}")] == ["Sort Good"]
+    assert {it["question"] for it in agent.lines("batch", table, "--prompt", "Sort {text}")} == {"Sort Good"}
 
 
 def test_the_columns_are_printed_and_the_subjects_must_be_among_them(agent):

@@ -85,8 +85,8 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
     }
     ensure!(
         title != Title::Unclear || first_fit.is_none(),
-        "its first row may be a title or the header of a single column; delete it if it is a title, or else put \
-         quotes around the cells that hold a comma"
+        "its first row may be a title or the header of a single column; delete it if it is a title, or name \
+         a column in --prompt as {{NAME}}"
     );
     first_fit.ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
 }
@@ -106,18 +106,19 @@ fn title(readings: &[(u8, Vec<ByteRecord>)]) -> Title {
         [first, second, ..] => filled(first) > 1 && first.len() == second.len(),
         _ => false,
     };
-    let is_name = |cell: &[u8]| !cell.starts_with(b" ") && cell.iter().any(u8::is_ascii_alphabetic);
     let under_delimiter = |(delimiter, rows): &(u8, Vec<ByteRecord>)| {
-        let [first, second, rest @ ..] = rows.as_slice() else { return Title::Absent };
-        let is_one_cell = filled(first) == 1 && !first[0].is_empty();
-        let is_regular =
-            filled(second) > 1 && !rest.is_empty() && rest.iter().all(|row| row.len() == second.len());
+        let is_title = |row: &&ByteRecord| filled(row) == 1 && !row[0].is_empty();
+        let num_titles = rows.iter().take_while(is_title).count();
+        let ([first, ..], [header, rest @ ..]) = rows.split_at(num_titles) else { return Title::Absent };
+        let num_regular = rest.iter().filter(|row| row.len() == header.len()).count();
         // The sentences or amounts of a single column may well have a comma each.
         let may_be_one_column = *delimiter == b',' && first.len() == 1;
-        match (is_one_cell && is_regular, may_be_one_column) {
-            (true, false) => Title::Present,
-            (true, true) if second.iter().all(is_name) => Title::Unclear,
-            _ => Title::Absent,
+        if 2 * num_regular < rest.len().max(1) {
+            Title::Absent
+        } else if num_titles == 1 && num_regular == rest.len() && !may_be_one_column {
+            Title::Present
+        } else {
+            Title::Unclear
         }
     };
     let clearest = readings.iter().map(under_delimiter).max();
