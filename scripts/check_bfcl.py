@@ -4,7 +4,7 @@
     .venv/bin/python scripts/check_bfcl.py bfcl_eval-2026.3.23-py3-none-any.whl
 
 The cases and their labels are those of the Berkeley Function Calling Leaderboard, read from its wheel. It
-prints Markdown, and exits with 1 if a call does not fit its tool's schema.
+prints Markdown, and exits with 1 if a whole call does not fit its tool's schema.
 """
 
 import argparse
@@ -13,10 +13,11 @@ import json
 import re
 import sys
 import zipfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema
 from bench_servers import PAVIO, Server, serving
@@ -35,6 +36,11 @@ JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "str
 OMITTED = ""
 
 
+class Reply(NamedTuple):
+    calls: list[Call]
+    fault: str | None
+
+
 def read(wheel: Path, name: str) -> list[Json]:
     text = zipfile.Path(wheel, f"bfcl_eval/data/{name}").read_text(encoding="utf-8")
     return [json.loads(line) for line in text.splitlines()]
@@ -50,22 +56,21 @@ def json_schema(schema: Json) -> Json:
     return converted
 
 
-def ask(server: Server, model: str, case: Json) -> tuple[list[Call], int]:
-    """The well-formed calls of the reply, and the number of its others."""
+def ask(server: Server, model: str, case: Json) -> Reply:
     schemas = {function["name"]: json_schema(function["parameters"]) for function in case["function"]}
     functions = [function | {"parameters": schemas[function["name"]]} for function in case["function"]]
     tools = [{"type": "function", "function": function} for function in functions]
     request = {"model": model, "messages": case["question"][0], "tools": tools}
     [choice] = server.post("/v1/chat/completions", request | {"temperature": 0, "max_tokens": 512})["choices"]
-    calls, num_malformed = [], 0
+    calls: list[Call] = []
     for function in (call["function"] for call in choice["message"].get("tool_calls") or []):
         try:
             arguments = json.loads(function["arguments"])
             jsonschema.validate(arguments, schemas[function["name"]])
             calls.append((function["name"], arguments))
         except (KeyError, ValueError, jsonschema.ValidationError):
-            num_malformed += 1
-    return calls, num_malformed
+            return Reply(calls, "cut off" if choice["finish_reason"] == "length" else "malformed")
+    return Reply(calls, None)
 
 
 def is_same(value: Any, label: Any) -> bool:
@@ -104,7 +109,7 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"| Cases | Correct, of {args.cases} |\n|---|---|")
-    total_malformed = 0
+    faults: Counter[str | None] = Counter()
     with serving(PAVIO, "serve", args.model, "--quantize=q8_0") as server, ThreadPoolExecutor(8) as clients:
         for category, title in CATEGORIES.items():
             file = f"BFCL_v4_{category}.json"
@@ -113,12 +118,12 @@ def main() -> None:
             labels = {answer["id"]: answer["ground_truth"] for answer in answers}
             replies = clients.map(partial(ask, server, args.model), cases)
             num_correct = 0
-            for case, (calls, num_malformed) in zip(cases, replies, strict=True):
-                num_correct += not num_malformed and is_correct(calls, labels.get(case["id"], []))
-                total_malformed += num_malformed
+            for case, (calls, fault) in zip(cases, replies, strict=True):
+                num_correct += fault is None and is_correct(calls, labels.get(case["id"], []))
+                faults[fault] += 1
             print(f"| {title} | {num_correct} |", flush=True)
-    print(f"\n{total_malformed} calls were malformed.")
-    sys.exit(total_malformed > 0)
+    print(f"\nReplies with a malformed call: {faults['malformed']}. Cut off in a call: {faults['cut off']}.")
+    sys.exit(faults["malformed"] > 0)
 
 
 if __name__ == "__main__":
