@@ -49,6 +49,15 @@ def test_a_move_keeps_the_chain_the_keys_and_the_responses(pavio, serve, new_dat
     assert (verdict["ok"], verdict["erased"]) == (True, 1)
 
 
+def test_a_move_deletes_the_file_that_a_link_leads_to(pavio, new_database, tmp_path):
+    local = Folder(pavio, tmp_path / "data")
+    local.key()
+    link = local.path / "ledger/ledger.db"
+    link.symlink_to(link.rename(tmp_path / "elsewhere.db"))
+    local.run("audit", "move", "--ledger", new_database())
+    assert not link.is_symlink() and not list(tmp_path.glob("elsewhere.db*"))
+
+
 def test_a_damaged_ledger_is_not_moved(pavio, new_database, tmp_path):
     local = Folder(pavio, tmp_path / "data")
     local.key()

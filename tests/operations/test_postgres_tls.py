@@ -54,5 +54,6 @@ def test_a_server_works_over_tls_and_trusts_only_the_named_authority(secured, se
         (ledger(client="stranger"), "alert"),
         (("--ledger", f"{secured}?sslmode=disable"), "no encryption"),
         (("--ledger", secured.replace("127.0.0.1", "0.0.0.0")), "add sslrootcert=FILE"),
+        (("--ledger", secured.replace("127.0.0.1", "0.0.0.0") + "?ssl=true"), "add sslrootcert=FILE"),
     ):
         assert said in Folder(pavio, folder.path, *wrong).run("keys", "list", status=1).stderr

@@ -12,7 +12,7 @@ pub enum Error {
     Unreachable { place: String, cause: String },
     #[error(
         "cannot verify {place} over TLS: {cause}; add sslrootcert=FILE to the URL for a private authority, or \
-         sslmode=prefer on a network that you trust"
+         on a network that you trust, sslmode=require or sslmode=prefer"
     )]
     Unverified { place: String, cause: String },
     #[error(

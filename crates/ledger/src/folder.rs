@@ -47,8 +47,15 @@ impl Folder {
 
     /// With its write-ahead log, and the space that was reserved for it.
     pub fn delete_database(&self) -> Result<(), Error> {
-        for name in ["ledger.db-wal", "ledger.db-shm", "ledger.db", "reserve"] {
-            let path = self.path.join(name);
+        // SQLite follows a symbolic link, and keeps its other files beside the target.
+        let link = self.database();
+        let target = link.canonicalize().map_err(Error::file(&link))?;
+        let files = ["-wal", "-shm", ""].map(|suffix| {
+            let mut path = target.clone();
+            path.as_mut_os_string().push(suffix);
+            path
+        });
+        for path in files.into_iter().chain([link, self.spare().0]) {
             if_found(fs::remove_file(&path)).map_err(Error::file(&path))?;
         }
         Ok(())

@@ -34,7 +34,7 @@ pub struct SealedResponse {
     pub(crate) readable: Option<(String, String)>,
     /// What it is a part or a version of, and its place there.
     pub(crate) parent: Option<(String, i64)>,
-    /// Whether it belongs to a file or a batch, with which it expires. None is dropped to make room.
+    /// Whether it belongs to a file or a batch, with which it expires.
     pub(crate) is_of_object: bool,
 }
 

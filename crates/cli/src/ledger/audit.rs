@@ -93,7 +93,7 @@ pub enum Command {
         #[command(flatten)]
         place: PlaceArgs,
     },
-    /// Move the data folder's whole SQLite ledger, with its chain intact, to the empty database that --ledger names
+    /// Copy the data folder's SQLite ledger to the empty database that --ledger names, verify it, and delete the file
     Move {
         #[command(flatten)]
         place: PlaceArgs,

@@ -185,7 +185,7 @@ impl Settings {
     }
 
     fn leaves_tls_open(&self) -> bool {
-        self.ssl_mode.is_none() && self.wants_tls.is_none() && !self.has_system_authorities
+        self.ssl_mode.is_none() && self.wants_tls != Some(false) && !self.has_system_authorities
     }
 
     fn ssl_mode(&self) -> Result<&'static str, Error> {

@@ -46,7 +46,7 @@ pub fn body_of(mut line: Map<String, Value>, endpoint: &str) -> Result<Map<Strin
             Err(ApiError::unsupported("body.stream", "a batch's replies go to a file; leave it out"))
         }
         Some(Value::Object(mut body)) => {
-            // The output file has it already, and a second copy of each would push out the key's conversations.
+            // The output file has it already, and a second copy of each would fill the key's storage.
             if endpoint == "/v1/responses" && body.get("conversation").is_none_or(Value::is_null) {
                 body.entry("store").or_insert(false.into());
             }

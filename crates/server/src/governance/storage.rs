@@ -60,8 +60,8 @@ impl Call {
             return Ok(());
         }
         Err(ApiError::insufficient_quota(
-            "this key's stored responses fill its storage; set `store` to false, delete some, or ask the operator to \
-             raise --response-storage",
+            "this key's stored responses fill its storage; delete some, or ask the operator to raise \
+             --response-storage. A response that need not be kept can set `store` to false",
         ))
     }
 

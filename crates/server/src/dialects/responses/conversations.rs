@@ -41,7 +41,7 @@ pub fn routes() -> Router<Arc<App>> {
 pub fn not_found(param: &str, id: &str) -> ApiError {
     let message = format!(
         "`{id:.100}` was not found: it is not the whole id, was made by another key, has not changed for 30 days, or \
-         was deleted, erased or dropped to make room for this key's newer ones"
+         was deleted or erased"
     );
     ApiError::not_found("conversation_not_found", message).with_param(param)
 }
