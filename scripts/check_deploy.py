@@ -2,7 +2,7 @@
 
     python3 scripts/check_deploy.py [CHECK ...]
 
-It needs systemd-analyze, docker-compose, caddy and Node.js on the PATH, and installs the Kubernetes
+It needs systemd-analyze, docker-compose 2, caddy and Node.js on the PATH, and installs the Kubernetes
 schemas from PyPI and npm. The check named proxy runs Caddy on loopback; the others only read the files.
 """
 
