@@ -1,8 +1,10 @@
 import csv
+import http.client
 import io
 import json
 import resource
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,6 +79,18 @@ def test_every_request_has_one_record(governed, shared):
         governed.http.post("/v1/completions", json=body, headers=key.headers, timeout=0.3)
     [left] = eventually(lambda: shared.records("--key", key.name)[len(replies) :])
     assert (left["outcome"], left["status"]) == ("cancelled", None)
+
+
+def test_a_request_whose_client_left_before_it_was_read_has_a_record(serve, fresh):
+    with serve(*SCRIPTED, *SMALL, data_dir=fresh.path) as server:
+        body = json.dumps({"model": MODEL, "prompt": "Hi"})
+        server.process.send_signal(signal.SIGSTOP)
+        for sent in [body, body[:9]] * 5:
+            client = http.client.HTTPConnection("127.0.0.1", server.http.base_url.port)
+            client.request("POST", "/v1/completions", sent, {"content-length": len(body)})
+            client.close()
+        server.process.send_signal(signal.SIGCONT)
+        eventually(lambda: sum(it.get("route") == "POST /v1/completions" for it in fresh.records()) == 10, 20)
 
 
 def test_a_request_refused_at_the_gate_keeps_its_run(governed, shared):

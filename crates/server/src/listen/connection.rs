@@ -134,9 +134,14 @@ async fn speak_http(
         let busy = Busy::new(seat.clone(), idle.clone());
         let request =
             request.map(|body| Guarded { guard: (!body.is_end_stream()).then(|| seat.wait()), body });
-        let reply = routes.call(request);
+        // If the client has already left, hyper drops this without polling it, and the request would have no record.
+        let mut reply = Box::pin(routes.call(request));
+        let early_reply = reply.as_mut().now_or_never();
         async move {
-            let mut reply = reply.await?;
+            let mut reply = match early_reply {
+                Some(reply) => reply?,
+                None => reply.await?,
+            };
             // A client that always sends its next request within the grace would keep its seat for ever.
             if busy.seat.are_all_taken() {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
