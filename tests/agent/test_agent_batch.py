@@ -150,6 +150,8 @@ def test_a_parked_item_is_approved_and_then_collected(agent, model):
         ("a.csv", "Feedback;\nid;text\n1;Good\n", "Sort.", ["Sort.\n\nGood"]),
         ("a.csv", "text\na, b\nc\n", "Sort.", ["Sort.\n\na, b", "Sort.\n\nc"]),
         ("a.csv", "text\na, b\nc, d\n", "Sort {text}", ["Sort a, b", "Sort c, d"]),
+        ("a.csv", "Feedback,\n,\nid,text\n1,Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.txt", "a\nb, c\nd, e\n", "Sort.", ["Sort.\n\na", "Sort.\n\nb, c", "Sort.\n\nd, e"]),
         ("a.csv", "id,tags\n1,a;b\n2,c;d\n", "Sort.", ["Sort.\n\na;b", "Sort.\n\nc;d"]),
         ("a.csv", 'id,text\n1,"a\n""b"""\n2,5" disk\n', "{text}", ['a\n"b"', '5" disk']),
         ("a.csv", "Preços\nitem,Preço (R$)\npão,2\n", "Is {Preço (R$)} fair?", ["Is 2 fair?"]),

@@ -18,6 +18,7 @@ pub struct Header {
     row: usize,
     pub delimiter: u8,
     names: Vec<String>,
+    may_be_title: bool,
 }
 
 impl Header {
@@ -28,7 +29,12 @@ impl Header {
 }
 
 pub fn rows(input: &Input, header: Header) -> Result<impl Iterator<Item = Result<Fields>> + use<>> {
-    let Header { row, delimiter, names } = header;
+    let Header { row, delimiter, names, may_be_title } = header;
+    ensure!(
+        !may_be_title,
+        "its first row may be a title or the header of a single column; delete it if it is a title, or name \
+         a column in --prompt as {{NAME}}"
+    );
     check_quotes(input, delimiter)?;
     let records = reader(input, delimiter)?.into_byte_records().skip(row + 1);
     Ok(records.filter_map(move |record| {
@@ -70,24 +76,22 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
         readings.push((delimiter, reading));
     }
     let title = title(&readings);
-    candidates.sort_by_key(|(is_first, offset, .., record)| {
-        (title == Title::Present && *is_first, *offset, std::cmp::Reverse(record.len()))
+    let is_header_under_title = |is_first: bool, delimiter| !is_first && title == Title::Present(delimiter);
+    candidates.sort_by_key(|(is_first, offset, _, delimiter, record)| {
+        (!is_header_under_title(*is_first, *delimiter), *offset, std::cmp::Reverse(record.len()))
     });
 
     let (mut first_fit, mut first_fault) = (None, None);
     for (_, _, row, delimiter, record) in candidates {
-        let header = cells(&record).map(|names| Header { row, delimiter, names });
+        let header = cells(&record).map(|names| Header { row, delimiter, names, may_be_title: false });
         match header.and_then(|header| prompt.question(&header.sample()).map(|_| header)) {
             Ok(header) if prompt.picks_from(&header.sample()) => return Ok(header),
-            Ok(header) => _ = first_fit.get_or_insert(header),
+            Ok(header) => {
+                _ = first_fit.get_or_insert(Header { may_be_title: title == Title::Unclear, ..header })
+            }
             Err(fault) => _ = first_fault.get_or_insert(fault),
         }
     }
-    ensure!(
-        title != Title::Unclear || first_fit.is_none(),
-        "its first row may be a title or the header of a single column; delete it if it is a title, or name \
-         a column in --prompt as {{NAME}}"
-    );
     first_fit.ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
 }
 
@@ -96,7 +100,8 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
 enum Title {
     Absent,
     Unclear,
-    Present,
+    /// With the table's delimiter.
+    Present(u8),
 }
 
 /// `readings` are the first rows under each delimiter.
@@ -116,7 +121,7 @@ fn title(readings: &[(u8, Vec<ByteRecord>)]) -> Title {
         if 2 * num_regular < rest.len().max(1) {
             Title::Absent
         } else if num_titles == 1 && num_regular == rest.len() && !may_be_one_column {
-            Title::Present
+            Title::Present(*delimiter)
         } else {
             Title::Unclear
         }
