@@ -26,14 +26,19 @@ pub(super) fn properties(object: &Value) -> Vec<(&str, &Value, bool)> {
 /// Follows references that have nothing beside them but definitions and a type, and choices of one possible option.
 pub(super) fn resolve<'a>(mut schema: &'a Value, root: &'a Value) -> &'a Value {
     for _ in 0..MAX_REFERENCE_HOPS {
-        let target = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
-        let target = target.filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"]));
+        let target =
+            referred(schema, root).filter(|_| has_only(schema, &["$ref", "$defs", "definitions", "type"]));
         match target.or_else(|| only_option(schema)) {
             Some(target) => schema = target,
             None => break,
         }
     }
     schema
+}
+
+/// What its `$ref` points to.
+pub(super) fn referred<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
 fn only_option(schema: &Value) -> Option<&Value> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::parts::{properties, resolve};
+use super::parts::{properties, referred, resolve};
 use super::schema::{MAX_PROPERTIES, is_impossible};
 
 const MAX_SIGNATURES: usize = 64;
@@ -42,8 +42,12 @@ pub(super) fn signatures(root: &Value) -> Vec<Signature<'_>> {
 fn expand<'a>(schema: &'a Value, root: &'a Value, parts_left: &mut usize) -> Option<Vec<Conjunction<'a>>> {
     *parts_left = parts_left.checked_sub(1)?;
     let object = resolve(schema, root);
-    let referred = object["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
-    let binding = object["allOf"].as_array().into_iter().flatten().chain(referred).map(std::slice::from_ref);
+    let binding = object["allOf"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(referred(object, root))
+        .map(std::slice::from_ref);
     let choices =
         ["anyOf", "oneOf"].into_iter().filter_map(|keyword| Some(object[keyword].as_array()?.as_slice()));
 
