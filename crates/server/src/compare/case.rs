@@ -31,9 +31,8 @@ pub struct Answer {
 pub struct Case {
     /// A record's id, or a place in the file.
     pub label: String,
-    pub is_recorded: bool,
-    /// 0 for a record.
-    line: usize,
+    /// `None` for a record.
+    line: Option<usize>,
     pub subjects: Subjects,
     pub time: Timestamp,
     /// Whether an upstream may be its judge.
@@ -56,14 +55,17 @@ impl Case {
         };
         Ok(Self {
             label: record.id.clone(),
-            is_recorded: true,
-            line: 0,
+            line: None,
             subjects: record.subjects()?,
             time: record.time,
             may_leave,
             job: with_one_choice(job),
             reference: Some(reference),
         })
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.line.is_none()
     }
 
     pub fn turn(&self) -> Turn {
@@ -214,8 +216,7 @@ impl Line {
             }
             Case {
                 label: format!("line {}, turn {turn}", self.number),
-                is_recorded: false,
-                line: self.number,
+                line: Some(self.number),
                 subjects: self.subjects.clone(),
                 time,
                 may_leave: !self.marks.local_only,

@@ -16,7 +16,7 @@ pub struct Turn {
     /// Of the message that its latest answer followed.
     pub previous_question: Option<Digest>,
     /// Its time, its line in a file and its number of messages. A later turn has the greater.
-    pub order: (Timestamp, usize, usize),
+    pub order: (Timestamp, Option<usize>, usize),
 }
 
 /// The conversation of each request, by the digest of its first turn.
@@ -62,7 +62,7 @@ mod tests {
             digest: digest(asked),
             question: digest(&asked[asked.len() - 1..]),
             previous_question: asked.iter().rev().nth(1).map(|letter| digest(&[*letter])),
-            order: (Timestamp::UNIX_EPOCH, line, asked.len()),
+            order: (Timestamp::UNIX_EPOCH, Some(line), asked.len()),
         };
         let turns = Vec::from_iter(requests.split(' ').map(str::as_bytes).enumerate().map(turn));
         Conversations::of(turns.iter().rev())

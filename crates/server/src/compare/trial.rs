@@ -140,8 +140,10 @@ impl Trial<'_> {
         job: &Job,
         max_bytes: usize,
     ) -> Result<Result<Answer, ApiError>, ApiError> {
-        let call =
-            self.call.admit_copy(ROUTE, if case.is_recorded { &case.label } else { self.call.id() }).await?;
+        let call = self
+            .call
+            .admit_copy(ROUTE, if case.is_recorded() { &case.label } else { self.call.id() })
+            .await?;
         call.note_subjects(&case.subjects);
         let outcome = loop {
             match self.attempt(&call, case, respondent, job.clone(), max_bytes).await {
