@@ -80,32 +80,32 @@ impl Commit<'_> {
     pub async fn apply(&mut self, change: &Change) -> Result<bool, Error> {
         let connection = &mut *self.connection;
         match change {
-            Change::Store(row) => responses::insert(self.connection, row).await?,
+            Change::Store(row) => responses::insert(connection, row).await?,
             Change::Delete(id) => responses::delete(connection, id).await?,
             Change::Edit(edit) => {
                 if let Some(version) = conversations::take_edited(connection, edit).await? {
-                    responses::insert(self.connection, &version).await?;
+                    responses::insert(connection, &version).await?;
                 }
             }
             Change::Begin(object) => {
                 objects::insert(connection, object).await?;
-                responses::insert(self.connection, &object.head).await?;
+                responses::insert(connection, &object.head).await?;
             }
             Change::Complete { id, details, expires } => {
                 objects::complete(connection, id, details, *expires).await?
             }
             Change::Tie(tie) => {
                 if let Some(row) = objects::row_for(connection, tie).await? {
-                    responses::insert(self.connection, &row).await?;
+                    responses::insert(connection, &row).await?;
                 }
             }
             Change::Withdraw(id) => objects::withdraw(connection, id).await?,
             Change::Queue(id, secret) => {
                 batches::insert(connection, id).await?;
-                responses::insert(self.connection, secret).await?;
+                responses::insert(connection, secret).await?;
             }
             Change::Answer(result) => match batches::count(connection, result).await? {
-                true => responses::insert(self.connection, &result.row).await?,
+                true => responses::insert(connection, &result.row).await?,
                 false => return Ok(false),
             },
             Change::Cancel(id) => batches::cancel(connection, id).await?,
