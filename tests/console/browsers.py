@@ -61,6 +61,13 @@ def follow(place, name):
     place.get_by_role("link", name=name, exact=True).click()
 
 
+def visit(page, name):
+    """Follows the menu, and waits until the page that was left is gone: its rows could match the next step."""
+    follow(page.locator("nav"), name)
+    expect(page.locator("nav [aria-current=page]")).to_have_text(name)
+    return page
+
+
 def field(place, label):
     """A label's text includes the options of its control."""
     return place.locator("label", has=place.get_by_text(label, exact=True)).locator("input, select, textarea")

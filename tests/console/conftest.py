@@ -1,10 +1,11 @@
 """Every test runs in Chromium on a desktop with SQLite, and in Firefox on a phone with PostgreSQL."""
 
+import functools
 import subprocess
 from types import SimpleNamespace
 
 import pytest
-from browsers import DESKTOP, PHONE, follow, launch, opened, sign_in
+from browsers import DESKTOP, PHONE, launch, opened, sign_in, visit
 from folder import PRICED, SCRIPTED, Folder
 from playwright.sync_api import sync_playwright
 
@@ -49,9 +50,4 @@ def door(site):
 @pytest.fixture
 def view(door, server):
     sign_in(door, server.api_key)
-
-    def go(name):
-        follow(door.locator("nav"), name)
-        return door
-
-    return go
+    return functools.partial(visit, door)

@@ -3,7 +3,7 @@
 from datetime import date, timedelta
 
 import pytest
-from browsers import PHONE, assert_readable, field, follow, opened, press, row, sign_in, tile
+from browsers import PHONE, assert_readable, field, follow, opened, press, row, sign_in, tile, visit
 from folder import Key, complete, ok, refusal
 from playwright.sync_api import expect
 
@@ -70,7 +70,7 @@ def test_an_edit_sends_only_what_changed_and_reads_amounts_as_people_write_them(
 
 def test_revoking_your_own_key_is_warned_of(door, office):
     sign_in(door, (admin := office.key("--admin")).secret)
-    follow(door, "Keys")
+    visit(door, "Keys")
     press(row(door, admin.name), "Revoke")
     expect(door.get_by_role("alert")).to_contain_text("You are signed in with this key")
     press(door, "Revoke for good")
@@ -152,7 +152,7 @@ def test_a_brazilian_phone_gets_every_page_in_portuguese(site, year):
             "Playground",
             "Chaves",
         ]:
-            follow(page.locator("nav"), name)
+            visit(page, name)
             expect(page.locator("h1")).to_have_text(name)
             expect(page.get_by_text("Carregando…")).to_have_count(0)
             expect(page.get_by_role("alert")).to_have_count(0)

@@ -4,7 +4,7 @@ import re
 import signal
 
 from batches import client_of, line, start
-from browsers import MARKUP, assert_readable, field, follow, opened, press, row, sign_in, tile
+from browsers import MARKUP, assert_readable, field, follow, opened, press, row, sign_in, tile, visit
 from folder import MODEL, SMALL, Folder, complete, ok
 from playwright.sync_api import expect
 
@@ -94,6 +94,20 @@ def test_the_playground_keeps_its_thread_the_draft_and_the_focus(view):
     expect(field(page, "Message")).to_have_value("a draft")
 
 
+def test_the_playground_sends_what_is_typed_before_its_first_frame(view):
+    page = view("Models")
+    page.evaluate("""() => new MutationObserver(async (_, observer) => {
+        const message = document.querySelector("textarea[placeholder]");
+        if (!message) return;
+        observer.disconnect();
+        message.value = "Hello.";
+        await message.dispatchEvent(new Event("input"));
+        message.form.requestSubmit();
+    }).observe(document.body, { childList: true, subtree: true })""")
+    view("Playground")
+    expect(page.locator(".message.user p")).to_have_text("Hello.")
+
+
 def test_a_route_is_made_and_undone_but_not_over_another_admins_change(view, office):
     page = view("Routes")
     press(page, "New route")
@@ -136,7 +150,7 @@ def test_an_adapter_is_loaded_and_removed(site, serve, adapter, tmp_path, pavio)
         opened(site.browser, server, viewport=site.screen, locale="en-US") as page,
     ):
         sign_in(page, server.api_key)
-        follow(page, "Adapters")
+        visit(page, "Adapters")
         press(page, "Load an adapter")
         field(page, "Name that requests use").fill("vela")
         field(page, "Folder inside --lora-dir").fill(adapter.name)

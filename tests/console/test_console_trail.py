@@ -31,6 +31,21 @@ def test_logged_markup_stays_text_and_a_search_survives_going_back(view, server)
     expect(rows).to_have_count(2)
 
 
+def test_a_record_opens_right_after_another_was_closed(view, server):
+    for text in ("The older one.", "The newer one."):
+        ok(chat(server, text=text, user="quick"))
+    page = view("Audit trail")
+    search(page, "subject", "quick")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    page.locator("tbody a").first.click()
+    expect(page.locator("dialog .message.user p")).to_have_text("The newer one.")
+    page.get_by_role("dialog").evaluate(
+        """(dialog) => dialog.addEventListener("close", () => document.querySelectorAll("tbody a")[1].click())"""
+    )
+    press(page, "Close")
+    expect(page.locator("dialog[open] .message.user p")).to_have_text("The older one.")
+
+
 def test_the_server_pages_past_what_admins_only_read(view, server, office):
     key = office.key()
     for _ in range(55):

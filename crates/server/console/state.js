@@ -1,6 +1,6 @@
 // What outlives a page: values that components share, and the address, which holds every page's filters.
 
-import { useEffect, useState } from "./vendor/hooks.js";
+import { useEffect, useLayoutEffect, useState } from "./vendor/hooks.js";
 
 export function store(value) {
   const listeners = new Set();
@@ -14,7 +14,8 @@ export function store(value) {
     /** In a component: gives the value, and draws the component again when that changes. */
     use() {
       const [, listener] = useState(value);
-      useEffect(() => {
+      // A plain effect waits for the next frame, and the component would miss what is typed before that.
+      useLayoutEffect(() => {
         listeners.add(listener);
         listener(value);
         return () => listeners.delete(listener);
@@ -44,7 +45,11 @@ export function here(changes) {
   return link(part ? `${page}/${part}` : page, { ...query, ...changes });
 }
 
-export const go = (changes) => location.assign(here(changes));
+/** It takes effect at once, since a click may come before `hashchange` does. */
+export function go(changes) {
+  location.assign(here(changes));
+  address.set(readAddress());
+}
 
 const REFRESH_TIMEOUT_MS = 15_000;
 /** A search by text reads the whole trail. */
