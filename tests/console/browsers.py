@@ -62,7 +62,7 @@ def follow(place, name):
 
 
 def visit(page, name):
-    """Follows the menu, and waits until the page that was left is gone: its rows could match the next step."""
+    """Follows the menu, and waits until the last page is gone: its rows could match the next step."""
     follow(page.locator("nav"), name)
     expect(page.locator("nav [aria-current=page]")).to_have_text(name)
     return page

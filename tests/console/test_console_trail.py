@@ -40,7 +40,7 @@ def test_a_record_opens_right_after_another_was_closed(view, server):
     page.locator("tbody a").first.click()
     expect(page.locator("dialog .message.user p")).to_have_text("The newer one.")
     page.get_by_role("dialog").evaluate(
-        """(dialog) => dialog.addEventListener("close", () => document.querySelectorAll("tbody a")[1].click())"""
+        "it => it.addEventListener('close', () => document.querySelectorAll('tbody a')[1].click())"
     )
     press(page, "Close")
     expect(page.locator("dialog[open] .message.user p")).to_have_text("The older one.")
