@@ -143,6 +143,20 @@ def test_declared_tools_get_their_own_secrets_and_no_others(agent, model):
     assert not any("token-123" in path.read_text() for path in agent.data.rglob("*.jsonl"))
 
 
+def test_secrets_that_overlap_are_hidden_whole(agent, model):
+    config = """
+        [agent.command_tools.login]
+        description = "Log in."
+        command = ["echo", "${DB_USER}", "${DB_PASSWORD}", "${DB_PASSWORD}-end", "done"]
+        env.TOKEN = "${DB_TOKEN}"
+        read_only = true
+    """
+    model.reply = in_order(calls("login"), says("ok"))
+    secrets = {"DB_USER": "armazém", "DB_PASSWORD": "armazém#7Qz", "DB_TOKEN": "7Qz-end"}
+    agent("run", "Go", "--config", agent.write("db.toml", config), env=secrets)
+    assert last_text(model.requests[1]) == "[secret] [secret] [secret] done"
+
+
 def test_the_documented_example_works_as_a_found_file(agent, model):
     page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     agent.write("pavio.toml", page.split("```toml\n")[1].split("```")[0])

@@ -89,11 +89,21 @@ impl Template {
     }
 }
 
-/// Keeps a service that echoes its credentials from showing them to the model and the journal.
-/// A value too short to be a credential stays, as hiding it would garble ordinary text.
+/// A shorter value stays, as hiding it would garble ordinary text.
+const MIN_SECRET_BYTES: usize = 6;
+
+/// Keeps a service that echoes its credentials from showing them to the model and the journal. All are found before any
+/// is hidden, since they may overlap, as a user's name does with a password that holds it.
 pub(super) fn redact(text: String, secrets: &[String]) -> String {
-    secrets
-        .iter()
-        .filter(|secret| secret.len() >= 6)
-        .fold(text, |text, secret| text.replace(secret, "[secret]"))
+    let secrets = secrets.iter().filter(|secret| secret.len() >= MIN_SECRET_BYTES);
+    let mut found = Vec::from_iter(secrets.flat_map(|secret| text.match_indices(secret.as_str())));
+    found.sort_unstable_by_key(|&(start, _)| start);
+    let (mut redacted, mut end) = (String::new(), 0);
+    for (start, secret) in found {
+        if start >= end {
+            redacted.extend([&text[end..start], "[secret]"]);
+        }
+        end = end.max(start + secret.len());
+    }
+    redacted + &text[end..]
 }
