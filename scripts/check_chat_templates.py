@@ -71,6 +71,7 @@ def conversations() -> dict[str, Json]:
         "no thinking": {"messages": [system, question], "enable_thinking": False},
         "tools": {"messages": [system, question], "tools": tools},
         "call and result": {"messages": one_call, "tools": tools},
+        "system and result": {"messages": [system, *one_call], "tools": tools},
         "parallel calls": {"messages": [question, two_calls, found, time], "tools": tools},
         "reasoned call": {"messages": [question, thought, found], "tools": tools},
         "after a call": {"messages": [system, *one_call, *later], "tools": tools},

@@ -185,5 +185,19 @@ pub(crate) fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Me
         }
         after_moved_system = is_moved;
     }
+    if abilities.forgets_system {
+        system_before_last_question(&mut fitted);
+    }
     fitted
+}
+
+/// Once the last question has calls or a reply after it, puts the system prompt at its start, as Mistral's encoder does.
+fn system_before_last_question(messages: &mut Vec<Message>) {
+    let Some(question) = messages.iter().rposition(|message| message.role == Role::User) else { return };
+    if messages[0].role == Role::System && question + 1 < messages.len() {
+        let mut text = std::mem::take(&mut messages[0].content);
+        append(&mut text, "\n\n", &messages[question].content);
+        messages[question].content = text;
+        messages.remove(0);
+    }
 }

@@ -168,6 +168,30 @@ fn a_conversation_that_cannot_be_served_says_why() {
     assert_eq!(SMOLLM2.prepare(&ask(&"a".repeat(5 << 20))).err().unwrap().code, "context_length_exceeded");
 }
 
+/// Mistral Nemo's template has this fault. mistral-common 1.13 gives the system prompt the place that is expected here.
+#[test]
+fn the_system_prompt_stays_though_the_template_shows_it_only_with_a_closing_question() {
+    let template = "{{ (tools or []) | map(attribute='function.name') | join }}\
+        {% for it in messages if it.role != 'system' %}[{{ it.role }}]\
+        {% if loop.last and it.role == 'user' and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}\
+        {{ it.content }}{% for call in it.tool_calls %}[TOOL_CALLS][{{ call.function | tojson }}]{% endfor %}{% endfor %}";
+    let files = [("chat_template.jinja", template), ("config.json", r#"{"eos_token_id": 2}"#)];
+    let chat = load(&files, |_| {}).unwrap();
+    let mut asking = history([Message::new(Role::Assistant, "Hello"), Message::new(Role::User, "Weather?")]);
+    asking.messages.insert(0, Message::new(Role::System, "Be brief."));
+    let question = "f[user]Hi[assistant]Hello[user]Be brief.\n\nWeather?";
+    assert_eq!(prompt(&chat, &asking), question);
+
+    let mut answering = asking.clone();
+    answering.messages.extend([calling(&[("a", "{}")]), result("a", "sunny")]);
+    let exchange = r#"[assistant][TOOL_CALLS][{"name": "f", "arguments": {}}][tool]sunny"#;
+    assert_eq!(prompt(&chat, &answering), [question, exchange].concat());
+
+    let mut continuing = Conversation { continues_last: true, ..asking };
+    continuing.messages.push(Message::new(Role::Assistant, "It is"));
+    assert_eq!(prompt(&chat, &continuing), [question, "[assistant]It is"].concat());
+}
+
 #[test]
 fn a_greeting_may_come_first_though_roles_must_alternate() {
     let mut request = ask("Hi");
