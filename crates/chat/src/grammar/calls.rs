@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::crossings::Crossings;
 use super::lark::{Lark, Spacing};
 use super::schema::{self, Schema};
-use super::tagged::{self, ValueKind};
+use super::tagged::{self, Kinds};
 use super::{Grammar, Job, literal, marked};
 use crate::format::{Arguments, GAP, Syntax};
 use crate::{RequestError, Tool, ToolFormat};
@@ -106,7 +106,7 @@ pub(crate) struct CallGrammar {
     pub triggers: Vec<String>,
     pub at_start_only: bool,
     /// How each tool's arguments are written, in a tagged syntax.
-    pub kinds: HashMap<String, HashMap<String, ValueKind>>,
+    pub kinds: HashMap<String, Kinds>,
     /// `None` if calls are forbidden.
     pub grammar: Option<Arc<Grammar>>,
     /// The tokens that would finish a trigger and go on in a way that the grammar forbids.
@@ -154,10 +154,9 @@ impl CallGrammar {
         });
         let kinds = match syntax.arguments {
             Arguments::Json | Arguments::Marked => HashMap::new(),
-            Arguments::Tagged(_) => tools()
-                .zip(&values)
-                .map(|(tool, schema)| (tool.name.clone(), tagged::kinds(schema)))
-                .collect(),
+            Arguments::Tagged(_) => {
+                tools().zip(&values).map(|(tool, schema)| (tool.name.clone(), Kinds::new(schema))).collect()
+            }
         };
         let at_start_only = syntax.at_start_only || rules.beside_answer;
         Ok(Self { syntax, triggers, at_start_only, kinds, grammar, misfits, finishers })

@@ -1,5 +1,7 @@
 //! Takes a schema apart, for the formats whose arguments are not one JSON document.
 
+use std::sync::LazyLock;
+
 use serde_json::{Map, Value, json};
 
 use super::schema;
@@ -9,18 +11,29 @@ const MAX_REFERENCE_HOPS: usize = 8;
 /// Each property's key, its schema, and whether it is required.
 pub(super) fn properties(object: &Value) -> Vec<(&str, &Value, bool)> {
     let required = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let mut undeclared: Map<_, _> = required.clone().map(|key| (key.to_owned(), Value::Null)).collect();
+    let mut missing: Map<_, _> = required.clone().map(|key| (key.to_owned(), Value::Null)).collect();
     let mut properties = Vec::new();
     for (key, schema) in object["properties"].as_object().into_iter().flatten() {
-        let is_required = undeclared.swap_remove(key).is_some();
+        let is_required = missing.swap_remove(key).is_some();
         if is_required || !schema::is_impossible(schema) {
             properties.push((key.as_str(), schema, is_required));
         }
     }
-    properties.extend(
-        required.filter(|key| undeclared.contains_key(*key)).map(|key| (key, &Value::Bool(true), true)),
-    );
+    let schema = undeclared(object).filter(|it| !schema::is_impossible(it)).unwrap_or(&Value::Bool(true));
+    properties.extend(required.filter(|key| missing.contains_key(*key)).map(|key| (key, schema, true)));
     properties
+}
+
+/// The schema of the properties that an object does not name, if it has one. Where that depends on a key's pattern,
+/// it takes any JSON.
+pub(super) fn undeclared(object: &Value) -> Option<&Value> {
+    static ANY_JSON: LazyLock<Value> =
+        LazyLock::new(|| json!({"type": ["string", "number", "boolean", "null", "array", "object"]}));
+    let additional = object.get("additionalProperties").filter(|it| **it != true);
+    let mut by_pattern = object["patternProperties"].as_object().into_iter().flat_map(Map::values);
+    let Some(first) = by_pattern.next() else { return additional };
+    let is_the_only = by_pattern.chain(additional.filter(|it| **it != false)).all(|other| other == first);
+    Some(if is_the_only { first } else { &ANY_JSON })
 }
 
 /// Follows references that have nothing beside them but definitions and a type, and choices of one possible option.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::parts::{properties, referred, resolve};
+use super::parts::{properties, referred, resolve, undeclared};
 use super::schema::{MAX_PROPERTIES, is_impossible};
 
 const MAX_SIGNATURES: usize = 64;
@@ -13,8 +13,8 @@ const MAX_PARTS: usize = 256;
 
 pub(super) struct Signature<'a> {
     pub parameters: Vec<Parameter<'a>>,
-    /// Whether keys that it does not declare are allowed.
-    pub is_open: bool,
+    /// What the value of any key must fit, if it declares no key and allows others.
+    pub any_key: Option<Vec<&'a Value>>,
 }
 
 pub(super) struct Parameter<'a> {
@@ -80,5 +80,8 @@ fn merge<'a>(objects: &[&'a Value]) -> Signature<'a> {
             parameter.schemas.push(schema);
         }
     }
-    Signature { parameters, is_open: objects.iter().all(|object| object["additionalProperties"] != false) }
+    let is_closed = |object: &&Value| undeclared(object).is_some_and(is_impossible);
+    let is_open = parameters.is_empty() && !objects.iter().any(is_closed);
+    let any_key = is_open.then(|| objects.iter().filter_map(|object| undeclared(object)).collect());
+    Signature { parameters, any_key }
 }

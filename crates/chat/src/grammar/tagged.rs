@@ -21,6 +21,9 @@ pub(crate) const NULLS: [&str; 2] = ["null", "None"];
 pub(crate) const PYTHON_WORDS: [(&str, &str, &str); 3] =
     [("True", "true", "boolean"), ("False", "false", "boolean"), ("None", "null", "null")];
 
+/// What a tag can hold.
+const ANY_KEY: &str = r"/[^<>\n]{1,64}/";
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ValueKind {
     /// A bare string.
@@ -43,25 +46,45 @@ pub(super) fn unenforceable(root: &Value) -> Option<&'static str> {
     let object = resolve(root, root);
     let keywords =
         ["allOf", "anyOf", "oneOf", "enum", "const", "patternProperties", "minProperties", "maxProperties"];
-    let has_typed_extras = object["additionalProperties"].as_object().is_some_and(|extra| !extra.is_empty());
-    let found = keywords.into_iter().find(|keyword| object.get(keyword).is_some());
-    found.or(has_typed_extras.then_some("additionalProperties"))
+    keywords.into_iter().find(|keyword| object.get(keyword).is_some())
 }
 
-/// The kind of each declared property. Any other is text.
-pub(super) fn kinds(root: &Value) -> HashMap<String, ValueKind> {
-    let mut kinds = HashMap::new();
-    for parameter in signatures(root).iter().flat_map(|signature| &signature.parameters) {
-        let own = match strings_of(parameter, root) {
+/// How a tool's values are written. The parser does not know which signature a call has, so all signatures spell a
+/// key's value in the widest way.
+pub(crate) enum Kinds {
+    ByKey(HashMap<String, ValueKind>),
+    /// Some signature takes any key.
+    Alike(ValueKind),
+}
+
+impl Kinds {
+    pub(super) fn new(root: &Value) -> Self {
+        Self::of_signatures(&signatures(root), root)
+    }
+
+    fn of_signatures(signatures: &[Signature], root: &Value) -> Self {
+        let kind_of = |schemas: &[&Value]| match strings_of(schemas, root) {
             Some(Strings { nullable: true, .. }) => ValueKind::TextOrNull,
             Some(_) => ValueKind::Text,
             None => ValueKind::Json,
         };
-        // The parser does not know which signature a call has, so all spell a key's value in the widest way.
-        let kind = kinds.entry(parameter.key.to_owned()).or_insert(own);
-        *kind = own.max(*kind);
+        let mut by_key = HashMap::new();
+        for parameter in signatures.iter().flat_map(|signature| &signature.parameters) {
+            let kind = by_key.entry(parameter.key.to_owned()).or_insert(ValueKind::Text);
+            *kind = kind_of(&parameter.schemas).max(*kind);
+        }
+        match signatures.iter().filter_map(|signature| signature.any_key.as_deref()).map(kind_of).max() {
+            Some(widest) => Self::Alike(by_key.into_values().fold(widest, Ord::max)),
+            None => Self::ByKey(by_key),
+        }
     }
-    kinds
+
+    pub fn of(&self, key: &str) -> ValueKind {
+        match self {
+            Self::ByKey(kinds) => kinds.get(key).copied().unwrap_or(ValueKind::Text),
+            Self::Alike(kind) => *kind,
+        }
+    }
 }
 
 /// Writes the rule `name`, and those that it uses.
@@ -81,30 +104,34 @@ pub(super) fn write(
             lark.given(&format!("{name}_text[lazy]: ({} & ~{closed}) {end}", terminal(pattern)))?
         }
     }
-    let (kinds, mut alternatives, mut num_values) = (kinds(root), Vec::new(), 0);
-    for Signature { parameters, is_open } in signatures(root) {
+    let mut num_values = 0;
+    let mut write_value = |schemas: &[&Value], kind: ValueKind| -> Result<String, String> {
+        let value_name = format!("{name}_{num_values}");
+        num_values += 1;
+        Ok(match strings_of(schemas, root).filter(|_| kind != ValueKind::Json) {
+            Some(Strings { choices: None, .. }) => format!("{name}_text"),
+            Some(Strings { choices: Some(choices), nullable }) => {
+                let choices = choices.into_iter().chain(NULLS.into_iter().filter(|_| nullable));
+                let choices: Vec<_> =
+                    choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
+                lark.rule(&value_name, &choices.join(" | "))?;
+                value_name
+            }
+            None => format!("({}) {end}", write_json(lark, value_name, schemas, root, tool)?),
+        })
+    };
+    let signatures = signatures(root);
+    let (kinds, mut alternatives) = (Kinds::of_signatures(&signatures, root), Vec::new());
+    for Signature { parameters, any_key } in &signatures {
         let mut sequence = Vec::new();
-        for parameter in &parameters {
-            let value_name = format!("{name}_{num_values}");
-            num_values += 1;
-            let value = match strings_of(parameter, root).filter(|_| kinds[parameter.key] != ValueKind::Json)
-            {
-                Some(Strings { choices: None, .. }) => format!("{name}_text"),
-                Some(Strings { choices: Some(choices), nullable }) => {
-                    let choices = choices.into_iter().chain(NULLS.into_iter().filter(|_| nullable));
-                    let choices: Vec<_> =
-                        choices.map(|choice| literal(&[choice, tags.after_value].concat())).collect();
-                    lark.rule(&value_name, &choices.join(" | "))?;
-                    value_name
-                }
-                None => format!("({}) {end}", write_json(lark, value_name, parameter, root, tool)?),
-            };
-            let tag = literal(&[tags.before_key, parameter.key, tags.after_key].concat());
-            sequence.push(format!("({tag} {value}){}", if parameter.is_required { "" } else { "?" }));
+        for Parameter { key, schemas, is_required } in parameters {
+            let value = write_value(schemas, kinds.of(key))?;
+            let tag = literal(&[tags.before_key, key, tags.after_key].concat());
+            sequence.push(format!("({tag} {value}){}", if *is_required { "" } else { "?" }));
         }
-        if parameters.is_empty() && is_open {
+        if let (Some(schemas), Kinds::Alike(kind)) = (any_key, &kinds) {
             let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
-            sequence.push(format!("({before_key} /[A-Za-z0-9_.-]{{1,64}}/ {after_key} {name}_text)*"));
+            sequence.push(format!("({before_key} {ANY_KEY} {after_key} {})*", write_value(schemas, *kind)?));
         }
         alternatives.push(format!("\"\" {}", sequence.join(" ")));
     }
@@ -115,11 +142,11 @@ pub(super) fn write(
 fn write_json(
     lark: &mut Lark,
     name: String,
-    parameter: &Parameter,
+    schemas: &[&Value],
     root: &Value,
     tool: &Tool,
 ) -> Result<String, String> {
-    let schema = match parameter.schemas[..] {
+    let schema = match *schemas {
         [] => &json!({}),
         [only] => only,
         ref several => &json!({"allOf": several}),
@@ -147,8 +174,8 @@ fn allows(schema: &Value, root: &Value, word: &str, kind: &str) -> bool {
 }
 
 /// The strings that all of a parameter's schemas allow.
-fn strings_of<'a>(parameter: &Parameter<'a>, root: &'a Value) -> Option<Strings<'a>> {
-    let mut all = parameter.schemas.iter().map(|schema| strings(schema, root));
+fn strings_of<'a>(schemas: &[&'a Value], root: &'a Value) -> Option<Strings<'a>> {
+    let mut all = schemas.iter().map(|schema| strings(schema, root));
     let first = all.next().unwrap_or(Some(Strings { choices: None, nullable: false }))?;
     all.try_fold(first, |common, next| {
         let next = next?;

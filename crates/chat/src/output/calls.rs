@@ -112,8 +112,7 @@ impl CallReader {
             }
             State::Key => {
                 if let Some(key) = self.read_word(c, &[tags.after_key]) {
-                    let kind = grammar.kinds.get(&self.name).and_then(|kinds| kinds.get(&key));
-                    let kind = kind.copied().unwrap_or(ValueKind::Text);
+                    let kind = grammar.kinds.get(&self.name).map_or(ValueKind::Text, |kinds| kinds.of(&key));
                     self.state = State::Value(kind);
                     self.num_arguments += 1;
                     let before = if self.num_arguments == 1 { "{" } else { ", " };

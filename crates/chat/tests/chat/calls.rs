@@ -467,6 +467,46 @@ fn a_tagged_call_fits_one_of_the_objects_that_its_schema_combines() {
             json!([]),
         ),
     ];
+    assert_tagged_calls(cases);
+}
+
+#[test]
+fn a_tagged_value_has_its_type_though_its_key_is_not_declared() {
+    let number = json!({"type": "number"});
+    assert_tagged_calls([
+        (
+            json!({"additionalProperties": {"type": "number", "minimum": 0}}),
+            json!([{}, {"São Paulo": 5, "Recife": 0.5}]),
+            json!([{"Recife": "many"}, {"Recife": -1}]),
+        ),
+        (json!({"additionalProperties": {"enum": ["on", "off"]}}), json!([{"a": "on"}]), json!([{"a": "5"}])),
+        (json!({"type": "object"}), json!([{"a": "5", "b": "some words"}]), json!([])),
+        (
+            json!({"additionalProperties": number, "required": ["total"]}),
+            json!([{"total": 5}]),
+            json!([{}, {"total": "many"}]),
+        ),
+        (
+            json!({"patternProperties": {"^n": number}, "additionalProperties": false}),
+            json!([{"n1": 5}]),
+            json!([{"n1": "many"}]),
+        ),
+        (
+            json!({"patternProperties": {"^n": number, "^b": {"type": "boolean"}}}),
+            json!([{"n1": 5, "b1": true}]),
+            json!([]),
+        ),
+        // Bare words under the second option would be read as the first one's JSON.
+        (
+            json!({"anyOf": [{"properties": {"a": number}}, {"type": "object"}]}),
+            json!([{"a": 5}, {"b": [1]}]),
+            json!([{"a": "many"}]),
+        ),
+    ]);
+}
+
+/// Each case is a schema, the arguments that can be written and are read back, and those that cannot be written.
+fn assert_tagged_calls(cases: impl IntoIterator<Item = (Value, Value, Value)>) {
     for (schema, valid, invalid) in cases {
         let request = Conversation { tools: vec![tool("f", schema)], ..ask("Hi") };
         let call = |arguments: &Value| {
@@ -477,7 +517,7 @@ fn a_tagged_call_fits_one_of_the_objects_that_its_schema_combines() {
             assert_eq!(call(arguments).as_ref(), Some(arguments));
         }
         for arguments in invalid.as_array().unwrap() {
-            assert_eq!(call(arguments), None);
+            assert_eq!(call(arguments), None, "{arguments}");
         }
     }
 }
