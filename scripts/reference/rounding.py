@@ -1,11 +1,15 @@
 """Prints how far bf16, Q8_0 and an 8-bit cache take transformers from its logprobs in f32.
 
-usage: python scripts/reference/rounding.py   (needs torch, transformers, peft and gguf)
+usage: python scripts/reference/rounding.py [MODEL REFERENCE]   (needs torch, transformers, peft and gguf)
+
+REFERENCE is what trainer.py wrote for MODEL in float32. With those two, it measures only that model in bf16.
 
 For Q8_0, llama.cpp's Python package rounds the weights and each product's inputs, as llama.cpp does.
 """
 
 import json
+import sys
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -57,13 +61,23 @@ def report(name: str, model: Any, cases: Any) -> None:
         print(f"{name}: off by {errors.mean():.4f} on average and {errors.max():.4f} at most")
 
 
-def main() -> None:
+def report_trainer(name: str, reference: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).requires_grad_(False)
+    cases = json.loads(Path(reference).read_text(encoding="utf-8"))["cases"]
+    errors = torch.cat(
+        [score(model, case | {"tokens": case["reply"]}) - torch.tensor(case["logprobs"]) for case in cases]
+    ).abs()
+    print(f"bf16: {len(errors)} are off by {errors.mean():.4f} on average and {errors.max():.4f} at most")
+
+
+def report_fixtures() -> None:
     cases = read("smollm2-135m")["cases"]
     report("bf16", load(torch.bfloat16), cases)
     report("q8_0", in_q8_0(load(torch.float32)), cases)
     model = load(torch.float32)
-    logprobs = torch.cat([score(model, case, past_key_values=Int8Cache()) for case in cases])
-    print(f"an 8-bit cache: the perplexity of {len(logprobs)} tokens is {(-logprobs.mean()).exp():.3f}")
+    for name, cache in (("a cache in f32", DynamicCache), ("an 8-bit cache", Int8Cache)):
+        logprobs = torch.cat([score(model, case, past_key_values=cache()) for case in cases])
+        print(f"{name}: the perplexity of {len(logprobs)} tokens is {(-logprobs.mean()).exp():.3f}")
     # The adapters that each format moves most.
     for name, kind in (("fused", "bf16"), ("lora", "q8_0"), ("gemma4-small", "q8_0")):
         dtype = torch.bfloat16 if kind == "bf16" else torch.float32
@@ -76,4 +90,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        report_trainer(*sys.argv[1:])
+    else:
+        report_fixtures()
