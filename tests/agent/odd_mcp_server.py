@@ -21,7 +21,9 @@ def call(name, arguments):
             "content": [{"type": "text", "text": "Here is the weather."}],
             "structuredContent": {"degrees": 31, "sims": [89550312345678901234]},
         }
-    text = "x" * (17 << 20) if name == "huge" else str(arguments.get("n") or sorted(os.environ))
+    text = (
+        "x" * (17 << 20) if name == "huge" else str(arguments.get("n") or sorted(os.environ) + sys.argv[2:])
+    )
     return {"content": [{"type": "text", "text": text}]}
 
 
@@ -37,8 +39,8 @@ def reply(version, method, params):
     elif method == "server/discover" and not has_handshake:
         result = {"supportedVersions": [version], "capabilities": {"tools": {}}} | cache
     elif method == "tools/list":
-        hints = {"readOnlyHint": True}
-        tools = [{"name": name, "inputSchema": it, "annotations": hints} for name, it in SCHEMAS.items()]
+        common = {"annotations": {"readOnlyHint": True}, "description": " ".join(sys.argv[2:])}
+        tools = [{"name": name, "inputSchema": it} | common for name, it in SCHEMAS.items()]
         result = {"tools": tools} | cache
     elif method == "tools/call":
         result = call(params["name"], params.get("arguments", {}))

@@ -1,5 +1,8 @@
+import json
 import subprocess
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import pytest
 from scripted_model import calls, in_order, last_text, says
@@ -155,6 +158,23 @@ def test_secrets_that_overlap_are_hidden_whole(agent, model):
     secrets = {"DB_USER": "armazém", "DB_PASSWORD": "armazém#7Qz", "DB_TOKEN": "7Qz-end"}
     agent("run", "Go", "--config", agent.write("db.toml", config), env=secrets)
     assert last_text(model.requests[1]) == "[secret] [secret] [secret] done"
+
+
+@pytest.mark.parametrize(
+    "spell", [str, str.strip, quote, quote_plus, json.dumps, partial(json.dumps, ensure_ascii=False)]
+)
+def test_a_secret_is_hidden_however_it_is_echoed(agent, model, spell):
+    secret = 'armazém 🙂/"7Q\\z"\n'
+    config = f"""
+        [agent.command_tools.login]
+        description = "Log in."
+        command = ["cat", "{agent.write("echo.txt", spell(secret))}"]
+        env.TOKEN = "${{TOKEN}}"
+        read_only = true
+    """
+    model.reply = in_order(calls("login"), says("ok"))
+    agent("run", "Go", "--config", agent.write("db.toml", config), env={"TOKEN": secret})
+    assert last_text(model.requests[1]) in ("[secret]", "[secret]%0A", '"[secret]\\n"')
 
 
 def test_the_documented_example_works_as_a_found_file(agent, model):

@@ -53,6 +53,16 @@ def test_the_user_can_mark_a_tool_read_only_so_that_it_is_called_again(agent, mo
     assert 'no tool "add"' in agent("run", "Go", "--config", misspelt, status=1).stderr
 
 
+def test_a_secret_among_a_servers_arguments_is_hidden(agent, model):
+    command = [*shlex.split(odd_server("2025-06-18")), "postgres://app:${PASSWORD}@db"]
+    config = agent.write("db.toml", f"[agent.mcp_servers.db]\ncommand = {command}")
+    model.reply = in_order(calls("secrets"), says("ok"))
+    agent("run", "Go", "--config", config, env={"PASSWORD": "hunter2-S3cret"})
+    assert "postgres://app:[secret]@db" in last_text(model.requests[1])
+    assert "hunter2" not in str(model.requests)
+    assert not any("hunter2" in path.read_text() for path in agent.data.rglob("*.jsonl"))
+
+
 def odd_server(version):
     return shlex.join([sys.executable, str(Path(__file__).with_name("odd_mcp_server.py")), version])
 

@@ -10,7 +10,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
 use super::parameters::Parameters;
-use super::template::{Template, redact};
+use super::secrets::redact;
+use super::template::Template;
 use super::{MAX_OUTPUT_BYTES, configure};
 use crate::arguments::Arguments;
 use crate::{Error, Tool, ToolError};
@@ -130,13 +131,14 @@ pub(super) struct Program {
 
 impl Program {
     pub fn new(name: &str, declared: &BTreeMap<String, String>, folder: &Path) -> Result<Self, String> {
-        let name = Template::fixed(name).map_err(|fault| format!("the program must be fixed: {fault}"))?;
         let (mut env, mut secrets) = (Vec::new(), Vec::new());
+        // A program's path is no secret, and its messages often name it.
+        let name = Template::fixed(name, &mut Vec::new())
+            .map_err(|fault| format!("the program must be fixed: {fault}"))?;
         for (key, value) in declared {
-            let value = Template::parse(value, &Parameters::default())
-                .map_err(|fault| format!("env.{key}: {fault}"))?;
-            secrets.extend(value.secrets());
-            env.push((key.clone(), value.prefix()));
+            let value =
+                Template::fixed(value, &mut secrets).map_err(|fault| format!("env.{key}: {fault}"))?;
+            env.push((key.clone(), value));
         }
         let folder = std::path::absolute(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
         Ok(Self { name, folder, env, secrets })

@@ -9,7 +9,8 @@ use reqwest::{Method, Url, redirect};
 use serde::{Deserialize, Serialize};
 
 use super::parameters::Parameters;
-use super::template::{Template, redact};
+use super::secrets::redact;
+use super::template::Template;
 use super::{MAX_OUTPUT_BYTES, configure};
 use crate::arguments::Arguments;
 use crate::{Error, Tool, ToolError, json, schema};
@@ -96,14 +97,13 @@ impl HttpTool {
 pub(super) fn headers(declared: &BTreeMap<String, String>) -> Result<(HeaderMap, Vec<String>), String> {
     let (mut headers, mut secrets) = (HeaderMap::new(), Vec::new());
     for (name, value) in declared {
-        let template = Template::parse(value, &Parameters::default())
+        let value = Template::fixed(value, &mut secrets)
             .map_err(|fault| format!("header {name}, which takes variables but no parameters: {fault}"))?;
         let key = HeaderName::try_from(name).map_err(|_| format!("{name:?} is not a header name"))?;
-        let mut value = HeaderValue::try_from(template.prefix())
+        let mut value = HeaderValue::try_from(value)
             .map_err(|_| format!("header {name} holds a line break or another control character"))?;
         value.set_sensitive(true);
         headers.insert(key, value);
-        secrets.extend(template.secrets());
     }
     Ok((headers, secrets))
 }

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::command::Program;
-use super::template::{Template, redact};
+use super::secrets::redact;
+use super::template::Template;
 use super::{configure, http};
 use crate::tool::is_name_char;
 use crate::{Error, Tool, ToolError, schema};
@@ -115,19 +116,19 @@ impl McpServer {
     async fn open(&self, folder: &Path, lifecycle: ClientLifecycleMode) -> Result<Connection, String> {
         let (service, secrets) = match (self.command.split_first(), &self.url) {
             (Some((program, arguments)), None) => {
-                let program = Program::new(program, &self.env, folder)?;
-                let arguments = arguments.iter().map(|argument| Template::fixed(argument));
-                let child = TokioChildProcess::new(program.command(arguments.collect::<Result<_, _>>()?));
+                let mut program = Program::new(program, &self.env, folder)?;
+                let arguments =
+                    arguments.iter().map(|argument| Template::fixed(argument, &mut program.secrets));
+                let arguments = arguments.collect::<Result<_, _>>()?;
+                let child = TokioChildProcess::new(program.command(arguments));
                 let child = child.map_err(|error| program.cannot_start(&error))?;
                 (().serve_with_lifecycle(child, lifecycle).await, program.secrets)
             }
             (None, Some(url)) => {
                 let (headers, mut secrets) = http::headers(&self.headers)?;
                 let headers = headers.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
-                let url = Template::parse(url, &Default::default())?;
-                secrets.extend(url.secrets());
-                let config =
-                    StreamableHttpClientTransportConfig::with_uri(url.prefix()).custom_headers(headers);
+                let url = Template::fixed(url, &mut secrets)?;
+                let config = StreamableHttpClientTransportConfig::with_uri(url).custom_headers(headers);
                 let transport =
                     StreamableHttpClientTransport::with_client(http::same_origin_client()?, config);
                 (().serve_with_lifecycle(transport, lifecycle).await, secrets)
@@ -160,7 +161,7 @@ impl McpServer {
             description += &format!(" Its parameters: {parameters}");
             parameters = json!({"type": "object", "additionalProperties": true});
         }
-        let remote_name = remote.name;
+        let (remote_name, description) = (remote.name, redact(description, &connection.secrets));
         let tool = Tool::with_schema(name, description, parameters, move |arguments| {
             let (connection, request) =
                 (Arc::clone(&connection), CallToolRequestParams::new(remote_name.clone()));

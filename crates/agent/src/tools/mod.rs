@@ -8,6 +8,7 @@ mod files;
 mod http;
 mod mcp;
 mod parameters;
+mod secrets;
 mod shell;
 mod template;
 

@@ -49,9 +49,11 @@ impl Template {
         Ok(Self(parts))
     }
 
-    /// Text in which only the environment has a say.
-    pub fn fixed(text: &str) -> Result<String, String> {
-        Ok(Self::parse(text, &Parameters::default())?.prefix())
+    /// Text in which only the environment has a say. The variables' values join `secrets`.
+    pub fn fixed(text: &str, secrets: &mut Vec<String>) -> Result<String, String> {
+        let template = Self::parse(text, &Parameters::default())?;
+        secrets.extend(template.secrets());
+        Ok(template.prefix())
     }
 
     /// What comes before the first parameter.
@@ -87,23 +89,4 @@ impl Template {
         });
         parts.collect()
     }
-}
-
-/// A shorter value stays, as hiding it would garble ordinary text.
-const MIN_SECRET_BYTES: usize = 6;
-
-/// Keeps a service that echoes its credentials from showing them to the model and the journal. All are found before any
-/// is hidden, since they may overlap, as a user's name does with a password that holds it.
-pub(super) fn redact(text: String, secrets: &[String]) -> String {
-    let secrets = secrets.iter().filter(|secret| secret.len() >= MIN_SECRET_BYTES);
-    let mut found = Vec::from_iter(secrets.flat_map(|secret| text.match_indices(secret.as_str())));
-    found.sort_unstable_by_key(|&(start, _)| start);
-    let (mut redacted, mut end) = (String::new(), 0);
-    for (start, secret) in found {
-        if start >= end {
-            redacted.extend([&text[end..start], "[secret]"]);
-        }
-        end = end.max(start + secret.len());
-    }
-    redacted + &text[end..]
 }
