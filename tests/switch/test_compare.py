@@ -162,6 +162,21 @@ def test_neither_a_trained_turn_nor_a_repeated_request_makes_a_model_ready(bench
     assert (report["agreement"], report["verdict"]) == ((1, 40), "undecided")
 
 
+def test_conversations_that_open_alike_can_make_a_model_ready_and_one_long_one_cannot(bench, tmp_path):
+    def verdict(lines):
+        def turns(questions):
+            for question in questions:
+                yield from ({"role": "user", "content": question}, {"role": "assistant", "content": "Own."})
+
+        file = tmp_path / "lines.jsonl"
+        file.write_text("\n".join(json.dumps({"messages": list(turns(line))}) for line in lines))
+        report = bench.compare(file)
+        return report["agreement"], report["verdict"]
+
+    assert verdict(["Hi", f"Hi {person}"] for person in range(40)) == ((1, 80), "ready")
+    assert verdict([[f"Hi {turn}" for turn in range(40)]]) == ((1, 40), "undecided")
+
+
 def test_a_file_is_compared_turn_by_turn_with_any_key(bench, pavio, tmp_path):
     asked = {"role": "user", "content": "Q-same-call"}
     called = {

@@ -76,10 +76,15 @@ impl Case {
         let messages = self.conversation().map_or(&[][..], |chat| &chat.messages);
         let is_answered =
             |pair: &[Message]| pair[0].role != Role::Assistant && pair[1].role == Role::Assistant;
+        let answered = messages.windows(2).zip(&parts).rev().filter(|(pair, _)| is_answered(pair));
         Turn {
             digest: Sha256::digest(parts.as_flattened()).into(),
-            question: parts.last().copied().unwrap_or_default(),
-            previous_question: messages.windows(2).rposition(is_answered).map(|index| parts[index]),
+            questions: parts
+                .last()
+                .into_iter()
+                .chain(answered.map(|(_, part)| part).take(2))
+                .copied()
+                .collect(),
             order: (self.time, self.line, parts.len()),
         }
     }

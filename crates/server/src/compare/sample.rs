@@ -1,7 +1,7 @@
 //! How much a comparison's requests prove. A request that is asked again proves nothing more, and the turns of one
 //! conversation tend to go the same way.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use pavio_ledger::Timestamp;
 
@@ -11,10 +11,9 @@ pub type Digest = [u8; 32];
 pub struct Turn {
     /// The same for requests that ask the same.
     pub digest: Digest,
-    /// Of its last message.
-    pub question: Digest,
-    /// Of the message that its latest answer followed.
-    pub previous_question: Option<Digest>,
+    /// Of its last message, and of those that its two latest answers followed. The third links the turns of a client
+    /// that adds retrieved text to the last question alone.
+    pub questions: Vec<Digest>,
     /// Its time, its line in a file and its number of messages. A later turn has the greater.
     pub order: (Timestamp, Option<usize>, usize),
 }
@@ -27,12 +26,15 @@ impl Conversations {
     pub fn of<'a>(turns: impl Iterator<Item = &'a Turn>) -> Self {
         let mut turns = Vec::from_iter(turns);
         turns.sort_by_key(|turn| (turn.order, turn.digest));
-        let (mut conversations, mut ending_in) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        let (mut conversations, mut having_asked) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for turn in turns {
             conversations.entry(turn.digest).or_insert_with(|| {
-                let continued = turn.previous_question.and_then(|it| ending_in.get_mut(&it)?.pop());
+                let mut earlier = turn.questions.iter().skip(1).enumerate();
+                let continued = earlier.find_map(|asked| having_asked.get_mut(&asked)?.pop());
                 let conversation = continued.unwrap_or(turn.digest);
-                ending_in.entry(turn.question).or_default().push(conversation);
+                for asked in turn.questions.iter().enumerate() {
+                    having_asked.entry(asked).or_default().push(conversation);
+                }
                 conversation
             });
         }
@@ -40,10 +42,10 @@ impl Conversations {
     }
 
     /// The number of independent requests that these are worth, if all of one conversation go the same way. That is
-    /// Kish's effective sample size, with each conversation weighted by its requests.
+    /// Kish's effective sample size, with each conversation weighted by its distinct requests.
     pub fn effective_size(&self, requests: &[Digest]) -> usize {
-        let mut weights = HashMap::<_, usize>::new();
-        for digest in requests {
+        let (requests, mut weights) = (HashSet::<_>::from_iter(requests), HashMap::<_, usize>::new());
+        for &digest in &requests {
             *weights.entry(self.0[digest]).or_default() += 1;
         }
         let squares: usize = weights.values().map(|weight| weight * weight).sum();
@@ -60,8 +62,7 @@ mod tests {
         let digest = |text: &[u8]| std::array::from_fn(|index| text.get(index).copied().unwrap_or(0));
         let turn = |(line, asked): (usize, &[u8])| Turn {
             digest: digest(asked),
-            question: digest(&asked[asked.len() - 1..]),
-            previous_question: asked.iter().rev().nth(1).map(|letter| digest(&[*letter])),
+            questions: asked.rchunks(1).take(3).map(digest).collect(),
             order: (Timestamp::UNIX_EPOCH, Some(line), asked.len()),
         };
         let turns = Vec::from_iter(requests.split(' ').map(str::as_bytes).enumerate().map(turn));
@@ -77,14 +78,30 @@ mod tests {
     }
 
     #[test]
+    fn it_counts_once_though_each_question_is_shortened_in_later_turns() {
+        // 6² / (1 + 5²), as nothing ties the first to the second.
+        assert_eq!(size("A aB abC abcD abcdE abcdeF"), 1);
+    }
+
+    #[test]
     fn one_that_has_most_of_the_requests_decides() {
         // 8² / (6² + 1 + 1)
-        assert_eq!(size("a a a a a a b c"), 1);
+        assert_eq!(size("a ab abc abcd abcde abcdef x y"), 1);
+    }
+
+    #[test]
+    fn a_duplicate_neither_adds_nor_takes_away() {
+        assert_eq!(size("a a a a a a b c"), 3);
+    }
+
+    #[test]
+    fn requests_that_share_their_examples_stay_apart() {
+        assert_eq!(size("xyza xyzb xyzc xyzd"), 4);
     }
 
     #[test]
     fn conversations_that_open_alike_stay_apart() {
         // 6² / (2² + 4)
-        assert_eq!(size("a ab ac ad ae af"), 4);
+        assert_eq!(size("a ab a ac a ad a ae a af"), 4);
     }
 }
