@@ -32,7 +32,7 @@ pub(super) fn undeclared(object: &Value) -> Option<&Value> {
     let additional = object.get("additionalProperties").filter(|it| **it != true);
     let mut by_pattern = object["patternProperties"].as_object().into_iter().flat_map(Map::values);
     let Some(first) = by_pattern.next() else { return additional };
-    let is_the_only = by_pattern.chain(additional.filter(|it| **it != false)).all(|other| other == first);
+    let is_the_only = additional.is_some_and(|it| *it == false) && by_pattern.all(|other| other == first);
     Some(if is_the_only { first } else { &ANY_JSON })
 }
 

@@ -1,13 +1,13 @@
 //! Arguments written one to a tag, as in Qwen's XML form. A string is bare there, so the schema decides whether
 //! `5` is a number, and the grammar and the parser must decide alike.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Value, json};
 
 use super::lark::{Lark, Spacing};
 use super::literal;
-use super::parts::{has_only, resolve, standalone};
+use super::parts::{has_only, properties, resolve, standalone};
 use super::schema::COMBINATORS;
 use super::signatures::{Parameter, Signature, signatures};
 use super::text::terminal;
@@ -46,15 +46,16 @@ pub(super) fn unenforceable(root: &Value) -> Option<&'static str> {
     let object = resolve(root, root);
     let keywords =
         ["allOf", "anyOf", "oneOf", "enum", "const", "patternProperties", "minProperties", "maxProperties"];
-    keywords.into_iter().find(|keyword| object.get(keyword).is_some())
+    let has_typed_extras = object["additionalProperties"].as_object().is_some_and(|extra| !extra.is_empty());
+    let found = keywords.into_iter().find(|keyword| object.get(keyword).is_some());
+    found.or((has_typed_extras && !properties(object).is_empty()).then_some("additionalProperties"))
 }
 
 /// How a tool's values are written. The parser does not know which signature a call has, so all signatures spell a
 /// key's value in the widest way.
-pub(crate) enum Kinds {
-    ByKey(HashMap<String, ValueKind>),
-    /// Some signature takes any key.
-    Alike(ValueKind),
+pub(crate) struct Kinds {
+    declared: BTreeMap<String, ValueKind>,
+    undeclared: ValueKind,
 }
 
 impl Kinds {
@@ -68,22 +69,17 @@ impl Kinds {
             Some(_) => ValueKind::Text,
             None => ValueKind::Json,
         };
-        let mut by_key = HashMap::new();
+        let mut declared = BTreeMap::new();
         for parameter in signatures.iter().flat_map(|signature| &signature.parameters) {
-            let kind = by_key.entry(parameter.key.to_owned()).or_insert(ValueKind::Text);
+            let kind = declared.entry(parameter.key.to_owned()).or_insert(ValueKind::Text);
             *kind = kind_of(&parameter.schemas).max(*kind);
         }
-        match signatures.iter().filter_map(|signature| signature.any_key.as_deref()).map(kind_of).max() {
-            Some(widest) => Self::Alike(by_key.into_values().fold(widest, Ord::max)),
-            None => Self::ByKey(by_key),
-        }
+        let undeclared = signatures.iter().filter_map(|signature| signature.any_key.as_deref()).map(kind_of);
+        Self { declared, undeclared: undeclared.max().unwrap_or(ValueKind::Text) }
     }
 
     pub fn of(&self, key: &str) -> ValueKind {
-        match self {
-            Self::ByKey(kinds) => kinds.get(key).copied().unwrap_or(ValueKind::Text),
-            Self::Alike(kind) => *kind,
-        }
+        self.declared.get(key).copied().unwrap_or(self.undeclared)
     }
 }
 
@@ -104,6 +100,11 @@ pub(super) fn write(
             lark.given(&format!("{name}_text[lazy]: ({} & ~{closed}) {end}", terminal(pattern)))?
         }
     }
+    let signatures = signatures(root);
+    let kinds = Kinds::of_signatures(&signatures, root);
+    if signatures.iter().any(|signature| signature.any_key.is_some()) {
+        write_undeclared_tag(lark, &format!("{name}_tag"), &kinds, tags)?;
+    }
     let mut num_values = 0;
     let mut write_value = |schemas: &[&Value], kind: ValueKind| -> Result<String, String> {
         let value_name = format!("{name}_{num_values}");
@@ -120,8 +121,7 @@ pub(super) fn write(
             None => format!("({}) {end}", write_json(lark, value_name, schemas, root, tool)?),
         })
     };
-    let signatures = signatures(root);
-    let (kinds, mut alternatives) = (Kinds::of_signatures(&signatures, root), Vec::new());
+    let mut alternatives = Vec::new();
     for Signature { parameters, any_key } in &signatures {
         let mut sequence = Vec::new();
         for Parameter { key, schemas, is_required } in parameters {
@@ -129,13 +129,20 @@ pub(super) fn write(
             let tag = literal(&[tags.before_key, key, tags.after_key].concat());
             sequence.push(format!("({tag} {value}){}", if *is_required { "" } else { "?" }));
         }
-        if let (Some(schemas), Kinds::Alike(kind)) = (any_key, &kinds) {
-            let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
-            sequence.push(format!("({before_key} {ANY_KEY} {after_key} {})*", write_value(schemas, *kind)?));
+        if let Some(schemas) = any_key {
+            sequence.push(format!("({name}_tag {})*", write_value(schemas, kinds.undeclared)?));
         }
         alternatives.push(format!("\"\" {}", sequence.join(" ")));
     }
     lark.rule(name, &alternatives.join(" | "))
+}
+
+/// Writes the rule `name`, for the tag of a key that no signature declares. The parser reads the others by their own kinds.
+fn write_undeclared_tag(lark: &mut Lark, name: &str, kinds: &Kinds, tags: &Tags) -> Result<(), String> {
+    let declared = Vec::from_iter(kinds.declared.keys().map(|key| literal(key)));
+    let except = if declared.is_empty() { String::new() } else { format!(" & ~({})", declared.join(" | ")) };
+    let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
+    lark.rule(&format!("{name}[lazy]"), &format!("{before_key} ({ANY_KEY}{except}) {after_key}"))
 }
 
 /// Writes the rule `name`, and gives it with the words that Python has for its values.

@@ -496,13 +496,28 @@ fn a_tagged_value_has_its_type_though_its_key_is_not_declared() {
             json!([{"n1": 5, "b1": true}]),
             json!([]),
         ),
-        // Bare words under the second option would be read as the first one's JSON.
         (
-            json!({"anyOf": [{"properties": {"a": number}}, {"type": "object"}]}),
-            json!([{"a": 5}, {"b": [1]}]),
-            json!([{"a": "many"}]),
+            json!({"patternProperties": {"^n": number}, "required": ["open"]}),
+            json!([{"open": true}]),
+            json!([{}]),
+        ),
+        // Under the second option, words for `n` would be read as the first one's JSON.
+        (
+            json!({"anyOf": [{"properties": {"q": {"type": "string"}, "n": number}}, {"type": "object"}]}),
+            json!([{"q": "some words", "n": 5}, {"name": "5", "b": "some words"}]),
+            json!([{"n": "many"}]),
         ),
     ]);
+}
+
+#[test]
+fn a_strict_tagged_call_is_refused_undeclared_keys_beside_declared_ones() {
+    let code = |properties: Value| {
+        let schema = json!({"properties": properties, "additionalProperties": {"type": "number"}});
+        let request = Conversation { tools: vec![Tool { strict: true, ..tool("f", schema) }], ..ask("Hi") };
+        model("tagged").prepare(&request).err().map(|error| error.code)
+    };
+    assert_eq!([json!({}), json!({"a": {}})].map(code), [None, Some("unsupported_schema_keyword")]);
 }
 
 /// Each case is a schema, the arguments that can be written and are read back, and those that cannot be written.
