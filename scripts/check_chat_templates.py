@@ -68,6 +68,7 @@ def conversations() -> dict[str, Json]:
     return {
         "question": {"messages": [question]},
         "turns": {"messages": [system, question, *later]},
+        "lone system": {"messages": [system]},
         "no thinking": {"messages": [system, question], "enable_thinking": False},
         "tools": {"messages": [system, question], "tools": tools},
         "call and result": {"messages": one_call, "tools": tools},

@@ -160,10 +160,12 @@ pub(crate) fn results_as_user_text(messages: Vec<Message>) -> Vec<Message> {
 pub(crate) fn fit_roles(messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
     let mut fitted: Vec<Message> = Vec::with_capacity(messages.len());
     let mut after_moved_system = false;
+    let takes_system = abilities.system
+        && (abilities.lone_system || messages.iter().any(|message| message.role == Role::User));
     for mut message in messages {
         let is_opening = fitted.last().is_none_or(|last| last.role == Role::System);
         let is_moved =
-            message.role == Role::System && !(abilities.system && (is_opening || abilities.late_system));
+            message.role == Role::System && !(takes_system && (is_opening || abilities.late_system));
         if is_moved {
             message.role = Role::User;
         }

@@ -18,6 +18,8 @@ pub(crate) struct Abilities {
     pub late_system: bool,
     /// Whether it loses the opening system message unless the last message is the user's.
     pub forgets_system: bool,
+    /// A system message with no user's after it.
+    pub lone_system: bool,
     /// Two user messages in a row.
     pub repeated_role: bool,
     /// An assistant's message before any user's, such as a greeting.
@@ -113,6 +115,7 @@ impl Abilities {
             late_system: shows(json!([say("system", "c"), user, reply, say("system", "probe_text"), user])),
             forgets_system: try_render(json!([say("system", "probe_text"), user, reply]), usual_tools)
                 .is_ok_and(|text| !text.contains("probe_text")),
+            lone_system: shows(json!([say("system", "probe_text")])),
             repeated_role: shows(json!([user, say("user", "probe_text")])),
             opening_reply: shows(json!([say("assistant", "probe_text"), user])),
             tools_variable,

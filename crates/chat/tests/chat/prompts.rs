@@ -190,6 +190,9 @@ fn the_system_prompt_stays_though_the_template_shows_it_only_with_a_closing_ques
     let mut continuing = Conversation { continues_last: true, ..asking };
     continuing.messages.push(Message::new(Role::Assistant, "It is"));
     assert_eq!(prompt(&chat, &continuing), [question, "[assistant]It is"].concat());
+
+    let unasked = Conversation { messages: vec![Message::new(Role::System, "Be brief.")], ..ask("") };
+    assert_eq!(prompt(&chat, &unasked), "[user]Be brief.");
 }
 
 #[test]
