@@ -151,6 +151,14 @@ def test_a_parked_item_is_approved_and_then_collected(agent, model):
         ("a.csv", "text\na, b\nc\n", "Sort.", ["Sort.\n\na, b", "Sort.\n\nc"]),
         ("a.csv", "text\na, b\nc, d\n", "Sort {text}", ["Sort a, b", "Sort c, d"]),
         ("a.csv", "Feedback,\n,\nid,text\n1,Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.csv", "Feedback\nid,text\n1,Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.csv", "Feedback\nid,feedback\n1,Good\n", "Is {feedback}?", ["Is Good?"]),
+        ("a.csv", "Feedback\nDecember\nid;text\n1;Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.csv", ",Feedback,\n,id,text\n,1,Good\n", "Sort.", ["Sort.\n\nGood"]),
+        ("a.csv", "Feedback\nid,text,\n1,Good\n2,Bad\n", "Sort.", ["Sort.\n\nGood", "Sort.\n\nBad"]),
+        ("a.csv", ",text\n0,Good\n1,Bad\n", "Sort.", ["Sort.\n\nGood", "Sort.\n\nBad"]),
+        ("a.csv", "text\nGood; but slow\nBad; very\n", "{text}", ["Good; but slow", "Bad; very"]),
+        ("a.txt", "a\nb\tc\nd\te\n", "Sort.", ["Sort.\n\na", "Sort.\n\nb\tc", "Sort.\n\nd\te"]),
         ("a.txt", "a\nb, c\nd, e\n", "Sort.", ["Sort.\n\na", "Sort.\n\nb, c", "Sort.\n\nd, e"]),
         ("a.csv", "id,tags\n1,a;b\n2,c;d\n", "Sort.", ["Sort.\n\na;b", "Sort.\n\nc;d"]),
         ("a.csv", 'id,text\n1,"a\n""b"""\n2,5" disk\n', "{text}", ['a\n"b"', '5" disk']),
@@ -165,11 +173,15 @@ def test_what_is_asked_of_each_item(agent, name, content, prompt, asked):
 @pytest.mark.parametrize(
     "content",
     [
-        "Feedback\nid,text\n1,Good\n",
+        "Feedback\nwho,text\nAna,Good\n",
+        "Feedback\nwho;text\nAna;Good\n",
         "Sales\ntext,2023,2024\nGood,1,2\n",
         "Feedback\n,text\n0,Good\n",
-        "Feedback\nDecember\nid;text\n1;Good\n",
-        "Feedback\ntext,id\nGood,1\nGood\n",
+        ",Feedback,\n,who,text\n,Ana,Good\n",
+        "Feedback\nDecember\nwho;text\nAna;Good\n",
+        "Feedback\ntext,who\nGood,Ana\nGood\n",
+        "Feedback\nwho,text,note\nAna,Good\nBia,Good\nEva,Good,late\n",
+        "text,\nGood,urgent\nGood,low\n",
     ],
 )
 def test_a_first_row_that_may_be_a_title_or_a_header_is_refused_unless_the_prompt_decides(agent, content):

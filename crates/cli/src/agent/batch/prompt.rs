@@ -67,6 +67,14 @@ impl Prompt {
         fields.get(self.id_name()).filter(|id| !id.is_empty()).map(Into::into)
     }
 
+    /// Whether the id or the subject is among them.
+    pub fn identifies(&self, fields: &Fields) -> bool {
+        [self.id_name()]
+            .into_iter()
+            .chain(self.subject_field.as_deref())
+            .any(|name| fields.get(name).is_some())
+    }
+
     fn id_name(&self) -> &str {
         self.id_field.as_deref().unwrap_or("id")
     }

@@ -69,65 +69,54 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
             if !is_blank(&record) && !is_hint {
                 let delimiter = if record.len() == 1 { NO_DELIMITER } else { delimiter };
                 let offset = record.position().map_or(0, csv::Position::byte);
-                candidates.push((reading.is_empty(), offset, row, delimiter, record.clone()));
+                candidates.push((offset, row, delimiter, record.clone()));
                 reading.push(record);
             }
         }
-        readings.push((delimiter, reading));
+        readings.push(reading);
     }
-    let title = title(&readings);
-    let is_header_under_title = |is_first: bool, delimiter| !is_first && title == Title::Present(delimiter);
-    candidates.sort_by_key(|(is_first, offset, _, delimiter, record)| {
-        (!is_header_under_title(*is_first, *delimiter), *offset, std::cmp::Reverse(record.len()))
-    });
+    candidates.sort_by_key(|(offset, _, _, record)| (*offset, std::cmp::Reverse(record.len())));
+    let title_row = candidates.first().map(|&(_, row, ..)| row).filter(|_| may_have_title(&readings));
 
-    let (mut first_fit, mut first_fault) = (None, None);
-    for (_, _, row, delimiter, record) in candidates {
+    let (mut fitting, mut first_fault) = (Vec::new(), None);
+    for (_, row, delimiter, record) in candidates {
         let header = cells(&record).map(|names| Header { row, delimiter, names, may_be_title: false });
         match header.and_then(|header| prompt.question(&header.sample()).map(|_| header)) {
-            Ok(header) if prompt.picks_from(&header.sample()) => return Ok(header),
-            Ok(header) => {
-                _ = first_fit.get_or_insert(Header { may_be_title: title == Title::Unclear, ..header })
-            }
+            Ok(header) => fitting.push(header),
             Err(fault) => _ = first_fault.get_or_insert(fault),
         }
     }
-    first_fit.ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
+    let is_picked_from = |header: &Header| prompt.picks_from(&header.sample());
+    let is_under_title = |header: &Header| {
+        let num_named = header.names.iter().filter(|name| !name.trim().is_empty()).count();
+        let is_below = title_row.is_some_and(|row| header.row > row);
+        is_below && num_named > 1 && (is_picked_from(header) || prompt.identifies(&header.sample()))
+    };
+    match fitting.iter().position(is_under_title).or_else(|| fitting.iter().position(is_picked_from)) {
+        Some(certain) => Ok(fitting.swap_remove(certain)),
+        None => match fitting.into_iter().next() {
+            Some(first) => Ok(Header { may_be_title: title_row.is_some(), ..first }),
+            None => Err(first_fault.unwrap_or_else(|| anyhow!("it is empty"))),
+        },
+    }
 }
 
-/// Whether the first row is one cell above a regular table.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Title {
-    Absent,
-    Unclear,
-    /// With the table's delimiter.
-    Present(u8),
-}
-
-/// `readings` are the first rows under each delimiter.
-fn title(readings: &[(u8, Vec<ByteRecord>)]) -> Title {
+/// Whether the first row is one cell, above rows that mostly have several. That is a title above a table, or the header
+/// of sentences with a delimiter each. `readings` are the first rows under each delimiter.
+fn may_have_title(readings: &[Vec<ByteRecord>]) -> bool {
     let filled = |record: &ByteRecord| record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
-    let heads_columns = |(_, rows): &(u8, Vec<ByteRecord>)| match rows.as_slice() {
+    let heads_columns = |rows: &Vec<ByteRecord>| match rows.as_slice() {
         [first, second, ..] => filled(first) > 1 && first.len() == second.len(),
         _ => false,
     };
-    let under_delimiter = |(delimiter, rows): &(u8, Vec<ByteRecord>)| {
-        let is_title = |row: &&ByteRecord| filled(row) == 1 && !row[0].is_empty();
+    // pandas gives the column of its index no name.
+    let is_title = |row: &&ByteRecord| filled(row) == 1 && !(row.len() == 2 && row[0].is_empty());
+    let is_above_table = |rows: &Vec<ByteRecord>| {
         let num_titles = rows.iter().take_while(is_title).count();
-        let ([first, ..], [header, rest @ ..]) = rows.split_at(num_titles) else { return Title::Absent };
-        let num_regular = rest.iter().filter(|row| row.len() == header.len()).count();
-        // The sentences or amounts of a single column may well have a comma each.
-        let may_be_one_column = *delimiter == b',' && first.len() == 1;
-        if 2 * num_regular < rest.len().max(1) {
-            Title::Absent
-        } else if num_titles == 1 && num_regular == rest.len() && !may_be_one_column {
-            Title::Present(*delimiter)
-        } else {
-            Title::Unclear
-        }
+        let ([_, ..], [_header, rest @ ..]) = rows.split_at(num_titles) else { return false };
+        2 * rest.iter().filter(|row| filled(row) > 1).count() >= rest.len().max(1)
     };
-    let clearest = readings.iter().map(under_delimiter).max();
-    clearest.filter(|_| !readings.iter().any(heads_columns)).unwrap_or(Title::Absent)
+    readings.iter().any(is_above_table) && !readings.iter().any(heads_columns)
 }
 
 /// A quote that is never closed would silently turn later rows into one cell: up to the end of the file, or up to
