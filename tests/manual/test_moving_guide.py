@@ -25,7 +25,7 @@ def test_the_guide_goes_from_a_hosted_model_to_an_adapter_and_back(pavio, tmp_pa
     def went(words):
         return [int(it) for it in re.search(r"(\d+) here, (\d+) upstream", output_of(words)).groups()]
 
-    assert went("tickets.py 150") == [0, 150] and "Not ready" in output_of("--html")
+    assert went("tickets.py 200") == [0, 200] and "Not ready" in output_of("--html")
     before, count, _, best_before = agreement("dataset export")
     after, same_count, worst_after, _ = agreement("train_lora.py")
     assert count == same_count >= 30 and worst_after > best_before and after >= 80, (before, after)
