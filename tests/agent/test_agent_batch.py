@@ -159,6 +159,15 @@ def test_a_parked_item_is_approved_and_then_collected(agent, model):
         ("a.csv", ",text\n0,Good\n1,Bad\n", "Sort.", ["Sort.\n\nGood", "Sort.\n\nBad"]),
         ("a.csv", "text\nGood; but slow\nBad; very\n", "{text}", ["Good; but slow", "Bad; very"]),
         ("a.txt", "a\nb\tc\nd\te\n", "Sort.", ["Sort.\n\na", "Sort.\n\nb\tc", "Sort.\n\nd\te"]),
+        ("a.csv", ",,text\na,0,Good\na,1,Bad\n", "Sort.", ["Sort.\n\nGood", "Sort.\n\nBad"]),
+        ("a.csv", "Sales;;\na;b;c\nx;;\n", "Sort.", ["Sort.\n\na: x\nb: \nc: "]),
+        (
+            "a.csv",
+            "Sales;;\na;b;c\nAna;OR;1\nBob;ID;2\n",
+            "Sort.",
+            ["Sort.\n\na: Ana\nb: OR\nc: 1", "Sort.\n\na: Bob\nb: ID\nc: 2"],
+        ),
+        ("a.csv", "email\nName, email\na,email\n", "{email}", ["Name, email", "a,email"]),
         ("a.txt", "a\nb, c\nd, e\n", "Sort.", ["Sort.\n\na", "Sort.\n\nb, c", "Sort.\n\nd, e"]),
         ("a.csv", "id,tags\n1,a;b\n2,c;d\n", "Sort.", ["Sort.\n\na;b", "Sort.\n\nc;d"]),
         ("a.csv", 'id,text\n1,"a\n""b"""\n2,5" disk\n', "{text}", ['a\n"b"', '5" disk']),
@@ -181,6 +190,7 @@ def test_what_is_asked_of_each_item(agent, name, content, prompt, asked):
         "Feedback\nDecember\nwho;text\nAna;Good\n",
         "Feedback\ntext,who\nGood,Ana\nGood\n",
         "Feedback\nwho,text,note\nAna,Good\nBia,Good\nEva,Good,late\n",
+        "Feedback;\ntext;kind\nGood;\nGood;\n",
         "text,\nGood,urgent\nGood,low\n",
     ],
 )
@@ -188,6 +198,21 @@ def test_a_first_row_that_may_be_a_title_or_a_header_is_refused_unless_the_promp
     table = agent.write("a.csv", content)
     assert "may be a title" in agent("batch", table, "--prompt", "Sort.", status=1).stderr
     assert {it["question"] for it in agent.lines("batch", table, "--prompt", "Sort {text}")} == {"Sort Good"}
+
+
+@pytest.mark.parametrize(
+    "content", ["Address\nBoise, ID\nReno, NV\n", "Address\nReno,NV\nBoise,ID\nWaco,TX\n"]
+)
+def test_a_cell_that_reads_id_does_not_make_its_row_the_header(agent, content):
+    table = agent.write("a.csv", content)
+    assert "may be a title" in agent("batch", table, "--prompt", "Sort.", status=1).stderr
+
+
+@pytest.mark.parametrize("flag", ["--id-field", "--subject-field"])
+def test_a_named_id_or_subject_tells_the_header_from_a_title(agent, flag):
+    table = agent.write("a.csv", "Relatório\nPedido;Texto\n7;bom\n8;ruim\n")
+    results = agent.lines("batch", table, "--prompt", "Sort.", flag, "Pedido")
+    assert [it["question"] for it in results] == ["Sort.\n\nbom", "Sort.\n\nruim"]
 
 
 def test_the_columns_are_printed_and_the_subjects_must_be_among_them(agent):

@@ -6,6 +6,7 @@ mod items;
 mod prompt;
 mod results;
 mod table;
+mod title;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
@@ -226,8 +227,10 @@ impl Args {
     /// Each item with its run.
     fn items(&self, identity: &Identity) -> Result<impl Iterator<Item = Item<(Placed, Question)>>> {
         let items = self.input().items(self.prompt(), LongNumbers::Kept)?;
+        // It may take the id's name to tell the header from a title.
+        let rounded = |prompt| self.input().items(prompt, LongNumbers::Rounded);
         let as_released =
-            self.input().items(Prompt { id_field: None, ..self.prompt() }, LongNumbers::Rounded)?;
+            rounded(Prompt { id_field: None, ..self.prompt() }).or_else(|_| rounded(self.prompt()))?;
         let mut place = identity.placer();
         Ok(items.zip(as_released).map(move |(Item { id, carried, question }, as_released)| {
             let question = question.and_then(|question| {

@@ -7,6 +7,7 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 
 use super::items::{Input, text};
 use super::prompt::{Fields, Prompt};
+use super::title;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// A table of one column has no delimiter, so a comma in it is text. No typed text holds this byte.
@@ -76,47 +77,32 @@ pub fn header(input: &Input, prompt: &Prompt) -> Result<Header> {
         readings.push(reading);
     }
     candidates.sort_by_key(|(offset, _, _, record)| (*offset, std::cmp::Reverse(record.len())));
-    let title_row = candidates.first().map(|&(_, row, ..)| row).filter(|_| may_have_title(&readings));
+    let may_have_title = !readings.iter().any(|rows| title::is_absent(rows));
+    let wide_rows = readings.iter().filter(|_| may_have_title).filter_map(|rows| title::wide_row(rows));
+    let wide_rows = Vec::from_iter(wide_rows);
 
-    let (mut fitting, mut first_fault) = (Vec::new(), None);
+    let (mut first_picked, mut first_fit, mut first_fault) = (None, None, None);
     for (_, row, delimiter, record) in candidates {
         let header = cells(&record).map(|names| Header { row, delimiter, names, may_be_title: false });
-        match header.and_then(|header| prompt.question(&header.sample()).map(|_| header)) {
-            Ok(header) => fitting.push(header),
-            Err(fault) => _ = first_fault.get_or_insert(fault),
+        let header = match header.and_then(|header| prompt.question(&header.sample()).map(|_| header)) {
+            Ok(header) => header,
+            Err(fault) => {
+                first_fault.get_or_insert(fault);
+                continue;
+            }
+        };
+        let is_picked = prompt.picks_from(&header.sample());
+        let is_known = is_picked || prompt.identifies(&header.sample());
+        let wide_row = wide_rows.iter().find(|wide| *wide.record == record);
+        if wide_row.is_some_and(|wide| wide.is_surely_header || is_known && wide.looks_like_names()) {
+            return Ok(header);
+        } else if is_picked {
+            first_picked.get_or_insert(header);
+        } else {
+            first_fit.get_or_insert(Header { may_be_title: !wide_rows.is_empty(), ..header });
         }
     }
-    let is_picked_from = |header: &Header| prompt.picks_from(&header.sample());
-    let is_under_title = |header: &Header| {
-        let num_named = header.names.iter().filter(|name| !name.trim().is_empty()).count();
-        let is_below = title_row.is_some_and(|row| header.row > row);
-        is_below && num_named > 1 && (is_picked_from(header) || prompt.identifies(&header.sample()))
-    };
-    match fitting.iter().position(is_under_title).or_else(|| fitting.iter().position(is_picked_from)) {
-        Some(certain) => Ok(fitting.swap_remove(certain)),
-        None => match fitting.into_iter().next() {
-            Some(first) => Ok(Header { may_be_title: title_row.is_some(), ..first }),
-            None => Err(first_fault.unwrap_or_else(|| anyhow!("it is empty"))),
-        },
-    }
-}
-
-/// Whether the first row is one cell, above rows that mostly have several. That is a title above a table, or the header
-/// of sentences with a delimiter each. `readings` are the first rows under each delimiter.
-fn may_have_title(readings: &[Vec<ByteRecord>]) -> bool {
-    let filled = |record: &ByteRecord| record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
-    let heads_columns = |rows: &Vec<ByteRecord>| match rows.as_slice() {
-        [first, second, ..] => filled(first) > 1 && first.len() == second.len(),
-        _ => false,
-    };
-    // pandas gives the column of its index no name.
-    let is_title = |row: &&ByteRecord| filled(row) == 1 && !(row.len() == 2 && row[0].is_empty());
-    let is_above_table = |rows: &Vec<ByteRecord>| {
-        let num_titles = rows.iter().take_while(is_title).count();
-        let ([_, ..], [_header, rest @ ..]) = rows.split_at(num_titles) else { return false };
-        2 * rest.iter().filter(|row| filled(row) > 1).count() >= rest.len().max(1)
-    };
-    readings.iter().any(is_above_table) && !readings.iter().any(heads_columns)
+    first_picked.or(first_fit).ok_or_else(|| first_fault.unwrap_or_else(|| anyhow!("it is empty")))
 }
 
 /// A quote that is never closed would silently turn later rows into one cell: up to the end of the file, or up to
