@@ -19,7 +19,10 @@ pub(super) fn properties(object: &Value) -> Vec<(&str, &Value, bool)> {
             properties.push((key.as_str(), schema, is_required));
         }
     }
-    let schema = undeclared(object).filter(|it| !schema::is_impossible(it)).unwrap_or(&Value::Bool(true));
+    // A required key may fit none of the patterns.
+    let schema =
+        undeclared(object).filter(|it| !schema::is_impossible(it) && object["patternProperties"].is_null());
+    let schema = schema.unwrap_or(&Value::Bool(true));
     properties.extend(required.filter(|key| missing.contains_key(*key)).map(|key| (key, schema, true)));
     properties
 }
@@ -32,7 +35,7 @@ pub(super) fn undeclared(object: &Value) -> Option<&Value> {
     let additional = object.get("additionalProperties").filter(|it| **it != true);
     let mut by_pattern = object["patternProperties"].as_object().into_iter().flat_map(Map::values);
     let Some(first) = by_pattern.next() else { return additional };
-    let is_the_only = additional.is_some_and(|it| *it == false) && by_pattern.all(|other| other == first);
+    let is_the_only = by_pattern.chain(additional.filter(|it| **it != false)).all(|other| other == first);
     Some(if is_the_only { first } else { &ANY_JSON })
 }
 

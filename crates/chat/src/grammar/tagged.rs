@@ -102,8 +102,9 @@ pub(super) fn write(
     }
     let signatures = signatures(root);
     let kinds = Kinds::of_signatures(&signatures, root);
+    let any_tag = format!("{name}_tag").to_uppercase();
     if signatures.iter().any(|signature| signature.any_key.is_some()) {
-        write_undeclared_tag(lark, &format!("{name}_tag"), &kinds, tags)?;
+        write_undeclared_tag(lark, &any_tag, &kinds, tags)?;
     }
     let mut num_values = 0;
     let mut write_value = |schemas: &[&Value], kind: ValueKind| -> Result<String, String> {
@@ -130,19 +131,20 @@ pub(super) fn write(
             sequence.push(format!("({tag} {value}){}", if *is_required { "" } else { "?" }));
         }
         if let Some(schemas) = any_key {
-            sequence.push(format!("({name}_tag {})*", write_value(schemas, kinds.undeclared)?));
+            sequence.push(format!("({any_tag} {})*", write_value(schemas, kinds.undeclared)?));
         }
         alternatives.push(format!("\"\" {}", sequence.join(" ")));
     }
     lark.rule(name, &alternatives.join(" | "))
 }
 
-/// Writes the rule `name`, for the tag of a key that no signature declares. The parser reads the others by their own kinds.
+/// Writes the terminal `name`, for the tag of any key but those that the parser reads by another kind.
 fn write_undeclared_tag(lark: &mut Lark, name: &str, kinds: &Kinds, tags: &Tags) -> Result<(), String> {
-    let declared = Vec::from_iter(kinds.declared.keys().map(|key| literal(key)));
-    let except = if declared.is_empty() { String::new() } else { format!(" & ~({})", declared.join(" | ")) };
+    let unlike = kinds.declared.iter().filter(|(_, kind)| **kind != kinds.undeclared);
+    let unlike = Vec::from_iter(unlike.map(|(key, _)| literal(key)));
+    let except = if unlike.is_empty() { String::new() } else { format!(" & ~({})", unlike.join(" | ")) };
     let (before_key, after_key) = (literal(tags.before_key), literal(tags.after_key));
-    lark.rule(&format!("{name}[lazy]"), &format!("{before_key} ({ANY_KEY}{except}) {after_key}"))
+    lark.rule(name, &format!("{before_key} ({ANY_KEY}{except}) {after_key}"))
 }
 
 /// Writes the rule `name`, and gives it with the words that Python has for its values.

@@ -497,9 +497,19 @@ fn a_tagged_value_has_its_type_though_its_key_is_not_declared() {
             json!([]),
         ),
         (
-            json!({"patternProperties": {"^n": number}, "required": ["open"]}),
-            json!([{"open": true}]),
+            json!({"patternProperties": {"^n": number}, "required": ["city"]}),
+            json!([{"city": "Recife"}]),
             json!([{}]),
+        ),
+        (
+            json!({"patternProperties": {".*": {"type": "string"}}}),
+            json!([{"env": "prod east", "port": "8080"}]),
+            json!([]),
+        ),
+        (
+            json!({"anyOf": [{"properties": {"id": {"type": "string"}}}, {"additionalProperties": {"type": "string"}}]}),
+            json!([{"id": "7"}, {"name": "Ana", "id": "7"}]),
+            json!([]),
         ),
         // Under the second option, words for `n` would be read as the first one's JSON.
         (
