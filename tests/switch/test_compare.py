@@ -177,6 +177,17 @@ def test_conversations_that_open_alike_can_make_a_model_ready_and_one_long_one_c
     assert verdict([[f"Hi {turn}" for turn in range(40)]]) == ((1, 40), "undecided")
 
 
+def test_a_frequent_request_does_not_hide_how_the_others_go(bench, tmp_path):
+    def line(question, answer):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        return json.dumps({"messages": messages}) + "\n"
+
+    distinct = [line(f"Hi {number}", "Own." if number < 48 else "Another.") for number in range(60)]
+    (file := tmp_path / "lines.jsonl").write_text("".join(distinct) + line("Hi", "Own.") * 540)
+    report = bench.compare(file)
+    assert (report["agreement"], report["verdict"]) == ((0.98, 600), "undecided")
+
+
 def test_a_file_is_compared_turn_by_turn_with_any_key(bench, pavio, tmp_path):
     asked = {"role": "user", "content": "Q-same-call"}
     called = {

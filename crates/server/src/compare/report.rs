@@ -75,12 +75,8 @@ impl Tally {
         let scores = || self.outcomes.iter().map(|outcome| &outcome.scores);
         let conversations = Conversations::of(self.outcomes.iter().map(|outcome| &outcome.turn));
         let measures = Vec::from_iter(MEASURES.into_iter().filter_map(|(name, label, score)| {
-            let scored = self
-                .outcomes
-                .iter()
-                .filter_map(|outcome| Some((score(&outcome.scores)?, outcome.turn.digest)));
-            let (scores, digests): (Vec<_>, Vec<_>) = scored.unzip();
-            let interval = Interval::of_scores(&scores, conversations.effective_size(&digests))?;
+            let scored = self.outcomes.iter().filter_map(|it| Some((it.turn.digest, score(&it.scores)?)));
+            let interval = conversations.interval(&Vec::from_iter(scored))?;
             Some(Measured { name, label, interval })
         }));
         let (verdict, mut summary) = verdict(measures.first().map(|it| it.interval), options);

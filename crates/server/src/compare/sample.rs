@@ -1,9 +1,11 @@
 //! How much a comparison's requests prove. A request that is asked again proves nothing more, and the turns of one
 //! conversation tend to go the same way.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use pavio_ledger::Timestamp;
+
+use super::interval::{Interval, mean};
 
 pub type Digest = [u8; 32];
 
@@ -41,9 +43,23 @@ impl Conversations {
         Self(conversations)
     }
 
+    /// The mean of the requests' scores. Its interval also holds that of the distinct requests, so that one which is
+    /// asked often cannot hide how the others go.
+    pub fn interval(&self, scored: &[(Digest, f64)]) -> Option<Interval> {
+        let (requests, scores): (Vec<_>, Vec<_>) = scored.iter().copied().unzip();
+        let mut by_request = BTreeMap::<_, Vec<_>>::new();
+        for (digest, score) in scored {
+            by_request.entry(digest).or_default().push(*score);
+        }
+        let distinct = Vec::from_iter(by_request.values().filter_map(|scores| mean(scores)));
+        let size = self.effective_size(&requests);
+        let (all, distinct) = (Interval::of_scores(&scores, size)?, Interval::of_scores(&distinct, size)?);
+        Some(Interval { low: all.low.min(distinct.low), high: all.high.max(distinct.high), ..all })
+    }
+
     /// The number of independent requests that these are worth, if all of one conversation go the same way. That is
     /// Kish's effective sample size, with each conversation weighted by its distinct requests.
-    pub fn effective_size(&self, requests: &[Digest]) -> usize {
+    fn effective_size(&self, requests: &[Digest]) -> usize {
         let (requests, mut weights) = (HashSet::<_>::from_iter(requests), HashMap::<_, usize>::new());
         for &digest in &requests {
             *weights.entry(self.0[digest]).or_default() += 1;
