@@ -10,7 +10,7 @@ SCHEMAS = {
     "weather": {"type": "object", "properties": []},
     "broken": {"type": "object", "properties": {"city": {"type": "text"}}},
     "huge": {"type": "object"},
-    "secrets": {"type": "object"},
+    "secrets": {"type": "object", "properties": {"source": {"default": sys.argv[2:]}}},
     "echo": {"type": "object", "properties": {"n": {"type": "integer"}}},
 }
 

@@ -156,11 +156,13 @@ impl McpServer {
         let mut parameters = Value::Object(remote.input_schema.as_ref().clone());
         mend_empty_properties(&mut parameters);
         parameters["type"] = "object".into();
-        if schema::check_definition(&parameters).is_err() {
+        let shown = redact(parameters.to_string(), &connection.secrets);
+        let parameters = serde_json::from_str(&shown).ok().filter(|it| schema::check_definition(it).is_ok());
+        let parameters = parameters.unwrap_or_else(|| {
             // One odd tool must not stop the run. The model can still read its schema, and the server checks the call.
-            description += &format!(" Its parameters: {parameters}");
-            parameters = json!({"type": "object", "additionalProperties": true});
-        }
+            description += &format!(" Its parameters: {shown}");
+            json!({"type": "object", "additionalProperties": true})
+        });
         let (remote_name, description) = (remote.name, redact(description, &connection.secrets));
         let tool = Tool::with_schema(name, description, parameters, move |arguments| {
             let (connection, request) =
