@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
 use super::parameters::Parameters;
-use super::secrets::redact;
+use super::secrets::Secrets;
 use super::template::Template;
 use super::{MAX_OUTPUT_BYTES, configure};
 use crate::arguments::Arguments;
@@ -93,7 +93,7 @@ impl CommandTool {
         if let Some(unused) = self.parameters.names().find(|name| !is_used(name)) {
             return Err(format!("no argument of command holds {{{unused}}}"));
         }
-        program.secrets.extend(arguments.iter().flat_map(Template::secrets));
+        program.secrets.add(arguments.iter().flat_map(Template::secrets));
 
         let shared = Arc::new((program, arguments));
         let tool = Tool::with_arguments(name, &self.description, self.parameters.schema()?, move |values| {
@@ -126,14 +126,14 @@ pub(super) struct Program {
     name: String,
     folder: PathBuf,
     env: Vec<(String, String)>,
-    pub secrets: Vec<String>,
+    pub secrets: Secrets,
 }
 
 impl Program {
     pub fn new(name: &str, declared: &BTreeMap<String, String>, folder: &Path) -> Result<Self, String> {
-        let (mut env, mut secrets) = (Vec::new(), Vec::new());
+        let (mut env, mut secrets) = (Vec::new(), Secrets::default());
         // A program's path is no secret, and its messages often name it.
-        let name = Template::fixed(name, &mut Vec::new())
+        let name = Template::fixed(name, &mut Secrets::default())
             .map_err(|fault| format!("the program must be fixed: {fault}"))?;
         for (key, value) in declared {
             let value =
@@ -175,7 +175,7 @@ impl Program {
         running.has_exited = true;
         let text =
             if status.success() && !stdout.is_empty() { stdout } else { format!("{stdout}\n{stderr}") };
-        let text = redact(text.trim().into(), &self.secrets);
+        let text = self.secrets.redact(text.trim());
         if status.success() { Ok(text) } else { Err(format!("The command failed ({status}). {text}").into()) }
     }
 }

@@ -9,7 +9,7 @@ use reqwest::{Method, Url, redirect};
 use serde::{Deserialize, Serialize};
 
 use super::parameters::Parameters;
-use super::secrets::redact;
+use super::secrets::Secrets;
 use super::template::Template;
 use super::{MAX_OUTPUT_BYTES, configure};
 use crate::arguments::Arguments;
@@ -74,19 +74,15 @@ impl HttpTool {
         Url::parse(&prefix).map_err(|error| format!("the url is not valid: {error}"))?;
 
         let (headers, mut secrets) = headers(&self.headers)?;
-        secrets.extend(url.secrets());
+        secrets.add(url.secrets());
         let http = same_origin_client()?;
         let read_only = self.read_only.unwrap_or(method.is_safe());
         let endpoint = Arc::new(Endpoint { http, method, url, headers, secrets });
         let tool = Tool::with_arguments(name, &self.description, parameters, move |arguments| {
             let endpoint = Arc::clone(&endpoint);
             async move {
-                let hide = |text| redact(text, &endpoint.secrets);
-                endpoint
-                    .call(arguments)
-                    .await
-                    .map(hide)
-                    .map_err(|error| hide(with_causes(error.as_ref())).into())
+                let result = endpoint.call(arguments).await;
+                result.map_err(|error| endpoint.secrets.redact(&with_causes(error.as_ref())).into())
             }
         });
         configure(tool, read_only, self.timeout)
@@ -94,8 +90,8 @@ impl HttpTool {
 }
 
 /// The headers with their variables filled in, and those variables' values.
-pub(super) fn headers(declared: &BTreeMap<String, String>) -> Result<(HeaderMap, Vec<String>), String> {
-    let (mut headers, mut secrets) = (HeaderMap::new(), Vec::new());
+pub(super) fn headers(declared: &BTreeMap<String, String>) -> Result<(HeaderMap, Secrets), String> {
+    let (mut headers, mut secrets) = (HeaderMap::new(), Secrets::default());
     for (name, value) in declared {
         let value = Template::fixed(value, &mut secrets)
             .map_err(|fault| format!("header {name}, which takes variables but no parameters: {fault}"))?;
@@ -127,7 +123,7 @@ struct Endpoint {
     method: Method,
     url: Template,
     headers: HeaderMap,
-    secrets: Vec<String>,
+    secrets: Secrets,
 }
 
 impl Endpoint {
@@ -158,7 +154,7 @@ impl Endpoint {
         let response = request.send().await.map_err(reqwest::Error::without_url)?;
         let status = response.status();
         let body = read_body(response, MAX_OUTPUT_BYTES).await?;
-        let body = redact(String::from_utf8_lossy(&body).into_owned(), &self.secrets);
+        let body = self.secrets.redact(&String::from_utf8_lossy(&body));
         match (status.is_success(), body.trim().is_empty()) {
             (true, false) => Ok(body),
             (true, true) => Ok(format!("HTTP {status}")),

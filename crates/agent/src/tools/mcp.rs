@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::command::Program;
-use super::secrets::redact;
+use super::secrets::Secrets;
 use super::template::Template;
 use super::{configure, http};
 use crate::tool::is_name_char;
@@ -57,7 +57,7 @@ pub struct McpServer {
 
 struct Connection {
     service: RunningService<RoleClient, ()>,
-    secrets: Vec<String>,
+    secrets: Secrets,
 }
 
 impl McpServer {
@@ -100,7 +100,7 @@ impl McpServer {
         let listed = connection.service.list_all_tools().await;
         let mut offered = listed.map_err(|error| match explain(&error) {
             None => format!("its list of tools is {TOO_LONG}"),
-            Some(fault) => redact(fault, &connection.secrets),
+            Some(fault) => connection.secrets.redact(&fault),
         })?;
         let mut named = self.tools.iter().flatten().chain(&self.read_only);
         if let Some(missing) = named.find(|name| offered.iter().all(|tool| tool.name != **name)) {
@@ -138,9 +138,9 @@ impl McpServer {
         let service = service.map_err(|error| match error {
             ClientInitializeError::ResponseTooLarge { .. } => format!("its first message is {TOO_LONG}"),
             ClientInitializeError::TransportError { error, .. } => {
-                redact(with_causes(&*error.error), &secrets)
+                secrets.redact(&with_causes(&*error.error))
             }
-            error => redact(error.to_string(), &secrets),
+            error => secrets.redact(&error.to_string()),
         })?;
         Ok(Connection { service, secrets })
     }
@@ -156,14 +156,14 @@ impl McpServer {
         let mut parameters = Value::Object(remote.input_schema.as_ref().clone());
         mend_empty_properties(&mut parameters);
         parameters["type"] = "object".into();
-        let shown = redact(parameters.to_string(), &connection.secrets);
+        let shown = connection.secrets.redact(&parameters.to_string());
         let parameters = serde_json::from_str(&shown).ok().filter(|it| schema::check_definition(it).is_ok());
         let parameters = parameters.unwrap_or_else(|| {
             // One odd tool must not stop the run. The model can still read its schema, and the server checks the call.
             description += &format!(" Its parameters: {shown}");
             json!({"type": "object", "additionalProperties": true})
         });
-        let (remote_name, description) = (remote.name, redact(description, &connection.secrets));
+        let (remote_name, description) = (remote.name, connection.secrets.redact(&description));
         let tool = Tool::with_schema(name, description, parameters, move |arguments| {
             let (connection, request) =
                 (Arc::clone(&connection), CallToolRequestParams::new(remote_name.clone()));
@@ -182,7 +182,7 @@ impl Connection {
                 (explain(&error).unwrap_or_else(too_long), true)
             }
         };
-        let text = redact(text, &self.secrets);
+        let text = self.secrets.redact(&text);
         if is_error { Err(text.into()) } else { Ok(text) }
     }
 }

@@ -5,22 +5,30 @@ use regex::{Regex, RegexBuilder};
 /// A shorter value stays, as hiding it would garble ordinary text.
 const MIN_SECRET_BYTES: usize = 6;
 
-/// All secrets are found before any is hidden, since they may overlap, as a user's name does with a password that
-/// holds it. A value that was read from a file may end in a line break, which an echo may lack.
-pub(super) fn redact(text: String, secrets: &[String]) -> String {
-    let secrets =
-        secrets.iter().map(|secret| secret.trim()).filter(|secret| secret.len() >= MIN_SECRET_BYTES);
-    let patterns = Vec::from_iter(secrets.map(pattern));
-    let mut found = Vec::from_iter(patterns.iter().flat_map(|pattern| pattern.find_iter(&text)));
-    found.sort_unstable_by_key(|secret| secret.start());
-    let (mut redacted, mut end) = (String::new(), 0);
-    for secret in found {
-        if secret.start() >= end {
-            redacted.extend([&text[end..secret.start()], "[secret]"]);
-        }
-        end = end.max(secret.end());
+/// The values of the variables that a tool was declared with.
+#[derive(Default)]
+pub(super) struct Secrets(Vec<Regex>);
+
+impl Secrets {
+    /// A value that was read from a file may end in a line break, which an echo may lack.
+    pub fn add(&mut self, values: impl Iterator<Item = String>) {
+        let long_enough = values.filter(|value| value.trim().len() >= MIN_SECRET_BYTES);
+        self.0.extend(long_enough.map(|value| pattern(value.trim())));
     }
-    redacted + &text[end..]
+
+    /// All are found before any is hidden, since they may overlap, as a user's name does with a password that holds it.
+    pub fn redact(&self, text: &str) -> String {
+        let mut found = Vec::from_iter(self.0.iter().flat_map(|pattern| pattern.find_iter(text)));
+        found.sort_unstable_by_key(|secret| secret.start());
+        let (mut redacted, mut end) = (String::new(), 0);
+        for secret in found {
+            if secret.start() >= end {
+                redacted.extend([&text[end..secret.start()], "[secret]"]);
+            }
+            end = end.max(secret.end());
+        }
+        redacted + &text[end..]
+    }
 }
 
 /// It matches a secret as it is, and as a URL or JSON escapes it.

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::parameters::Parameters;
+use super::secrets::Secrets;
 
 /// Braces that do not hold a plain name are text, so that an `awk` or `jq` program needs no escaping.
 /// `{{name}}` stands for the text `{name}`.
@@ -50,9 +51,9 @@ impl Template {
     }
 
     /// Text in which only the environment has a say. The variables' values join `secrets`.
-    pub fn fixed(text: &str, secrets: &mut Vec<String>) -> Result<String, String> {
+    pub fn fixed(text: &str, secrets: &mut Secrets) -> Result<String, String> {
         let template = Self::parse(text, &Parameters::default())?;
-        secrets.extend(template.secrets());
+        secrets.add(template.secrets());
         Ok(template.prefix())
     }
 
