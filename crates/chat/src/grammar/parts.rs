@@ -1,7 +1,5 @@
 //! Takes a schema apart, for the formats whose arguments are not one JSON document.
 
-use std::sync::LazyLock;
-
 use serde_json::{Map, Value, json};
 
 use super::schema;
@@ -20,23 +18,10 @@ pub(super) fn properties(object: &Value) -> Vec<(&str, &Value, bool)> {
         }
     }
     // A required key may fit none of the patterns.
-    let schema =
-        undeclared(object).filter(|it| !schema::is_impossible(it) && object["patternProperties"].is_null());
-    let schema = schema.unwrap_or(&Value::Bool(true));
+    let additional = object.get("additionalProperties").filter(|_| object["patternProperties"].is_null());
+    let schema = additional.filter(|it| !schema::is_impossible(it)).unwrap_or(&Value::Bool(true));
     properties.extend(required.filter(|key| missing.contains_key(*key)).map(|key| (key, schema, true)));
     properties
-}
-
-/// The schema of the properties that an object does not name, if it has one. Where that depends on a key's pattern,
-/// it takes any JSON.
-pub(super) fn undeclared(object: &Value) -> Option<&Value> {
-    static ANY_JSON: LazyLock<Value> =
-        LazyLock::new(|| json!({"type": ["string", "number", "boolean", "null", "array", "object"]}));
-    let additional = object.get("additionalProperties").filter(|it| **it != true);
-    let mut by_pattern = object["patternProperties"].as_object().into_iter().flat_map(Map::values);
-    let Some(first) = by_pattern.next() else { return additional };
-    let is_the_only = by_pattern.chain(additional.filter(|it| **it != false)).all(|other| other == first);
-    Some(if is_the_only { first } else { &ANY_JSON })
 }
 
 /// Follows references that have nothing beside them but definitions and a type, and choices of one possible option.

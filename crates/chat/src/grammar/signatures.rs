@@ -1,10 +1,11 @@
 //! Spells out the lists of parameters that a schema allows, where its top combines several objects.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
-use super::parts::{properties, referred, resolve, undeclared};
+use super::parts::{properties, referred, resolve};
 use super::schema::{MAX_PROPERTIES, is_impossible};
 
 const MAX_SIGNATURES: usize = 64;
@@ -80,8 +81,20 @@ fn merge<'a>(objects: &[&'a Value]) -> Signature<'a> {
             parameter.schemas.push(schema);
         }
     }
-    let is_closed = |object: &&Value| undeclared(object).is_some_and(is_impossible);
-    let is_open = parameters.is_empty() && !objects.iter().any(is_closed);
-    let any_key = is_open.then(|| objects.iter().filter_map(|object| undeclared(object)).collect());
+    let others =
+        parameters.is_empty().then(|| Vec::from_iter(objects.iter().copied().filter_map(undeclared)));
+    let any_key = others.filter(|schemas| !schemas.iter().copied().any(is_impossible));
     Signature { parameters, any_key }
+}
+
+/// The schema of the properties that an object does not name, if it has one. Where that depends on a key's pattern,
+/// it takes any JSON.
+fn undeclared(object: &Value) -> Option<&Value> {
+    static ANY_JSON: LazyLock<Value> =
+        LazyLock::new(|| json!({"type": ["string", "number", "boolean", "null", "array", "object"]}));
+    let additional = object.get("additionalProperties").filter(|it| **it != true);
+    let mut by_pattern = object["patternProperties"].as_object().into_iter().flat_map(Map::values);
+    let Some(first) = by_pattern.next() else { return additional };
+    let is_the_only = by_pattern.chain(additional.filter(|it| **it != false)).all(|other| other == first);
+    Some(if is_the_only { first } else { &ANY_JSON })
 }
