@@ -19,8 +19,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, DynamicCache
 
 
-def load(dtype: Any) -> Any:
-    return AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype).requires_grad_(False)
+def load(dtype: Any, name: str = SMOLLM2) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
 
 
 def in_8_bits(tensor: Any) -> Any:
@@ -62,7 +62,7 @@ def report(name: str, model: Any, cases: Any) -> None:
 
 
 def report_trainer(name: str, reference: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).requires_grad_(False)
+    model = load(torch.bfloat16, name)
     cases = json.loads(Path(reference).read_text(encoding="utf-8"))["cases"]
     errors = torch.cat(
         [score(model, case | {"tokens": case["reply"]}) - torch.tensor(case["logprobs"]) for case in cases]
